@@ -1,0 +1,1 @@
+"""One thin file per asset: read the spec, call a resource, return metadata."""

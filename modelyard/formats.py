@@ -1,0 +1,42 @@
+"""Versioned JSON files. Every file that modelyard stores for later says which format it is in."""
+
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from modelyard.errors import ModelyardError
+from modelyard.schema import Section
+
+StoredT = TypeVar("StoredT", bound="Stored")
+
+
+class Stored(Section):
+    """A stored document. To change a format, raise this default and upgrade old ones in a validator."""
+
+    format_version: int = 1
+
+    def write(self, path: Path) -> None:
+        """Readers see the whole file or none of it."""
+        draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+        try:
+            with draft.open("w", encoding="utf-8") as file:
+                file.write(self.model_dump_json(indent=2) + "\n")
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    @classmethod
+    def read(cls: type[StoredT], path: Path) -> StoredT:
+        try:
+            data = json.loads(path.read_bytes())
+            if data["format_version"] > cls.model_fields["format_version"].default:
+                raise ModelyardError(f"{path} was written by a newer modelyard. Upgrade to read it.")
+            return cls.model_validate(data)
+        except (ValidationError, ValueError, KeyError, TypeError) as error:
+            raise ModelyardError(f"{path} is damaged ({type(error).__name__}).") from error

@@ -1,0 +1,1 @@
+"""Heavy work, run in a process of its own that reports over Dagster Pipes."""

@@ -1,0 +1,1 @@
+"""Definitions, jobs, sensors, schedules and the command line."""

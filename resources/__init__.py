@@ -1,0 +1,1 @@
+"""Dagster resources around the store, the registry, compute and the deployer."""

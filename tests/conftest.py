@@ -1,0 +1,51 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests import tiny
+
+# Tests run side by side, and engines that spin on shared cores slow each other tenfold.
+os.environ.setdefault("MODELYARD_CPUS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def home_path(tmp_path, monkeypatch):
+    """No test touches the user's own home."""
+    monkeypatch.setenv("MODELYARD_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public test data is not in ../shared/data")
+    return folder
+
+
+def pretrained(repository):
+    from huggingface_hub import snapshot_download
+
+    wanted = ["config.json", "generation_config.json", "*token*.json", "model.safetensors"]
+    return Path(snapshot_download(repository, allow_patterns=wanted))
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def distilgpt2():
+    return pretrained("distilbert/distilgpt2")
