@@ -1,0 +1,35 @@
+"""All that an endpoint needs to start. It never opens the registry or the settings."""
+
+from pydantic import Field
+
+from modelyard.chat.config import ChatFormat
+from modelyard.formats import Stored
+from modelyard.serving.config import GenerationConfig
+from modelyard.trust import Trust
+
+
+class Bundle(Stored):
+    model: str = Field(min_length=1)
+    """The submission's id."""
+    attempt: int = Field(default=1, ge=0)
+    """Tells a redeployed endpoint from the one before it."""
+    checkpoint: str
+    """The checkpoint's folder. A relative path is relative to the bundle."""
+    reward_model: str | None = None
+    """The folder of a sequence-classification model that ranks `best_of` replies."""
+    chat_format: ChatFormat = Field(default_factory=ChatFormat)
+    """How messages become a prompt."""
+    generation: GenerationConfig = Field(default_factory=GenerationConfig)
+    """The defaults for requests."""
+    trust: Trust = Field(default_factory=Trust)
+    """What the models' files may do."""
+    slots: int | None = Field(default=None, ge=1, le=1024)
+    """Replies decoded at once. Left out, it follows the engine and the memory."""
+    threads: int | None = Field(default=None, ge=1, le=1024)
+    """Threads of the engine. Left out, the CPUs that the process may really use."""
+    max_waiting: int = Field(default=64, ge=0, le=100_000)
+    """Requests that may wait for a slot. One more gets 429."""
+    drain_seconds: float = Field(default=30, ge=0, le=3600)
+    """How long open requests may take to finish after SIGTERM."""
+    allowed_hosts: list[str] = Field(default_factory=list)
+    """More names that clients may use for an endpoint on loopback, such as a reverse proxy's."""
