@@ -1,0 +1,106 @@
+"""The `training` block of a spec."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from modelyard.errors import InputError
+from modelyard.schema import Section
+
+Method = Literal["sft", "dpo", "kto", "reward"]
+Precision = Literal["bfloat16", "float16", "float32"]
+Tracker = Literal["tensorboard", "wandb", "mlflow", "comet_ml", "clearml", "trackio", "swanlab"]
+_Name = Annotated[str, Field(min_length=1, max_length=200)]
+
+
+class TrainingConfig(Section):
+    method: Method = "sft"
+    """`sft` learns from conversations or text, `dpo` and `reward` from chosen and rejected replies,
+    and `kto` from replies labelled good or bad, or from pairs."""
+    epochs: float = Field(default=3, gt=0, le=1000)
+    """Passes over the training rows."""
+    max_steps: int | None = Field(default=None, ge=1)
+    """Train for this many steps, whatever `epochs` says."""
+    batch_size: int = Field(default=4, ge=1, le=4096)
+    """Rows that one device works on at a time."""
+    gradient_accumulation: int | None = Field(default=None, ge=1, le=4096)
+    """Batches per step and device. Left out: 1 for a small dataset, up to 32 rows a step for a big one."""
+    learning_rate: float | None = Field(default=None, gt=0, le=1)
+    """The peak rate. Left out: for SFT, 1e-3 on the smallest models down to 2e-4 at 7B parameters;
+    half of that for a reward model, and a tenth for DPO and KTO."""
+    max_length: int = Field(default=512, ge=8, le=1_048_576)
+    """Tokens per row. Longer rows are cut so that each keeps something to learn from."""
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    """Fixes the first weights, the order of rows and dropout."""
+    continue_from: _Name | None = None
+    """A submission whose adapter is trained further, keeping its rank, alpha and target modules.
+    It is also the reference of DPO and KTO."""
+
+    lora_type: Literal["lora", "dora", "qlora"] = "lora"
+    """`dora` also learns each weight's magnitude. `qlora` holds the base model in 4 bits."""
+    lora_rank: int = Field(default=16, ge=1, le=1024)
+    """The rank of each weight's update."""
+    lora_alpha: int | None = Field(default=None, ge=1, le=8192)
+    """Updates are scaled by alpha / rank. Left out: twice the rank."""
+    lora_dropout: float = Field(default=0.0, ge=0, lt=1)
+    """Dropout on the adapter's input, in SFT."""
+    target_modules: list[_Name] | None = Field(default=None, min_length=1)
+    """The layers to adapt, such as `[q_proj, v_proj]`. Left out: every linear layer but the head."""
+    added_tokens: list[_Name] = Field(default=[], max_length=10_000)
+    """Tokens to add to the vocabulary. Their embeddings are trained."""
+    train_embeddings: bool = False
+    """Train the embeddings and the output head in full. Tied weights stay tied."""
+
+    scheduler: Literal["linear", "cosine", "constant"] = "linear"
+    """How the learning rate falls after the warm-up."""
+    warmup_ratio: float = Field(default=0.05, ge=0, lt=1)
+    """The share of the steps over which the learning rate rises from zero."""
+    weight_decay: float = Field(default=0.0, ge=0, le=1)
+    """AdamW's weight decay."""
+    max_grad_norm: float = Field(default=1.0, ge=0)
+    """Gradients are clipped to this norm; 0 turns that off."""
+    beta: float = Field(default=0.1, gt=0, le=10)
+    """How firmly DPO and KTO hold the model to its reference."""
+
+    eval_steps: int | None = Field(default=None, ge=1)
+    """Measure held-out loss every so many steps. Left out: only before and after training."""
+    eval_rows: int = Field(default=1000, ge=1)
+    """Held-out loss is measured on at most this many rows."""
+    keep_best: bool = True
+    """With `eval_steps`, keep the weights with the lowest held-out loss instead of the last."""
+    checkpoint_seconds: float = Field(default=120, ge=0)
+    """How often to save the state that a retry resumes from."""
+    report_to: list[Tracker] = []
+    """Experiment trackers to log to. Each needs its own package, and reads its own environment variables."""
+
+    precision: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """`auto` is bfloat16 where the hardware has it, else float16 on CUDA and float32 elsewhere."""
+    gradient_checkpointing: bool | None = None
+    """Recompute activations to save memory, at about two thirds of the speed. Left out: only if needed."""
+    processes: int | None = Field(default=None, ge=1, le=64)
+    """Data-parallel processes. Left out: one for each CUDA GPU."""
+
+    @field_validator("report_to", "target_modules", "added_tokens", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
+
+
+_METHODS_BY_KIND: dict[str, tuple[str, tuple[Method, ...]]] = {
+    "chat": ("conversations", ("sft",)),
+    "text": ("plain text", ("sft",)),
+    "preference": ("pairs of chosen and rejected replies", ("dpo", "kto", "reward")),
+    "labelled": ("replies labelled good or bad", ("kto",)),
+}
+
+
+def check_method(config: TrainingConfig, kind: str) -> None:
+    """Refuse a method that cannot learn from this kind of dataset."""
+    contents, methods = _METHODS_BY_KIND[kind]
+    if config.method in methods:
+        return
+    if config.method == "reward":
+        mend = "A reward model needs a dataset of chosen and rejected replies."
+    else:
+        mend = f"Set training.method to {' or '.join(name for name in methods if name != 'reward')}."
+    raise InputError(f"The dataset holds {contents}, which {config.method} cannot learn from. {mend}")
