@@ -1,0 +1,72 @@
+"""Errors in the shape that OpenAI's clients understand."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+
+from modelyard.errors import ConflictError, InputError, ModelyardError, NotFoundError, TransientError
+from modelyard.redaction import describe
+
+CLIENT_HUNG_UP = 499
+
+_log = logging.getLogger(__name__)
+_STATUSES = ((NotFoundError, 404), (ConflictError, 409), (InputError, 400), (TransientError, 503))
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ApiError(ModelyardError):
+    """An error with its HTTP status. `param` names the request's field that was wrong."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+        self.headers = headers
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        # A message may quote the request, and JSON lets that hold lone surrogates.
+        message = str(self).encode(errors="replace").decode()
+        param = self.param and self.param.encode(errors="replace").decode()
+        return {"error": {"message": message, "type": kind, "param": param, "code": self.code}}
+
+    def response(self) -> Response:
+        return JSONResponse(self.body(), self.status, self.headers)
+
+
+def as_api_error(error: BaseException) -> ApiError:
+    """What a client may be told. Of an unforeseen error, only the log gets the details."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, HTTPException):
+        return ApiError(error.status_code, error.detail, headers=error.headers)
+    if isinstance(error, ClientDisconnect):
+        return ApiError(CLIENT_HUNG_UP, "The client hung up.")
+    if isinstance(error, ModelyardError):
+        status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
+        return ApiError(status, describe(error))
+    _log.error("Unexpected error: %s", describe(error))
+    return ApiError(500, "The server failed unexpectedly. Its log has the details.")
+
+
+async def _respond(_request: Request, error: Exception) -> Response:
+    return as_api_error(error).response()
+
+
+EXCEPTION_HANDLERS: dict[Any, Callable[[Request, Any], Any]] = dict.fromkeys(
+    (ModelyardError, HTTPException, ClientDisconnect, Exception), _respond
+)
+"""For `Starlette(exception_handlers=...)` or `FastAPI(exception_handlers=...)`."""
