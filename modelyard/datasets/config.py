@@ -1,0 +1,103 @@
+"""The fields of a spec that say where the data is and how to read it."""
+
+import io
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from modelyard.schema import Section
+
+Layout = Literal[
+    "alpaca",
+    "sharegpt",
+    "openai",
+    "prompt_completion",
+    "question_answer",
+    "text",
+    "chosen_rejected",
+    "ranked",
+    "comparison",
+    "labelled",
+]
+_Name = Annotated[str, Field(min_length=1)]
+_OTHER_WORDS = {
+    "instruction": "prompt",
+    "question": "prompt",
+    "output": "completion",
+    "response": "completion",
+    "answer": "completion",
+    "conversations": "messages",
+}
+
+
+class Columns(Section):
+    """Which column of the file holds what. Those left out are found by their usual names."""
+
+    messages: _Name | None = None
+    """A whole conversation, as OpenAI or ShareGPT turns."""
+    system: _Name | None = None
+    """The system prompt."""
+    history: _Name | None = None
+    """Earlier turns, as pairs of question and answer, or as messages."""
+    prompt: _Name | None = None
+    """What the user says. `instruction` and `question` mean the same."""
+    input: _Name | None = None
+    """Text that follows the prompt after a blank line, as in Alpaca."""
+    completion: _Name | None = None
+    """The reply, or a list of replies with the best first. `output`, `response` and `answer` mean the same."""
+    text: _Name | None = None
+    """Plain text, trained on as a whole."""
+    chosen: _Name | None = None
+    """The better reply."""
+    rejected: _Name | None = None
+    """The worse reply."""
+    scores: _Name | None = None
+    """A number for each of a list of replies; higher is better."""
+    reply_a: _Name | None = None
+    """The first of two replies."""
+    reply_b: _Name | None = None
+    """The second of two replies."""
+    winner: _Name | None = None
+    """Which of the two replies is better."""
+    label: _Name | None = None
+    """Whether the reply is good or bad."""
+    tools: _Name | None = None
+    """The functions that the model may call."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_other_words(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        renamed = {_OTHER_WORDS.get(field, field): column for field, column in data.items()}
+        if len(renamed) < len(data):
+            raise ValueError("two of these mean the same. Name one prompt, one completion, one conversation.")
+        return renamed
+
+
+class DatasetConfig(Section):
+    dataset: _Name | Annotated[list[_Name], Field(min_length=1)] | None = None
+    """A file, a folder, an `s3://`, `hf://` or `modelscope://` address, or a list of these."""
+    layout: Literal["auto", Layout] = "auto"
+    """How a record is arranged. `auto` tells from the columns of each file."""
+    columns: Columns = Field(default_factory=Columns)
+    """Which column holds what, where the usual names do not say."""
+    encoding: _Name | None = None
+    """The text encoding, such as `cp1250`. Detected when left out; a byte-order mark overrides it."""
+    held_out: float = Field(default=0.1, ge=0, le=0.5)
+    """The share of rows kept out of training, to measure it."""
+    max_held_out_rows: int = Field(default=500, ge=1, le=1_000_000)
+    """The most rows to hold out, however large the dataset."""
+    split_seed: int = Field(default=0, ge=0, lt=2**32)
+    """Chooses the held-out rows."""
+    skip_bad_rows: bool = False
+    """Count bad rows and keep them in a rejects file, instead of stopping."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_text_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"{encoding!r} is not a text encoding. Try utf-8, cp1252 or gb18030.") from None
+        return encoding

@@ -1,0 +1,1 @@
+"""Models and datasets that live elsewhere: pinned to what they are now, then fetched."""
