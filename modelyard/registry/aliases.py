@@ -1,0 +1,163 @@
+"""Aliases: one name that stays put while the version behind it changes. Each change is atomic."""
+
+import time
+from dataclasses import asdict, replace
+
+import sqlalchemy as sa
+
+from modelyard.errors import ConflictError, NotFoundError
+from modelyard.registry.database import Database
+from modelyard.registry.records import Alias, Promotion, Status, Submission
+from modelyard.registry.submissions import load, update
+from modelyard.registry.tables import aliases, promotions
+
+
+class Aliases:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def all(self) -> list[Alias]:
+        with self._database.read() as connection:
+            return _all(connection)
+
+    def find(self, name: str) -> Alias | None:
+        with self._database.read() as connection:
+            return _find(connection, name)
+
+    def protected(self) -> set[str]:
+        """The submissions that an alias serves or keeps warm. They count as pinned."""
+        with self._database.read() as connection:
+            return protected(connection)
+
+    def history(self, name: str) -> list[Promotion]:
+        query = promotions.select().where(promotions.c.name == name).order_by(promotions.c.id)
+        with self._database.read() as connection:
+            return [Promotion(**row) for row in connection.execute(query).mappings()]
+
+    def promote(
+        self, id: str, actor: str, reason: str, warm_seconds: float, *, seen: Alias | None = None
+    ) -> Alias:
+        """With `seen`, only if the alias has not changed since: a sensor must not undo a person's decision."""
+        with self._database.write() as connection:
+            submission = _promotable(connection, id)
+            alias = _find(connection, submission.name)
+            if seen and alias != seen:
+                raise ConflictError(f"The alias '{seen.name}' has just changed.")
+            if alias and alias.current == id:
+                return alias
+            return _save(
+                connection, _pointed_at(submission, alias, warm_seconds), id, "promote", actor, reason
+            )
+
+    def start_canary(self, id: str, percent: float, actor: str, reason: str) -> Alias:
+        with self._database.write() as connection:
+            submission = _promotable(connection, id)
+            alias = _find(connection, submission.name)
+            if alias is None or alias.current == id:
+                raise ConflictError(
+                    f"A canary shares traffic with another promoted version, and '{submission.name}' has none. "
+                    "Promote without a canary."
+                )
+            if alias.canary not in (None, id):
+                raise ConflictError(
+                    f"{alias.canary} is a canary already. End it with `rollback {alias.name}`."
+                )
+            alias = replace(alias, canary=id, canary_percent=percent)
+            return _save(connection, alias, id, "canary", actor, reason or f"{percent:g}% of traffic")
+
+    def roll_back(
+        self, name: str, actor: str, reason: str, warm_seconds: float, *, seen: Alias | None = None
+    ) -> Alias:
+        """End the canary if there is one, or else return to the previous version."""
+        with self._database.write() as connection:
+            alias = _get(connection, name)
+            if seen and alias != seen:
+                raise ConflictError(f"The alias '{name}' has just changed.")
+            if alias.canary:
+                ended = replace(alias, canary=None, canary_percent=0)
+                return _save(connection, ended, alias.canary, "undo canary", actor, reason)
+            if alias.previous is None:
+                raise ConflictError(
+                    f"'{name}' has only ever pointed at {alias.current}: nothing to return to."
+                )
+            previous = _promotable(connection, alias.previous)
+            return _save(
+                connection, _pointed_at(previous, alias, warm_seconds), previous.id, "rollback", actor, reason
+            )
+
+    def remove(self, name: str, actor: str) -> None:
+        with self._database.write() as connection:
+            _record(connection, name, _get(connection, name).current, "remove", actor, "")
+            connection.execute(aliases.delete().where(aliases.c.name == name))
+
+    def cool(self, seen: Alias) -> bool:
+        """Stop keeping the previous version warm, unless the alias has changed since it was `seen`."""
+        unchanged = (aliases.c.name == seen.name) & (aliases.c.changed_at == seen.changed_at)
+        with self._database.write() as connection:
+            return connection.execute(aliases.update().where(unchanged).values(warm_until=None)).rowcount == 1
+
+
+def protected(connection: sa.Connection) -> set[str]:
+    return {
+        id
+        for alias in _all(connection)
+        for id in (alias.current, alias.canary, alias.previous if alias.warm_until else None)
+        if id
+    }
+
+
+def refuse_if_serving(connection: sa.Connection, submission: Submission) -> None:
+    alias = _find(connection, submission.name)
+    if alias and submission.id in (alias.current, alias.canary):
+        raise ConflictError(
+            f"{submission.id} serves the alias '{alias.name}'. First promote another version, or run "
+            f"`modelyard rollback {alias.name}` or `modelyard unpromote {alias.name}`."
+        )
+
+
+def _promotable(connection: sa.Connection, id: str) -> Submission:
+    submission = load(connection, id)
+    if submission.status is not Status.DEPLOYED:
+        mend = (
+            "Wait for it." if submission.status is Status.PENDING else f"Run `modelyard redeploy {id}` first."
+        )
+        raise ConflictError(f"{id} is {submission.status}, and an alias needs a deployed model. {mend}")
+    if "safety_score" in submission.awaiting:
+        raise ConflictError(f"{id} has not reached the safety score that its spec requires.")
+    update(connection, id, awaiting=[])  # promoting a model overrules its evaluation
+    return submission
+
+
+def _pointed_at(submission: Submission, alias: Alias | None, warm_seconds: float) -> Alias:
+    previous, warm_until = (alias.current, time.time() + warm_seconds) if alias else (None, None)
+    return Alias(submission.name, submission.id, previous, warm_until, None, 0, time.time())
+
+
+def _save(connection: sa.Connection, alias: Alias, id: str, action: str, actor: str, reason: str) -> Alias:
+    alias = replace(alias, changed_at=time.time())
+    connection.execute(aliases.delete().where(aliases.c.name == alias.name))
+    connection.execute(aliases.insert().values(asdict(alias)))
+    _record(connection, alias.name, id, action, actor, reason)
+    return alias
+
+
+def _record(connection: sa.Connection, name: str, id: str, action: str, actor: str, reason: str) -> None:
+    values = {"name": name, "submission": id, "action": action, "actor": actor, "reason": reason}
+    connection.execute(promotions.insert().values(at=time.time(), **values))
+
+
+def _all(connection: sa.Connection) -> list[Alias]:
+    return [Alias(**row) for row in connection.execute(aliases.select().order_by(aliases.c.name)).mappings()]
+
+
+def _find(connection: sa.Connection, name: str) -> Alias | None:
+    row = connection.execute(aliases.select().where(aliases.c.name == name)).mappings().first()
+    return Alias(**row) if row else None
+
+
+def _get(connection: sa.Connection, name: str) -> Alias:
+    alias = _find(connection, name)
+    if alias is None:
+        known = ", ".join(alias.name for alias in _all(connection)) or "none yet; `promote ID` makes one"
+        raise NotFoundError(f"There is no alias '{name}'. Aliases: {known}.")
+    return alias

@@ -1,0 +1,59 @@
+"""What each submission's stages produced, and what they said on the way."""
+
+import time
+from collections import defaultdict
+from dataclasses import asdict
+
+import sqlalchemy as sa
+
+from modelyard.redaction import redact
+from modelyard.registry.database import Database
+from modelyard.registry.records import LogLine, Stage
+from modelyard.registry.tables import log_lines, stages, submissions
+
+
+class Journal:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def record(self, stage: Stage) -> None:
+        """Replaces the stage's earlier result, unless a newer attempt has begun."""
+        with self._database.write() as connection:
+            attempt = connection.scalar(
+                sa.select(submissions.c.attempt).where(submissions.c.id == stage.submission)
+            )
+            if attempt == stage.attempt:
+                same = (stages.c.submission == stage.submission) & (stages.c.name == stage.name)
+                connection.execute(stages.delete().where(same))
+                connection.execute(stages.insert().values(asdict(stage)))
+
+    def stages(self, id: str) -> dict[str, Stage]:
+        """By asset name, in the order in which they finished."""
+        return self._stages(stages.c.submission == id)[id]
+
+    def stages_named(self, *names: str) -> dict[str, dict[str, Stage]]:
+        """The same for every submission at once, by id."""
+        return self._stages(stages.c.name.in_(names))
+
+    def log(self, id: str, stage: str, message: str, level: str = "info") -> None:
+        line = {
+            "submission": id,
+            "stage": stage,
+            "level": level,
+            "message": redact(message),
+            "at": time.time(),
+        }
+        with self._database.write() as connection:
+            connection.execute(log_lines.insert().values(line))
+
+    def lines(self, id: str, after: int = 0) -> list[LogLine]:
+        query = log_lines.select().where(log_lines.c.submission == id, log_lines.c.id > after)
+        with self._database.read() as connection:
+            return [LogLine(**row) for row in connection.execute(query.order_by(log_lines.c.id)).mappings()]
+
+    def _stages(self, condition: sa.ColumnElement[bool]) -> dict[str, dict[str, Stage]]:
+        found: dict[str, dict[str, Stage]] = defaultdict(dict)
+        with self._database.read() as connection:
+            for row in connection.execute(stages.select().where(condition).order_by(stages.c.at)).mappings():
+                found[row["submission"]][row["name"]] = Stage(**row)
+        return found

@@ -1,0 +1,55 @@
+"""Fair queues for scarce things. A place expires unless it is renewed, so the dead block nobody for long."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import sqlalchemy as sa
+
+from modelyard.periodic import every
+from modelyard.registry.database import Database
+from modelyard.registry.tables import leases
+
+
+class Leases:
+    def __init__(self, database: Database, lifetime: float = 20.0) -> None:
+        self._database = database
+        self._lifetime = lifetime
+
+    @contextmanager
+    def hold(
+        self, resource: str, capacity: int = 1, waiting: Callable[[int], None] | None = None
+    ) -> Iterator[None]:
+        """Wait for one of `capacity` places. `waiting` hears the place in the queue, and may raise to leave."""
+        with self._database.write() as connection:
+            join = leases.insert().values(resource=resource, expires_at=time.time() + self._lifetime)
+            ticket = connection.execute(join.returning(leases.c.ticket)).scalar_one()
+        try:
+            with every(self._lifetime / 5, lambda: self._renew(ticket)):
+                while (ahead := self._ahead(resource, ticket)) >= capacity:
+                    if waiting:
+                        waiting(ahead - capacity + 1)
+                    time.sleep(0.2)
+                yield
+        finally:
+            with self._database.write() as connection:
+                long_dead = leases.c.expires_at < time.time() - 86400
+                connection.execute(leases.delete().where((leases.c.ticket == ticket) | long_dead))
+
+    def is_held(self, resource: str) -> bool:
+        return bool(self._live(resource))
+
+    def _ahead(self, resource: str, ticket: int) -> int:
+        return sum(other < ticket for other in self._live(resource))
+
+    def _live(self, resource: str) -> list[int]:
+        query = sa.select(leases.c.ticket).where(
+            leases.c.resource == resource, leases.c.expires_at > time.time()
+        )
+        with self._database.read() as connection:
+            return list(connection.scalars(query))
+
+    def _renew(self, ticket: int) -> None:
+        with self._database.write() as connection:
+            renewal = leases.update().values(expires_at=time.time() + self._lifetime)
+            connection.execute(renewal.where(leases.c.ticket == ticket))

@@ -1,0 +1,1 @@
+"""One module per revision, named r0001_what.py."""

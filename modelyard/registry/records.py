@@ -1,0 +1,144 @@
+"""What the registry's rows look like to the rest of the code."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from modelyard.spec import Spec
+
+Until = Literal["adapter", "endpoint"]
+Launcher = Literal["sensor", "command"]
+
+
+class Status(StrEnum):
+    PENDING = "pending"
+    TRAINED = "trained"
+    DEPLOYED = "deployed"
+    INACTIVE = "inactive"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    TORNDOWN = "torndown"
+
+
+SERVING = (Status.DEPLOYED, Status.INACTIVE)
+"""The statuses in which an endpoint should run."""
+
+
+@dataclass(frozen=True)
+class Submission:
+    id: str
+    name: str
+    version: int
+    arena: str | None
+    document: dict[str, Any]
+    """The spec with every default filled in, so that a later release's defaults cannot change it."""
+    sources: dict[str, Any]
+    """For each address in the spec, the key of its copy in the store, or the revision it is pinned to."""
+    request_key: str | None
+    """Set by front doors that may ask twice; asking again returns the same submission."""
+    sweep: str | None
+    until: Until
+    status: Status
+    reason: str
+    exit_code: int
+    attempt: int
+    pinned: bool
+    awaiting: list[str]
+    """The assets (`safety_score`, `evaluation`) that must pass before it gets traffic."""
+    url: str | None
+    asleep: bool
+    """Its endpoint was stopped for being idle, and starts again on the next request."""
+    launcher: Launcher
+    run_id: str | None
+    heartbeat_at: float | None
+    progress: dict[str, Any] | None
+    created_at: float
+    changed_at: float
+    """When it entered its status."""
+
+    @cached_property
+    def spec(self) -> "Spec":
+        from modelyard.spec import Spec
+
+        return Spec.model_validate(self.document)
+
+    @property
+    def takes_traffic(self) -> bool:
+        return self.status is Status.DEPLOYED and not self.awaiting
+
+
+@dataclass(frozen=True)
+class Transition:
+    id: int
+    submission: str
+    attempt: int
+    status: Status
+    actor: str
+    reason: str
+    at: float
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What one asset last produced for one submission."""
+
+    submission: str
+    name: str
+    attempt: int
+    key: str | None
+    """The artifact, or None where the spec gave this stage nothing to do."""
+    seconds: float
+    cached: bool
+    summary: dict[str, Any]
+    at: float
+
+
+@dataclass(frozen=True)
+class LogLine:
+    id: int
+    submission: str
+    stage: str
+    level: str
+    message: str
+    at: float
+
+
+@dataclass(frozen=True)
+class Alias:
+    name: str
+    current: str
+    previous: str | None
+    warm_until: float | None
+    """Until then `previous` cannot be retired by a sensor. None once that has passed."""
+    canary: str | None
+    canary_percent: float
+    changed_at: float
+
+
+@dataclass(frozen=True)
+class Promotion:
+    id: int
+    name: str
+    submission: str
+    action: str
+    actor: str
+    reason: str
+    at: float
+
+
+@dataclass(frozen=True)
+class Upload:
+    id: str
+    filename: str
+    size_bytes: int
+    layout: str
+    rows: int
+    actor: str
+    at: float
+
+    @property
+    def address(self) -> str:
+        """What a spec gives as its `dataset`."""
+        return f"upload://{self.id}"

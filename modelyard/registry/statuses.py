@@ -1,0 +1,148 @@
+"""The only code that sets a status. Each change is one compare-and-set that records who, when and why."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from modelyard.errors import ConflictError
+from modelyard.redaction import redact
+from modelyard.registry import aliases
+from modelyard.registry.database import Database
+from modelyard.registry.records import Launcher, Status, Submission, Until
+from modelyard.registry.submissions import load, select, update
+from modelyard.registry.tables import submissions, transitions
+
+_RESTING = {Status.TORNDOWN, Status.PENDING}
+NEXT_STATUSES = {
+    Status.PENDING: {Status.DEPLOYED, Status.TRAINED, Status.FAILED, Status.CANCELLED},
+    Status.DEPLOYED: {Status.INACTIVE},
+    Status.INACTIVE: _RESTING,
+    Status.TRAINED: _RESTING,
+    Status.FAILED: _RESTING,
+    Status.CANCELLED: _RESTING,
+    Status.TORNDOWN: {Status.PENDING},
+}
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A checked spec whose local files are in the store."""
+
+    document: dict[str, Any]
+    sources: dict[str, Any]
+    until: Until = "endpoint"
+
+
+class Statuses:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def create(
+        self,
+        drafts: Sequence[Draft],
+        actor: str,
+        launcher: Launcher = "sensor",
+        *,
+        sweep: bool = False,
+        request_key: str | None = None,
+    ) -> list[Submission]:
+        """Give each draft the next version of its name: all of them, or none."""
+        with self._database.write() as connection:
+            if request_key and (earlier := select(connection, submissions.c.request_key == request_key)):
+                return earlier
+            ids: list[str] = []
+            for draft in drafts:
+                name = draft.document["name"]
+                latest = sa.select(sa.func.max(submissions.c.version)).where(submissions.c.name == name)
+                version = (connection.scalar(latest) or 0) + 1
+                ids.append(f"{name}-v{version}")
+                connection.execute(
+                    submissions.insert().values(
+                        id=ids[-1],
+                        name=name,
+                        version=version,
+                        arena=draft.document.get("arena"),
+                        document=draft.document,
+                        sources=draft.sources,
+                        request_key=request_key,
+                        sweep=ids[0] if sweep else None,
+                        until=draft.until,
+                        pinned=False,
+                        created_at=time.time(),
+                        status=Status.PENDING,
+                        reason="submitted",
+                        exit_code=0,
+                        changed_at=time.time(),
+                        **_new_attempt(1, launcher),
+                    )
+                )
+                _record(connection, load(connection, ids[-1]), actor)
+            return [load(connection, id) for id in ids]
+
+    def move(self, seen: Submission, to: Status, actor: str, reason: str, **values: Any) -> Submission:
+        """Raises ConflictError if the step is illegal, or if someone else moved it since it was `seen`."""
+        with self._database.write() as connection:
+            return _move(connection, seen, to, actor, reason, values)
+
+    def reopen(
+        self, seen: Submission, actor: str, reason: str, launcher: Launcher, until: Until
+    ) -> Submission:
+        """Back to pending, as a new attempt."""
+        return self.move(
+            seen, Status.PENDING, actor, reason, until=until, **_new_attempt(seen.attempt + 1, launcher)
+        )
+
+    def retire(self, seen: Submission, actor: str, reason: str) -> Submission:
+        """Deactivate on a policy's word, which a pin or a warm alias overrules."""
+        with self._database.write() as connection:
+            if load(connection, seen.id).pinned or seen.id in aliases.protected(connection):
+                raise ConflictError(f"{seen.id} is pinned, so it is not retired.")
+            return _move(connection, seen, Status.INACTIVE, actor, reason, {})
+
+
+def _move(
+    connection: sa.Connection, seen: Submission, to: Status, actor: str, reason: str, values: dict[str, Any]
+) -> Submission:
+    current = load(connection, seen.id)
+    if (current.status, current.attempt) != (seen.status, seen.attempt):
+        raise ConflictError(f"{seen.id} has just become {current.status} ({current.reason}).")
+    if to not in NEXT_STATUSES[current.status]:
+        raise ConflictError(f"{seen.id} is {current.status}, so it cannot become {to}.")
+    if current.status is Status.DEPLOYED:
+        aliases.refuse_if_serving(connection, current)
+    if to is not Status.INACTIVE:
+        values = {"url": None, "asleep": False, "progress": None} | values
+    exit_code = int(to in (Status.FAILED, Status.CANCELLED))
+    values = {
+        "status": to,
+        "reason": redact(reason),
+        "exit_code": exit_code,
+        "changed_at": time.time(),
+    } | values
+    update(connection, seen.id, **values)
+    moved = load(connection, seen.id)
+    _record(connection, moved, actor)
+    return moved
+
+
+def _new_attempt(attempt: int, launcher: Launcher) -> dict[str, Any]:
+    # The command line claims its request as it makes it, and must keep the heartbeat from then on.
+    heartbeat_at = time.time() if launcher == "command" else None
+    fresh = {"run_id": None, "awaiting": [], "asleep": False}
+    return fresh | {"attempt": attempt, "launcher": launcher, "heartbeat_at": heartbeat_at}
+
+
+def _record(connection: sa.Connection, submission: Submission, actor: str) -> None:
+    connection.execute(
+        transitions.insert().values(
+            submission=submission.id,
+            attempt=submission.attempt,
+            status=submission.status,
+            actor=actor,
+            reason=submission.reason,
+            at=submission.changed_at,
+        )
+    )

@@ -1,0 +1,108 @@
+"""Reading submissions, and the facts about one that are not its status."""
+
+import difflib
+import time
+from typing import Any
+
+import sqlalchemy as sa
+
+from modelyard.errors import NotFoundError
+from modelyard.registry.database import Database
+from modelyard.registry.records import SERVING, Status, Submission, Transition
+from modelyard.registry.tables import submissions, transitions
+
+
+def load(connection: sa.Connection, id: str) -> Submission:
+    found = select(connection, submissions.c.id == id)
+    if not found:
+        known = connection.scalars(sa.select(submissions.c.id).order_by(submissions.c.created_at.desc()))
+        nearest = difflib.get_close_matches(id, list(known), n=1)
+        hint = f"Did you mean '{nearest[0]}'?" if nearest else "`modelyard status` lists them."
+        raise NotFoundError(f"There is no submission '{id}'. {hint}")
+    return found[0]
+
+
+def select(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Submission]:
+    query = submissions.select().where(*conditions).order_by(submissions.c.created_at, submissions.c.version)
+    return [
+        Submission(**{**row, "status": Status(row["status"])}) for row in connection.execute(query).mappings()
+    ]
+
+
+def update(connection: sa.Connection, id: str, *conditions: sa.ColumnElement[bool], **values: Any) -> bool:
+    statement = submissions.update().where(submissions.c.id == id, *conditions).values(**values)
+    return connection.execute(statement).rowcount == 1
+
+
+class Submissions:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def get(self, id: str) -> Submission:
+        with self._database.read() as connection:
+            return load(connection, id)
+
+    def find(self, *statuses: Status, **columns: object) -> list[Submission]:
+        """Oldest first. `find(Status.DEPLOYED, arena="support")`; no arguments find all."""
+        conditions = [submissions.c[name] == value for name, value in columns.items()]
+        if statuses:
+            conditions.append(submissions.c.status.in_(statuses))
+        with self._database.read() as connection:
+            return select(connection, *conditions)
+
+    def history(self, id: str) -> list[Transition]:
+        return self._transitions(transitions.c.submission == id)
+
+    def transitions_after(self, cursor: int, limit: int) -> list[Transition]:
+        return self._transitions(transitions.c.id > cursor, limit)
+
+    def set_pinned(self, id: str, pinned: bool) -> None:
+        with self._database.write() as connection:
+            update(connection, load(connection, id).id, pinned=pinned)
+
+    def set_endpoint(self, submission: Submission, url: str | None, *, asleep: bool = False) -> bool:
+        """False if this attempt should no longer serve."""
+        return self._update_attempt(submission, submissions.c.status.in_(SERVING), url=url, asleep=asleep)
+
+    def set_progress(self, submission: Submission, progress: dict[str, Any] | None) -> None:
+        self._update_attempt(submission, progress=progress)
+
+    def set_awaiting(self, submission: Submission, asset: str, awaiting: bool) -> None:
+        with self._database.write() as connection:
+            assets = set(load(connection, submission.id).awaiting) - {asset}
+            same_attempt = submissions.c.attempt == submission.attempt
+            update(
+                connection,
+                submission.id,
+                same_attempt,
+                awaiting=sorted(assets | {asset} if awaiting else assets),
+            )
+
+    def pin_source(self, id: str, address: str, source: Any) -> Any:
+        """The first pin of an address stands, so that every attempt reads the same revision."""
+        with self._database.write() as connection:
+            sources = {address: source} | load(connection, id).sources
+            update(connection, id, sources=sources)
+            return sources[address]
+
+    def claim(self, submission: Submission, run_id: str) -> bool:
+        """Make this run the one that takes a pending attempt to its end."""
+        free = submissions.c.run_id.is_(None) | (submissions.c.run_id == run_id)
+        pending = submissions.c.status == Status.PENDING
+        return self._update_attempt(submission, pending, free, run_id=run_id, heartbeat_at=time.time())
+
+    def heartbeat(self, submission: Submission, *, alive: bool = True) -> None:
+        self._update_attempt(submission, heartbeat_at=time.time() if alive else None)
+
+    def _update_attempt(
+        self, submission: Submission, *conditions: sa.ColumnElement[bool], **values: Any
+    ) -> bool:
+        with self._database.write() as connection:
+            same_attempt = submissions.c.attempt == submission.attempt
+            return update(connection, submission.id, same_attempt, *conditions, **values)
+
+    def _transitions(self, condition: sa.ColumnElement[bool], limit: int | None = None) -> list[Transition]:
+        query = transitions.select().where(condition).order_by(transitions.c.id).limit(limit)
+        with self._database.read() as connection:
+            rows = connection.execute(query).mappings()
+            return [Transition(**{**row, "status": Status(row["status"])}) for row in rows]
