@@ -11,6 +11,8 @@ class RemoteFile(Section):
     git_sha1: str | None = None
     version: str | None = None
     """The source's own name for these bytes: an S3 ETag, or the commit that wrote them."""
+    key: str | None = None
+    """The S3 key, where the address names this one object."""
 
 
 class PinnedSource(Section):

@@ -1,0 +1,116 @@
+"""Finds the data files in a folder, a bucket or a dataset repository."""
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+
+from modelyard.errors import InputError, NotFoundError
+from modelyard.redaction import redact
+from modelyard.reporting import Reporter
+from modelyard.sources.pinned import PinnedSource
+from modelyard.sources.remote import Remote
+from modelyard.sources.transfer import fetch_files
+
+_REPOSITORY = re.compile(
+    r"(?P<scheme>hf|modelscope)://(?:datasets/)?(?P<repository>\w[\w.-]*/\w[\w.-]*)"
+    r"(?:@(?![^/]*\.\.)(?P<revision>refs/(?:convert|pr)/\w+|\w[\w.+-]*))?(?:/(?P<path>.*))?"
+)
+_DATA_FILE = re.compile(r"\.(json|jsonl|ndjson|csv|tsv|xlsx|parquet)(\.gz)?$", re.IGNORECASE)
+_ABOUT_THE_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
+_OTHER_SPLIT = re.compile(
+    r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval(uation)?)(?![a-z])", re.IGNORECASE
+)
+_FORMATS = "JSON, JSON Lines, CSV, TSV, xlsx or Parquet"
+
+
+def is_remote(address: str) -> bool:
+    return re.match(r"[A-Za-z][\w+]+://", address) is not None
+
+
+def data_files(path: Path) -> list[Path]:
+    """The file itself, or the training data in and below a folder, in a fixed order."""
+    if not path.exists():
+        raise NotFoundError(f"{path} does not exist. Check the spelling.")
+    if not path.is_dir():
+        return [path]
+    names = _training_data(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
+    if not names:
+        raise InputError(f"{path} holds no data file. Add {_FORMATS} files.")
+    return [path / name for name in names]
+
+
+def pin_dataset(address: str) -> PinnedSource:
+    """Resolve `s3://bucket/path`, or `hf://` or `modelscope://` `owner/name[@revision][/path]`."""
+    remote = _remote(address)
+    revision, files = remote.list_files()
+    names = _selected(list(files), remote.selector.strip("/"))
+    if not names:
+        some = ", ".join(_training_data(files)[:10])
+        raise NotFoundError(
+            f"{address} matches no {_FORMATS} file. "
+            + (f"There are: {some}." if some else "A dataset that is only a loading script cannot be read.")
+        )
+    if not remote.selector and not address.startswith("s3://"):
+        _refuse_several_subsets(names, address)
+    return PinnedSource(address=address, revision=revision, files={name: files[name] for name in names})
+
+
+def fetch_dataset(pinned: PinnedSource, destination: Path, reporter: Reporter) -> None:
+    """Write each pinned file to `destination / name`. Files that a failed try finished are kept."""
+    fetch_files(_remote(pinned.address), pinned, destination, reporter, links=False)
+
+
+def _selected(names: list[str], selector: str) -> list[str]:
+    if selector in names:
+        return [selector]
+    if any(wildcard in selector for wildcard in "*?["):
+        return sorted(name for name in names if fnmatchcase(name, selector) and _DATA_FILE.search(name))
+    folder = f"{selector}/".lstrip("/")
+    inside = (name.removeprefix(folder) for name in names if name.startswith(folder))
+    return [folder + name for name in _training_data(inside)]
+
+
+def _training_data(names: Iterable[str]) -> list[str]:
+    """Data files only. Where some are called `train`, those of the other splits are left out."""
+    data = sorted(
+        name
+        for name in names
+        if _DATA_FILE.search(name)
+        and PurePosixPath(name).name not in _ABOUT_THE_DATA
+        and not any(part.startswith((".", "~$", "__MACOSX")) for part in name.split("/"))
+    )
+    if any(map(_TRAIN.search, data)):
+        return [name for name in data if _TRAIN.search(name) or not _OTHER_SPLIT.search(name)]
+    return data
+
+
+def _refuse_several_subsets(names: list[str], address: str) -> None:
+    """A repository's subsets are usually the same data in other forms, so all of them is seldom meant."""
+    subsets = sorted({re.sub(r"[-_]?\d+(-of-\d+[^/]*|\.[a-z.]+)$", "*", name) for name in names})
+    if len(subsets) > 1:
+        raise InputError(
+            f"{address} has several sets of data: {', '.join(subsets[:20])}. "
+            f"Name one, as in {address.rstrip('/')}/{subsets[0]}, or end the address with /* for every file."
+        )
+
+
+def _remote(address: str) -> Remote:
+    if address.startswith("s3://"):
+        from modelyard.sources.s3 import S3
+
+        return S3(address)
+    parts = _REPOSITORY.fullmatch(address)
+    if parts is None:
+        raise InputError(
+            f"'{redact(address)}' is not a dataset address. Use a file, a folder, s3://bucket/path, "
+            "hf://datasets/owner/name or modelscope://owner/name."
+        )
+    if parts["scheme"] == "hf":
+        from modelyard.sources.hub import Hub
+
+        return Hub(address, "dataset", parts["repository"], parts["revision"], parts["path"] or "")
+    from modelyard.sources.modelscope import ModelScope
+
+    return ModelScope(address, parts["repository"], parts["revision"], parts["path"] or "")

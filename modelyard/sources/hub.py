@@ -1,0 +1,128 @@
+"""Models and datasets on the Hugging Face Hub, through its ordinary cache."""
+
+import contextlib
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+from huggingface_hub import HfApi, constants, errors, hf_hub_download
+from huggingface_hub.file_download import repo_folder_name
+from tqdm import tqdm
+
+from modelyard.errors import InputError, ModelyardError, NotFoundError, TransientError
+from modelyard.sources.pinned import RemoteFile
+from modelyard.sources.remote import TIMEOUT_SECONDS, Advance, Remote, redact_logs
+
+
+class Hub(Remote):
+    access_mend = "If it is private, set HF_TOKEN or run `hf auth login` with a token that may read it."
+
+    def __init__(
+        self,
+        address: str,
+        kind: Literal["model", "dataset"],
+        repository: str,
+        revision: str | None,
+        selector: str,
+    ) -> None:
+        self.address, self.selector = address, selector
+        self._kind, self._repository, self._revision = kind, repository, revision
+        redact_logs("huggingface_hub", "httpx", "httpx2")
+
+    def listing(self) -> tuple[str, dict[str, RemoteFile]]:
+        try:
+            return self.guarded(self._ask_hub, self.address)
+        except TransientError:
+            snapshot = self._cached_snapshot()
+            if snapshot is None:
+                raise
+        paths = (path for path in snapshot.rglob("*") if path.is_file())
+        return snapshot.name, {path.relative_to(snapshot).as_posix(): RemoteFile() for path in paths}
+
+    def download(self, name: str, file: RemoteFile, revision: str, target: Path, advance: Advance) -> None:
+        cached = hf_hub_download(
+            self._repository,
+            name,
+            repo_type=self._kind,
+            revision=revision,
+            endpoint=constants.ENDPOINT,
+            tqdm_class=_bar_for(advance),
+        )
+        # The cache names a blob by its sum, which is how a file is checked when the listing gave none.
+        pointer = Path(cached)
+        target.symlink_to(pointer.parent / pointer.readlink() if pointer.is_symlink() else pointer)
+
+    def discard(self, target: Path) -> None:
+        target.resolve().unlink()
+        target.unlink()
+
+    def explain(self, error: Exception, subject: str) -> ModelyardError | None:
+        if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
+            error = error.__cause__
+        if isinstance(error, errors.GatedRepoError):
+            return InputError(f"{subject} is gated. Accept its terms on its Hub page. {self.access_mend}")
+        if isinstance(error, errors.RevisionNotFoundError):
+            return NotFoundError(f"{subject}: no such revision. Name a branch, tag or commit after the '@'.")
+        if isinstance(error, errors.HfHubHTTPError):
+            return self.refusal(error.response.status_code, subject)
+        if isinstance(error, errors.HFValidationError):
+            return InputError(f"{self.address} is not a Hub id. Write it as owner/name.")
+        if isinstance(error, errors.OfflineModeIsEnabled):
+            return TransientError(f"{subject} is not in the cache, and HF_HUB_OFFLINE is set. Unset it.")
+        return None
+
+    def _ask_hub(self) -> tuple[str, dict[str, RemoteFile]]:
+        info = HfApi(endpoint=constants.ENDPOINT).repo_info(
+            self._repository,
+            repo_type=self._kind,
+            revision=self._revision,
+            files_metadata=True,
+            timeout=TIMEOUT_SECONDS,
+        )
+        if not re.fullmatch("[0-9a-f]{40}", commit := info.sha or ""):
+            raise TransientError(f"The Hub named no commit for {self.address}. Check HF_ENDPOINT.")
+        if self._revision != commit:
+            # Downloading by commit leaves no note of the branch, which pinning offline needs.
+            with contextlib.suppress(OSError):
+                self._reference().parent.mkdir(parents=True, exist_ok=True)
+                self._reference().write_text(commit)
+        return commit, {
+            file.rfilename: RemoteFile(size=file.size, sha256=file.lfs.sha256)
+            if file.lfs
+            else RemoteFile(size=file.size, git_sha1=file.blob_id)
+            for file in info.siblings or []
+        }
+
+    def _cached_snapshot(self) -> Path | None:
+        snapshots = self._cache() / "snapshots"
+        commit = self._reference().read_text().strip() if self._reference().is_file() else self._revision
+        if commit and (snapshots / commit).is_dir():
+            return snapshots / commit
+        if self._revision:
+            return None
+        return max(snapshots.glob("*/"), key=lambda path: path.stat().st_mtime, default=None)
+
+    def _reference(self) -> Path:
+        return self._cache() / "refs" / (self._revision or "main")
+
+    def _cache(self) -> Path:
+        folder = repo_folder_name(repo_id=self._repository, repo_type=self._kind)
+        return Path(constants.HF_HUB_CACHE).expanduser() / folder
+
+
+def _bar_for(advance: Advance) -> Any:
+    class Bar(tqdm):  # type: ignore[misc]
+        def __init__(self, **options: Any) -> None:
+            super().__init__(total=options.get("total"), initial=options.get("initial", 0), disable=True)
+
+        def update(self, n: float = 1) -> None:
+            self.n += n
+            advance(int(self.n), self.total)
+
+        def update_transfer(self, n: float) -> None:
+            """Having this stops Xet downloads from opening a second bar."""
+
+        def set_transfer_postfix_str(self, text: str, refresh: bool = True) -> None:
+            pass
+
+    return Bar

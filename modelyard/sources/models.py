@@ -1,0 +1,58 @@
+"""Models on the Hub or in S3."""
+
+import hashlib
+import re
+from pathlib import Path
+
+from modelyard.errors import InputError
+from modelyard.redaction import redact
+from modelyard.reporting import Reporter
+from modelyard.sources.model_files import check_index, choose_files
+from modelyard.sources.pinned import PinnedSource
+from modelyard.sources.remote import Remote
+from modelyard.sources.transfer import fetch_files
+from modelyard.trust import Trust
+
+_HUB_ID = re.compile(
+    r"(?:hf://)?(?P<repository>\w[\w.-]*(?:/\w[\w.-]*)?)"
+    r"(?:/(?P<file>[^@:]+\.gguf)|:(?P<quantization>[\w.-]+))?"
+    r"(?:@(?!.*\.\.)(?P<revision>\w[\w./+-]*))?"
+)
+
+
+def needed_files(names: list[str], trust: Trust, origin: str) -> list[str]:
+    """Of a model's relative paths: one set of weights, the configuration and the tokenizer."""
+    return choose_files(names, trust, origin)
+
+
+def pin_model(address: str, trust: Trust) -> PinnedSource:
+    """Resolve `owner/name[:QUANT | /FILE.gguf][@revision]` or `s3://bucket/path`. Downloads nothing."""
+    remote = _remote(address)
+    revision, files = remote.list_files()
+    needed = choose_files(files, trust, address, gguf=remote.selector)
+    return PinnedSource(address=address, revision=revision, files={name: files[name] for name in needed})
+
+
+def fetch_model(pinned: PinnedSource, cache: Path, reporter: Reporter) -> Path:
+    """A folder under `cache` with just the pinned files. A Hub model's are links into the Hub cache."""
+    identity = "\n".join([pinned.revision, *sorted(pinned.files)])
+    folder = cache / hashlib.sha256(identity.encode()).hexdigest()[:32]
+    fetch_files(_remote(pinned.address), pinned, folder, reporter, links=True)
+    check_index(folder, pinned.address)
+    return folder
+
+
+def _remote(address: str) -> Remote:
+    if address.startswith("s3://"):
+        from modelyard.sources.s3 import S3
+
+        return S3(address)
+    parts = _HUB_ID.fullmatch(address)
+    if parts is None:
+        raise InputError(
+            f"'{redact(address)}' is not a folder that exists, an s3:// address or a Hub id (owner/name[@revision])."
+        )
+    from modelyard.sources.hub import Hub
+
+    selector = parts["file"] or parts["quantization"] or ""
+    return Hub(address, "model", parts["repository"], parts["revision"], selector)

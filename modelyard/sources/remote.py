@@ -1,0 +1,84 @@
+"""What every remote source can do, and how its failures become errors that are safe to show."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import TypeVar
+
+from modelyard.errors import InputError, ModelyardError, NotFoundError, TransientError
+from modelyard.redaction import describe, redact
+from modelyard.sources.pinned import RemoteFile
+
+T = TypeVar("T")
+Advance = Callable[[int, int | None], None]
+"""Told the bytes of a file that have arrived, and its size where that is known."""
+CHUNK_BYTES = 2**20
+TIMEOUT_SECONDS = 30
+
+
+class Remote(ABC):
+    address: str
+    selector: str = ""
+    """The part of the address that chooses among the files."""
+    access_mend: str
+
+    @abstractmethod
+    def listing(self) -> tuple[str, dict[str, RemoteFile]]:
+        """The current revision, and its files."""
+
+    @abstractmethod
+    def download(self, name: str, file: RemoteFile, revision: str, target: Path, advance: Advance) -> None:
+        """Make `target` that file, or a link to it."""
+
+    @abstractmethod
+    def explain(self, error: Exception, subject: str) -> ModelyardError | None:
+        """The meaning of one of this source's own exceptions."""
+
+    def discard(self, target: Path) -> None:
+        """Drop a damaged download, so that the next one starts afresh."""
+        target.unlink()
+
+    def list_files(self) -> tuple[str, dict[str, RemoteFile]]:
+        revision, files = self.guarded(self.listing, self.address)
+        return revision, {name: file for name, file in files.items() if _stays_inside(name)}
+
+    def guarded(self, work: Callable[[], T], subject: str) -> T:
+        try:
+            return work()
+        except ModelyardError:
+            raise
+        except Exception as error:
+            failure = self.explain(error, subject) or TransientError(
+                f"Could not fetch {subject} ({describe(error)}). A retry fetches only what is missing."
+            )
+        # Raised out here so that it has no __context__, in which a traceback would show a signed URL.
+        raise failure
+
+    def refusal(self, status: int, subject: str) -> ModelyardError:
+        if status in (401, 403):
+            return InputError(f"Access to {subject} was refused (HTTP {status}). {self.access_mend}")
+        if status == 404:
+            return NotFoundError(
+                f"{subject} was not found (HTTP 404). Check the spelling and the revision. {self.access_mend}"
+            )
+        if status in (408, 425, 429) or status >= 500:
+            return TransientError(f"The server could not send {subject} just now (HTTP {status}).")
+        return InputError(f"The server refused the request for {subject} (HTTP {status}). Check the address.")
+
+
+def redact_logs(*libraries: str) -> None:
+    """HTTP clients log the addresses that they fetch and retry, signatures included."""
+    for name in list(logging.root.manager.loggerDict):
+        if name.partition(".")[0] in libraries:
+            logging.getLogger(name).addFilter(_redact_record)
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redact(record.getMessage()), None
+    return True
+
+
+def _stays_inside(name: str) -> bool:
+    path = PurePosixPath(name)
+    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts and "\\" not in name

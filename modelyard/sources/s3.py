@@ -1,0 +1,78 @@
+"""An object or a folder in S3, with the AWS SDK's ordinary settings and credentials."""
+
+import hashlib
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import boto3
+from botocore import exceptions
+from botocore.config import Config
+
+from modelyard.errors import InputError, ModelyardError, NotFoundError
+from modelyard.sources.pinned import RemoteFile
+from modelyard.sources.remote import CHUNK_BYTES, TIMEOUT_SECONDS, Advance, Remote
+
+
+class S3(Remote):
+    access_mend = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, and AWS_ENDPOINT_URL."
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self._bucket, _, self._key = address.removeprefix("s3://").partition("/")
+
+    def listing(self) -> tuple[str, dict[str, RemoteFile]]:
+        # Without the closing slash, `v1` would also list `v10`.
+        folder = f"{self._key.rstrip('/')}/".lstrip("/")
+        files = {}
+        for page in self._client.get_paginator("list_objects_v2").paginate(
+            Bucket=self._bucket, Prefix=folder
+        ):
+            for entry in page.get("Contents", []):
+                if not entry["Key"].endswith("/"):
+                    files[entry["Key"].removeprefix(folder)] = RemoteFile(
+                        size=entry["Size"], version=entry["ETag"]
+                    )
+        if not files and self._key in ("", folder):
+            raise NotFoundError(f"There is nothing under {self.address}. Check the spelling.")
+        if not files:
+            head = self._client.head_object(Bucket=self._bucket, Key=self._key)
+            self.selector = self._key.rpartition("/")[2]
+            files[self.selector] = RemoteFile(size=head["ContentLength"], version=head["ETag"], key=self._key)
+        content = sorted((name, file.version, file.size) for name, file in files.items())
+        return hashlib.sha256(json.dumps(content).encode()).hexdigest(), files
+
+    def download(self, name: str, file: RemoteFile, revision: str, target: Path, advance: Advance) -> None:
+        key = file.key or f"{self._key.rstrip('/')}/{name}".lstrip("/")
+        response = self._client.get_object(Bucket=self._bucket, Key=key, IfMatch=file.version)
+        with response["Body"], target.open("wb") as output:
+            for chunk in response["Body"].iter_chunks(CHUNK_BYTES):
+                output.write(chunk)
+                advance(output.tell(), file.size)
+
+    def explain(self, error: Exception, subject: str) -> ModelyardError | None:
+        if isinstance(error, exceptions.ClientError):
+            status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+            if status == 412:
+                return InputError(f"{subject} changed after it was pinned. Submit again to use the new one.")
+            return self.refusal(status, subject)
+        if isinstance(error, exceptions.FlexibleChecksumError):
+            return InputError(f"{subject} does not match the checksum stored with it. Upload it again.")
+        if isinstance(
+            error,
+            exceptions.NoCredentialsError | exceptions.PartialCredentialsError | exceptions.ProfileNotFound,
+        ):
+            return InputError(f"There are no credentials for {subject}. {self.access_mend}")
+        if isinstance(error, exceptions.ParamValidationError):
+            return InputError(f"{self.address} is not an S3 address. Write it as s3://bucket/path.")
+        return None
+
+    @cached_property
+    def _client(self) -> Any:
+        config = Config(
+            connect_timeout=TIMEOUT_SECONDS,
+            read_timeout=TIMEOUT_SECONDS,
+            retries={"mode": "standard", "total_max_attempts": 3},
+        )
+        return boto3.Session().client("s3", config=config)
