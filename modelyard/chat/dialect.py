@@ -1,0 +1,209 @@
+"""Finds out what a template drops or refuses, and rewrites conversations so that nothing is lost."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+from modelyard.chat.messages import Message, Tool
+from modelyard.chat.sandbox import ChatTemplate
+from modelyard.errors import InputError
+
+Turn = dict[str, Any]
+"""A message as a template takes it."""
+
+_PROBE_TOOL: Tool = {
+    "type": "function",
+    "function": {
+        "name": "look_up",
+        "description": "probe0description",
+        "parameters": {
+            "type": "object",
+            "properties": {"word": {"type": "string", "description": "A word."}},
+            "required": ["word"],
+        },
+    },
+}
+
+
+class Dialect:
+    """Each trait is found by rendering a small conversation, the first time that it matters."""
+
+    def __init__(self, template: ChatTemplate, note: Callable[[str], None]) -> None:
+        self._template = template
+        self._note = note
+        if "probe0" not in template.render(_probe("user"), open_reply=True):
+            raise InputError(
+                f"{template.origin} never writes the user's message. It must loop over 'messages' and "
+                "write each one's 'content'."
+            )
+        if not self._keeps("user", "assistant", "user"):
+            note(f"{template.origin} leaves out earlier turns, so the model sees only part of a chat.")
+
+    def adapt(
+        self, messages: Sequence[Message], tools: list[Tool] | None
+    ) -> tuple[list[Turn], list[Tool] | None]:
+        turns = [
+            {"content": ""} | {key: value for key, value in message.items() if value not in (None, [])}
+            for message in messages
+        ]
+        if tools or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
+            if self._tool_style is None:
+                self._say("has no place for tools, so tools, calls and results are written as tagged JSON")
+                turns, tools = _tools_as_text(turns, tools), None
+            else:
+                turns = _native_calls(turns, *self._tool_style)
+                if any(turn["content"] and "tool_calls" in turn for turn in turns) and not self._keeps_asides:
+                    self._say("leaves out text that the assistant writes beside a tool call")
+        turns = self._place_system(turns)
+        roles = [turn["role"] for turn in turns if turn["role"] != "system"]
+        pairs = zip(["assistant", *roles], roles, strict=False)
+        if any(first == second != "tool" for first, second in pairs) and not self._takes_any_order:
+            self._say("needs user and assistant to take turns, so messages in a row from one are joined")
+            turns = _alternating(turns)
+        return turns, tools
+
+    def _place_system(self, turns: list[Turn]) -> list[Turn]:
+        places = [index for index, turn in enumerate(turns) if turn["role"] == "system"]
+        if not places or (self._keeps_system and (places == [0] or self._keeps_late_system)):
+            return turns
+        leading = sum(index == place for index, place in enumerate(places)) if self._keeps_system else 0
+        if leading < len(places):
+            which = "a system message after the first" if self._keeps_system else "a system prompt"
+            self._say(f"has no place for {which}, so it is put at the top of the user's next message")
+        placed = [{"role": "system", "content": _joined(turns[:leading])}] if leading else []
+        waiting: list[Turn] = []
+        for turn in turns[leading:]:
+            if turn["role"] == "system":
+                waiting.append(turn)
+                continue
+            if waiting and turn["role"] == "user":
+                turn = turn | {"content": _joined([*waiting, turn])}
+            elif waiting:
+                placed.append({"role": "user", "content": _joined(waiting)})
+            placed.append(turn)
+            waiting = []
+        return [*placed, {"role": "user", "content": _joined(waiting)}] if waiting else placed
+
+    def _say(self, limit: str) -> None:
+        self._note(f"{self._template.origin} {limit}.")
+
+    @cached_property
+    def _keeps_system(self) -> bool:
+        later = self._try(_probe("system", "user", "assistant", "user"))
+        return self._keeps("system", "user") and "probe0" in later
+
+    @cached_property
+    def _keeps_late_system(self) -> bool:
+        return self._keeps("system", "system", "user", "assistant", "system", "user")
+
+    @cached_property
+    def _takes_any_order(self) -> bool:
+        return self._keeps("assistant", "user", "user", "assistant", "assistant", "user")
+
+    @cached_property
+    def _tool_style(self) -> tuple[bool, bool] | None:
+        """Whether arguments are objects and whether ids must be short. None if tools get lost either way."""
+        for style in ((True, False), (False, False), (True, True), (False, True)):
+            text = self._try(_native_calls(_tool_probe(""), *style), [_PROBE_TOOL])
+            if all(f"probe0{part}" in text for part in ("description", "argument", "result")):
+                return style
+        return None
+
+    @cached_property
+    def _keeps_asides(self) -> bool:
+        turns = _native_calls(_tool_probe("probe0aside"), *(self._tool_style or (True, False)))
+        return "probe0aside" in self._try(turns, [_PROBE_TOOL])
+
+    def _keeps(self, *roles: str) -> bool:
+        turns = _probe(*roles)
+        text = self._try(turns)
+        return all(turn["content"] in text for turn in turns)
+
+    def _try(self, turns: list[Turn], tools: list[Tool] | None = None) -> str:
+        try:
+            return self._template.render(turns, tools, open_reply=True)
+        except InputError:
+            return ""
+
+
+def _probe(*roles: str) -> list[Turn]:
+    return [{"role": role, "content": f"probe{index}"} for index, role in enumerate(roles)]
+
+
+def _tool_probe(aside: str) -> list[Turn]:
+    function = {"name": "look_up", "arguments": '{"word": "probe0argument"}'}
+    call = {"id": "call_with_a_long_id", "type": "function", "function": function}
+    return [
+        {"role": "user", "content": "Hello"},
+        {"role": "assistant", "content": aside, "tool_calls": [call]},
+        {"role": "tool", "content": "probe0result"},
+    ]
+
+
+def _native_calls(turns: list[Turn], as_objects: bool, short_ids: bool) -> list[Turn]:
+    """Gives every call an id, and every result its call's id and name: templates take these for granted."""
+
+    def fitting(id: str) -> str:  # Mistral wants nine letters or digits
+        return hashlib.sha256(id.encode(errors="replace")).hexdigest()[:9] if short_ids else id
+
+    adapted, count = [], 0
+    unanswered: dict[str, str] = {}
+    for turn in turns:
+        if "tool_calls" in turn:
+            calls, unanswered = [], {}
+            for call in turn["tool_calls"]:
+                count += 1
+                id, function = call.get("id") or f"call{count:05}", call["function"]
+                unanswered[id] = function["name"]
+                arguments = _parsed(function["arguments"]) if as_objects else function["arguments"]
+                calls.append(call | {"id": fitting(id), "function": function | {"arguments": arguments}})
+            turn = turn | {"tool_calls": calls}
+        elif turn["role"] == "tool":
+            id = turn.get("tool_call_id") or next(iter(unanswered), "call00000")
+            turn = {"name": unanswered.pop(id, "tool")} | turn | {"tool_call_id": fitting(id)}
+        adapted.append(turn)
+    return adapted
+
+
+def _tools_as_text(turns: list[Turn], tools: list[Tool] | None) -> list[Turn]:
+    plain: list[Turn] = []
+    for turn in turns:
+        if turn["role"] == "tool":
+            plain.append({"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"})
+            continue
+        parts = [turn["content"]] if turn["content"] else []
+        for call in turn.get("tool_calls", ()):
+            body = {"name": call["function"]["name"], "arguments": _parsed(call["function"]["arguments"])}
+            parts.append(f"<tool_call>\n{json.dumps(body, ensure_ascii=False)}\n</tool_call>")
+        plain.append({"role": turn["role"], "content": "\n".join(parts)})
+    if tools:
+        listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+        offer = {"content": f"You can call these tools:\n<tools>\n{listed}\n</tools>"}
+        system = [plain.pop(0)] if plain[0]["role"] == "system" else []
+        plain.insert(0, {"role": "system", "content": _joined([*system, offer])})
+    return plain
+
+
+def _alternating(turns: list[Turn]) -> list[Turn]:
+    joined: list[Turn] = []
+    for turn in turns:
+        if turn["role"] == "assistant" and all(earlier["role"] == "system" for earlier in joined):
+            joined.append({"role": "user", "content": ""})
+        if joined and joined[-1]["role"] == turn["role"] != "tool" and "tool_calls" not in joined[-1]:
+            joined[-1] = turn | {"content": _joined([joined[-1], turn])}
+        else:
+            joined.append(turn)
+    return joined
+
+
+def _joined(turns: list[Turn]) -> str:
+    return "\n\n".join(turn["content"] for turn in turns if turn["content"])
+
+
+def _parsed(arguments: str) -> Any:
+    try:
+        return json.loads(arguments or "{}")
+    except (ValueError, RecursionError):
+        return arguments

@@ -1,0 +1,218 @@
+"""Turns messages into token ids. Training, checks and serving all come here, so they cannot disagree."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import pairwise
+from pathlib import Path
+
+from modelyard.chat.config import ChatFormat
+from modelyard.chat.controls import MARK, ControlTokenizer, Pieces, Shield
+from modelyard.chat.dialect import Dialect, Turn
+from modelyard.chat.messages import Message, Tool
+from modelyard.chat.sandbox import ChatTemplate
+from modelyard.chat.templates import TEMPLATE_FILE, resolve_template
+from modelyard.chat.turns import find_ending, reply_text
+from modelyard.chat.vocabulary import Vocabulary
+from modelyard.errors import InputError
+
+_USUAL_TOKEN_CHARACTERS = 6
+_MOST_TOKEN_CHARACTERS = 128
+
+
+@dataclass(frozen=True)
+class Example:
+    ids: list[int]
+    trained: list[bool]
+    """For each id, whether the model is to learn to write it."""
+
+
+class ChatEncoder:
+    """One model's tokenizer with one chat format. Safe to share between threads."""
+
+    def __init__(self, vocabulary: Vocabulary, template: ChatTemplate, notes: Sequence[str] = ()) -> None:
+        self.tokenizer = vocabulary.tokenizer
+        self._vocabulary = vocabulary
+        self._template = template
+        self._given_notes = notes
+        self._notes = dict.fromkeys(notes)
+        self._dialect = Dialect(template, self._note)
+        self._tokens = ControlTokenizer(self.tokenizer, template.source, vocabulary.named.get("unk_token"))
+
+        ending = find_ending(template, self._tokens)
+        self._end_id = vocabulary.stop_ids[0] if ending.token_id is None else ending.token_id
+        self.stop_ids: list[int] = list(dict.fromkeys([self._end_id, *vocabulary.stop_ids]))
+        self.stop_texts: list[str] = ending.stop_texts
+        self.pad_id: int = self.tokenizer.token_to_id(vocabulary.named["pad_token"]) or 0
+        self._end = str(self.tokenizer.id_to_token(self._end_id))
+        if ending.token_id is None:
+            self._note(
+                f"{template.origin} ends a reply with none of the model's control tokens, so training adds "
+                f"{self._end} to each, and takes each turn of a chat as a row of its own."
+            )
+
+        self._shield = Shield(self._tokens.controls.values())
+        # The assistant may write what a served reply can hold, such as Qwen's <think>.
+        stops = {str(self.tokenizer.id_to_token(id)) for id in self.stop_ids}
+        self._reply_shield = Shield(self._tokens.special | stops)
+
+    @classmethod
+    def load(cls, folder: Path | str, chat_format: ChatFormat | None = None) -> "ChatEncoder":
+        """From a Hugging Face model folder. `save` makes its format the folder's own, which `auto` picks."""
+        vocabulary = Vocabulary.load(Path(folder))
+        return cls(vocabulary, *resolve_template(Path(folder), chat_format or ChatFormat(), vocabulary))
+
+    def save(self, folder: Path | str) -> None:
+        self._vocabulary.save(Path(folder))
+        (Path(folder) / TEMPLATE_FILE).write_text(self._template.source, encoding="utf-8")
+
+    def with_tokens(self, tokens: list[str]) -> "ChatEncoder":
+        """A copy with more tokens. One that the template writes is a control token; any other is a word."""
+        return ChatEncoder(self._vocabulary.with_tokens(tokens), self._template, self._given_notes)
+
+    @property
+    def template(self) -> str:
+        """The resolved format as Jinja source."""
+        return self._template.source
+
+    @property
+    def notes(self) -> list[str]:
+        """Warnings for the user. Some depend on the data, so read them after encoding it."""
+        return list(self._notes)
+
+    @cached_property
+    def vocabulary_size(self) -> int:
+        """One more than the highest id."""
+        return int(max(self.tokenizer.get_vocab().values())) + 1
+
+    def prompt(
+        self, messages: Sequence[Message], tools: list[Tool] | None = None, max_tokens: int | None = None
+    ) -> list[int]:
+        """What is served. To fit, a chat loses its oldest exchanges, never its system prompt."""
+        if max_tokens is None:
+            return self._tokens.encode(self._prompt_text(messages, tools))
+        system = next((at for at, message in enumerate(messages) if message["role"] != "system"), 0)
+        # Only a user's message can open a chat: templates demand it, and a tool's result needs its call.
+        starts = [at for at in range(len(messages) - 1, system, -1) if messages[at]["role"] == "user"]
+        starts.append(system)
+        seen: Pieces = {}
+
+        @cache
+        def fitting(choice: int) -> list[int] | None:
+            text = self._prompt_text([*messages[:system], *messages[starts[choice] :]], tools)
+            if len(text) > max_tokens * _MOST_TOKEN_CHARACTERS:
+                return None
+            ids = self._encode(text, seen)
+            return ids if len(ids) <= max_tokens else None
+
+        characters = sum(len(message.get("content") or "") for message in messages)
+        if characters <= max_tokens * _USUAL_TOKEN_CHARACTERS and (ids := fitting(len(starts) - 1)):
+            return ids
+        # Search from the newest end, so that the cost follows what is kept and not what was sent.
+        bound = 1
+        while bound < len(starts) and fitting(bound):
+            bound *= 2
+        choices = range(min(bound, len(starts)))
+        too_long = bisect_left(choices, True, lo=bound // 2, key=lambda choice: fitting(choice) is None)
+        if too_long and (ids := fitting(too_long - 1)):
+            return ids
+        raise InputError(
+            f"The last message{' and the system prompt' if system else ''} will not fit in {max_tokens} "
+            "tokens. Shorten the text, or raise max_input_tokens."
+        )
+
+    def reply(
+        self, messages: Sequence[Message], reply: Sequence[Message], tools: list[Tool] | None = None
+    ) -> Example:
+        """`prompt(messages)`, then the reply through its end of turn. Only the reply is trained."""
+        turns = list(self._turns([*messages, *reply], tools, first=len(messages)))
+        if not turns:
+            raise InputError("A reply must hold a message from the assistant.")
+        ids = turns[-1][0] + turns[-1][1]
+        trained = [False] * len(turns[-1][0]) + [True] * len(turns[-1][1])
+        for (prompt, written), (following, _) in pairwise(turns):
+            if ids[: len(prompt)] != prompt:
+                raise InputError(
+                    f"{self._template.origin} rewrites earlier turns, so a reply of several turns cannot be "
+                    "one row. Keep one turn in each reply, or set 'template' to chatml."
+                )
+            limit = min(len(following), len(prompt) + len(written))
+            end = next((at + 1 for at in range(len(prompt), limit) if ids[at] in self.stop_ids), limit)
+            trained[len(prompt) : end] = [True] * (end - len(prompt))
+        return Example(ids, trained)
+
+    def examples(self, messages: Sequence[Message], tools: list[Tool] | None = None) -> list[Example]:
+        """Trains each assistant turn after exactly the ids that `prompt` serves for it.
+
+        Turns share an example for as long as each prompt carries on from the turn before. A greeting that
+        opens the chat answers nothing, and is only context.
+        """
+        examples: list[Example] = []
+        for prompt, written in self._turns(messages, tools, first=1):
+            carries_on = examples and prompt[: len(examples[-1].ids)] == examples[-1].ids
+            trained = examples.pop().trained if carries_on else []
+            trained += [False] * (len(prompt) - len(trained)) + [True] * len(written)
+            examples.append(Example(prompt + written, trained))
+        return examples
+
+    def text(self, text: str, *, end: bool = False) -> list[int]:
+        """Plain text, after the start token if the model uses one."""
+        ids = self._tokens.encode(self._noting_marks(self._reply_shield(text)))
+        start = self._tokens.encode(self._vocabulary.start)
+        return start + ids + ([self._vocabulary.stop_ids[0]] if end else [])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text, without special tokens."""
+        return str(self.tokenizer.decode(list(ids)))
+
+    def _turns(
+        self, messages: Sequence[Message], tools: list[Tool] | None, first: int
+    ) -> Iterator[tuple[list[int], list[int]]]:
+        """For each assistant message from `first` on: the ids served before it, and its own."""
+        seen: Pieces = {}
+        for at in range(first, len(messages)):
+            if messages[at]["role"] != "assistant":
+                continue
+            before = self._prompt_text(messages[:at], tools)
+            turns, offered = self._prepare(messages[: at + 1], tools)
+            if messages[at - 1]["role"] == "assistant":  # the two may have been joined
+                turns[-1] = self._prepare(messages[at : at + 1], None)[0][-1]
+            text = reply_text(self._template, before, turns, offered)
+            prompt = self._encode(before, seen)
+            written = self._written(before, prompt, text, seen)
+            end = next((index for index, id in enumerate(written) if id in self.stop_ids), None)
+            if end is None:
+                yield prompt, [*self._written(before, prompt, text.rstrip(), seen), self._end_id]
+            else:
+                yield prompt, written[: end + 1]
+
+    def _written(self, before: str, prompt: list[int], text: str, seen: Pieces) -> list[int]:
+        whole = self._encode(before + text, seen)
+        if whole[: len(prompt)] == prompt:
+            return whole[len(prompt) :]
+        # The reply's first characters merged into the prompt's last token, which a served model cannot do.
+        return self._tokens.encode_continuation(text)
+
+    def _prompt_text(self, messages: Sequence[Message], tools: list[Tool] | None) -> str:
+        return self._noting_marks(self._template.render(*self._prepare(messages, tools), open_reply=True))
+
+    def _prepare(
+        self, messages: Sequence[Message], tools: list[Tool] | None
+    ) -> tuple[list[Turn], list[Tool] | None]:
+        if not messages:
+            raise InputError("The conversation is empty. It needs at least one message.")
+        turns, tools = self._dialect.adapt(messages, tools)
+        shielded = [(self._reply_shield if t["role"] == "assistant" else self._shield)(t) for t in turns]
+        return shielded, self._shield(tools)
+
+    def _encode(self, text: str, seen: Pieces) -> list[int]:
+        return self._tokens.encode_in_pieces(text, self._end, seen)
+
+    def _noting_marks(self, text: str) -> str:
+        if MARK in text:
+            self._note(f"Some text holds a control token, such as {self._end}. It is taken as plain text.")
+        return text
+
+    def _note(self, note: str) -> None:
+        self._notes[note] = None

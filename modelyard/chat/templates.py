@@ -1,0 +1,124 @@
+"""Resolves every kind of chat format to Jinja source, which transformers and other tools can read too."""
+
+import json
+import string
+from pathlib import Path
+
+from modelyard.chat.config import ChatFormat, Formatter
+from modelyard.chat.sandbox import ChatTemplate
+from modelyard.chat.vocabulary import Vocabulary, read_object
+from modelyard.errors import InputError
+
+TEMPLATE_FILE = "chat_template.jinja"
+
+_BUILT_IN = {
+    "chatml": r"""
+{%- for message in messages %}
+    {{- '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}""",
+    "alpaca": r"""
+{%- if messages[0].role != 'system' %}
+    {{- 'Below is an instruction that describes a task. ' }}
+    {{- 'Write a response that appropriately completes the request.\n\n' }}
+{%- endif %}
+{%- for message in messages %}
+    {%- if message.role == 'system' %}{{ message.content + '\n\n' }}
+    {%- elif message.role == 'assistant' %}{{ '### Response:\n' + message.content + eos_token + '\n\n' }}
+    {%- else %}{{ '### Instruction:\n' + message.content + '\n\n' }}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '### Response:\n' }}{% endif %}""",
+    # For a model with no template: words that it already knows, and the end token that it already has.
+    "plain": r"""
+{%- for message in messages %}
+    {{- message.role | capitalize + ': ' + message.content }}
+    {{- (eos_token if message.role == 'assistant' else '') + '\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ 'Assistant:' }}{% endif %}""",
+}
+
+
+def resolve_template(
+    folder: Path, chat_format: ChatFormat, vocabulary: Vocabulary
+) -> tuple[ChatTemplate, list[str]]:
+    """The template, and what the user should know about the choice."""
+    notes = []
+    if chat_format.formatter:
+        source, origin = _from_formatter(chat_format.formatter), "The formatter"
+    elif chat_format.template in ("chatml", "alpaca"):
+        source, origin = _BUILT_IN[chat_format.template].lstrip(), f"The {chat_format.template} template"
+    elif chat_format.template != "auto":
+        source, origin = chat_format.template, "The spec's template"
+    elif own := _own_source(folder, vocabulary):
+        # It was trained with just the start token that its template writes, even if that is none.
+        return ChatTemplate(own, vocabulary.named, "The model's chat template"), []
+    else:
+        source, origin = _BUILT_IN["plain"].lstrip(), "The plain template"
+        notes.append("The model has no chat template, so a plain one is used: 'User: ...', 'Assistant: ...'.")
+    template = ChatTemplate(source, vocabulary.named, origin)
+    opening = template.render([{"role": "user", "content": "Hello"}], open_reply=True)
+    if not opening.lstrip().startswith(vocabulary.start):
+        # The empty comment leaves the source's first line to be trimmed as it was.
+        start = f"{{{{ {_literal(vocabulary.start)} }}}}{{# start token #}}\n"
+        template = ChatTemplate(start + source, vocabulary.named, origin)
+    return template, notes
+
+
+def _own_source(folder: Path, vocabulary: Vocabulary) -> str | None:
+    given = vocabulary.settings.get("chat_template") or read_object(folder / "chat_template.json").get(
+        "chat_template"
+    )
+    files = {"default": TEMPLATE_FILE, "tool_use": "additional_chat_templates/tool_use.jinja"}
+    try:
+        if isinstance(given, list):
+            sources = {entry["name"]: entry["template"] for entry in given}
+        else:
+            sources = given if isinstance(given, dict) else {"default": given}
+        for name, file in files.items():
+            if (folder / file).is_file():
+                sources = sources | {name: (folder / file).read_text(encoding="utf-8-sig")}
+        default, tool_use = ((sources.get(name) or "").removesuffix("\n") for name in files)
+    except (KeyError, TypeError, AttributeError, UnicodeDecodeError):
+        raise InputError(
+            f"The chat template in {folder} is damaged. Mend it, or set 'template' to chatml or alpaca."
+        ) from None
+    if default and tool_use:
+        return f"{{% if tools %}}\n{tool_use}{{% else %}}\n{default}{{% endif %}}"
+    return sources.get("default") or sources.get("tool_use")
+
+
+def _from_formatter(formatter: Formatter) -> str:
+    values = {name: _literal(getattr(formatter, name)) for name in ("bot_name", "user_name", "prompt")}
+    values |= {"memory": "memory", "message": "message.content"}
+
+    def fill(template: str, only_with: str | None = None) -> str:
+        parts, condition = ["''"], "true"
+        for text, name, _, _ in string.Formatter().parse(template):
+            parts += [_literal(text), values[name]] if name else [_literal(text)]
+            if name and name == only_with:
+                condition = values[name]
+        return f"{{{{- ({' ~ '.join(parts)}) if {condition} else '' }}}}"
+
+    return "\n".join(
+        [
+            "{%- set system = messages | selectattr('role', '==', 'system') | map(attribute='content') %}",
+            f"{{%- set memory = ([{_literal(formatter.memory)}] + system | list) | select | join('\\n') %}}",
+            fill(formatter.memory_template, only_with="memory"),
+            fill(formatter.prompt_template, only_with="prompt"),
+            "{%- for message in messages if message.role != 'system' %}",
+            "{%- if message.role == 'assistant' %}",
+            fill(formatter.bot_template),
+            "{%- else %}",
+            fill(formatter.user_template),
+            "{%- endif %}",
+            "{%- endfor %}",
+            "{%- if add_generation_prompt %}",
+            fill(formatter.response_template),
+            "{%- endif %}",
+        ]
+    )
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,186 @@
+"""A model's tokenizer and the roles of its special tokens, read from a Hugging Face folder."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers.implementations import BertWordPieceTokenizer
+
+from modelyard.errors import InputError
+from modelyard.formats import Stored
+
+_SAVED_FILE = "chat_format.json"
+# Older folders name no special tokens, and rely on the defaults of their tokenizer's class.
+_USUAL_NAMES = {
+    "eos_token": ("<|endoftext|>", "</s>", "<eos>", "<|end_of_text|>", "[SEP]"),
+    "pad_token": ("<pad>", "[PAD]"),
+    "unk_token": ("<unk>", "[UNK]"),
+}
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+class _SavedStops(Stored):
+    """An adapter's folder has no generation_config.json to name these."""
+
+    stop_ids: list[int]
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer: Tokenizer
+    named: dict[str, str]
+    """`eos_token`, `pad_token` and so on, as templates know them. Those two are always there."""
+    start: str
+    """What the tokenizer puts before any text, if anything."""
+    stop_ids: tuple[int, ...]
+    settings: dict[str, Any]
+
+    @classmethod
+    def load(cls, folder: Path) -> "Vocabulary":
+        settings = read_object(folder / "special_tokens_map.json") | read_object(
+            folder / "tokenizer_config.json"
+        )
+        config = read_object(folder / "config.json")
+        try:
+            tokenizer = _read_tokenizer(folder, settings, config)
+        except InputError:
+            raise
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise InputError(f"The tokenizer in {folder} is damaged ({error}). Fetch it again.") from None
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+
+        named = _named_tokens(tokenizer, settings)
+        declared = _declared_stops(folder, config, tokenizer)
+        if declared:
+            named.setdefault("eos_token", str(tokenizer.id_to_token(declared[0])))
+        for role, names in _USUAL_NAMES.items():
+            for name in names:
+                if tokenizer.token_to_id(name) is not None:
+                    named.setdefault(role, name)
+        if "eos_token" not in named:
+            raise InputError(f"{folder} names no end token. Set eos_token in its tokenizer_config.json.")
+        named.setdefault("pad_token", named["eos_token"])
+        known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+        tokenizer.add_special_tokens([name for name in named.values() if name not in known])
+
+        start = _start_token(tokenizer) or (named.get("bos_token") if settings.get("add_bos_token") else None)
+        if start:
+            named.setdefault("bos_token", start)
+        stops = dict.fromkeys([tokenizer.token_to_id(named["eos_token"]), *declared])
+        return cls(tokenizer, named, start or "", tuple(id for id in stops if id is not None), settings)
+
+    def with_tokens(self, tokens: list[str]) -> "Vocabulary":
+        tokenizer = Tokenizer.from_str(self.tokenizer.to_str())
+        known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+        tokenizer.add_tokens([AddedToken(token, normalized=False) for token in tokens if token not in known])
+        return replace(self, tokenizer=tokenizer)
+
+    def save(self, folder: Path) -> None:
+        kept = ("model_max_length", "model_input_names", "add_bos_token", "padding_side")
+        settings = {
+            # A model's own class rebuilds parts of the tokenizer, and then gives other ids than its file.
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "clean_up_tokenization_spaces": False,
+            **{key: self.settings[key] for key in kept if key in self.settings},
+            **self.named,
+        }
+        folder.mkdir(parents=True, exist_ok=True)
+        self.tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+        _SavedStops(stop_ids=list(self.stop_ids)).write(folder / _SAVED_FILE)
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """A JSON object, or an empty one where the file is absent."""
+    if not path.is_file():
+        return {}
+    try:
+        data = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Mend it or fetch it again.") from None
+    if not isinstance(data, dict):
+        raise InputError(f"{path} must hold a JSON object. Mend it or fetch it again.")
+    return data
+
+
+def _read_tokenizer(folder: Path, settings: dict[str, Any], config: dict[str, Any]) -> Tokenizer:
+    if (folder / "tokenizer.json").is_file():
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    elif (folder / "vocab.json").is_file() and (folder / "merges.txt").is_file():
+        family = str(settings.get("tokenizer_class") or config.get("model_type")).lower()
+        tokenizer = _byte_level(folder, family, bool(settings.get("add_prefix_space")))
+    elif (folder / "vocab.txt").is_file():
+        bert = BertWordPieceTokenizer(
+            str(folder / "vocab.txt"), lowercase=settings.get("do_lower_case", True)
+        )
+        tokenizer = Tokenizer.from_str(bert.to_str())
+    else:
+        raise InputError(
+            f"{folder} has no tokenizer.json (nor vocab.json with merges.txt, nor vocab.txt). "
+            "Write one with transformers: AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)."
+        )
+    added = {id: {"content": text} for text, id in read_object(folder / "added_tokens.json").items()}
+    added |= {int(id): token for id, token in (settings.get("added_tokens_decoder") or {}).items()}
+    known = tokenizer.get_added_tokens_decoder()
+    flags = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+    tokenizer.add_tokens(
+        [
+            AddedToken(**{flag: token[flag] for flag in flags if flag in token})
+            for id, token in sorted(added.items())
+            if id not in known
+        ]
+    )
+    return tokenizer
+
+
+def _byte_level(folder: Path, family: str, add_prefix_space: bool) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space)
+    if family.startswith("qwen"):
+        tokenizer.normalizer = normalizers.NFC()
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated"),
+                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+            ]
+        )
+    start, end = tokenizer.token_to_id("<s>"), tokenizer.token_to_id("</s>")
+    if family.startswith(("roberta", "bart")) and start is not None and end is not None:
+        tokenizer.add_special_tokens(["<s>", "</s>"])
+        tokenizer.post_processor = processors.RobertaProcessing(("</s>", end), ("<s>", start))
+    return tokenizer
+
+
+def _named_tokens(tokenizer: Tokenizer, settings: dict[str, Any]) -> dict[str, str]:
+    given = {
+        role: token.get("content") if isinstance(token, dict) else token
+        for role, token in settings.items()
+        if role.endswith("_token")
+    }
+    return {
+        role: token
+        for role, token in given.items()
+        if isinstance(token, str) and token and tokenizer.token_to_id(token) is not None
+    }
+
+
+def _declared_stops(folder: Path, config: dict[str, Any], tokenizer: Tokenizer) -> list[int]:
+    ids = _SavedStops.read(folder / _SAVED_FILE).stop_ids if (folder / _SAVED_FILE).is_file() else []
+    for source in (read_object(folder / "generation_config.json"), config):
+        value = source.get("eos_token_id")
+        ids.extend(value if isinstance(value, list) else [value])
+    # A config may keep its class's default id, which in this vocabulary is an ordinary word.
+    added = tokenizer.get_added_tokens_decoder()
+    return [id for id in ids if isinstance(id, int) and id in added]
+
+
+def _start_token(tokenizer: Tokenizer) -> str | None:
+    encoding = tokenizer.encode("a")
+    return encoding.tokens[0] if len(encoding) > 1 and encoding.special_tokens_mask[0] else None
