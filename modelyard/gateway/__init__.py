@@ -1,0 +1,1 @@
+"""The one stable address for clients: it routes to endpoints, stages battles and takes votes."""

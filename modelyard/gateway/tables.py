@@ -1,0 +1,38 @@
+"""The gateway's tables. Times are seconds since the epoch."""
+
+import sqlalchemy as sa
+
+from modelyard.registry.database import metadata
+
+_SERIAL = sa.BigInteger().with_variant(sa.Integer, "sqlite")
+
+calls = sa.Table(
+    "calls",
+    metadata,
+    sa.Column("id", _SERIAL, primary_key=True),
+    sa.Column("submission", sa.String, nullable=False),
+    sa.Column("at", sa.Double, nullable=False, index=True),
+    sa.Column("seconds", sa.Double, nullable=False),
+    sa.Column("failed", sa.Boolean, nullable=False),
+    sa.Index("ix_calls_submission_at", "submission", "at"),
+)
+
+authors = sa.Table(
+    "authors",
+    metadata,
+    sa.Column("id", _SERIAL, primary_key=True),
+    sa.Column("mark", sa.String, nullable=False, index=True),
+    sa.Column("submission", sa.String, nullable=False),
+    sa.Column("at", sa.Double, nullable=False, index=True),
+)
+
+api_keys = sa.Table(
+    "api_keys",
+    metadata,
+    sa.Column("digest", sa.String, primary_key=True),
+    sa.Column("name", sa.String, nullable=False),
+    sa.Column("role", sa.String, nullable=False),
+    sa.Column("ending", sa.String, nullable=False),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("revoked_at", sa.Double),
+)
