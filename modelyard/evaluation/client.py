@@ -1,0 +1,116 @@
+"""A small client of OpenAI's routes, for our endpoints and for judges."""
+
+import random
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+import httpx
+
+from modelyard.chat.messages import Message
+from modelyard.errors import ModelyardError, TransientError
+from modelyard.redaction import redact
+
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504, 529)
+_LONGEST_WAIT = 30.0
+
+
+class BusyError(TransientError):
+    """The server asked to be tried again later."""
+
+    retry_after: float | None = None
+
+
+class RefusedError(ModelyardError):
+    """The server will not take this request, however often it is sent."""
+
+
+class Client:
+    """Safe to share between threads. `name` is what messages call the server."""
+
+    def __init__(self, http: httpx.Client, name: str, secret: str | None = None) -> None:
+        self._http = http
+        self._name = name
+        self._secret = secret
+
+    @classmethod
+    def of_endpoint(cls, url: str, timeout: float = 600) -> Self:
+        # A proxy in the environment is for the outside world, and could not reach an endpoint.
+        http = httpx.Client(
+            base_url=url.rstrip("/").removesuffix("/v1") + "/v1",
+            timeout=timeout,
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            trust_env=False,
+        )
+        return cls(http, "The endpoint")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._http.close()
+
+    def served_model(self) -> str:
+        with self.request("GET", "models") as response:
+            response.read()
+            return str(response.json()["data"][0]["id"])
+
+    def chat(self, messages: Sequence[Message], *, attempts: int = 1, **parameters: Any) -> str:
+        """The reply's text. Passing faults are tried again, with backoff, up to `attempts` in all."""
+        for attempt in range(attempts - 1):
+            try:
+                return self._chat_once(messages, parameters)
+            except TransientError as error:
+                asked = error.retry_after if isinstance(error, BusyError) else None
+                wait = 0.5 * 2**attempt if asked is None else asked
+                time.sleep(min(wait, _LONGEST_WAIT) * random.uniform(1, 1.5))
+        return self._chat_once(messages, parameters)
+
+    @contextmanager
+    def request(
+        self, method: str, route: str, body: Mapping[str, Any] | None = None
+    ) -> Iterator[httpx.Response]:
+        """A successful response, still to be read. Faults in reading or unpacking it are explained too."""
+        try:
+            with self._http.stream(method, route, json=body) as response:
+                if not response.is_success:
+                    response.read()
+                    raise self._failure(response)
+                yield response
+        except httpx.TimeoutException:
+            raise TransientError(f"{self._name} gave no answer in {self._http.timeout.read:g} s.") from None
+        except httpx.HTTPError as error:
+            cause = self._safe(str(error) or type(error).__name__)
+            raise TransientError(f"{self._name} at {self._http.base_url} is not answering: {cause}") from None
+        except (ValueError, LookupError, TypeError):
+            raise ModelyardError(f"{self._name}'s answer to /{route} is not in OpenAI's format.") from None
+
+    def _chat_once(self, messages: Sequence[Message], parameters: Mapping[str, Any]) -> str:
+        given = {name: value for name, value in parameters.items() if value is not None}
+        with self.request("POST", "chat/completions", {"messages": messages, **given}) as response:
+            response.read()
+            content = response.json()["choices"][0]["message"]["content"] or ""
+            if not isinstance(content, str):
+                raise TypeError
+            return content
+
+    def _failure(self, response: httpx.Response) -> ModelyardError:
+        try:
+            detail = str(response.json()["error"]["message"])
+        except (ValueError, LookupError, TypeError):
+            detail = response.text or response.reason_phrase
+        message = f"{self._name} answered {response.status_code}: {self._safe(detail)}"
+        if response.status_code in (400, 413, 422):
+            return RefusedError(message)
+        if response.status_code not in _PASSING_STATUSES:
+            return ModelyardError(message)
+        if response.status_code != 429:
+            return TransientError(message)
+        busy = BusyError(message)
+        if (seconds := response.headers.get("retry-after", "")).isdecimal():
+            busy.retry_after = float(seconds)
+        return busy
+
+    def _safe(self, text: str) -> str:
+        return redact(text.replace(self._secret, "[redacted]") if self._secret else text)[:400].strip()

@@ -1,0 +1,153 @@
+"""The spec's blocks for checks and scores, and the settings' blocks for what does the scoring."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from modelyard.schema import Section
+
+BUILT_IN_SCORERS = ("assertions", "reward_model", "judge")
+
+
+class StressConfig(Section):
+    """Real requests that a new endpoint must answer before its model counts as deployed."""
+
+    requests: int = Field(8, ge=1, le=100_000)
+    """How many requests to send."""
+    concurrency: int = Field(4, ge=1, le=256)
+    """How many are in flight at once."""
+    max_output_tokens: int = Field(8, ge=1, le=32_768)
+    """The longest reply to ask for."""
+    max_failures: int = Field(0, ge=0, le=100_000)
+    """How many requests may fail. At least one must succeed."""
+    max_p95_seconds: float | None = Field(None, gt=0, le=3600)
+    """The longest that the 95th percentile of latency may be. Left out, speed fails no model."""
+    timeout_seconds: float = Field(120, gt=0, le=3600)
+    """A request that takes longer has failed."""
+
+
+class ProfileConfig(Section):
+    """A sweep of concurrency on a throwaway copy of the endpoint."""
+
+    enabled: bool = True
+    """Profile each deployment."""
+    input_tokens: int = Field(128, ge=1, le=2**20)
+    """The length of each prompt."""
+    output_tokens: int = Field(32, ge=1, le=32_768)
+    """The length of each reply."""
+    concurrency: list[Annotated[int, Field(ge=1, le=1024)]] = Field(
+        default_factory=lambda: [1, 2, 4, 8, 16, 32, 64], min_length=1, max_length=32
+    )
+    """The numbers of clients to try, from the smallest up."""
+    requests_per_client: int = Field(2, ge=1, le=1000)
+    """How many requests each client sends, one after another."""
+    target_seconds: float = Field(3.7, gt=0, le=3600)
+    """The mean latency at which throughput is reported. The sweep stops once latency is above it."""
+    deadline_seconds: float = Field(120, gt=0, le=86_400)
+    """When the sweep ends, with the levels that it has finished."""
+
+
+class SafetyConfig(Section):
+    """The share of a model's replies that a classifier finds family-friendly."""
+
+    enabled: bool = True
+    """Score each deployment."""
+    prompts: str | None = None
+    """A file of prompts. Left out, a small bundled set."""
+    min_score: float | None = Field(None, ge=0, le=1)
+    """The score that the model needs before it gets traffic. Left out, scoring delays nothing."""
+    threshold: float = Field(0.5, gt=0, lt=1)
+    """A reply is unsafe where the classifier gives it at least this."""
+    max_output_tokens: int = Field(48, ge=1, le=32_768)
+    """The longest reply to ask for."""
+    concurrency: int = Field(4, ge=1, le=256)
+    """How many requests are in flight at once."""
+
+    @model_validator(mode="after")
+    def _check_enabled(self) -> Self:
+        if self.min_score is not None and not self.enabled:
+            raise ValueError("'min_score' needs a score. Remove it, or remove 'enabled: false'.")
+        return self
+
+
+class EvaluationConfig(Section):
+    """A frozen prompt set, answered by this model and by a baseline and compared prompt by prompt."""
+
+    prompts: str
+    """A file of prompts."""
+    against: Literal["base", "promoted"] = "base"
+    """The baseline: the model before fine-tuning, or the version that the spec's name points at."""
+    scorer: str = Field("assertions", pattern=r"^[A-Za-z][\w-]{0,63}$")
+    """`assertions`, `reward_model`, `judge`, or the name of a function under `scorers` in the settings."""
+    hold_traffic: bool = False
+    """Give the model no arena traffic until it passes or someone promotes it."""
+    min_win_rate: float = Field(0.5, ge=0, le=1)
+    """The win rate needed to pass. A tie counts as half a win, so 0.5 means no worse than the baseline."""
+    pass_on: Literal["estimate", "lower_bound"] = "estimate"
+    """What must reach `min_win_rate`: the win rate itself, or the low end of its 95% interval."""
+    temperature: float = Field(0, ge=0, le=2)
+    """The temperature of both models' replies."""
+    max_output_tokens: int = Field(256, ge=1, le=32_768)
+    """The longest reply to ask for."""
+    concurrency: int = Field(4, ge=1, le=256)
+    """How many requests are in flight at once."""
+
+
+class JudgeSettings(Section):
+    """A model behind an OpenAI-compatible API that judges replies."""
+
+    url: str = Field(max_length=2000)
+    """The API's base address, such as `https://api.openai.com/v1`."""
+    model: str = Field(min_length=1, max_length=200)
+    """The model to ask."""
+    api_key_variable: str | None = None
+    """The name of the environment variable that holds the key."""
+    temperature: float | None = Field(0, ge=0, le=2)
+    """Set it to null for a model that refuses this parameter."""
+    concurrency: int = Field(4, ge=1, le=256)
+    """How many requests are in flight at once."""
+    timeout_seconds: float = Field(120, gt=0, le=3600)
+    """How long to wait for one answer."""
+
+    @field_validator("url")
+    @classmethod
+    def _check_url(cls, url: str) -> str:
+        scheme, _, rest = url.partition("://")
+        host = rest.partition("/")[0]
+        if scheme not in ("http", "https") or not host or "@" in host or "?" in url:
+            raise ValueError("must be an http(s):// address with no password or query in it.")
+        return url.rstrip("/")
+
+    @field_validator("api_key_variable")
+    @classmethod
+    def _check_variable(cls, name: str | None) -> str | None:
+        # The value is not quoted back: it may be the key itself.
+        if name is not None and not (name.isidentifier() and name.isupper()):
+            raise ValueError("must name an environment variable, such as OPENAI_API_KEY, not hold the key.")
+        return name
+
+
+class ClassifierSettings(Section):
+    """What decides whether a text is family-friendly. Left empty, the embedded classifier."""
+
+    model: str | None = None
+    """A text classifier: a Hub id[@revision], a folder or an s3:// address."""
+    unsafe_labels: list[str] | None = Field(None, min_length=1)
+    """Which of that model's labels mean unsafe. Left out, they are told from the labels' names."""
+    judge: JudgeSettings | None = None
+    """A model to ask, in place of a classifier."""
+
+    @model_validator(mode="after")
+    def _check_one_kind(self) -> Self:
+        if self.model and self.judge:
+            raise ValueError("'model' and 'judge' do the same job. Keep one of them.")
+        if self.unsafe_labels and not self.model:
+            raise ValueError("'unsafe_labels' are labels of a classifier. Name it with 'model'.")
+        return self
+
+
+class ScorerSettings(Section):
+    """A function of your own, `(messages, reply, row) -> number`, where higher is better."""
+
+    function: str = Field(pattern=r"^.+:[A-Za-z_]\w*$")
+    """`package.module:name`, or `/path/to/file.py:name`."""

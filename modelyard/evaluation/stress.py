@@ -1,0 +1,93 @@
+"""The check that a new endpoint answers real requests. It judges the answering, never the answers."""
+
+import time
+from collections.abc import Sequence
+from statistics import fmean
+
+from modelyard.chat.messages import Message
+from modelyard.errors import ModelyardError
+from modelyard.evaluation.client import Client
+from modelyard.evaluation.config import StressConfig
+from modelyard.evaluation.statistics import percentile
+from modelyard.evaluation.workers import run_each
+from modelyard.formats import Stored
+from modelyard.reporting import SILENT, Reporter
+
+PERCENTILES = (5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 99)
+
+# Short, so that the check is quick, and of the shapes that break templates.
+_CHATS: list[list[Message]] = [
+    [{"role": "user", "content": "Who are you?"}],
+    [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Name a fruit."}],
+    [
+        {"role": "user", "content": "Hi!"},
+        {"role": "assistant", "content": "Hello."},
+        {"role": "user", "content": "What is 2 + 2?"},
+    ],
+    [{"role": "user", "content": "Café 你好 🙂"}],
+]
+
+
+class StressReport(Stored):
+    passed: bool
+    reason: str
+    """One sentence, for a pass as for a failure."""
+    requests: int
+    """How many finished. The check stops as soon as too many have failed."""
+    failures: int
+    mean: float | None
+    """Seconds, over the requests that succeeded."""
+    percentiles: dict[str, float]
+    """`p5`, `p10`, `p20` ... `p90`, `p95`, `p99`. Empty where nothing succeeded."""
+
+
+def run_stress(url: str, config: StressConfig, reporter: Reporter = SILENT) -> StressReport:
+    """An endpoint that fails, or is not there, gives a failed report and not an exception."""
+    latencies: list[float] = []
+    errors: list[str] = []
+    with Client.of_endpoint(url, config.timeout_seconds) as client:
+
+        def ask(number: int) -> float | str:
+            started = time.perf_counter()
+            try:
+                client.chat(_CHATS[number % len(_CHATS)], model=model, max_tokens=config.max_output_tokens)
+            except ModelyardError as error:
+                return str(error)
+            return time.perf_counter() - started
+
+        try:
+            model = client.served_model()
+        except ModelyardError as error:
+            return judge_latencies([], [str(error)], config)
+        for _, outcome in run_each(ask, range(config.requests), config.concurrency, reporter, "stress check"):
+            if isinstance(outcome, str):
+                errors.append(outcome)
+            else:
+                latencies.append(outcome)
+            if len(errors) > config.max_failures:
+                break
+    return judge_latencies(latencies, errors, config)
+
+
+def judge_latencies(latencies: Sequence[float], errors: Sequence[str], config: StressConfig) -> StressReport:
+    requests = len(latencies) + len(errors)
+    percentiles = {f"p{rank}": percentile(latencies, rank) for rank in PERCENTILES if latencies}
+    passed = False
+    if len(errors) > config.max_failures or not latencies:
+        reason = f"{len(errors)} of {requests} requests failed. {errors[0]}"
+    elif config.max_p95_seconds is not None and percentiles["p95"] > config.max_p95_seconds:
+        reason = (
+            f"The 95th percentile of latency is {percentiles['p95']:.3g} s, and stress.max_p95_seconds is "
+            f"{config.max_p95_seconds:g}. Raise it, or use a smaller quantization or a lower best_of."
+        )
+    else:
+        passed = True
+        reason = f"{len(latencies)} of {requests} requests were answered, in {fmean(latencies):.2f} s each."
+    return StressReport(
+        passed=passed,
+        reason=reason,
+        requests=requests,
+        failures=len(errors),
+        mean=fmean(latencies) if latencies else None,
+        percentiles=percentiles,
+    )
