@@ -1,0 +1,126 @@
+"""Compares a checkpoint, as its engine runs it, with the unquantized model, and finds a profile that passes."""
+
+import shutil
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import fmean
+
+from modelyard.checkpoints import predictions
+from modelyard.checkpoints.config import GateLimits, Profile, Quantization
+from modelyard.checkpoints.conversion import Converter
+from modelyard.checkpoints.description import Checkpoint
+from modelyard.checkpoints.divergence import (
+    COMPARED_TOKENS,
+    REPORTED_TOKENS,
+    Prediction,
+    kl_divergence,
+    same_top_token,
+)
+from modelyard.checkpoints.inspection import inspect_model
+from modelyard.checkpoints.passages import Passage, choose_passages
+from modelyard.checkpoints.report import GateReport, Measurement, judge
+from modelyard.errors import ModelyardError
+from modelyard.reporting import Reporter
+
+
+class Gate:
+    def __init__(
+        self, converter: Converter, limits: GateLimits, dataset: Path | None, reporter: Reporter
+    ) -> None:
+        self._converter, self._limits, self._reporter = converter, limits, reporter
+        self._passages, self._text = choose_passages(
+            converter.encoder, dataset, limits.tokens, converter.info.context_length
+        )
+
+    def select(
+        self, quantization: Quantization, output: Path, scratch: Path
+    ) -> tuple[Checkpoint, GateReport]:
+        """Write the checkpoint into `output`. After a refusal other profiles are tried, to name one that passes."""
+        profiles = self._converter.profiles
+        first = profiles[0] if quantization == "auto" else self._converter.nearest(quantization)
+        checkpoint, kept = self._try(first, scratch)
+        tried = [kept]
+        too_big = self._too_big(kept)
+        at = profiles.index(first)
+        for profile in profiles[:at][::-1] if too_big else profiles[at + 1 :]:
+            if not tried[-1].faults(self._limits) or (self._too_big(tried[-1]) and not too_big):
+                break
+            candidate, measurement = self._try(profile, scratch)
+            tried.append(measurement)
+            if quantization == "auto":
+                shutil.rmtree(scratch / kept.profile)
+                checkpoint, kept = candidate, measurement
+            else:
+                shutil.rmtree(scratch / profile)
+        for path in (scratch / kept.profile).iterdir():
+            path.rename(output / path.name)
+        return checkpoint, judge(
+            kept, [trial for trial in tried if trial is not kept], self._limits, self._text
+        )
+
+    def measure(self, folder: Path, checkpoint: Checkpoint) -> Measurement:
+        if self._converter.is_gguf:  # nothing to compare with, but it has to run
+            if not all(self._predict(folder, checkpoint, [Passage(self._passages[0].ids[:8], 1)])):
+                raise ModelyardError(f"{checkpoint.weights} predicts nothing. Download it again.")
+            return Measurement(profile=checkpoint.profile, size_bytes=checkpoint.size_bytes)
+        pairs = list(zip(self._reference, self._predict(folder, checkpoint, self._passages), strict=True))
+        return Measurement(
+            profile=checkpoint.profile,
+            size_bytes=checkpoint.size_bytes,
+            kl_divergence=fmean(kl_divergence(*pair) for pair in pairs),
+            top_token_agreement=fmean(same_top_token(*pair) for pair in pairs),
+            tokens=len(pairs),
+        )
+
+    def _try(self, profile: Profile, scratch: Path) -> tuple[Checkpoint, Measurement]:
+        folder = scratch / profile
+        folder.mkdir()
+        checkpoint = self._converter.write(profile, folder)
+        measurement = self.measure(folder, checkpoint)
+        self._reporter.info(f"Measured {profile}: {measurement.figures()}")
+        return checkpoint, measurement
+
+    def _too_big(self, measurement: Measurement) -> bool:
+        return (
+            self._limits.max_size_gb is not None and measurement.size_bytes > self._limits.max_size_gb * 1e9
+        )
+
+    @cached_property
+    def _reference(self) -> list[Prediction]:
+        """peft applies the adapter without merging it, so a wrong merge cannot pass."""
+        advance = self._progress("Running the unquantized model")
+        advance(0)
+        from modelyard.checkpoints.loading import load_model, release_memory
+
+        model = load_model(self._converter.folder, self._converter.info, self._converter.adapter)
+        reference = predictions.from_transformers(model, self._passages, COMPARED_TOKENS, advance)
+        del model
+        release_memory()
+        return reference
+
+    def _predict(self, folder: Path, checkpoint: Checkpoint, passages: list[Passage]) -> list[Prediction]:
+        advance = self._progress(f"Checking {checkpoint.profile}")
+        advance(0)
+        converter = self._converter
+        if checkpoint.engine == "llama.cpp":
+            letter_id = converter.encoder.text("a")[-1]
+            return predictions.from_llama_cpp(folder / checkpoint.weights, passages, letter_id, advance)
+        from modelyard.checkpoints.loading import load_model, release_memory
+
+        if checkpoint.engine == "vllm" and find_spec("vllm"):
+            found = predictions.from_vllm(folder, passages, remote_code=converter.info.remote_code)
+        else:
+            if checkpoint.engine == "vllm":
+                converter.note(
+                    "vLLM is not installed on this machine, so the gate runs the checkpoint with transformers."
+                )
+            model = load_model(folder, inspect_model(folder, converter.trust))
+            found = predictions.from_transformers(model, passages, REPORTED_TOKENS, advance)
+            del model
+        release_memory()
+        return found
+
+    def _progress(self, activity: str) -> predictions.Advance:
+        total = sum(passage.compared for passage in self._passages)
+        return lambda done: self._reporter.progress(activity, done, total)

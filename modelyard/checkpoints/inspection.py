@@ -1,0 +1,153 @@
+"""What a model or an adapter is, from its headers alone, and whether it can be used. Imports no torch."""
+
+import math
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+
+from modelyard.checkpoints.files import WeightFormat, check_pickle, read_json, weight_files
+from modelyard.checkpoints.merging import NeedsPeftError, merge
+from modelyard.checkpoints.tensors import Weights, read_safetensors
+from modelyard.errors import InputError
+from modelyard.schema import Section
+from modelyard.trust import Trust
+
+Head = Literal["causal_lm", "sequence_classification", "other"]
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
+_UNSTATED_CONTEXT = 2048
+_UNMERGEABLE_OPTIONS = ("num_virtual_tokens", "alora_invocation_tokens", "layer_replication", "arrow_config")
+
+
+class ModelInfo(Section):
+    architecture: str
+    """The `model_type` of its config.json, or a GGUF file's architecture."""
+    head: Head
+    parameters: int
+    """Estimated from the files' size for pickled weights, which are not opened."""
+    context_length: int
+    weight_format: WeightFormat
+    size_bytes: int
+    remote_code: bool = False
+    """Whether loading it runs the code in its folder."""
+    quantized: bool = False
+    """Whether it came quantized."""
+
+
+class AdapterInfo(Section):
+    method: str
+    """peft's name for it, such as "LORA"."""
+    rank: int | None
+    size_bytes: int
+
+
+def inspect_model(folder: Path, trust: Trust) -> ModelInfo:
+    """Refuses, by name, missing or damaged shards, and pickles and remote code that `trust` does not allow."""
+    weight_format, files = weight_files(folder, trust)
+    size = sum(path.stat().st_size for path in files)
+    if weight_format == "gguf":
+        from modelyard.checkpoints.gguf_import import summarize
+
+        architecture, parameters, context = summarize(files)
+        return ModelInfo(
+            architecture=architecture,
+            head="causal_lm",
+            parameters=parameters,
+            context_length=context or _UNSTATED_CONTEXT,
+            weight_format="gguf",
+            size_bytes=size,
+            quantized=True,
+        )
+    config = read_json(folder / "config.json")
+    if not isinstance(config.get("model_type"), str):
+        raise InputError(f"{folder / 'config.json'} has no model_type. Use a Hugging Face model folder.")
+    remote_code = _runs_remote_code(folder, config, trust)
+    if weight_format == "safetensors":
+        parameters = sum(math.prod(tensor.shape) for tensor in _indexed_weights(folder, files).values())
+    else:
+        parameters = size // (2 if "16" in str(config.get("dtype") or config.get("torch_dtype")) else 4)
+    text = config.get("text_config") or config
+    return ModelInfo(
+        architecture=config["model_type"],
+        head=_head(config),
+        parameters=parameters,
+        context_length=next((text[key] for key in _CONTEXT_KEYS if text.get(key)), _UNSTATED_CONTEXT),
+        weight_format=weight_format,
+        size_bytes=size,
+        remote_code=remote_code,
+        quantized=bool(config.get("quantization_config")),
+    )
+
+
+def inspect_adapter(folder: Path, model_folder: Path, trust: Trust) -> AdapterInfo:
+    """Refuses, by name, an adapter that cannot be merged into this model."""
+    config = read_json(folder / "adapter_config.json")
+    method = str(config.get("peft_type"))
+    if config.get("task_type") not in (None, "CAUSAL_LM"):
+        raise InputError(f"The adapter in {folder} is for {config['task_type']}. Use one for CAUSAL_LM.")
+    if option := next((option for option in _UNMERGEABLE_OPTIONS if config.get(option)), None):
+        raise InputError(
+            f"The {method} adapter in {folder} uses {option}, which cannot be merged into a model's weights. "
+            "Use a LoRA adapter without it."
+        )
+    path = folder / "adapter_model.safetensors"
+    if path.exists():
+        read_safetensors(path)
+    elif (path := folder / "adapter_model.bin").exists():
+        check_pickle(path, trust)
+    else:
+        raise InputError(f"{folder} lacks adapter_model.safetensors. Copy or download the adapter again.")
+    model = inspect_model(model_folder, trust)
+    if model.quantized:
+        raise InputError(
+            f"The model in {model_folder} is already quantized, so no adapter can be merged into it. "
+            "Use the unquantized model as `base_model`."
+        )
+    if model.weight_format == "safetensors":
+        weights = read_safetensors(*weight_files(model_folder, trust)[1])
+        with suppress(NeedsPeftError):
+            merge(weights, read_json(model_folder / "config.json"), folder)  # lazy: compares shapes only
+    return AdapterInfo(method=method, rank=config.get("r"), size_bytes=path.stat().st_size)
+
+
+def _indexed_weights(folder: Path, files: list[Path]) -> Weights:
+    weights = read_safetensors(*files)
+    if files[0].name != "model.safetensors":
+        for name, shard in read_json(folder / "model.safetensors.index.json")["weight_map"].items():
+            if name not in weights:
+                raise InputError(
+                    f"{folder / shard} lacks {name}, which the index puts there. Download it again."
+                )
+    return weights
+
+
+def _head(config: dict[str, Any]) -> Head:
+    name = str((config.get("architectures") or ["ForCausalLM"])[0])
+    if name.endswith("ForSequenceClassification"):
+        return "sequence_classification"
+    generates = name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
+    if config.get("is_encoder_decoder"):
+        return "other"
+    return "causal_lm" if generates or "AutoModelForCausalLM" in config.get("auto_map", {}) else "other"
+
+
+def _runs_remote_code(folder: Path, config: dict[str, Any], trust: Trust) -> bool:
+    """Many models still name code of their own although transformers has since taken them in."""
+    if not config.get("auto_map") or _built_in(config["model_type"]):
+        return False
+    if not trust.allow_remote_code:
+        code = ", ".join(sorted({str(target) for target in config["auto_map"].values()}))
+        raise InputError(
+            f"{folder / 'config.json'} asks to run remote code ({code}). If you trust its author, "
+            "set `trust: {allow_remote_code: true}` in the settings (modelyard.yaml)."
+        )
+    return True
+
+
+def _built_in(model_type: str) -> bool:
+    """Looks at transformers' folders, since importing its table of models takes seconds."""
+    package = find_spec("transformers")
+    if package is None or package.origin is None:
+        return False
+    known = {path.name for path in (Path(package.origin).parent / "models").iterdir()}
+    return not known.isdisjoint({model_type.replace("-", "_"), model_type.removesuffix("_text")})

@@ -1,0 +1,106 @@
+"""Loads a whole model with transformers and peft: for the gate's reference, and for merges that only peft knows."""
+
+import gc
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from modelyard.checkpoints.files import read_json
+from modelyard.checkpoints.inspection import ModelInfo
+from modelyard.errors import InputError
+from modelyard.hardware import usable_cpus, usable_memory
+
+
+def load_model(folder: Path, info: ModelInfo, adapter: Path | None = None, *, exact: bool = True) -> Any:
+    """`info` comes from `inspect_model`, which has refused what may not be loaded.
+
+    `exact` asks for float32, which is granted where that takes under half of the memory.
+    """
+    torch.set_num_threads(usable_cpus())
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    gpu = torch.cuda.is_available()
+    memory = torch.cuda.mem_get_info()[0] if gpu else usable_memory()
+    try:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=torch.float32
+            if exact and not info.quantized and 4 * info.parameters < memory / 2
+            else "auto",
+            device_map="auto" if gpu and exact else None,
+            trust_remote_code=info.remote_code,
+            use_safetensors=info.weight_format == "safetensors",
+            local_files_only=True,
+            output_loading_info=True,
+        )
+    except (ValueError, ImportError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"transformers cannot load {folder} as a causal language model: {reason}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"The weights in {folder} lack {', '.join(missing[:3])}. Download the model again.")
+    return (_with_adapter(model, adapter) if adapter else model).eval()
+
+
+def save_merged(folder: Path, info: ModelInfo, adapter: Path | None, destination: Path) -> None:
+    model = load_model(folder, info, adapter, exact=adapter is not None)
+    if adapter:
+        _untie(model)
+        try:
+            model = model.merge_and_unload()
+        except (NotImplementedError, AttributeError, ValueError) as error:
+            raise InputError(
+                f"peft cannot merge the adapter in {adapter}: {error} Use a LoRA adapter."
+            ) from error
+        embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+        if torch.equal(embeddings.weight, head.weight):
+            head.weight = embeddings.weight
+        for config in (model.config, model.config.get_text_config()):
+            config.tie_word_embeddings = head.weight is embeddings.weight
+    model.save_pretrained(destination)
+
+
+def release_memory() -> None:
+    """Makes room for the next model, once the last one has been dropped."""
+    gc.collect()
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
+
+
+def _with_adapter(model: Any, adapter: Path) -> Any:
+    import peft
+
+    saved = peft.load_peft_weights(str(adapter), device="cpu")
+    name = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
+    layers = [f"{layer}{wrapper}.weight" for layer in (name, "lm_head") for wrapper in ("", ".base_layer")]
+    rows = [
+        len(tensor)
+        for key, tensor in saved.items()
+        if key.replace(".token_adapter", "").endswith(tuple(layers))
+    ]
+    if not rows:
+        trained = read_json(adapter / "adapter_config.json").get("trainable_token_indices") or []
+        groups = trained.values() if isinstance(trained, dict) else [trained]
+        rows = [model.get_input_embeddings().num_embeddings, *(index + 1 for ids in groups for index in ids)]
+    if max(rows) != model.get_input_embeddings().num_embeddings:
+        model.resize_token_embeddings(max(rows), mean_resizing=False)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return peft.PeftModel.from_pretrained(model, adapter)
+    except (ValueError, RuntimeError) as error:
+        reason = " ".join(str(error).split())[:300]
+        raise InputError(
+            f"The adapter in {adapter} does not fit the base model ({reason}). "
+            "Set `base_model` to the model that it was trained on."
+        ) from error
+
+
+def _untie(model: Any) -> None:
+    """Merging into one of two tied layers would change the other as well."""
+    head = model.get_output_embeddings()
+    while hasattr(head, "base_layer") or hasattr(head, "token_adapter"):
+        head = getattr(head, "token_adapter", None) or head.base_layer
+    if isinstance(head, torch.nn.Linear):
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())

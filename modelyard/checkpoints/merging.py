@@ -1,0 +1,254 @@
+"""Folds a LoRA adapter into a model's weights, lazily: nothing is computed until a tensor is read."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelyard.checkpoints.files import read_json
+from modelyard.checkpoints.tensors import Array, Tensor, Weights, joined, read_safetensors
+from modelyard.errors import InputError
+
+HEAD = "lm_head.weight"
+_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embed_in|word_embeddings)\.weight")
+_KEY = re.compile(
+    r"base_model\.model\.(?P<module>.+?)(?:\.token_adapter)?(?P<wrapper>\.base_layer|\.original_module)?\."
+    r"(?P<part>(?:lora_|trainable_tokens_|modules_to_save\.).+|[^.]+)"
+)
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # the others also change the base weights
+# An option that is set and not listed here may change the arithmetic, so peft has to do the merge.
+_UNDERSTOOD = {
+    *("alpha_pattern", "auto_mapping", "base_model_name_or_path", "bias", "ensure_weight_tying"),
+    *("eva_config", "exclude_modules", "fan_in_fan_out", "inference_mode", "init_lora_weights"),
+    *("layers_pattern", "layers_to_transform", "lora_alpha", "lora_dropout", "megatron_core"),
+    *("modules_to_save", "peft_type", "peft_version", "qalora_group_size", "r", "rank_pattern", "revision"),
+    *("target_modules", "task_type", "trainable_token_indices", "use_dora", "use_rslora"),
+}
+
+
+class NeedsPeftError(Exception):
+    """The adapter may be sound, but only peft can merge it. The message completes "The adapter ..."."""
+
+
+def embedding_name(weights: Weights) -> str | None:
+    return next((name for name in weights if _EMBEDDING.fullmatch(name)), None)
+
+
+def merge(weights: Weights, config: dict[str, Any], adapter: Path) -> tuple[Weights, dict[str, Any]]:
+    """The weights and config of a model that computes what peft computes with the adapter attached."""
+    merger = _Merger(weights, config, adapter)
+    merger.replace_base_layers()
+    merger.replace_saved_modules()
+    merger.replace_trained_tokens()
+    merger.add_low_rank_updates()
+    return merger.result()
+
+
+class _Merger:
+    """A tied head is treated as a tensor of its own, since an adapter can change one side of the tie."""
+
+    def __init__(self, weights: Weights, config: dict[str, Any], adapter: Path) -> None:
+        self.folder = adapter
+        self.config = config
+        self.options = read_json(adapter / "adapter_config.json")
+        self.parts = self._read_parts()
+        self.weights = dict(weights)
+        self.embedding = embedding_name(weights) or ""
+        self.tied = bool(self.embedding) and not weights.keys() & {HEAD, "embed_out.weight"}
+        if self.tied:
+            self.weights[HEAD] = weights[self.embedding]
+
+    def replace_base_layers(self) -> None:
+        """Trained biases, and embeddings that were saved whole because they were resized."""
+        for (module, part), tensor in list(self.parts.items()):
+            plain = part.removeprefix("original.")
+            if plain.startswith(("lora_", "trainable_tokens_", "modules_to_save.")):
+                continue
+            if part == plain and self._is_saved_module(module):
+                continue
+            name = self._find(module, plain)
+            shared = self.tied and name in (HEAD, self.embedding)
+            for target in (HEAD, self.embedding) if shared else (name,):
+                self._replace(target, tensor)
+            del self.parts[module, part]
+
+    def replace_saved_modules(self) -> None:
+        for module, part in list(self.parts):
+            if not part.startswith(("lora_", "trainable_tokens_")):
+                name = self._find(module, part.removeprefix("modules_to_save."))
+                self._replace(name, self.parts.pop((module, part)))
+
+    def replace_trained_tokens(self) -> None:
+        modules = [module for module, part in self.parts if part == "trainable_tokens_delta"]
+        for module in modules:
+            indices = self.options["trainable_token_indices"]
+            if isinstance(indices, dict):
+                indices = next((ids for key, ids in indices.items() if module.endswith(key)), None)
+            if indices is None:
+                raise NeedsPeftError(f"trains tokens of {module}")
+            name = self._find(module, "weight")
+            rows = self.parts.pop((module, "trainable_tokens_delta"))
+            if rows.shape != (len(indices), self.weights[name].shape[1]):
+                raise self._misfit(name, rows.shape)
+            shared = self.tied and name == self.embedding and len(modules) == 1
+            same = self.weights.get(HEAD) is self.weights[name]
+            self.weights[name] = self._with_rows(name, indices, rows)
+            if shared:
+                self.weights[HEAD] = self.weights[name] if same else self._with_rows(HEAD, indices, rows)
+
+    def add_low_rank_updates(self) -> None:
+        for module in dict.fromkeys(module for module, _ in self.parts):
+            parts = {part: tensor for (owner, part), tensor in self.parts.items() if owner == module}
+            name = self._find(module, "weight")
+            magnitude = parts.pop("lora_magnitude_vector", None)
+            if parts.keys() == {"lora_A.weight", "lora_B.weight"}:
+                conv1d = self.config["model_type"] == "gpt2" or self.options.get("fan_in_fan_out")
+                down, up, transposed = parts["lora_A.weight"], parts["lora_B.weight"], conv1d and name != HEAD
+            elif parts.keys() == {"lora_embedding_A", "lora_embedding_B"} and not magnitude:
+                down, up, transposed = parts["lora_embedding_A"], parts["lora_embedding_B"], True
+            else:
+                raise NeedsPeftError(f"has {', '.join(parts)} for {module}")
+            if len(down.shape) != 2 or (self.options.get("ensure_weight_tying") and name == self.embedding):
+                raise NeedsPeftError(f"adapts {module}")
+            shape = (down.shape[1], up.shape[0]) if transposed else (up.shape[0], down.shape[1])
+            if shape != self.weights[name].shape:
+                raise self._misfit(name, shape)
+            update = _Update(down, up, self._scale(module, rank=down.shape[0]), magnitude)
+            self.weights[name] = update.applied(self.weights[name], transposed=bool(transposed))
+
+    def result(self) -> tuple[Weights, dict[str, Any]]:
+        if not self.embedding:
+            return self.weights, self.config
+        embedding = self.weights[self.embedding]
+        head = self.weights.get(HEAD, embedding)
+        if head.shape != embedding.shape:
+            raise InputError(
+                f"The adapter in {self.folder} leaves {embedding.shape[0]} embeddings and {head.shape[0]} "
+                "output rows. Save it with `save_embedding_layers=True`."
+            )
+        changes: dict[str, Any] = {"vocab_size": embedding.shape[0]}
+        if self.tied and head.equals(embedding):
+            del self.weights[HEAD]
+        elif self.tied:
+            changes["tie_word_embeddings"] = False
+        config = self.config | changes
+        if config.get("text_config"):
+            config["text_config"] = config["text_config"] | changes
+        return self.weights, config
+
+    def _read_parts(self) -> dict[tuple[str, str], Tensor]:
+        """The adapter's tensors by the module that they belong to and their role in it."""
+        if self.options.get("peft_type") != "LORA":
+            raise NeedsPeftError(f"is of type {self.options.get('peft_type')}")
+        if unknown := [key for key, value in self.options.items() if value and key not in _UNDERSTOOD]:
+            raise NeedsPeftError(f"uses {', '.join(unknown)}")
+        if self.options.get("init_lora_weights", True) not in _PLAIN_INITS:
+            raise NeedsPeftError(f"was initialized with {self.options['init_lora_weights']}")
+        if not (self.folder / "adapter_model.safetensors").exists():
+            raise NeedsPeftError("is pickled")
+        parts = {}
+        for key, tensor in read_safetensors(self.folder / "adapter_model.safetensors").items():
+            if not (match := _KEY.fullmatch(key)):
+                raise NeedsPeftError(f"has a tensor named {key}")
+            parts[match["module"], ("original." if match["wrapper"] else "") + match["part"]] = tensor
+        return parts
+
+    def _is_saved_module(self, module: str) -> bool:
+        names = list(self.options.get("modules_to_save") or ())
+        if self.options.get("ensure_weight_tying") and self.tied and module == "lm_head":
+            return bool(names)
+        return any(module.endswith(name) or f"{name}." in module for name in names)
+
+    def _find(self, module: str, part: str) -> str:
+        """peft names modules as they are in memory, where some have another prefix than on disk."""
+        name = f"{module}.{part}"
+        inner = name.partition(".")[2]
+        for stored in (name, inner, f"model.language_model.{inner}"):
+            if stored in self.weights:
+                return stored
+        layer = re.search(r"\b(?:layers|h)\.\d+\.", name)
+        if layer and not any(layer[0] in stored for stored in self.weights):
+            raise InputError(
+                f"The adapter in {self.folder} changes {module}, which the base model does not have. "
+                f"{self._use_its_base()}"
+            )
+        raise NeedsPeftError(f"changes {module}, which is stored under another name")
+
+    def _replace(self, name: str, tensor: Tensor) -> None:
+        old = self.weights[name]
+        fixed = slice(1 if name in (HEAD, self.embedding) else 0, None)
+        if tensor.shape[fixed] != old.shape[fixed]:
+            raise self._misfit(name, tensor.shape)
+        self.weights[name] = (
+            tensor if tensor.dtype == old.dtype else replace(tensor, dtype=old.dtype, extent=None)
+        )
+
+    def _with_rows(self, name: str, indices: list[int], rows: Tensor) -> Tensor:
+        tensor = self.weights[name]
+        count, width = tensor.shape
+        if added := max(0, max(indices) + 1 - count):
+            if not set(range(count, count + added)) <= set(indices):
+                raise InputError(
+                    f"The adapter in {self.folder} adds tokens without their embeddings. "
+                    "Save it with `save_embedding_layers=True`."
+                )
+            tensor = joined([tensor, Tensor.of(np.zeros((added, width)))], (count + added, width))
+        ids = np.array(indices)
+
+        def change(block: Array, place: slice) -> Array:
+            here = (place.start <= ids) & (ids < place.stop)
+            if here.any():
+                block[ids[here] - place.start] = rows.load()[here]
+            return block
+
+        return tensor.map_rows(change)
+
+    def _scale(self, module: str, rank: int) -> float:
+        patterns = self.options.get("alpha_pattern") or {}
+        matches = (alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module))
+        alpha = next(matches, self.options.get("lora_alpha", 8))
+        return float(alpha / (math.sqrt(rank) if self.options.get("use_rslora") else rank))
+
+    def _misfit(self, name: str, shape: tuple[int, ...]) -> InputError:
+        return InputError(
+            f"The adapter in {self.folder} expects {name} to have the shape {shape}, "
+            f"but the base model's has {self.weights[name].shape}. {self._use_its_base()}"
+        )
+
+    def _use_its_base(self) -> str:
+        base = self.options.get("base_model_name_or_path")
+        return "Set `base_model` to the model that it was trained on" + (f" ({base})." if base else ".")
+
+
+@dataclass(frozen=True)
+class _Update:
+    down: Tensor
+    up: Tensor
+    scale: float
+    magnitude: Tensor | None
+    """DoRA's length for each output's weights."""
+
+    def applied(self, base: Tensor, *, transposed: bool) -> Tensor:
+        if transposed and self.magnitude:
+            flipped = base.map(np.transpose, base.shape[::-1])
+            return self.applied(flipped, transposed=False).map(np.transpose, base.shape)
+
+        def blocks() -> Iterator[Array]:
+            left, right = self.up.load() * self.scale, self.down.load()
+            if transposed:
+                left, right = right.T, left.T
+            lengths = self.magnitude.load() if self.magnitude else None
+
+            def change(block: Array, place: slice) -> Array:
+                block = block + left[place] @ right
+                if lengths is not None:
+                    block *= (lengths[place] / np.linalg.norm(block, axis=1))[:, None]
+                return block
+
+            return base.map_rows(change).blocks()
+
+        return Tensor(base.shape, base.dtype, blocks)

@@ -1,0 +1,56 @@
+"""The text that the gate compares two models on: held-out rows, then bundled, model-written paragraphs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from modelyard.chat.encoder import ChatEncoder
+from modelyard.datasets.rows import HELD_OUT_FILE, read_rows
+
+_BUNDLED = Path(__file__).with_name("passages.txt")
+_COMPARED_EACH = 32
+_LONGEST = 128
+
+
+@dataclass(frozen=True)
+class Passage:
+    ids: list[int]
+    compared: int
+    """The predictions that follow each of the last `compared` ids are compared."""
+
+
+def choose_passages(
+    encoder: ChatEncoder, dataset: Path | None, tokens: int, context_length: int
+) -> tuple[list[Passage], str]:
+    """Passages with up to `tokens` predictions in all, and words that say where they are from."""
+    bundled = ((encoder.text(text), 16) for text in _BUNDLED.read_text("utf-8").split("\n\n"))
+    candidates = chain(
+        (("held-out", *row) for row in _held_out(encoder, dataset)), (("bundled", *text) for text in bundled)
+    )
+    passages: dict[tuple[int, ...], Passage] = {}
+    sources: dict[str, None] = {}
+    for source, ids, reply_start in candidates:
+        ids = ids[: min(reply_start + _COMPARED_EACH, _LONGEST, context_length - 2)]
+        if ids and tuple(ids) not in passages:
+            passages[tuple(ids)] = passage = Passage(ids, min(_COMPARED_EACH, len(ids), tokens))
+            sources[source] = None
+            tokens -= passage.compared
+        if not tokens:
+            break
+    return list(passages.values()), f"{' and '.join(sources)} text"
+
+
+def _held_out(encoder: ChatEncoder, dataset: Path | None) -> Iterator[tuple[list[int], int]]:
+    """Each row's ids, and where the part starts that the model writes."""
+    if dataset is None or not (dataset / HELD_OUT_FILE).exists():
+        return
+    row: Any
+    for row in read_rows(dataset / HELD_OUT_FILE):
+        if "text" in row:
+            yield encoder.text(row["text"][: 32 * _LONGEST]), 16
+            continue
+        messages = row.get("messages") or row["prompt"] + (row.get("chosen") or row["completion"])
+        for example in islice(encoder.examples(messages, row.get("tools")), 1):
+            yield example.ids, example.trained.index(True)

@@ -1,0 +1,127 @@
+"""What each engine predicts at the compared positions of some passages, passage after passage."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from modelyard.checkpoints.divergence import REPORTED_TOKENS, Prediction
+from modelyard.checkpoints.passages import Passage
+from modelyard.errors import ModelyardError
+from modelyard.hardware import usable_cpus
+
+Advance = Callable[[int], None]
+"""Told how many positions are done."""
+
+_SLOTS = 8
+_SLOT_LENGTH = 256
+
+
+def from_transformers(
+    model: Any, passages: Sequence[Passage], top: int, advance: Advance
+) -> list[Prediction]:
+    import torch
+
+    predictions: list[Prediction] = []
+    for passage in passages:
+        with torch.inference_mode():
+            ids = torch.tensor([passage.ids], device=model.device)
+            logits = model(input_ids=ids, use_cache=False).logits[0, -passage.compared :]
+            values, tokens = logits.float().log_softmax(-1).topk(min(top, logits.shape[-1]))
+        if values.isnan().any():
+            raise ModelyardError(
+                "The model's predictions are not numbers. If training diverged, lower `training.learning_rate`."
+            )
+        predictions += [
+            dict(zip(*row, strict=True)) for row in zip(tokens.tolist(), values.tolist(), strict=True)
+        ]
+        advance(len(predictions))
+    return predictions
+
+
+def from_llama_cpp(
+    path: Path, passages: Sequence[Passage], letter_id: int, advance: Advance
+) -> list[Prediction]:
+    """llama.cpp reports only on tokens that it generates, so each position is a one-token request.
+
+    Its prompt cache makes that one step of decoding, and several passages step together. It says nothing
+    about a token that is part of a character, so it is made to pick `letter_id`; what it reports is unbiased.
+    """
+    request = {"n_predict": 1, "n_probs": REPORTED_TOKENS, "logit_bias": [[letter_id, 1000]], "top_k": 1}
+    found: list[list[Prediction]] = [[] for _ in passages]
+    with llama_cpp(path) as complete:
+        for first in range(0, len(passages), _SLOTS):
+            group = range(first, min(first + _SLOTS, len(passages)))
+            while open_ := [at for at in group if len(found[at]) < passages[at].compared]:
+                prompts = [
+                    passages[at].ids[: len(passages[at].ids) - passages[at].compared + len(found[at]) + 1]
+                    for at in open_
+                ]
+                for at, answer in zip(open_, complete(request | {"prompt": prompts}), strict=True):
+                    steps = answer.get("completion_probabilities") or [{"top_logprobs": []}]
+                    found[at].append(
+                        {t["id"]: t["logprob"] for t in steps[0]["top_logprobs"] if _is_number(t["logprob"])}
+                    )
+                advance(sum(map(len, found)))
+    return [prediction for predictions in found for prediction in predictions]
+
+
+def from_vllm(folder: Path, passages: Sequence[Passage], *, remote_code: bool) -> list[Prediction]:
+    import torch
+    import vllm
+
+    engine = vllm.LLM(
+        str(folder),
+        skip_tokenizer_init=True,
+        trust_remote_code=remote_code,
+        max_model_len=_SLOT_LENGTH,
+        max_logprobs=REPORTED_TOKENS,
+        tensor_parallel_size=max(1, torch.cuda.device_count()),
+        enforce_eager=True,
+    )
+    settings = vllm.SamplingParams(max_tokens=1, prompt_logprobs=REPORTED_TOKENS, detokenize=False)
+    # vLLM reports the prediction for each prompt token, so one more token brings out the last prediction.
+    answers = engine.generate(
+        [{"prompt_token_ids": [*p.ids, p.ids[-1]]} for p in passages], settings, use_tqdm=False
+    )
+    return [
+        {token: entry.logprob for token, entry in position.items() if entry.rank <= REPORTED_TOKENS}
+        for passage, answer in zip(passages, answers, strict=True)
+        for position in answer.prompt_logprobs[-passage.compared :]
+    ]
+
+
+@contextmanager
+def llama_cpp(path: Path) -> Iterator[Callable[[dict[str, Any]], list[dict[str, Any]]]]:
+    """A function that answers llama.cpp's completion requests, with one answer for each prompt."""
+    import xllamacpp
+
+    params = xllamacpp.CommonParams()
+    params.model.path = str(path)
+    params.hostnames, params.port = ["127.0.0.1"], 0
+    params.n_parallel, params.n_ctx = _SLOTS, _SLOTS * _SLOT_LENGTH
+    params.cpuparams.n_threads = params.cpuparams_batch.n_threads = usable_cpus()
+    params.cache_ram_mib = params.n_ctx_checkpoints = 0
+    params.warmup = params.ui = params.fit_params = False
+    params.chat_template = "chatml"  # unused, but llama.cpp will not start on a template that it cannot parse
+    params.verbosity = 1
+    try:
+        servers = [xllamacpp.Server(params)]
+    except RuntimeError as error:
+        raise ModelyardError(f"llama.cpp cannot load {path.name}: {error}") from error
+
+    def complete(request: dict[str, Any]) -> list[dict[str, Any]]:
+        answer = servers[0].handle_completions(request)
+        if isinstance(answer, dict) and ("error" in answer or "code" in answer):
+            raise ModelyardError(f"llama.cpp cannot run {path.name}: {answer}")
+        return answer if isinstance(answer, list) else [answer]
+
+    try:
+        yield complete
+    finally:
+        servers.clear()  # it stops when its last reference goes
+
+
+def _is_number(value: float | None) -> bool:
+    return value is not None and math.isfinite(value)

@@ -1,0 +1,65 @@
+"""The worker task behind `quantized_checkpoint`: convert, measure, and keep the right profile."""
+
+import tempfile
+from pathlib import Path
+
+from pydantic import Field
+
+from modelyard.chat.config import ChatFormat
+from modelyard.checkpoints.config import Engine, GateLimits, Quantization
+from modelyard.checkpoints.description import Checkpoint
+from modelyard.checkpoints.report import GateReport
+from modelyard.schema import Section
+from modelyard.trust import Trust
+from modelyard.worker.job import Job
+
+
+class ConvertTask(Section):
+    quantization: Quantization = "q8"
+    engine: Engine = "auto"
+    gate: GateLimits = Field(default_factory=GateLimits)
+    chat_format: ChatFormat = Field(default_factory=ChatFormat)
+    trust: Trust = Field(default_factory=Trust)
+    hardware: str | None = None
+    """What `target_hardware` gave for the artifact's key. Leave out to look at the worker's machine."""
+
+
+class ConvertSummary(Section):
+    checkpoint: Checkpoint
+    gate: GateReport
+    hardware: str
+    parameters: int
+    source_bytes: int
+    """The size of the base model's weights."""
+    notes: list[str]
+    """What the user should know; each was also reported as a warning."""
+
+
+def run(task: ConvertTask, job: Job) -> ConvertSummary:
+    """A checkpoint that fails the gate is still written, and the summary says so."""
+    from modelyard.checkpoints.conversion import Converter
+    from modelyard.checkpoints.gate import Gate
+
+    with tempfile.TemporaryDirectory(dir=job.output, prefix=".scratch-") as name:
+        scratch = Path(name)
+        converter = Converter(
+            job.inputs["base_model"],
+            job.inputs.get("adapter"),
+            scratch,
+            task.engine,
+            task.chat_format,
+            task.trust,
+            job.reporter,
+            task.hardware,
+        )
+        gate = Gate(converter, task.gate, job.inputs.get("dataset"), job.reporter)
+        checkpoint, report = gate.select(task.quantization, job.output, scratch)
+    job.reporter.info(report.message)
+    return ConvertSummary(
+        checkpoint=checkpoint,
+        gate=report,
+        hardware=converter.hardware,
+        parameters=converter.info.parameters,
+        source_bytes=converter.info.size_bytes,
+        notes=converter.notes,
+    )

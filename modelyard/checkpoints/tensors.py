@@ -1,0 +1,145 @@
+"""Weights as lazy streams of rows, so that neither a model nor its largest matrix is ever whole in memory."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from modelyard.errors import InputError
+from modelyard.reporting import SILENT, Reporter
+
+Array = NDArray[Any]
+FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_BLOCK_VALUES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Tensor:
+    shape: tuple[int, ...]
+    dtype: str
+    """How it is stored, in safetensors' words. Blocks are float32 whatever this says."""
+    blocks: Callable[[], Iterator[Array]]
+    """Consecutive runs of rows, read or computed anew on every call."""
+    extent: tuple[Path, int, int] | None = None
+    """The file, offset and length of a tensor that is still as it was stored."""
+
+    @staticmethod
+    def of(values: Array) -> "Tensor":
+        return Tensor(values.shape, "F32", lambda: iter([values.astype(np.float32)]))
+
+    def load(self) -> Array:
+        return np.concatenate(list(self.blocks())).reshape(self.shape)
+
+    def map(self, change: Callable[[Array], Array], shape: Sequence[int] | None = None) -> "Tensor":
+        """For a change that needs the whole tensor at once."""
+        return Tensor(tuple(shape or self.shape), self.dtype, lambda: iter([change(self.load())]))
+
+    def map_rows(self, change: Callable[[Array, slice], Array]) -> "Tensor":
+        """For a change that needs only some rows and their place."""
+
+        def blocks() -> Iterator[Array]:
+            start = 0
+            for block in self.blocks():
+                yield change(block, slice(start, start + len(block)))
+                start += len(block)
+
+        return Tensor(self.shape, self.dtype, blocks)
+
+    def equals(self, other: "Tensor") -> bool:
+        return self is other or (
+            self.shape == other.shape and all(map(np.array_equal, self.blocks(), other.blocks()))
+        )
+
+
+Weights = dict[str, Tensor]
+
+
+def joined(parts: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+    """The rows of `parts`, one after another."""
+    return Tensor(tuple(shape), parts[0].dtype, lambda: (block for part in parts for block in part.blocks()))
+
+
+def read_safetensors(*files: Path) -> Weights:
+    """Reads only the headers. Values are read, not mapped: mapped pages count against a container's memory."""
+    weights = {}
+    for path in files:
+        try:
+            with safe_open(path, "numpy"), path.open("rb") as file:
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                data_start = file.tell()
+        except (SafetensorError, OSError) as error:
+            raise InputError(
+                f"{path} is damaged or incomplete ({error}). Download it again; "
+                "in a git clone, run `git lfs pull`."
+            ) from None
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            start, end = entry["data_offsets"]
+            shape, dtype, offset = tuple(entry["shape"]), entry["dtype"], data_start + start
+            blocks = partial(_read_blocks, path, offset, shape, dtype)
+            weights[name] = Tensor(shape, dtype, blocks, (path, offset, end - start))
+    return weights
+
+
+def write_safetensors(weights: Mapping[str, Tensor], path: Path, reporter: Reporter = SILENT) -> None:
+    """The library's own writer wants every tensor in memory at once."""
+    # Widest first, so that every tensor is aligned.
+    names = sorted(weights, key=lambda name: -_stored_bytes(weights[name]) // _count(weights[name]))
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in names:
+        tensor = weights[name]
+        start, end = end, end + _stored_bytes(tensor)
+        header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for done, name in enumerate(names, 1):
+            file.writelines(_stored_chunks(weights[name]))
+            reporter.progress("Writing weights", done, len(names))
+
+
+def _read_blocks(path: Path, offset: int, shape: tuple[int, ...], dtype: str) -> Iterator[Array]:
+    if dtype not in FLOATS:
+        raise InputError(f"{path} holds {dtype} weights. Use the unquantized model.")
+    rows, *row_shape = shape or (1,)
+    width = math.prod(row_shape)
+    step = max(1, _BLOCK_VALUES // width)
+    with path.open("rb") as file:
+        file.seek(offset)
+        for start in range(0, rows, step):
+            values = np.fromfile(file, FLOATS[dtype], min(step, rows - start) * width)
+            if dtype == "BF16":
+                values = (values.astype(np.uint32) << 16).view(np.float32)
+            yield values.astype(np.float32, copy=False).reshape(-1, *row_shape)
+
+
+def _count(tensor: Tensor) -> int:
+    return max(1, math.prod(tensor.shape))
+
+
+def _stored_bytes(tensor: Tensor) -> int:
+    return tensor.extent[2] if tensor.extent else _count(tensor) * np.dtype(FLOATS[tensor.dtype]).itemsize
+
+
+def _stored_chunks(tensor: Tensor) -> Iterator[bytes]:
+    if tensor.extent:
+        path, offset, length = tensor.extent
+        with path.open("rb") as file:
+            file.seek(offset)
+            for start in range(0, length, _BLOCK_VALUES):
+                yield file.read(min(_BLOCK_VALUES, length - start))
+        return
+    for block in tensor.blocks():
+        if tensor.dtype == "BF16":
+            bits = np.ascontiguousarray(block, np.float32).view(np.uint32)
+            block = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16  # to the nearest, ties to even
+        yield block.astype(FLOATS[tensor.dtype]).tobytes()

@@ -1,0 +1,187 @@
+"""A tokenizer as GGUF stores it, and the way there from `tokenizer.json` and back."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import gguf
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+_SPACE = "▁"
+_NEVER = -1e9
+_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+# llama.cpp has its rules for cutting text into words built in, under these names.
+WORD_PATTERNS = {
+    "llama-bpe": _ENDINGS + "|" + _LEAD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _BLANKS,
+    "qwen2": _ENDINGS + "|" + _LEAD + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _BLANKS,
+    "qwen35": _ENDINGS + "|" + _LEAD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _BLANKS,
+    "tekken": f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|"
+    + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|"
+    + _BLANKS,
+}
+_SAME_RULES = {"llama3": "llama-bpe", "deepseek-r1-qwen": "qwen2", "starcoder": "smollm", "phi-2": "gpt-2"}
+UNKNOWN_RULES = "default"
+
+
+@dataclass
+class Vocabulary:
+    kind: str
+    """llama.cpp's word for it: "gpt2" for byte-level BPE, "llama" for SentencePiece."""
+    tokens: list[str]
+    types: list[int]
+    rules: str = UNKNOWN_RULES
+    merges: list[str] = field(default_factory=list)
+    scores: list[float] = field(default_factory=list)
+    adds_space: bool = False
+    start_id: int | None = None
+    adds_start: bool = False
+    stop_ids: list[int] = field(default_factory=list)
+    template: str | None = None
+
+    def padded(self, size: int) -> "Vocabulary":
+        """llama.cpp wants a token for every embedding, and many models have spare ones."""
+        spare = range(len(self.tokens), size)
+        return replace(
+            self,
+            tokens=self.tokens + [f"[PAD{index}]" for index in spare],
+            types=self.types + [TokenType.UNUSED] * len(spare),
+            scores=self.scores and self.scores + [_NEVER] * len(spare),
+        )
+
+    def add_to(self, writer: gguf.GGUFWriter) -> None:
+        writer.add_tokenizer_model(self.kind)
+        writer.add_tokenizer_pre(self.rules)
+        writer.add_token_list(self.tokens)
+        writer.add_token_types(self.types)
+        writer.add_token_merges(self.merges)
+        writer.add_token_scores(self.scores)
+        writer.add_add_space_prefix(self.adds_space)
+        writer.add_add_bos_token(self.adds_start)
+        # Without these llama.cpp falls back on ids of its own, which are ordinary tokens here.
+        writer.add_bos_token_id(self.stop_ids[0] if self.start_id is None else self.start_id)
+        if TokenType.UNKNOWN in self.types:
+            writer.add_unk_token_id(self.types.index(TokenType.UNKNOWN))
+        adders = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
+        for add, stop_id in zip(adders, self.stop_ids, strict=False):
+            add(stop_id)
+        if self.template:
+            writer.add_chat_template(self.template)
+
+
+def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary | None:
+    """None for a kind of tokenizer whose tokens llama.cpp would not decode."""
+    described = json.loads(tokenizer.to_str())
+    model, steps = described["model"], list(_steps(described["pre_tokenizer"]))
+    size = max(tokenizer.get_vocab().values()) + 1
+    tokens = [f"[PAD{index}]" for index in range(size)]
+    types: list[int] = [TokenType.UNUSED] * size
+    for token, index in tokenizer.get_vocab(with_added_tokens=False).items():
+        tokens[index], types[index] = token, TokenType.NORMAL
+    for added in described["added_tokens"]:
+        tokens[added["id"]] = added["content"]
+        types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+    merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model.get("merges", ())]
+    if merges and any(step["type"] == "ByteLevel" for step in steps):
+        return Vocabulary("gpt2", tokens, types, _rules(steps), [" ".join(pair) for pair in merges])
+    steps += _steps(described["normalizer"])
+    if not model.get("byte_fallback") or _SPACE not in json.dumps(steps, ensure_ascii=False):
+        return None
+    # llama.cpp joins the pair whose result scores highest, so an earlier merge gets a higher score.
+    scores = {"".join(pair): -float(rank) for rank, pair in reversed(list(enumerate(merges)))}
+    if model["type"] == "Unigram":
+        scores = dict(model["vocab"])
+    for index, token in enumerate(tokens):
+        if _BYTE.fullmatch(token):
+            types[index] = TokenType.BYTE
+        elif token == model.get("unk_token"):
+            types[index] = TokenType.UNKNOWN
+    return Vocabulary(
+        "llama",
+        tokens,
+        types,
+        scores=[scores.get(token, _NEVER) for token in tokens],
+        adds_space=any(s["type"] == "Prepend" or s.get("prepend_scheme", "never") != "never" for s in steps),
+    )
+
+
+def tokenizer_of(vocabulary: Vocabulary) -> Tokenizer | None:
+    """A tokenizer that cuts text as llama.cpp does. None where its rules are not known here."""
+    ids = {token: index for index, token in enumerate(vocabulary.tokens)}
+    build = {"gpt2": _byte_level, "llama": _sentencepiece}.get(vocabulary.kind)
+    if not build or not (tokenizer := build(vocabulary, ids)):
+        return None
+    tokenizer.add_tokens(
+        [
+            AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False)
+            for token, kind in zip(vocabulary.tokens, vocabulary.types, strict=True)
+            if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+        ]
+    )
+    if vocabulary.adds_start and vocabulary.start_id is not None:
+        start = vocabulary.tokens[vocabulary.start_id]
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single=[start, "$A"], special_tokens=[(start, vocabulary.start_id)]
+        )
+    return tokenizer
+
+
+def _byte_level(vocabulary: Vocabulary, ids: dict[str, int]) -> Tokenizer | None:
+    rules = _SAME_RULES.get(vocabulary.rules, vocabulary.rules)
+    steps: list[Any] = []
+    if rules in WORD_PATTERNS:
+        steps.append(pre_tokenizers.Split(Regex(WORD_PATTERNS[rules]), "isolated"))
+    elif rules == "smollm":
+        steps.append(pre_tokenizers.Digits(individual_digits=True))
+    elif rules != "gpt-2":
+        return None
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=rules not in WORD_PATTERNS))
+    merges = [(left, right) for left, _, right in (pair.partition(" ") for pair in vocabulary.merges)]
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=rules in ("llama-bpe", "tekken")))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int]) -> Tokenizer | None:
+    if not vocabulary.scores:
+        return None
+    pieces = [token for token, index in ids.items() if vocabulary.types[index] == TokenType.NORMAL]
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(pieces, key=lambda piece: -vocabulary.scores[ids[piece]])
+        for cut in range(1, len(piece))
+        if piece[:cut] in ids and piece[cut:] in ids
+    ]
+    tokenizer = Tokenizer(models.BPE(ids, merges, byte_fallback=True))
+    prepend = [normalizers.Prepend(_SPACE)] if vocabulary.adds_space else []
+    strip = [decoders.Strip(" ", 1, 0)] if vocabulary.adds_space else []
+    tokenizer.normalizer = normalizers.Sequence([*prepend, normalizers.Replace(" ", _SPACE)])
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
+    )
+    return tokenizer
+
+
+def _steps(step: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    if step and step["type"] == "Sequence":
+        for inner in step.get("pretokenizers") or step.get("normalizers") or ():
+            yield from _steps(inner)
+    elif step:
+        yield step
+
+
+def _rules(steps: list[dict[str, Any]]) -> str:
+    kinds = [step["type"] for step in steps]
+    if kinds == ["Split", "ByteLevel"]:
+        pattern = steps[0]["pattern"].get("Regex")
+        return next((name for name, known in WORD_PATTERNS.items() if known == pattern), UNKNOWN_RULES)
+    if kinds == ["Digits", "ByteLevel"]:
+        return "smollm"
+    return "gpt-2" if kinds == ["ByteLevel"] else UNKNOWN_RULES
