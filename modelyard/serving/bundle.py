@@ -23,10 +23,12 @@ class Bundle(Stored):
     """The defaults for requests."""
     trust: Trust = Field(default_factory=Trust)
     """What the models' files may do."""
-    slots: int | None = Field(default=None, ge=1, le=1024)
-    """Replies decoded at once. Left out, it follows the engine and the memory."""
+    slots: int | None = Field(default=None, ge=1, le=256)
+    """Replies decoded at once. Left out, 16, or 128 on vLLM."""
     threads: int | None = Field(default=None, ge=1, le=1024)
     """Threads of the engine. Left out, the CPUs that the process may really use."""
+    gpus: int = Field(default=1, ge=1, le=64)
+    """GPUs that vLLM splits the model across."""
     max_waiting: int = Field(default=64, ge=0, le=100_000)
     """Requests that may wait for a slot. One more gets 429."""
     drain_seconds: float = Field(default=30, ge=0, le=3600)

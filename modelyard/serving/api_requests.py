@@ -1,0 +1,206 @@
+"""The bodies of OpenAI's requests. What an endpoint cannot honour is refused by name."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic_core import from_json
+
+from modelyard.chat.messages import Message, Tool
+from modelyard.errors import InputError
+from modelyard.schema import parse
+from modelyard.serving import config
+from modelyard.serving.api_errors import ApiError
+
+MAX_PROMPTS = 64
+
+BodyT = TypeVar("BodyT", bound=BaseModel)
+_TokenId = Annotated[int, Field(ge=0)]
+
+_LABELS = {"model", "user", "metadata", "safety_identifier", "prompt_cache_key"}
+"""These change nothing about a reply. An endpoint serves one model, whatever a client calls it."""
+_ONLY_IF_OFF: Mapping[str, tuple[object, ...]] = {
+    "audio": (),
+    "echo": (False,),
+    "function_call": ("none",),
+    "functions": ([],),
+    "logprobs": (False,),
+    "modalities": (["text"],),
+    "prediction": (),
+    "reasoning_effort": (),
+    "repetition_penalty": (1, 1.0),
+    "response_format": ({"type": "text"},),
+    "service_tier": ("auto", "default"),
+    "store": (False,),
+    "suffix": ("",),
+    "top_logprobs": (0,),
+    "verbosity": (),
+    "web_search_options": (),
+}
+"""Parameters that are not supported, with the values that ask for nothing."""
+
+
+class Body(BaseModel):
+    """As in OpenAI's API, null means the same as leaving a field out."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {name: value for name, value in data.items() if value is not None}
+
+
+class _StreamOptions(Body):
+    include_usage: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class GenerationRequest(Body):
+    temperature: config.Temperature | None = None
+    top_p: config.TopP | None = None
+    top_k: config.TopK | None = None
+    min_p: config.MinP | None = None
+    presence_penalty: config.Penalty | None = None
+    frequency_penalty: config.Penalty | None = None
+    stop: config.StopWords | None = None
+    seed: config.Seed | None = None
+    max_input_tokens: config.TokenCount | None = None
+    max_output_tokens: config.TokenCount | None = None
+    max_completion_tokens: config.TokenCount | None = None
+    max_tokens: config.TokenCount | None = None
+    best_of: config.ReplyCount | None = None
+    n: config.ReplyCount = 1
+    logit_bias: dict[
+        Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
+    ] = Field(default_factory=dict, max_length=1024)
+    stream: bool = False
+    stream_options: _StreamOptions = Field(default_factory=_StreamOptions)
+    ignore_eos: bool = False
+    cache_prompt: bool = True
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    def output_limit(self) -> tuple[str, int] | None:
+        """The limit that was given, under whichever of its three names. The smallest binds."""
+        names = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+        given = [(name, getattr(self, name)) for name in names if getattr(self, name)]
+        return min(given, key=lambda limit: limit[1], default=None)
+
+    def over(self, defaults: config.GenerationConfig) -> config.GenerationConfig:
+        names = self.model_fields_set & config.GenerationConfig.model_fields.keys()
+        changes = {name: getattr(self, name) for name in names}
+        if limit := self.output_limit():
+            changes["max_output_tokens"] = limit[1]
+        return defaults.model_copy(update=changes)
+
+
+class _FunctionCall(Body):
+    name: str
+    arguments: str
+
+
+class _ToolCall(Body):
+    model_config = ConfigDict(extra="ignore")
+
+    id: str | None = None
+    type: Literal["function"]
+    function: _FunctionCall
+
+
+class _Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | None = None
+    name: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+    annotations: list[Any] = Field(default_factory=list, exclude=True)  # clients send a reply back whole
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _join_parts(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return content
+        for part in content:
+            kind = part.get("type") if isinstance(part, dict) else None
+            if kind != "text" or not isinstance(part.get("text"), str):
+                raise ValueError(
+                    f'only {{"type": "text", "text": ...}} parts are supported, got {kind!r:.40}.'
+                )
+        return "\n".join(part["text"] for part in content)
+
+    @model_validator(mode="after")
+    def _says_something(self) -> "_Message":
+        if self.content is None and not self.tool_calls:
+            raise ValueError("a message needs 'content'.")
+        return self
+
+    def plain(self) -> Message:
+        fields: Any = self.model_dump(exclude_none=True, exclude=None if self.tool_calls else {"tool_calls"})
+        role = "system" if self.role == "developer" else self.role
+        message: Message = fields | {"role": role, "content": self.content or ""}
+        return message
+
+
+class ChatRequest(GenerationRequest):
+    messages: list[_Message] = Field(min_length=1, max_length=4096)
+    tools: list[Tool] = Field(default_factory=list, max_length=128)
+    tool_choice: Literal["auto", "none"] = "auto"
+    parallel_tool_calls: bool = True
+
+    @field_validator("tools")
+    @classmethod
+    def _are_functions(cls, tools: list[Tool]) -> list[Tool]:
+        for tool in tools:
+            function = tool.get("function") if tool.get("type") == "function" else None
+            if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+                raise ValueError('each must be {"type": "function", "function": {"name": ...}}.')
+            if function.get("strict"):
+                raise ValueError("'strict' is not supported: arguments are not checked against the schema.")
+        return tools
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: list[str | list[_TokenId]] = Field(min_length=1, max_length=MAX_PROMPTS)
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _one_or_many_prompts(cls, prompt: Any) -> Any:
+        many = isinstance(prompt, list) and not (prompt and isinstance(prompt[0], int))
+        return prompt if many else [prompt]
+
+
+def json_object(body: bytes) -> dict[str, Any]:
+    try:
+        data = from_json(body, allow_inf_nan=False)
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}.", code="invalid_json") from None
+    if not isinstance(data, dict):
+        raise ApiError(400, "The body must be a JSON object.", code="invalid_json")
+    return data
+
+
+def read_request(kind: type[BodyT], data: Mapping[str, Any]) -> BodyT:
+    for name, off in _ONLY_IF_OFF.items():
+        value = data.get(name)
+        # Types count: to /v1/completions, a `logprobs` of 0 asks for something and false does not.
+        if value is not None and not any(type(value) is type(other) and value == other for other in off):
+            message = f"The parameter '{name}' is not supported. Leave it out."
+            raise ApiError(400, message, param=name, code="unsupported_parameter")
+    fields = {name: value for name, value in data.items() if name not in _LABELS and name not in _ONLY_IF_OFF}
+    try:
+        return parse(kind, fields, "request")
+    except InputError as error:
+        first = _first_mistake(error.__context__)
+        message = "\n".join(line.removeprefix("request: ") for line in str(error).splitlines()[:5])
+        raise ApiError(400, message, param=first, code="invalid_parameter") from None
+
+
+def _first_mistake(error: BaseException | None) -> str | None:
+    place = error.errors()[0]["loc"] if isinstance(error, ValidationError) else ()
+    return str(place[0]) if place else None

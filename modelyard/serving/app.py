@@ -1,0 +1,78 @@
+"""The routes of an endpoint."""
+
+import re
+import time
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from modelyard.serving import kserve_api
+from modelyard.serving.api_errors import EXCEPTION_HANDLERS, ApiError
+from modelyard.serving.bundle import Bundle
+from modelyard.serving.endpoint import Endpoint
+from modelyard.serving.guards import BodyLimit, OriginGuard
+from modelyard.serving.metrics import Metrics
+from modelyard.serving.openai_api import OpenAiApi
+from modelyard.serving.prompts import Planner
+from modelyard.serving.transport import GenerationRoute, Handler, Json
+
+_MAX_BODY_BYTES = 2 * 2**20
+
+
+def create_app(
+    bundle: Bundle, planner: Planner, endpoint: Endpoint, metrics: Metrics, *, on_loopback: bool
+) -> Starlette:
+    openai = OpenAiApi(bundle.model, planner, endpoint)
+    card = {"id": bundle.model, "object": "model", "created": int(time.time()), "owned_by": "modelyard"}
+    alias = re.sub(r"-v\d+$", "", bundle.model)
+
+    def check_name(request: Request) -> None:
+        if (name := request.path_params["name"]) not in (bundle.model, alias):
+            message = f"This endpoint serves '{bundle.model}', not {name[:100]!r}."
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+    async def health(_request: Request) -> Response:
+        return JSONResponse({"status": "ok", "model": bundle.model, "attempt": bundle.attempt})
+
+    async def alive(_request: Request) -> Response:
+        return JSONResponse({"status": "alive"})
+
+    async def exposition(_request: Request) -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    # OpenAI and KServe share the next two paths, so each answer has the fields of both.
+    async def models(_request: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [card], "models": [bundle.model]})
+
+    async def model(request: Request) -> Response:
+        check_name(request)
+        return JSONResponse(card | {"name": request.path_params["name"], "ready": True})
+
+    async def predict(request: Request, body: Json) -> Json:
+        check_name(request)
+        return await kserve_api.predict(body, planner, endpoint)
+
+    def generation(path: str, name: str, handler: Handler) -> Route:
+        return Route(path, GenerationRoute(name, handler, metrics), methods=["POST"])
+
+    return Starlette(
+        routes=[
+            generation("/v1/chat/completions", "chat", openai.chat),
+            generation("/v1/completions", "completions", openai.completions),
+            generation("/v1/models/{name}:predict", "predict", predict),
+            Route("/v1/models/{name}", model),
+            Route("/v1/models", models),
+            Route("/health", health),
+            Route("/metrics", exposition),
+            Route("/", alive),
+        ],
+        middleware=[
+            Middleware(OriginGuard, bundle.allowed_hosts, any_host=not on_loopback),
+            Middleware(BodyLimit, _MAX_BODY_BYTES),
+        ],
+        exception_handlers=EXCEPTION_HANDLERS,
+    )

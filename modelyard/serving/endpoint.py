@@ -1,0 +1,122 @@
+"""Answers a plan: waits for room on the engine, samples the replies and keeps the best."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from modelyard.errors import TransientError
+from modelyard.serving.admission import Admission
+from modelyard.serving.engines.interface import Capacity, Engine, Piece
+from modelyard.serving.metrics import Metrics
+from modelyard.serving.prompts import Plan
+
+if TYPE_CHECKING:
+    from modelyard.serving.reward import RewardScorer
+
+
+@dataclass
+class Usage:
+    """What a request cost. As in OpenAI's API, the replies that `best_of` discards count too."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Endpoint:
+    def __init__(
+        self, engine: Engine, admission: Admission, scorer: "RewardScorer | None", metrics: Metrics
+    ) -> None:
+        self._engine = engine
+        self._admission = admission
+        self._scorer = scorer
+        self._metrics = metrics
+        self._scoring_thread = ThreadPoolExecutor(1, "reward")
+
+    async def stream(self, plan: Plan, usage: Usage) -> AsyncGenerator[Piece, None]:
+        """Pieces as they are sampled. Replies that must be ranked or parsed first come whole."""
+        if plan.order.replies > plan.keep or plan.tools:
+            for reply in await self.replies(plan, usage):
+                yield reply
+            return
+        async with self._admission.hold(self._need(plan)), aclosing(self._sample(plan, usage)) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    async def replies(self, plan: Plan, usage: Usage) -> list[Piece]:
+        """Whole replies, best first."""
+        replies = [Piece(index, "") for index in range(plan.order.replies)]
+        # Scoring is inside the hold, so that work waiting for the reward model also counts as load.
+        async with self._admission.hold(self._need(plan)), aclosing(self._sample(plan, usage)) as pieces:
+            async for piece in pieces:
+                replies[piece.index] = replace(piece, text=replies[piece.index].text + piece.text)
+            if len(replies) > plan.keep:
+                scores = await self._score(plan, [reply.text for reply in replies])
+                replies.sort(key=lambda reply: -scores[reply.index])
+        return [replace(reply, index=rank) for rank, reply in enumerate(replies[: plan.keep])]
+
+    async def replies_to_each(self, plans: Sequence[Plan], usage: Usage) -> list[list[Piece]]:
+        """Side by side, but never more than fit at once: one request must not overflow the queue itself."""
+        capacity, needs = self._engine.capacity, [self._need(plan) for plan in plans]
+        fit = min(min(capacity.slots // need.slots, capacity.tokens // need.tokens) for need in needs)
+        turn = asyncio.Semaphore(fit)
+
+        async def in_turn(plan: Plan) -> list[Piece]:
+            async with turn:
+                return await self.replies(plan, usage)
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(in_turn(plan)) for plan in plans]
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        return [task.result() for task in tasks]
+
+    def _need(self, plan: Plan) -> Capacity:
+        """Room for as many of the replies as the engine can decode at once."""
+        order, capacity = plan.order, self._engine.capacity
+        slots = min(order.replies, capacity.slots, (capacity.tokens - len(order.prompt)) // order.max_tokens)
+        return Capacity(slots, len(order.prompt) + slots * order.max_tokens)
+
+    async def _sample(self, plan: Plan, usage: Usage) -> AsyncGenerator[Piece, None]:
+        order, at_once = plan.order, self._need(plan).slots
+        started: float | None = time.perf_counter()
+        unopened = set(range(order.replies)) if plan.is_chat else set()
+        finished: list[Piece] = []
+        for first in range(0, order.replies, at_once):
+            batch = replace(order, replies=min(at_once, order.replies - first), seed=order.seed + first)
+            async with aclosing(self._engine.generate(batch)) as pieces:
+                async for piece in pieces:
+                    if started is not None:
+                        self._metrics.first_token_seconds.observe(time.perf_counter() - started)
+                        started = None
+                    index, text = first + piece.index, piece.text
+                    if text and index in unopened:
+                        unopened.remove(index)
+                        text = text.removeprefix(" ")  # it belongs to the template, as in "Assistant: "
+                    if piece.finish:
+                        finished.append(piece)
+                    yield Piece(index, text, piece.finish, piece.tokens, piece.cached_tokens)
+        if len(finished) != order.replies:
+            raise TransientError("The engine broke off a reply. Try again.")
+        self._count(len(order.prompt), finished, usage)
+
+    def _count(self, prompt_tokens: int, finished: list[Piece], usage: Usage) -> None:
+        cached = min(piece.cached_tokens for piece in finished)
+        sampled = sum(piece.tokens for piece in finished)
+        usage.prompt_tokens += prompt_tokens
+        usage.cached_tokens += cached
+        usage.completion_tokens += sampled
+        self._metrics.prompt_tokens.inc(prompt_tokens)
+        self._metrics.cached_tokens.inc(cached)
+        self._metrics.completion_tokens.inc(sampled)
+
+    async def _score(self, plan: Plan, texts: list[str]) -> list[float]:
+        assert self._scorer is not None
+        with self._metrics.reward_seconds.time():
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._scoring_thread, self._scorer.score, plan.messages, texts)

@@ -1,0 +1,63 @@
+"""What an endpoint asks of an engine. Engines get token ids, and never see a message or a template."""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from modelyard.serving.config import GenerationConfig
+
+Finish = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Order:
+    """Replies to one prompt."""
+
+    prompt: Sequence[int]
+    replies: int
+    max_tokens: int
+    sampling: GenerationConfig
+    """Only its temperature, filters and penalties are for the engine."""
+    seed: int
+    """Of the first reply; each further reply takes the next number."""
+    stop_words: Sequence[str] = ()
+    stop_tokens: Mapping[int, str] = field(default_factory=dict)
+    """The ids that end a turn, with their text."""
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    ignore_eos: bool = False
+    cache_prompt: bool = True
+
+
+@dataclass(frozen=True)
+class Piece:
+    """More text of one reply. A reply's last piece has `finish` and the counts."""
+
+    index: int
+    text: str
+    finish: Finish | None = None
+    tokens: int = 0
+    cached_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Capacity:
+    slots: int
+    """Replies that can be decoded at once."""
+    tokens: int
+    """Tokens that they can hold together. Replies to one prompt share its tokens."""
+
+
+class Engine(Protocol):
+    capacity: Capacity
+
+    async def start(self) -> None:
+        """Return once it can generate."""
+
+    def generate(self, order: Order) -> AsyncGenerator[Piece, None]:
+        """Closing the generator stops the work. The caller keeps within `capacity`."""
+
+    async def died(self) -> str:
+        """Wait until the engine can no longer work, and say why."""
+
+    async def close(self) -> None:
+        """Free everything. Safe in any state."""

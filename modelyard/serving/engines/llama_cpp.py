@@ -1,0 +1,95 @@
+"""llama.cpp's server, from the xllamacpp wheel, on a GGUF file."""
+
+import json
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from pathlib import Path
+from typing import Any
+
+from modelyard.hardware import usable_memory
+from modelyard.serving.engines.inner_server import InnerServer
+from modelyard.serving.engines.interface import Capacity, Order, Piece
+
+_PENALTY_WINDOW = 64
+_SAVED_CHATS_MIB = 1024
+
+
+class LlamaCppEngine:
+    def __init__(self, weights: Path, capacity: Capacity, threads: int) -> None:
+        self.capacity = capacity
+        self._settings = server_settings(weights, capacity, threads)
+        self._server = InnerServer("llama.cpp")
+
+    async def start(self) -> None:
+        await self._server.start([json.dumps(self._settings)])
+
+    async def generate(self, order: Order) -> AsyncGenerator[Piece, None]:
+        async with aclosing(self._server.events("/completion", _request(order))) as events:
+            async for event in events:
+                if event["stop"]:
+                    yield Piece(
+                        event["index"],
+                        event["content"],
+                        finish="length" if event["stop_type"] == "limit" else "stop",
+                        tokens=event["tokens_predicted"],
+                        cached_tokens=max(0, event.get("timings/cache_n", 0)),
+                    )
+                elif event["content"]:
+                    yield Piece(event["index"], event["content"])
+
+    async def died(self) -> str:
+        return await self._server.died()
+
+    async def close(self) -> None:
+        await self._server.close()
+
+
+def server_settings(weights: Path, capacity: Capacity, threads: int) -> dict[str, Any]:
+    """Fields of llama.cpp's `common_params`, besides `model` and `threads`."""
+    return {
+        "model": str(weights),
+        "threads": threads,
+        "n_parallel": capacity.slots,
+        "n_ctx": capacity.tokens,
+        # One cache for all slots: replies share their prompt, and any slots can form one batch.
+        "kv_unified": True,
+        "cache_ram_mib": min(_SAVED_CHATS_MIB, usable_memory() // 16 >> 20),
+        "n_ctx_checkpoints": 4,
+        "fit_params": False,
+        # It is sent ids, so a template in the file that it cannot parse must not stop it.
+        "use_jinja": False,
+        "chat_template": "chatml",
+        "ui": False,
+        "endpoint_slots": False,
+        "verbosity": 1,
+    }
+
+
+def _request(order: Order) -> Mapping[str, Any]:
+    sampling = order.sampling
+    # The file's end tokens need not be the template's. A preserved token shows as text, where it can match.
+    end_texts = list(order.stop_tokens.values())
+    banned = [[token, False] for token in order.stop_tokens] if order.ignore_eos else []
+    return {
+        "prompt": order.prompt,
+        "n_cmpl": order.replies,
+        "n_predict": order.max_tokens,
+        "seed": order.seed,
+        "samplers": ["penalties", "top_k", "temperature", "top_p", "min_p"],  # as the other engines do
+        "temperature": sampling.temperature,
+        "top_k": sampling.top_k,
+        "top_p": sampling.top_p,
+        "min_p": sampling.min_p,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "repeat_last_n": _PENALTY_WINDOW,
+        "repeat_penalty": 1.0,
+        "logit_bias": [*order.logit_bias.items(), *banned],
+        "stop": [*order.stop_words, *([] if order.ignore_eos else end_texts)],
+        "preserved_tokens": end_texts,
+        "ignore_eos": order.ignore_eos,
+        "cache_prompt": order.cache_prompt,
+        # Always streamed: llama.cpp notices a hang-up when it next writes.
+        "stream": True,
+        "response_fields": ["index", "content", "stop", "stop_type", "tokens_predicted", "timings/cache_n"],
+    }

@@ -1,0 +1,91 @@
+"""vLLM's server, on GPUs, on safetensors."""
+
+import importlib.util
+import os
+import secrets
+from collections import Counter
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from pathlib import Path
+from typing import Any
+
+from modelyard.errors import InputError
+from modelyard.serving.engines.inner_server import InnerServer
+from modelyard.serving.engines.interface import Capacity, Order, Piece
+from modelyard.trust import Trust
+
+_SERVED_NAME = "model"
+
+
+class VllmEngine:
+    def __init__(self, folder: Path, slots: int, window: int, gpus: int, trust: Trust) -> None:
+        if importlib.util.find_spec("vllm") is None:
+            raise InputError(
+                "This checkpoint is for vLLM, which is not installed. "
+                "Run `pip install vllm` on a machine with a GPU, or submit with `engine: auto`."
+            )
+        self.capacity = Capacity(slots, slots * window)  # vLLM manages its cache by itself
+        self._arguments = [
+            os.fspath(folder),
+            *("--served-model-name", _SERVED_NAME),
+            *("--max-model-len", str(window)),
+            *("--max-num-seqs", str(slots)),
+            *("--tensor-parallel-size", str(gpus)),
+            *("--generation-config", "vllm"),  # the model's own defaults must not override the spec's
+            *("--load-format", "auto" if trust.allow_pickle else "safetensors"),
+            "--enable-prefix-caching",
+            "--disable-uvicorn-access-log",
+            *(["--trust-remote-code"] if trust.allow_remote_code else []),
+        ]
+        self._server = InnerServer("vllm")
+
+    async def start(self) -> None:
+        await self._server.start(self._arguments)
+
+    async def generate(self, order: Order) -> AsyncGenerator[Piece, None]:
+        tokens: Counter[int] = Counter()
+        async with aclosing(self._server.events("/v1/completions", _request(order))) as events:
+            async for event in events:
+                for choice in event["choices"]:
+                    index, text, reason = choice["index"], choice["text"], choice.get("finish_reason")
+                    tokens[index] += len(choice.get("token_ids") or ())
+                    if reason in ("stop", "length"):
+                        yield Piece(index, text, reason, tokens[index])
+                    elif text:
+                        yield Piece(index, text)
+
+    async def died(self) -> str:
+        return await self._server.died()
+
+    async def close(self) -> None:
+        await self._server.close()
+
+
+def _request(order: Order) -> Mapping[str, Any]:
+    sampling = order.sampling
+    request = {
+        "model": _SERVED_NAME,
+        "prompt": order.prompt,
+        "add_special_tokens": False,
+        "n": order.replies,
+        "max_tokens": order.max_tokens,
+        "seed": order.seed,
+        # vLLM refuses several greedy replies and a top_p of 0. Keeping one token is the same thing.
+        **(
+            {"temperature": 1.0, "top_k": 1}
+            if sampling.temperature == 0 or sampling.top_p == 0
+            else {"temperature": sampling.temperature, "top_k": sampling.top_k or -1, "top_p": sampling.top_p}
+        ),
+        "min_p": sampling.min_p,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "logit_bias": {str(token): bias for token, bias in order.logit_bias.items()} or None,
+        "stop": order.stop_words,
+        "stop_token_ids": [] if order.ignore_eos else list(order.stop_tokens),
+        "ignore_eos": order.ignore_eos,
+        "stream": True,
+        "return_token_ids": True,
+    }
+    if not order.cache_prompt:
+        request["cache_salt"] = secrets.token_hex(16)  # a cache of its own, which is empty
+    return request

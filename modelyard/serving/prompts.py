@@ -1,0 +1,104 @@
+"""Turns a request into an order for the engine, or refuses it."""
+
+import secrets
+from dataclasses import dataclass, field, replace
+
+from modelyard.chat.encoder import ChatEncoder
+from modelyard.chat.messages import Message, Tool
+from modelyard.errors import InputError
+from modelyard.serving.api_errors import ApiError
+from modelyard.serving.api_requests import ChatRequest, GenerationRequest
+from modelyard.serving.config import GenerationConfig
+from modelyard.serving.engines.interface import Order
+from modelyard.serving.limits import input_limit, output_limit
+from modelyard.serving.tool_calls import writes_json_calls
+
+_SEEDS = 2**31
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one prompt is answered: `order.replies` are sampled, and the best `keep` returned."""
+
+    order: Order
+    keep: int
+    messages: list[Message]
+    """The conversation as the reward model reads it."""
+    tools: list[Tool] = field(default_factory=list)
+    is_chat: bool = False
+
+
+class Planner:
+    def __init__(self, encoder: ChatEncoder, defaults: GenerationConfig, window: int, can_rank: bool) -> None:
+        self._encoder = encoder
+        self._defaults = defaults
+        self._window = window
+        self._can_rank = can_rank
+        self._stop_tokens = {id: str(encoder.tokenizer.id_to_token(id)) for id in encoder.stop_ids}
+
+    def chat(self, request: ChatRequest) -> Plan:
+        messages = [message.plain() for message in request.messages]
+        tools = request.tools if request.tool_choice == "auto" else []
+        if tools and not writes_json_calls(self._encoder):
+            message = "'tools' is not supported: this model's chat template writes calls in an unknown form."
+            raise ApiError(400, message, param="tools", code="unsupported_parameter")
+        limit = input_limit(request.over(self._defaults), self._window)
+        try:
+            prompt = self._encoder.prompt(messages, tools or None, limit)
+        except InputError as error:
+            code = "context_length_exceeded" if "max_input_tokens" in str(error) else None
+            raise ApiError(400, str(error), param="messages", code=code) from None
+        order = self._order(request, prompt)
+        if not request.ignore_eos:
+            order = replace(order, stop_words=[*order.stop_words, *self._encoder.stop_texts])
+        return Plan(order, request.n, messages, tools, is_chat=True)
+
+    def completion(self, request: GenerationRequest, prompt: str | list[int]) -> Plan:
+        if isinstance(prompt, str):
+            ids, text = self._encoder.text(prompt), prompt
+        else:
+            self._check_ids(prompt, "prompt")
+            ids, text = prompt, self._encoder.decode(prompt)
+        if not ids:
+            raise ApiError(400, "The prompt is empty.", param="prompt", code="invalid_parameter")
+        if len(ids) > (limit := input_limit(request.over(self._defaults), self._window)):
+            message = (
+                f"The prompt has {len(ids)} tokens, and the limit is {limit}. Shorten it, or raise "
+                f"max_input_tokens; a prompt and its reply share {self._window}."
+            )
+            raise ApiError(400, message, param="prompt", code="context_length_exceeded")
+        return Plan(self._order(request, ids), request.n, [{"role": "user", "content": text}])
+
+    def _order(self, request: GenerationRequest, prompt: list[int]) -> Order:
+        settings = request.over(self._defaults)
+        logit_bias = {int(token): bias for token, bias in request.logit_bias.items()}
+        self._check_ids(list(logit_bias), "logit_bias")
+        return Order(
+            prompt=prompt,
+            replies=self._replies(request, settings),
+            max_tokens=output_limit(settings, self._window, len(prompt)),
+            sampling=settings,
+            seed=secrets.randbelow(_SEEDS) if settings.seed is None else settings.seed % _SEEDS,
+            stop_words=settings.stop,
+            stop_tokens=self._stop_tokens,
+            logit_bias=logit_bias,
+            ignore_eos=request.ignore_eos,
+            cache_prompt=request.cache_prompt,
+        )
+
+    def _replies(self, request: GenerationRequest, settings: GenerationConfig) -> int:
+        if request.best_of and request.best_of < request.n:
+            message = f"best_of ({request.best_of}) must be at least n ({request.n})."
+            raise ApiError(400, message, param="best_of", code="invalid_parameter")
+        if settings.best_of > request.n and not self._can_rank:
+            message = (
+                "best_of needs a reward model, and this endpoint has none. Use n to get several replies."
+            )
+            raise ApiError(400, message, param="best_of", code="unsupported_parameter")
+        # Greedy replies are all alike, so there is nothing to choose from.
+        return max(request.n, settings.best_of) if settings.temperature else request.n
+
+    def _check_ids(self, ids: list[int], param: str) -> None:
+        if ids and max(ids) >= (size := self._encoder.vocabulary_size):
+            message = f"{param} has the token id {max(ids)}, but this model's ids end at {size - 1}."
+            raise ApiError(400, message, param=param, code="invalid_parameter")
