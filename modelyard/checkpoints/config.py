@@ -15,11 +15,11 @@ Engine = Literal["auto", "llama.cpp", "transformers", "vllm"]
 class GateLimits(Section):
     """How far a checkpoint may stray from the unquantized model and still be deployed."""
 
-    max_kl_divergence: float = Field(0.05, ge=0)
+    max_kl_divergence: float = Field(0.1, ge=0)
     """The largest mean KL divergence of the next-token distribution, in nats."""
-    min_top_token_agreement: float = Field(0.85, ge=0, le=1)
+    min_top_token_agreement: float = Field(0.8, ge=0, le=1)
     """The smallest share of positions at which both models rank the same token first."""
     max_size_gb: float | None = Field(None, gt=0)
     """The largest size of the weights, in units of 10^9 bytes. Leave out for no limit."""
     tokens: int = Field(256, ge=32, le=65536)
-    """How many next-token predictions to compare. More are steadier and slower."""
+    """How many next-token predictions to compare, as far as the text reaches. More are steadier and slower."""

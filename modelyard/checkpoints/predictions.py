@@ -59,7 +59,7 @@ def from_llama_cpp(
                     for at in open_
                 ]
                 for at, answer in zip(open_, complete(request | {"prompt": prompts}), strict=True):
-                    steps = answer.get("completion_probabilities") or [{"top_logprobs": []}]
+                    steps = (answer.get("logprobs") or {}).get("content") or [{"top_logprobs": []}]
                     found[at].append(
                         {t["id"]: t["logprob"] for t in steps[0]["top_logprobs"] if _is_number(t["logprob"])}
                     )
@@ -113,9 +113,9 @@ def llama_cpp(path: Path) -> Iterator[Callable[[dict[str, Any]], list[dict[str, 
 
     def complete(request: dict[str, Any]) -> list[dict[str, Any]]:
         answer = servers[0].handle_completions(request)
-        if isinstance(answer, dict) and ("error" in answer or "code" in answer):
+        if "choices" not in answer:
             raise ModelyardError(f"llama.cpp cannot run {path.name}: {answer}")
-        return answer if isinstance(answer, list) else [answer]
+        return sorted(answer["choices"], key=lambda choice: choice["index"])
 
     try:
         yield complete

@@ -25,7 +25,7 @@ class Measurement(Section):
         return faults
 
     def figures(self) -> str:
-        size = f"{self.size_bytes / 1e9:.3g} GB"
+        size = f"{self.size_bytes / 1e9:.2f} GB" if self.size_bytes >= 1e9 else f"{self.size_bytes / 1e6:.1f} MB"
         if self.kl_divergence is None:
             return f"{size}, with no unquantized model to compare with"
         return f"KL divergence {self.kl_divergence:.3g}, top-token agreement {self.top_token_agreement:.1%}, {size}"
