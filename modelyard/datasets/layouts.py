@@ -1,0 +1,156 @@
+"""Tells from a record's columns which layout it is in, and which column plays which part."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from modelyard.datasets.config import Columns, Layout
+from modelyard.datasets.record import BadRecordError
+from modelyard.datasets.records import column_key
+from modelyard.datasets.rows import Kind
+from modelyard.datasets.turns import is_blank
+
+_USUAL_NAMES = {
+    "messages": ("messages", "conversations", "conversation", "dialogue", "dialog", "chat"),
+    "system": ("system", "system_prompt", "system_message"),
+    "history": ("history", "chat_history"),
+    "prompt": ("instruction", "prompt", "question", "query", "user", "human", "q", "问题", "指令"),
+    "input": ("input", "context"),
+    "completion": (
+        *("output", "completion", "response", "answer", "reply", "assistant", "a", "回答", "答案"),
+        *("responses", "replies", "outputs", "completions"),
+    ),
+    "text": ("text", "content"),
+    "chosen": ("chosen", "chosen_response", "response_chosen", "preferred_output"),
+    "rejected": ("rejected", "rejected_response", "response_rejected", "non_preferred_output"),
+    "scores": ("scores", "ratings", "rewards"),
+    "winner": ("winner", "label", "preference", "preferred", "better", "choice", "better_response_id"),
+    "label": ("label", "kto_tag", "desirable", "is_good"),
+    "tools": ("tools", "functions"),
+}
+_ALL_USUAL_NAMES = {name for names in _USUAL_NAMES.values() for name in names}
+_NUMBERED_REPLY = re.compile(r"(?:output|response|reply|answer|completion|conversation)_?([0-9ab])")
+
+_CONTEXT = ("system", "history", "messages", "prompt", "input", "tools")
+_EXCHANGE = ("system", "history", "prompt", "input", "completion", "tools")
+_PARTS: dict[Layout, tuple[str, ...]] = {
+    "alpaca": _EXCHANGE,
+    "prompt_completion": _EXCHANGE,
+    "question_answer": _EXCHANGE,
+    "sharegpt": ("system", "messages", "tools"),
+    "openai": ("system", "messages", "tools"),
+    "text": ("text",),
+    "chosen_rejected": (*_CONTEXT, "chosen", "rejected"),
+    "ranked": (*_CONTEXT, "completion", "scores"),
+    "comparison": (*_CONTEXT, "reply_a", "reply_b", "winner"),
+    "labelled": (*_CONTEXT, "completion", "label"),
+}
+_KINDS: dict[Layout, Kind] = {
+    "text": "text",
+    "chosen_rejected": "preference",
+    "ranked": "preference",
+    "comparison": "preference",
+    "labelled": "labelled",
+}
+
+
+def kind_of(layout: Layout) -> Kind:
+    return _KINDS.get(layout, "chat")
+
+
+class ColumnFinder:
+    """Finds the columns for each part: the one that the spec names, or else those with a usual name."""
+
+    def __init__(self, columns: Columns) -> None:
+        self.named = {part: column_key(name) for part, name in columns.model_dump().items() if name}
+        self._found: dict[tuple[str, ...], dict[str, list[str]]] = {}
+
+    def is_known(self, cell: str) -> bool:
+        key = column_key(cell)
+        usual = len(key) > 1 and (key in _ALL_USUAL_NAMES or _NUMBERED_REPLY.fullmatch(key))
+        return bool(usual) or key in self.named.values()
+
+    def find(self, fields: Mapping[str, Any]) -> dict[str, list[str]]:
+        keys = tuple(fields)
+        if keys not in self._found:
+            if len(self._found) > 1000:
+                self._found.clear()
+            self._found[keys] = self._match(keys)
+        return self._found[keys]
+
+    def _match(self, keys: tuple[str, ...]) -> dict[str, list[str]]:
+        free = {key: column_key(key) for key in keys if column_key(key) not in self.named.values()}
+        found = {part: [key for key in free if free[key] in names] for part, names in _USUAL_NAMES.items()}
+        numbered = sorted((match[1], key) for key in free if (match := _NUMBERED_REPLY.fullmatch(free[key])))
+        found["reply_a"] = [key for _, key in numbered[:1]]
+        found["reply_b"] = [key for _, key in numbered[1:]]
+        for part, name in self.named.items():
+            found[part] = [key for key in keys if column_key(key) == name]
+        if not found["prompt"] and "prompt" not in self.named and "input" not in self.named:
+            found["prompt"], found["input"] = found["input"][:1], found["input"][1:]
+            if found["prompt"] and free[found["prompt"][0]] == "context" and found["input"]:
+                found["prompt"], found["input"] = found["input"], found["prompt"]
+        return {part: columns for part, columns in found.items() if columns}
+
+    def layout_of(self, fields: Mapping[str, Any]) -> Layout | None:
+        found = self.find(fields)
+        if self.named:
+            # What the spec names outranks whatever else the file holds.
+            for layout in _layouts_of(found, fields):
+                if set(self.named) <= set(_PARTS[layout]):
+                    return layout
+            return None
+        return next(iter(_layouts_of(found, fields)), None)
+
+    def candidates(self, layout: Layout, fields: Mapping[str, Any]) -> list[str]:
+        found = self.find(fields)
+        return [column for part in _PARTS[layout] for column in found.get(part, [])]
+
+    def columns_for(self, layout: Layout, fields: Mapping[str, Any]) -> dict[str, str]:
+        found, chosen = self.find(fields), {}
+        for part in _PARTS[layout]:
+            columns = found.get(part)
+            if columns and len(columns) > 1:
+                columns = [column for column in columns if not is_blank(fields[column])] or columns[:1]
+            if columns and len(columns) > 1:
+                raise BadRecordError(
+                    f"both {columns[0]!r} and {columns[1]!r} could be the {part}. Say which, as in "
+                    f"`columns: {{{part}: {columns[0]}}}`."
+                )
+            if columns:
+                chosen[part] = columns[0]
+        return chosen
+
+
+def _layouts_of(found: dict[str, list[str]], fields: Mapping[str, Any]) -> list[Layout]:
+    """Every layout that fits, the most specific first."""
+    layouts: list[Layout] = []
+    exchange = "prompt" in found and "completion" in found
+    if "chosen" in found or "rejected" in found:
+        layouts.append("chosen_rejected")
+    if "reply_b" in found:
+        layouts.append("comparison")
+    if "completion" in found and (exchange or "messages" in found):
+        replies = fields[found["completion"][0]]
+        if "scores" in found or (isinstance(replies, list) and replies and isinstance(replies[0], str)):
+            layouts.append("ranked")
+    if "label" in found and (exchange or "messages" in found):
+        layouts.append("labelled")
+    if "messages" in found:
+        turns = fields[found["messages"][0]]
+        layouts.append("sharegpt" if _is_sharegpt(turns) else "openai")
+    if exchange:
+        names = {found["prompt"][0], found["completion"][0]}
+        if "instruction" in names:
+            layouts.append("alpaca")
+        else:
+            layouts.append("question_answer" if names & {"question", "answer"} else "prompt_completion")
+    if "text" in found:
+        layouts.append("text")
+    return layouts
+
+
+def _is_sharegpt(turns: object) -> bool:
+    if isinstance(turns, list) and turns:
+        return isinstance(turns[0], dict) and "from" in turns[0]
+    return isinstance(turns, str) and re.match(r"""\s*\[\s*\{\s*["'](from|value)\b""", turns) is not None

@@ -1,0 +1,144 @@
+"""From a user's files to `train.jsonl`, `held_out.jsonl` and `rejects.jsonl`."""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+from modelyard.datasets.config import DatasetConfig
+from modelyard.datasets.reading import DatasetReader, Problem, Rejected
+from modelyard.datasets.rows import HELD_OUT_FILE, REJECTS_FILE, TRAIN_FILE, Kind, as_line, read_rows
+from modelyard.datasets.split import Split, Splitter
+from modelyard.errors import InputError
+from modelyard.reporting import Reporter
+from modelyard.schema import Section
+
+_PROBLEMS_SHOWN = 10
+_PREVIEW_ROWS = 5
+_PREVIEW_CHARACTERS = 300
+_REPORT_EVERY = 2000
+
+
+class DatasetSummary(Section):
+    kind: Kind
+    layout: str
+    rows: int
+    """Records in the files, good and bad. Ranked replies give several training rows each."""
+    train_rows: int
+    held_out_rows: int
+    rejected: int
+    duplicates: int
+    """Rows that repeat an earlier one exactly. They are kept, on the same side of the split."""
+    leaks: int
+    """Held-out rows whose user turns are also those of a training row, ignoring case and spacing."""
+    preview: list[dict[str, str]]
+    """The first training rows as a table: column name to shortened text."""
+    files: list[str]
+    notes: list[str]
+
+
+def prepare(
+    files: Mapping[str, Path], config: DatasetConfig, output: Path, reporter: Reporter
+) -> DatasetSummary:
+    """`files` maps the name to show in messages to a local file."""
+    output.mkdir(parents=True, exist_ok=True)
+    reader, splitter = DatasetReader(files, config), Splitter(config)
+    with tempfile.TemporaryFile(dir=output) as spool:
+        with (output / REJECTS_FILE).open("w", encoding="utf-8", errors="backslashreplace") as rejects:
+            problems, rejected = _read(reader, splitter, spool, rejects, reporter)
+        if rejected and not config.skip_bad_rows:
+            mend = "Mend them, or set `skip_bad_rows: true` to train without them."
+            raise InputError(
+                f"{rejected:,} of {reader.records:,} rows are bad. {mend}{_listed(problems, rejected)}"
+            )
+        if not spool.tell() or reader.kind is None:
+            causes = _listed(problems, rejected) or f" {' '.join(reader.notes)}"
+            raise InputError(f"No row of {', '.join(files) or 'the dataset'} can be trained on.{causes}")
+        split = splitter.split()
+        _write_sides(spool, split, output, reporter)
+
+    notes = list(reader.notes)
+    if rejected:
+        notes.append(f"Skipped {rejected:,} bad rows, kept in {REJECTS_FILE}.{_listed(problems, rejected)}")
+    held_out_rows = int(split.held_out.sum())
+    if config.held_out and not held_out_rows:
+        notes.append("There are too few different rows to hold any out, so training cannot be measured.")
+    for note in notes:
+        reporter.warn(note)
+    return DatasetSummary(
+        kind=reader.kind,
+        layout=reader.layout,
+        rows=reader.records,
+        train_rows=len(split.held_out) - held_out_rows,
+        held_out_rows=held_out_rows,
+        rejected=rejected,
+        duplicates=split.duplicates,
+        leaks=split.leaks,
+        preview=[_preview(row) for row in islice(read_rows(output / TRAIN_FILE), _PREVIEW_ROWS)],
+        files=list(files),
+        notes=notes,
+    )
+
+
+def _read(
+    reader: DatasetReader, splitter: Splitter, spool: IO[bytes], rejects: IO[str], reporter: Reporter
+) -> tuple[list[Problem], int]:
+    problems, rejected = [], 0
+    for record, outcome in enumerate(reader):
+        if record % _REPORT_EVERY == 0:
+            reporter.progress("Reading rows", record, None)
+        if isinstance(outcome, Rejected):
+            rejected += 1
+            if rejected <= _PROBLEMS_SHOWN:
+                problems.append(outcome.problem)
+            rejects.write(_reject_line(outcome))
+            continue
+        for row in outcome:
+            spool.write(line := as_line(row))
+            splitter.add(row, line, record)
+    reporter.progress("Reading rows", reader.records, reader.records)
+    return problems, rejected
+
+
+def _write_sides(spool: IO[bytes], split: Split, output: Path, reporter: Reporter) -> None:
+    spool.seek(0)
+    with (output / TRAIN_FILE).open("wb") as train, (output / HELD_OUT_FILE).open("wb") as held_out:
+        for number, (line, is_held_out) in enumerate(zip(spool, split.held_out, strict=True), start=1):
+            (held_out if is_held_out else train).write(line)
+            if number % _REPORT_EVERY == 0 or number == len(split.held_out):
+                reporter.progress("Splitting rows", number, len(split.held_out))
+
+
+def _reject_line(rejected: Rejected) -> str:
+    entry = rejected.problem.model_dump()
+    try:
+        return json.dumps(entry | {"record": rejected.record}, ensure_ascii=False, default=str) + "\n"
+    except RecursionError:
+        return json.dumps(entry | {"record": None}) + "\n"
+
+
+def _listed(problems: list[Problem], total: int) -> str:
+    more = [f"and {total - len(problems):,} more; `modelyard dataset check` lists them."]
+    return "".join(f"\n  {line}" for line in [*problems, *(more if total > len(problems) else [])])
+
+
+def _preview(row: Mapping[str, Any]) -> dict[str, str]:
+    if "messages" in row:
+        roles = [turn["role"] for turn in row["messages"]]
+        reply = roles.index("assistant", roles.index("user"))
+        row = {
+            "prompt": row["messages"][:reply],
+            "reply": row["messages"][reply : reply + 1],
+            "turns": len(roles),
+        }
+    return {column: _shortened(value) for column, value in row.items() if column != "tools"}
+
+
+def _shortened(value: Any) -> str:
+    if isinstance(value, list):
+        calls = (call["function"] for call in value[-1].get("tool_calls", []))
+        value = value[-1]["content"] + "".join(f"{call['name']}({call['arguments']})" for call in calls)
+    text = str(value)
+    return text if len(text) <= _PREVIEW_CHARACTERS else text[: _PREVIEW_CHARACTERS - 1] + "…"

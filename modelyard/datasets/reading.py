@@ -1,0 +1,126 @@
+"""Reads a dataset's files into rows, and keeps count of what it met."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from modelyard.datasets.config import DatasetConfig, Layout
+from modelyard.datasets.conversion import rows_of
+from modelyard.datasets.layouts import ColumnFinder, kind_of
+from modelyard.datasets.record import BadRecordError, Record
+from modelyard.datasets.records import place, scan_records
+from modelyard.datasets.rows import Kind, Row
+from modelyard.errors import InputError
+from modelyard.schema import Section, suggest
+
+_RECORDS_THAT_DECIDE = 50
+
+
+class Problem(Section):
+    file: str
+    row: int
+    """Counts the file's records from 1, leaving out the header and blank rows."""
+    line: int | None
+    message: str
+
+    def __str__(self) -> str:
+        return f"{place(self.file, self.row, self.line)}: {self.message}"
+
+
+class Rejected(NamedTuple):
+    problem: Problem
+    record: Any
+
+
+class DatasetReader:
+    """Iterate once: each record gives its rows, or is rejected. The attributes fill in along the way."""
+
+    def __init__(self, files: Mapping[str, Path], config: DatasetConfig) -> None:
+        self._files, self._config = files, config
+        self._finder = ColumnFinder(config.columns)
+        self._layouts: dict[str, Layout] = {}
+        self.records = 0
+        self.notes: list[str] = []
+
+    @property
+    def layout(self) -> str:
+        return ", ".join(dict.fromkeys(self._layouts.values())) or "unknown"
+
+    @property
+    def kind(self) -> Kind | None:
+        return next(map(kind_of, self._layouts.values()), None)
+
+    def __iter__(self) -> Iterator[list[Row] | Rejected]:
+        for name, path in self._files.items():
+            yield from self._read(name, path)
+
+    def _read(self, name: str, path: Path) -> Iterator[list[Row] | Rejected]:
+        records = scan_records(path, name, self._finder.is_known, self._config.encoding, self.notes)
+        first = list(itertools.islice(records, _RECORDS_THAT_DECIDE))
+        if not first:
+            raise InputError(f"{name} has no rows. Add some, or leave the file out.")
+        layout, ties = None, 0
+        for row, record in enumerate(itertools.chain(first, records), start=1):
+            self.records += 1
+            try:
+                if record.fault:
+                    raise BadRecordError(record.fault)
+                layout = layout or self._decide_layout(name, [*first, record])
+                rows = self._convert(layout, record.value)
+            except BadRecordError as fault:
+                yield Rejected(
+                    Problem(file=name, row=row, line=record.line, message=str(fault)), record.value
+                )
+            else:
+                ties += not rows
+                yield rows
+        if ties:
+            self.notes.append(f"{name}: {ties:,} rows give no pair, since their replies tie or are the same.")
+
+    def _convert(self, layout: Layout, fields: dict[str, Any]) -> list[Row]:
+        if self._config.layout == "auto":
+            own = self._finder.layout_of(fields)
+            if own and own != "text" and kind_of(own) != kind_of(layout):
+                raise BadRecordError(f"it is in the {own} layout, but the file is {layout}. Move it out.")
+            if own in ("openai", "sharegpt") and layout != "text":
+                layout = own
+        return rows_of(layout, fields, self._finder.columns_for(layout, fields))
+
+    def _decide_layout(self, name: str, records: Sequence[Record]) -> Layout:
+        sample = [record.value for record in records if not record.fault]
+        columns = list(dict.fromkeys(key for fields in sample for key in fields))
+        for part, column in self._finder.named.items():
+            if not any(part in self._finder.find(fields) for fields in sample):
+                raise InputError(
+                    f"{name} has no column {column!r} for the {part}. {suggest(column, columns)}"
+                )
+        layout = self._config.layout
+        if layout == "auto":
+            votes = Counter(filter(None, map(self._finder.layout_of, sample)))
+            if not votes:
+                shown = ", ".join(repr(column[:40]) for column in columns[:20]) or "none"
+                raise InputError(
+                    f"{name}: no layout fits its columns ({shown}). If that is not the header, add one. "
+                    "Otherwise say which column is which: `columns: {prompt: NAME, completion: NAME}` in the "
+                    "spec, or --column prompt=NAME."
+                )
+            layout = votes.most_common(1)[0][0]
+        for other, theirs in self._layouts.items():
+            if kind_of(theirs) != kind_of(layout):
+                raise InputError(
+                    f"{name} holds {kind_of(layout)} rows, but {other} holds {kind_of(theirs)} rows. "
+                    "One dataset takes one kind: train on them one after the other."
+                )
+        self._layouts[name] = layout
+        self._note_unused(name, layout, sample, columns)
+        return layout
+
+    def _note_unused(
+        self, name: str, layout: Layout, sample: list[dict[str, Any]], columns: list[str]
+    ) -> None:
+        """A misspelt `system` or `input` would otherwise be dropped in silence."""
+        used = {column for fields in sample for column in self._finder.candidates(layout, fields)}
+        if unused := [column[:40] for column in columns if column not in used and column != "id"]:
+            self.notes.append(f"{name}: these columns are not used: {', '.join(unused[:20])}.")

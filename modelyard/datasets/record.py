@@ -1,0 +1,43 @@
+"""One record as a reader found it, and the limits that every format shares."""
+
+import re
+from typing import Any, NamedTuple
+
+MAX_RECORD_CHARACTERS = 4_000_000
+MAX_NESTING = 32
+TOO_LONG = f"it is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. Split or shorten it."
+TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels. Flatten it."
+
+_BROKEN_CHARACTER = re.compile("[\0\ud800-\udfff]")
+
+
+class BadRecordError(Exception):
+    """This record cannot be used, though the next may. The message gives the cause and the mend."""
+
+
+class Record(NamedTuple):
+    line: int | None
+    """Where it starts: a line of text, or a row of a sheet."""
+    value: Any
+    """Its fields, or the text as found if it has a fault."""
+    fault: str | None = None
+
+
+def check_value(value: object, depth: int = 0) -> int:
+    """The characters of text in `value`. Raises for what no tokenizer or file could take."""
+    if isinstance(value, str):
+        if ("\0" in value or not value.isascii()) and (found := _BROKEN_CHARACTER.search(value)):
+            near = value[max(0, found.start() - 15) : found.end() + 15]
+            what = "a NUL character" if found[0] == "\0" else "a broken character"
+            raise BadRecordError(f"it has {what} in {near!a}. Remove it, or save the file as UTF-8.")
+        return len(value)
+    if not isinstance(value, dict | list):
+        return 0
+    if depth >= MAX_NESTING:
+        raise BadRecordError(TOO_DEEP)
+    size = check_value("".join(value)) if isinstance(value, dict) else 0
+    for part in value.values() if isinstance(value, dict) else value:
+        size += check_value(part, depth + 1)
+    if size > MAX_RECORD_CHARACTERS:
+        raise BadRecordError(TOO_LONG)
+    return size

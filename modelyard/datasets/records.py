@@ -1,0 +1,124 @@
+"""Reads any table that a user may bring. The content decides the format; the name only breaks ties."""
+
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack
+from functools import lru_cache
+from pathlib import Path
+from typing import IO, Any, cast
+
+from modelyard.datasets.charsets import detect_encoding
+from modelyard.datasets.delimited import delimited_records
+from modelyard.datasets.json_records import json_records, looks_like_json
+from modelyard.datasets.record import BadRecordError, Record, check_value
+from modelyard.datasets.tables import IsKnown
+from modelyard.errors import InputError, NotFoundError
+
+_USUAL_COLUMNS = ("text", "prompt", "question", "messages", "model_a", "model_b", "left", "right", "winner")
+_OTHER_FORMATS = {
+    b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file. Save it as xlsx or CSV",
+    b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
+    b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip",
+    b"BZh91AY": "compressed with bzip2. Unpack it, or use gzip",
+    b"\xff\xff\xff\xff": "an Arrow file. Write it with `Dataset.to_parquet`",
+    b"%PDF": "a PDF. Save the data as CSV or JSON Lines",
+    b"<!DOCTYPE": "a web page, not the data. Download the raw file",
+}
+
+
+def read_records(
+    path: Path, expected: Collection[str] = _USUAL_COLUMNS, encoding: str | None = None
+) -> Iterator[dict[str, Any]]:
+    """Each record, with lower-cased and stripped keys. The `expected` columns help to find the header."""
+    names = set(map(column_key, expected))
+    records = scan_records(path, str(path), lambda cell: column_key(cell) in names, encoding, [])
+    for row, record in enumerate(records, start=1):
+        if record.fault:
+            raise InputError(f"{place(str(path), row, record.line)}: {record.fault}")
+        yield record.value
+
+
+def scan_records(
+    path: Path, name: str, is_known: IsKnown, encoding: str | None, notes: list[str]
+) -> Iterator[Record]:
+    """Each record, bad ones included. Raises only where the rest of the file cannot be read."""
+    if not path.exists():
+        raise NotFoundError(f"{name} does not exist. Check the spelling.")
+    if not path.is_file():
+        raise InputError(f"{name} is not an ordinary file. Name the file that holds the data.")
+    try:
+        with ExitStack() as stack:
+            for record in _by_format(_unpacked(path, stack), name, is_known, encoding, notes):
+                try:
+                    yield record if record.fault else Record(record.line, _fields(record.value))
+                except BadRecordError as fault:
+                    yield Record(record.line, record.value, str(fault))
+    except (gzip.BadGzipFile, zlib.error, EOFError):
+        raise InputError(f"{name} is a damaged or unfinished gzip file. Compress it again.") from None
+    except UnicodeError as error:
+        raise InputError(f"{name} cannot be decoded ({error}). Save it as UTF-8.") from None
+    except PermissionError:
+        raise InputError(f"{name} may not be read. Check its permissions.") from None
+
+
+def place(name: str, row: int, line: int | None) -> str:
+    return f"{name}, row {row}" if line in (None, row) else f"{name}, row {row} (line {line})"
+
+
+@lru_cache(maxsize=1024)
+def column_key(name: str) -> str:
+    """`Model A`, `model-a` and `model_a` are one column."""
+    return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
+def _unpacked(path: Path, stack: ExitStack) -> IO[bytes]:
+    file = stack.enter_context(path.open("rb"))
+    if file.peek(2).startswith(b"\x1f\x8b"):
+        return cast(IO[bytes], stack.enter_context(gzip.GzipFile(fileobj=file)))
+    return file
+
+
+def _by_format(
+    file: IO[bytes], name: str, is_known: IsKnown, encoding: str | None, notes: list[str]
+) -> Iterator[Record]:
+    magic = file.read(32)
+    file.seek(0)
+    if magic.startswith(b"PAR1"):
+        from modelyard.datasets.parquet import parquet_records
+
+        return parquet_records(file, name)
+    if magic.startswith(b"PK\x03\x04"):
+        from modelyard.datasets.workbooks import workbook_records
+
+        return workbook_records(file, name, is_known, notes)
+    for start, what in _OTHER_FORMATS.items():
+        if magic.startswith(start):
+            raise InputError(f"{name} is {what}.")
+
+    encoding = detect_encoding(file, name, encoding, notes)
+    file.seek(0)
+    # Bytes that do not decode are kept as surrogates, so that their record is reported and not the file.
+    text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
+    head = text.read(4096)
+    text.seek(0)
+    if looks_like_json(head) or re.search(r"\.(nd)?jsonl?(\.gz)?$", name, re.IGNORECASE):
+        return json_records(text, name)
+    return delimited_records(text, name, is_known)
+
+
+def _fields(value: object) -> dict[str, Any]:
+    check_value(value)
+    if isinstance(value, str):
+        return {"text": value}
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return {"messages": value}
+    if not isinstance(value, dict):
+        raise BadRecordError(f"it is {str(value)[:40]}, where an object with named fields should be.")
+    fields = {key.strip().lower(): part for key, part in value.items()}
+    if len(fields) < len(value):
+        raise BadRecordError("two of its keys differ only in case or spaces. Keep one.")
+    return fields

@@ -1,0 +1,66 @@
+"""Turns rows of cells into records: finds the header, and passes over titles and blank rows."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+from modelyard.datasets.record import Record
+from modelyard.errors import InputError
+
+IsKnown = Callable[[str], bool]
+"""Whether a cell is a column name that the caller looks for."""
+HEADER_WITHIN = 50
+
+
+def trim(cell: str) -> str:
+    """Without the padding that typing leaves. Indentation is kept in a cell of several lines."""
+    return cell.rstrip(" \t") if "\n" in cell else cell.strip(" \t")
+
+
+def find_header(rows: Sequence[Record], is_known: IsKnown) -> tuple[int, int]:
+    """The index of the header among the first rows, and how many known names it has."""
+    filled = [[] if row.fault else [cell for cell in row.value if cell] for row in rows]
+    known = [len({cell for cell in cells if len(cell) < 200 and is_known(cell)}) for cells in filled]
+    widths = Counter(len(cells) for cells in filled[-10:]).most_common()
+    usual = max((width for width, count in widths if count == widths[0][1]), default=0)
+    for index, cells in enumerate(filled):
+        if known[index] > 1:
+            return index, known[index]
+        if len(cells) >= usual and any(known[index : index + 1]):
+            # A line of export details, such as "Text, draft 2", may stand above a header with more.
+            better = [later for later in range(index + 1, len(known))[:5] if known[later] > 1]
+            return (better[0], known[better[0]]) if better else (index, 1)
+    if any(known) and len(filled[known.index(1)]) == 1 and known.index(1) == 0:
+        return 0, 1
+    return next((index for index, cells in enumerate(filled) if len(cells) >= usual), 0), 0
+
+
+def table_records(rows: Iterator[Record], name: str, is_known: IsKnown) -> Iterator[Record]:
+    first = list(itertools.islice(rows, HEADER_WITHIN))
+    if not first:
+        return
+    start, _ = find_header(first, is_known)
+    if first[start].fault:
+        raise InputError(f"{name}, line {first[start].line}: {first[start].fault}")
+    header: list[str] = first[start].value
+    names = Counter(cell.lower() for cell in header if cell)
+    if repeated := [column for column, count in names.items() if count > 1]:
+        raise InputError(f"{name} has two columns named {repeated[0][:80]!r}. Rename or remove one.")
+    width = max(index for index, cell in enumerate(header) if cell) + 1
+    header = header[:width]
+
+    for row in itertools.chain(first[start + 1 :], rows):
+        cells = row.value
+        if row.fault:
+            yield row
+        elif any(cells[width:]):
+            yield Record(
+                row.line,
+                cells,
+                f"it has more cells than the header's {width}. Put quotes around text that holds the "
+                "separator, or name the extra column.",
+            )
+        elif cells[:width] != header:  # files joined end to end repeat it
+            fields = dict(itertools.zip_longest(header, cells[:width], fillvalue=""))
+            fields.pop("", None)
+            yield Record(row.line, fields)

@@ -1,0 +1,130 @@
+"""`modelyard dataset check` and `modelyard dataset convert`."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Annotated
+
+import typer
+
+from modelyard.errors import InputError
+from orchestration.cli.output import JsonFlag, print_json, remark, say
+
+if TYPE_CHECKING:
+    from modelyard.datasets.config import DatasetConfig
+
+commands = typer.Typer()
+_dataset = typer.Typer(help="Check and convert training data.", no_args_is_help=True, rich_markup_mode=None)
+commands.add_typer(_dataset, name="dataset")
+
+_PROBLEMS_SHOWN = 50
+_Source = Annotated[
+    str, typer.Argument(metavar="FILE", help="A file, a folder, or an s3://, hf:// or modelscope:// address.")
+]
+_Layout = Annotated[str, typer.Option(help="The layout, where it should not be detected.")]
+_Columns = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="PART=NAME", help="Which column holds what, as in prompt=Frage."),
+]
+_Encoding = Annotated[str | None, typer.Option(help="The text encoding, where it should not be detected.")]
+
+
+@_dataset.command()
+def check(
+    source: _Source,
+    layout: _Layout = "auto",
+    columns: _Columns = None,
+    encoding: _Encoding = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Read a dataset as a submission would, and list its bad rows."""
+    from modelyard.datasets.check import check_files
+
+    config = _config(layout, columns or [], encoding)
+    with _local_files(source) as files:
+        report = check_files(files, config)
+    if as_json:
+        print_json(report.model_dump(mode="json"))
+    else:
+        say(f"layout: {report.layout}\nrows: {report.rows}\nproblems: {report.bad_rows or 'none'}")
+        for problem in report.problems[:_PROBLEMS_SHOWN]:
+            say(f"  {problem}")
+        if report.bad_rows > _PROBLEMS_SHOWN:
+            say(f"  and {report.bad_rows - _PROBLEMS_SHOWN} more; --json lists the first thousand.")
+        for note in report.notes:
+            remark(f"note: {note}")
+    if report.bad_rows:
+        raise typer.Exit(InputError.exit_code)
+
+
+@_dataset.command()
+def convert(
+    source: _Source,
+    layout: _Layout = "auto",
+    columns: _Columns = None,
+    encoding: _Encoding = None,
+    skip_bad_rows: Annotated[
+        bool, typer.Option("--skip-bad-rows", help="Print the good rows anyway.")
+    ] = False,
+) -> None:
+    """Print a dataset as JSON Lines of messages, or of prompt, chosen and rejected."""
+    from modelyard.datasets.reading import DatasetReader, Rejected
+    from modelyard.datasets.rows import as_line
+
+    config = _config(layout, columns or [], encoding)
+    bad_rows = 0
+    # Held back until the end, so that a redirected output is never part of a dataset that looks whole.
+    with _local_files(source) as files, tempfile.SpooledTemporaryFile(2**24) as lines:
+        reader = DatasetReader(files, config)
+        for outcome in reader:
+            if not isinstance(outcome, Rejected):
+                lines.writelines(map(as_line, outcome))
+            elif (bad_rows := bad_rows + 1) <= _PROBLEMS_SHOWN:
+                remark(str(outcome.problem))
+        for note in reader.notes:
+            remark(f"note: {note}")
+        if bad_rows and not skip_bad_rows:
+            raise InputError(
+                f"{bad_rows} of {reader.records} rows are bad. Mend them, or pass --skip-bad-rows."
+            )
+        if bad_rows:
+            remark(f"Skipped {bad_rows} of {reader.records} rows.")
+        _print_all(lines)
+
+
+def _print_all(lines: IO[bytes]) -> None:
+    lines.seek(0)
+    try:
+        shutil.copyfileobj(lines, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:  # as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _config(layout: str, columns: Sequence[str], encoding: str | None) -> "DatasetConfig":
+    from modelyard.datasets.config import DatasetConfig
+    from modelyard.schema import parse
+
+    for column in columns:
+        if "=" not in column:
+            raise InputError(f"--column {column}: write it as PART=NAME, as in --column prompt=Frage.")
+    named = dict(column.split("=", 1) for column in columns)
+    return parse(DatasetConfig, {"layout": layout, "columns": named, "encoding": encoding}, "the options")
+
+
+@contextmanager
+def _local_files(source: str) -> Iterator[dict[str, Path]]:
+    from modelyard.reporting import SILENT
+    from modelyard.sources.datasets import data_files, fetch_dataset, is_remote, pin_dataset
+
+    if not is_remote(source):
+        yield {str(file): file for file in data_files(Path(source))}
+        return
+    pinned = pin_dataset(source)
+    with tempfile.TemporaryDirectory(prefix="modelyard-") as folder:
+        fetch_dataset(pinned, Path(folder), SILENT)
+        yield {name: Path(folder, name) for name in pinned.files}
