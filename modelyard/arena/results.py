@@ -1,0 +1,83 @@
+"""Who has beaten whom, read from the tallies."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import sqlalchemy as sa
+from numpy.typing import NDArray
+
+from modelyard.arena.config import Source
+from modelyard.arena.tables import tallies
+from modelyard.registry.database import Database
+from modelyard.registry.records import Status, Submission
+from modelyard.registry.tables import submissions
+
+Floats = NDArray[np.float64]
+Indexes = NDArray[np.intp]
+Tally = tuple[str, str, int, int, int]
+"""Two models, the wins of each, and their ties."""
+Wins = Counter[tuple[str, str]]
+"""Decisive votes, by winner and loser."""
+
+_TALLY = tallies.c["model_a", "model_b", "wins_a", "wins_b", "ties"]
+
+
+@dataclass(frozen=True)
+class Results:
+    """Each pair twice, once from either side: `model` has these `wins` and `losses` against `rival`."""
+
+    names: list[str]
+    model: Indexes
+    rival: Indexes
+    wins: Floats
+    losses: Floats
+    ties: Floats
+
+    @classmethod
+    def of(cls, rows: Sequence[Tally], first: Iterable[str] = ()) -> "Results":
+        """The names start with `first`, which need no votes. A pair may come in several rows."""
+        places = {name: place for place, name in enumerate(dict.fromkeys(first))}
+        a, b = (
+            np.array([places.setdefault(row[side], len(places)) for row in rows], np.intp) for side in (0, 1)
+        )
+        wins_a, wins_b, ties = (np.array([row[column] for row in rows], float) for column in (2, 3, 4))
+        sides = ((a, b), (b, a), (wins_a, wins_b), (wins_b, wins_a), (ties, ties))
+        return cls(list(places), *map(np.concatenate, sides))
+
+    def per_model(self, values: Floats) -> Floats:
+        return np.bincount(self.model, values, len(self.names)).astype(float, copy=False)
+
+
+def read_tallies(database: Database, arena: str, source: Source, *, deployed: bool = False) -> list[Tally]:
+    """With `deployed`, only the pairs that hold a deployed model."""
+    query = sa.select(_TALLY).filter_by(arena=arena, source=source)
+    if deployed:
+        query = query.where(tallies.c.model_a.in_(_deployed(arena)) | tallies.c.model_b.in_(_deployed(arena)))
+    with database.read() as connection:
+        # Plain tuples, unlike rows, soon drop out of the garbage collector's sight.
+        return list(map(tuple, connection.execute(query)))
+
+
+def fresh_wins(database: Database, arena: str, source: Source, live: Sequence[Submission]) -> Wins:
+    """The votes between these models that were cast since both were last deployed."""
+    since = {submission.id: submission.changed_at for submission in live}
+    query = sa.select(_TALLY, tallies.c.period).filter_by(arena=arena, source=source)
+    wins: Wins = Counter()
+    with database.read() as connection:
+        rows = connection.execute(query.where(tallies.c.model_a.in_(_deployed(arena))))
+        for a, b, wins_a, wins_b, _, period in rows:
+            if a in since and b in since and period >= max(since[a], since[b]):
+                wins[a, b] += wins_a
+                wins[b, a] += wins_b
+    return wins
+
+
+def voted_arenas(database: Database) -> set[str]:
+    with database.read() as connection:
+        return set(connection.scalars(sa.select(tallies.c.arena).distinct()))
+
+
+def _deployed(arena: str) -> sa.Select[str]:
+    return sa.select(submissions.c.id).filter_by(arena=arena, status=Status.DEPLOYED)
