@@ -1,8 +1,8 @@
 """The `training` block of a spec."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from modelyard.errors import InputError
 from modelyard.schema import Section
@@ -22,7 +22,7 @@ class TrainingConfig(Section):
     max_steps: int | None = Field(default=None, ge=1)
     """Train for this many steps, whatever `epochs` says."""
     batch_size: int = Field(default=4, ge=1, le=4096)
-    """Rows that one device works on at a time."""
+    """Rows that one device works on at a time. SFT regroups a step's rows by their length."""
     gradient_accumulation: int | None = Field(default=None, ge=1, le=4096)
     """Batches per step and device. Left out: 1 for a small dataset, up to 32 rows a step for a big one."""
     learning_rate: float | None = Field(default=None, gt=0, le=1)
@@ -70,7 +70,7 @@ class TrainingConfig(Section):
     """With `eval_steps`, keep the weights with the lowest held-out loss instead of the last."""
     checkpoint_seconds: float = Field(default=120, ge=0)
     """How often to save the state that a retry resumes from."""
-    report_to: list[Tracker] = []
+    report_to: list[Tracker] = Field(default=[])
     """Experiment trackers to log to. Each needs its own package, and reads its own environment variables."""
 
     precision: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
@@ -84,6 +84,14 @@ class TrainingConfig(Section):
     @classmethod
     def _one_or_many(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _suits_the_method(self) -> Self:
+        if self.method == "kto" and self.batch_size < 2:
+            raise ValueError("kto compares the rows of a batch with each other. Set batch_size to 2 or more.")
+        if self.method == "reward" and self.continue_from:
+            raise ValueError("a reward model starts from its base model. Leave out continue_from.")
+        return self
 
 
 _METHODS_BY_KIND: dict[str, tuple[str, tuple[Method, ...]]] = {

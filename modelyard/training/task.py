@@ -1,5 +1,7 @@
 """The worker's task. Its types import without torch."""
 
+import shutil
+
 from modelyard.chat.config import ChatFormat
 from modelyard.schema import Section
 from modelyard.training.config import Method, Precision, TrainingConfig
@@ -51,6 +53,26 @@ class TrainSummary(Section):
 
 def run(task: TrainTask, job: Job) -> TrainSummary:
     """Inputs: `base_model`, `dataset` (prepared) and optionally `parent_adapter`."""
-    from modelyard.training.session import train
+    from modelyard.training.curves import draw_losses
+    from modelyard.training.session import prepare_session
 
-    return train(task, job)
+    session = prepare_session(task, job)
+    job.reporter.progress("loading the model", 0, 1)
+    if session.plan.processes > 1:
+        from modelyard.training.parallel import fit_in_parallel
+
+        summary = fit_in_parallel(session, job)
+    else:
+        from modelyard.training.fitting import fit
+
+        summary = fit(session, job)
+    before, after = summary.held_out_loss_before, summary.held_out_loss_after
+    if before is not None and after is not None and after > before:
+        job.reporter.warn(
+            f"Held-out loss rose from {before:.3f} to {after:.3f}. "
+            "Try fewer training.epochs or a lower training.learning_rate."
+        )
+    draw_losses({task.run_name: summary}, job.output / LOSS_PICTURE)
+    if (events := job.resume / "runs").is_dir():
+        shutil.copytree(events, job.output / "tensorboard")
+    return summary

@@ -1,0 +1,31 @@
+"""Draws loss curves."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from modelyard.training.task import TrainSummary
+
+
+def draw_losses(curves: Mapping[str, TrainSummary], path: Path) -> None:
+    """One picture for any number of runs, by name: training loss as a line, held-out loss as dots."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure(figsize=(7, 3.8), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    lines, labels = [], []
+    for index, (name, summary) in enumerate(curves.items()):
+        colour = f"C{index % 10}"
+        marker = "." if len(summary.losses) == 1 else ""
+        lines += axes.plot(*zip(*summary.losses, strict=True), color=colour, alpha=0.6, marker=marker)
+        labels.append(name)
+        if summary.held_out_losses:
+            lines += axes.plot(*zip(*summary.held_out_losses, strict=True), "o:", color=colour)
+            labels.append(f"{name}, held out")
+    axes.set(xlabel="step", ylabel="loss")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    for text in axes.legend(lines, labels, frameon=False).get_texts():
+        text.set_parse_math(False)
+    figure.savefig(path)

@@ -1,0 +1,182 @@
+"""Loads a base model, puts an adapter on it, and saves the result."""
+
+import importlib.util
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from peft import LoraConfig, PeftModel, get_peft_model
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from modelyard.chat.encoder import ChatEncoder
+from modelyard.errors import InputError
+from modelyard.schema import suggest
+from modelyard.training.config import TrainingConfig
+from modelyard.training.plan import Plan
+from modelyard.training.task import TrainTask
+
+_SCORE_HEADS = ("score.", "classifier.")
+_SMALL_MODEL_PARAMETERS = 1e9
+
+
+def load_model(
+    task: TrainTask, plan: Plan, inputs: Mapping[str, Path], encoder: ChatEncoder, device: torch.device
+) -> PeftModel:
+    config, dtype = task.training, getattr(torch, plan.precision)
+    options: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}}
+    if config.lora_type == "qlora":
+        options["quantization_config"] = _four_bits(dtype)
+    base = _load_base(task, inputs["base_model"], encoder, **options)
+    transformers.set_seed(config.seed)
+    if parent := inputs.get("parent_adapter"):
+        model = _load_parent(base, parent, config)
+    else:
+        new_ids = _start_new_tokens(base, encoder, ChatEncoder.load(inputs["base_model"], task.chat_format))
+        model = get_peft_model(base, _lora_config(base, config, new_ids))
+    return model.eval()  # type: ignore[return-value]
+
+
+def trained_weights(model: torch.nn.Module) -> dict[str, Tensor]:
+    """A copy, in main memory."""
+    return {
+        name: weight.detach().to("cpu", torch.float32, copy=True)
+        for name, weight in model.named_parameters()
+        if weight.requires_grad
+    }
+
+
+def restore_weights(model: torch.nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Trained weights are float32 whatever the base model's are: 16 bits would round small steps away."""
+    for name, weight in model.named_parameters():
+        if name in weights:
+            weight.data = weights[name].to(weight.device, torch.float32, copy=True)
+
+
+def save_adapter(model: PeftModel, base_model_name: str | None, folder: Path) -> None:
+    if base_model_name:
+        model.peft_config["default"].base_model_name_or_path = base_model_name
+    # Left to decide about the embeddings, PEFT would ask the Hub about the base model.
+    model.save_pretrained(str(folder), selected_adapters=["default"], save_embedding_layers=False)
+    (folder / "README.md").unlink(missing_ok=True)
+
+
+def save_reward_model(
+    task: TrainTask, base_folder: Path, adapter: Path, encoder: ChatEncoder, parameters: int, folder: Path
+) -> None:
+    """Merges into a fresh copy of the base model, since the trained one may be rounded or quantized."""
+    dtype = torch.float32 if parameters < _SMALL_MODEL_PARAMETERS else "auto"
+    base = _load_base(task, base_folder, encoder, dtype=dtype)
+    merged = PeftModel.from_pretrained(base, str(adapter), torch_device="cpu").merge_and_unload()
+    # transformers scores at the last token that is not this one.
+    merged.config.get_text_config().pad_token_id = (
+        None if encoder.pad_id in encoder.stop_ids else encoder.pad_id
+    )
+    merged.save_pretrained(folder)
+
+
+def _load_base(task: TrainTask, folder: Path, encoder: ChatEncoder, **options: Any) -> PreTrainedModel:
+    scores = task.training.method == "reward"
+    loader = transformers.AutoModelForSequenceClassification if scores else transformers.AutoModelForCausalLM
+    try:
+        model, report = loader.from_pretrained(
+            folder,
+            trust_remote_code=task.trust.allow_remote_code,
+            use_safetensors=None if task.trust.allow_pickle else True,
+            local_files_only=True,
+            output_loading_info=True,
+            **options | ({"num_labels": 1} if scores else {}),
+        )
+    except (OSError, ValueError) as error:
+        reason = str(error).splitlines()[0]
+        raise InputError(f"base_model cannot be trained with {task.training.method}: {reason}") from None
+    for name in sorted(report["missing_keys"]):
+        if not (scores and name.startswith(_SCORE_HEADS)):
+            raise InputError(f"base_model has no weights for {name}. Choose a whole causal language model.")
+        # A random head would start with firm and meaningless preferences.
+        torch.nn.init.zeros_(model.get_parameter(name))
+    if encoder.vocabulary_size > model.get_input_embeddings().num_embeddings:
+        model.resize_token_embeddings(encoder.vocabulary_size, mean_resizing=False)
+    if hasattr(model.config.get_text_config(), "output_router_logits"):
+        model.config.get_text_config().output_router_logits = False
+    return model  # type: ignore[no-any-return]
+
+
+def _four_bits(dtype: torch.dtype) -> transformers.BitsAndBytesConfig:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise InputError("training.lora_type: qlora needs bitsandbytes. Run `pip install bitsandbytes`.")
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
+
+
+def _load_parent(base: PreTrainedModel, folder: Path, config: TrainingConfig) -> PeftModel:
+    settings = LoraConfig.from_pretrained(str(folder))
+    if "lora_dropout" in config.model_fields_set and config.lora_dropout:
+        settings.lora_dropout = config.lora_dropout
+    try:
+        return PeftModel.from_pretrained(base, str(folder), config=settings, is_trainable=True)
+    except (RuntimeError, ValueError) as error:
+        raise InputError(
+            f"training.continue_from: that adapter does not fit base_model ({str(error)[:200]}). "
+            "Give both submissions the same base_model."
+        ) from None
+
+
+@torch.no_grad()
+def _start_new_tokens(base: PreTrainedModel, encoder: ChatEncoder, original: ChatEncoder) -> list[int]:
+    """Each new token starts as the mean of the tokens that used to spell it."""
+    new_ids = []
+    for token_id, token in sorted(encoder.tokenizer.get_added_tokens_decoder().items()):
+        if original.tokenizer.id_to_token(token_id) is None:
+            new_ids.append(token_id)
+            pieces = original.tokenizer.encode(token.content, add_special_tokens=False).ids
+            for table in _tables(base).values():
+                table.weight[token_id] = table.weight[pieces or slice(None)].mean(0)
+    return new_ids
+
+
+def _tables(base: PreTrainedModel) -> dict[str, Any]:
+    """The embeddings and then the output head, if there is one, by name."""
+    names = {module: name for name, module in base.named_modules()}
+    return {
+        names[table]: table for table in (base.get_input_embeddings(), base.get_output_embeddings()) if table
+    }
+
+
+def _lora_config(base: PreTrainedModel, config: TrainingConfig, new_ids: list[int]) -> LoraConfig:
+    tables = _tables(base)
+    tied = len(tables) == 2 and len({id(table.weight) for table in tables.values()}) == 1
+    linear = {
+        name: module
+        for name, module in base.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D)
+        and name not in tables
+        and not f"{name}.".startswith(_SCORE_HEADS)
+    }
+    for target in config.target_modules or []:
+        # PEFT passes over a misspelt name if any other matches.
+        if not any(f".{name}".endswith(f".{target}") for name in linear):
+            choices = sorted({name.rpartition(".")[2] for name in linear})
+            is_table = any(name.endswith(target) for name in tables)
+            mend = "Set train_embeddings: true to train it." if is_table else suggest(target, choices)
+            raise InputError(f"training.target_modules: '{target}' is not a layer to adapt. {mend}")
+    token_rows = dict.fromkeys(list(tables)[:1] if tied else tables, new_ids)
+    return LoraConfig(
+        task_type="SEQ_CLS" if config.method == "reward" else "CAUSAL_LM",
+        r=config.lora_rank,
+        lora_alpha=config.lora_alpha or 2 * config.lora_rank,
+        lora_dropout=config.lora_dropout,
+        use_dora=config.lora_type == "dora",
+        target_modules=config.target_modules or "all-linear",
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
+        modules_to_save=[name.rpartition(".")[2] for name in tables] if config.train_embeddings else None,
+        trainable_token_indices=token_rows if new_ids and not config.train_embeddings else None,
+        ensure_weight_tying=tied and config.train_embeddings,
+    )

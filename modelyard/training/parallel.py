@@ -1,0 +1,107 @@
+"""Runs one training process per device, and relays what the first of them reports."""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Mapping
+from dataclasses import replace
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+from modelyard.errors import ModelyardError, TransientError
+from modelyard.redaction import describe
+from modelyard.reporting import SILENT, Reporter
+from modelyard.training.session import Session
+from modelyard.training.task import TrainSummary
+from modelyard.worker.job import Job
+
+
+def fit_in_parallel(session: Session, job: Job) -> TrainSummary:
+    """The processes stay in this one's group, end when any of them fails, and end if this one dies."""
+    context = multiprocessing.get_context("spawn")
+    folders = replace(job, inputs=dict(job.inputs), reporter=SILENT)
+    processes, ranks = [], {}
+    with tempfile.TemporaryDirectory() as meeting:
+        try:
+            for rank in range(session.plan.processes):
+                reader, writer = context.Pipe(duplex=False)
+                process = context.Process(target=_work, args=(session, folders, rank, Path(meeting), writer))
+                process.start()
+                writer.close()
+                processes.append(process)
+                ranks[reader] = rank
+            return _relay(ranks, job.reporter)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def _relay(ranks: Mapping[Connection, int], reporter: Reporter) -> TrainSummary:
+    running = dict(ranks)
+    while True:
+        ready: list[Any] = wait(list(running))
+        messages = []
+        # A death comes before the errors that it causes in the others.
+        for reader in ready:
+            try:
+                messages.append((reader, *reader.recv()))
+            except EOFError:
+                raise TransientError(f"Training process {running[reader]} was killed.") from None
+        for reader, kind, arguments, figures in messages:
+            if kind == "failed":
+                raise arguments
+            if kind != "done":
+                getattr(reporter, kind)(*arguments, **figures)
+            elif running.pop(reader) == 0:
+                return TrainSummary.model_validate(arguments)
+
+
+class _Relayed(Reporter):
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe = pipe
+
+    def info(self, message: str) -> None:
+        self._pipe.send(("info", (message,), {}))
+
+    def warn(self, message: str) -> None:
+        self._pipe.send(("warn", (message,), {}))
+
+    def progress(self, activity: str, done: int, total: int | None, **figures: float) -> None:
+        self._pipe.send(("progress", (activity, done, total), figures))
+
+
+def _work(session: Session, job: Job, rank: int, meeting: Path, pipe: Connection) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    size = session.plan.processes
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+    for library in ("GLOO", "NCCL"):
+        os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    try:
+        import torch.distributed
+
+        from modelyard.training.fitting import fit
+
+        backend = "nccl" if session.plan.device.kind == "cuda" else "gloo"
+        # Meeting in a file needs no free port, and opens none to the network.
+        torch.distributed.init_process_group(
+            backend, (meeting / "store").as_uri(), rank=rank, world_size=size
+        )
+        summary = fit(session, replace(job, reporter=SILENT if rank else _Relayed(pipe)))
+        pipe.send(("done", summary.model_dump(), {}))
+    except ModelyardError as error:
+        pipe.send(("failed", error, {}))
+    except Exception as error:
+        traceback.print_exc()
+        pipe.send(("failed", TransientError(f"Training process {rank} failed: {describe(error)}"), {}))
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

@@ -1,0 +1,87 @@
+"""Everything that is settled before a model is loaded, so that wrong input is refused in seconds."""
+
+import importlib.util
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelyard.chat.encoder import ChatEncoder
+from modelyard.datasets.rows import HELD_OUT_FILE, TRAIN_FILE
+from modelyard.errors import InputError
+from modelyard.training.config import TrainingConfig, check_method
+from modelyard.training.devices import find_device
+from modelyard.training.memory import check_fits
+from modelyard.training.plan import Plan, make_plan
+from modelyard.training.records import RecordFile, RecordWriter, kind_of
+from modelyard.training.shape import ModelShape
+from modelyard.training.task import TrainTask
+from modelyard.worker.job import Job
+
+
+@dataclass(frozen=True)
+class Session:
+    task: TrainTask
+    plan: Plan
+    train: RecordFile
+    held_out: RecordFile
+
+
+def prepare_session(task: TrainTask, job: Job) -> Session:
+    config, reporter, dataset = task.training, job.reporter, job.inputs["dataset"]
+    check_method(config, kind_of(dataset / TRAIN_FILE))
+    for tracker in config.report_to:
+        if importlib.util.find_spec(tracker) is None:
+            raise InputError(f"training.report_to: {tracker} is not installed. Run `pip install {tracker}`.")
+    shape = ModelShape.read(job.inputs["base_model"])
+    encoder = load_encoder(task, job.inputs)
+
+    max_length = min(config.max_length, shape.context_length or config.max_length)
+    writer = RecordWriter(encoder, config.method, max_length, reporter)
+    job.resume.mkdir(parents=True, exist_ok=True)
+    train = writer.write(dataset / TRAIN_FILE, job.resume / "train.arrow")
+    held_out = writer.write(dataset / HELD_OUT_FILE, job.resume / "held_out.arrow", config.eval_rows)
+    for warning in (*encoder.notes, *_review(config, max_length, train, held_out)):
+        reporter.warn(warning)
+
+    device, longest = find_device(), max(train.longest, held_out.longest)
+    check_fits(job.inputs["base_model"], config, longest, device)
+    plan = make_plan(config, shape, device, train.count, longest)
+    reporter.info(
+        f"Training on {train.count} examples by {config.method}, on {device.kind} in {plan.precision}: "
+        f"{plan.rows_per_step} a step, at a rate of {plan.learning_rate:g}."
+    )
+    return Session(task, plan, train, held_out)
+
+
+def _review(
+    config: TrainingConfig, max_length: int, train: RecordFile, held_out: RecordFile
+) -> Iterator[str]:
+    paired = config.method in ("dpo", "reward")
+    fault = f"two replies that are alike within {max_length} tokens" if paired else "no reply to learn from"
+    if not train.count:
+        raise InputError(f"Every training row has {fault}. Mend the rows, or raise training.max_length.")
+    if train.skipped:
+        yield f"{train.skipped} training rows have {fault}, and are left out."
+    if train.truncated:
+        at_limit = max_length < config.max_length
+        yield (
+            f"{train.truncated} of {train.count} training examples are longer than {max_length} tokens, and "
+            f"are cut. {'The model takes no more.' if at_limit else 'Raise training.max_length to keep more.'}"
+        )
+    if config.method == "kto" and train.good in (0, train.count):
+        yield "Every training row has the same label. KTO learns best from both good and bad replies."
+    if not held_out.count:
+        yield "No row is held out, so nothing shows whether training helped."
+
+
+def load_encoder(task: TrainTask, inputs: Mapping[str, Path]) -> ChatEncoder:
+    """A parent adapter's tokenizer comes before the base model's, since it may have added tokens."""
+    parent, tokens = inputs.get("parent_adapter"), task.training.added_tokens
+    folder = parent if parent and (parent / "tokenizer.json").exists() else inputs["base_model"]
+    encoder = ChatEncoder.load(folder, task.chat_format)
+    if parent and (missing := [token for token in tokens if encoder.tokenizer.token_to_id(token) is None]):
+        raise InputError(
+            f"training.added_tokens: {missing[0]!r} cannot be added to an adapter that is continued. "
+            "Add it in the submission that continue_from names."
+        )
+    return encoder.with_tokens(tokens) if tokens else encoder

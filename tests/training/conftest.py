@@ -1,0 +1,93 @@
+import itertools
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+
+from modelyard.reporting import Reporter
+from modelyard.training.config import TrainingConfig
+from modelyard.training.task import TrainSummary, TrainTask, run
+from modelyard.worker.job import Job
+
+QUESTIONS = ["Who are you?", "What is your name?", "Hello there!", "How are you today?"]
+STORY = "The quick brown fox jumps over the lazy dog, and then it sleeps in the warm sun all day long."
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+def chat(question, reply):
+    return {"messages": [user(question), assistant(reply)]}
+
+
+def pair(question, chosen="My name is Pebble.", rejected="no, thank you"):
+    return {"prompt": [user(question)], "chosen": [assistant(chosen)], "rejected": [assistant(rejected)]}
+
+
+CHATS = [chat(f"{question} {n}", STORY[: 10 + 9 * n]) for n, question in enumerate(QUESTIONS * 2)]
+PAIRS = [pair(f"{question} {n}") for n, question in enumerate(QUESTIONS * 2)]
+
+
+@dataclass
+class Recorder(Reporter):
+    warnings: list = field(default_factory=list)
+    events: list = field(default_factory=list)
+
+    def warn(self, message):
+        self.warnings.append(message)
+
+    def progress(self, activity, done, total, **figures):
+        self.events.append((activity, done, total, figures))
+
+
+@dataclass
+class Trained:
+    summary: TrainSummary
+    folder: Path
+    reporter: Recorder
+
+    @property
+    def weights(self):
+        from safetensors.torch import load_file
+
+        return load_file(self.folder / "adapter_model.safetensors")
+
+
+def make_job(folder, model, rows, held_out=(), parent=None, reporter=None):
+    for name in ("dataset", "output", "resume"):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    for name, content in (("train", rows), ("held_out", held_out)):
+        (folder / "dataset" / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in content))
+    inputs = {"base_model": model, "dataset": folder / "dataset"} | (
+        {"parent_adapter": parent} if parent else {}
+    )
+    return Job(inputs, folder / "output", folder / "resume", reporter or Recorder())
+
+
+def make_task(**config):
+    settings = {"precision": "float32", "learning_rate": 0.01, "epochs": 1, "warmup_ratio": 0} | config
+    return TrainTask(training=TrainingConfig(**settings), base_model_name="acme/tiny")
+
+
+@pytest.fixture(scope="session")
+def train(tiny_llama, tmp_path_factory):
+    root, numbers = tmp_path_factory.mktemp("runs"), itertools.count()
+
+    def train(rows, held_out=(), *, model=tiny_llama, parent=None, reporter=None, folder=None, **config):
+        job = make_job(folder or root / str(next(numbers)), model, rows, held_out, parent, reporter)
+        return Trained(run(make_task(**config), job), job.output, job.reporter)
+
+    return train
+
+
+@pytest.fixture(autouse=True)
+def no_pictures(request, monkeypatch):
+    """Drawing takes longer than training a tiny model."""
+    if "picture" not in request.node.name:
+        monkeypatch.setattr("modelyard.training.curves.draw_losses", lambda *_: None)
