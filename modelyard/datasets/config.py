@@ -44,7 +44,7 @@ class Columns(Section):
     input: _Name | None = None
     """Text that follows the prompt after a blank line, as in Alpaca."""
     completion: _Name | None = None
-    """The reply, or a list of replies with the best first. `output`, `response` and `answer` mean the same."""
+    """The reply, or a list of them with the best first. `output`, `response` and `answer` mean the same."""
     text: _Name | None = None
     """Plain text, trained on as a whole."""
     chosen: _Name | None = None

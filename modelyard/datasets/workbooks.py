@@ -80,7 +80,7 @@ def _shown(cell: Any) -> str:
 
 
 def _number(value: float, number_format: str) -> str:
-    """Zeros, decimals and percentages are followed. Currencies and separators vary by country, and are not."""
+    """Zeros, decimals and percentages are followed. Currencies and separators, which vary, are not."""
     plain = re.fullmatch(r"(0+)(?:\.(0+))?(%?)", number_format)
     if plain is None:
         return f"{value:.15g}" if isinstance(value, float) else str(value)

@@ -50,7 +50,8 @@ def _remote(address: str) -> Remote:
     parts = _HUB_ID.fullmatch(address)
     if parts is None:
         raise InputError(
-            f"'{redact(address)}' is not a folder that exists, an s3:// address or a Hub id (owner/name[@revision])."
+            f"'{redact(address)}' is not a folder that exists, an s3:// address or a Hub id "
+            "(owner/name or owner/name@revision)."
         )
     from modelyard.sources.hub import Hub
 

@@ -1,0 +1,76 @@
+"""How long a prepared dataset is in tokens, and how much of it `max_length` cuts off."""
+
+import math
+import random
+from collections.abc import Iterator
+from json import loads
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from modelyard.datasets.rows import TRAIN_FILE
+from modelyard.errors import InputError
+from modelyard.schema import Section
+
+if TYPE_CHECKING:
+    from modelyard.chat.encoder import ChatEncoder
+
+_SAMPLE_ROWS = 2000
+
+
+class LengthSummary(Section):
+    rows: int
+    """Training rows in all."""
+    measured_rows: int
+    """All of them, or a seeded sample. The figures below are about these."""
+    max_length: int
+    mean: float
+    percentiles: dict[str, int]
+    """`p50`, `p90`, `p95`, `p99` and `max`."""
+    truncated_rows: int
+    truncated_share: float
+    """The share of rows that are longer than `max_length`."""
+    lost_token_share: float
+    """The share of tokens that lie beyond it."""
+
+
+def token_lengths(folder: Path, encoder: "ChatEncoder", max_length: int) -> LengthSummary:
+    """A row's length is that of its longest sequence: of a pair, the longer side."""
+    with (folder / TRAIN_FILE).open("rb") as file:
+        rows = sum(1 for _ in file)
+    lengths = sorted(_length(row, number, encoder) for number, row in _sample(folder / TRAIN_FILE, rows))
+    if not lengths:
+        raise InputError("The dataset has no training rows.")
+    truncated = [length - max_length for length in lengths if length > max_length]
+    ranks = {f"p{share}": math.ceil(len(lengths) * share / 100) for share in (50, 90, 95, 99)}
+    return LengthSummary(
+        rows=rows,
+        measured_rows=len(lengths),
+        max_length=max_length,
+        mean=sum(lengths) / len(lengths),
+        percentiles={name: lengths[rank - 1] for name, rank in ranks.items()} | {"max": lengths[-1]},
+        truncated_rows=len(truncated),
+        truncated_share=len(truncated) / len(lengths),
+        lost_token_share=sum(truncated) / max(sum(lengths), 1),
+    )
+
+
+def _sample(path: Path, rows: int) -> Iterator[tuple[int, Any]]:
+    chosen = set(random.Random(0).sample(range(1, rows + 1), min(rows, _SAMPLE_ROWS)))
+    with path.open("rb") as file:
+        yield from ((number, loads(line)) for number, line in enumerate(file, start=1) if number in chosen)
+
+
+def _length(row: Any, number: int, encoder: "ChatEncoder") -> int:
+    try:
+        if "text" in row:
+            return len(encoder.text(row["text"], end=True))
+        if "messages" in row:
+            examples = encoder.examples(row["messages"], row.get("tools"))
+        else:
+            replies = (row[side] for side in ("chosen", "rejected", "completion") if side in row)
+            examples = [encoder.reply(row["prompt"], reply, row.get("tools")) for reply in replies]
+    except InputError as error:
+        turns = row.get("messages") or row.get("prompt") or []
+        start = next((turn["content"][:60] for turn in turns if turn["role"] == "user"), "")
+        raise InputError(f"Training row {number}, which starts {start!r}: {error}") from None
+    return max(len(example.ids) for example in examples)
