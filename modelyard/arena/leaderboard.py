@@ -1,0 +1,127 @@
+"""Ratings, joined with everything else that is known about each model."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import sqlalchemy as sa
+
+from modelyard.arena.config import Source
+from modelyard.arena.results import Results, read_tallies, voted_arenas
+from modelyard.arena.votes import Votes
+from modelyard.errors import NotFoundError
+from modelyard.registry.records import Stage, Status
+from modelyard.registry.tables import submissions
+from modelyard.schema import Section, suggest
+
+if TYPE_CHECKING:
+    from modelyard.yard import Yard
+
+
+class Row(Section):
+    id: str
+    """A submission's id, or a name from imported votes."""
+    arena: str | None
+    """Ratings compare only within one arena."""
+    rank: int | None
+    """Its place in the arena, or null before its first battle."""
+    rating: float
+    """Bradley-Terry, on the Elo scale: 400 points are odds of 10 to 1, and 1000 is average."""
+    rating_low: float
+    """The low end of the rating's 95% interval."""
+    rating_high: float
+    """The high end."""
+    battles: int
+    wins: int
+    losses: int
+    ties: int
+    win_ratio: float | None
+    """A tie counts as half a win."""
+    thumbs_up: int
+    thumbs_down: int
+    safety: float | None
+    """The share of its replies that are family-friendly."""
+    throughput: float | None
+    """Requests a second at the profile's latency target."""
+    size_bytes: int | None
+    """Of the served checkpoint."""
+    status: str | None
+    """Null for a model that has no submission."""
+
+
+def arenas(yard: "Yard") -> list[str]:
+    """Those that have a submission or a vote."""
+    with yard.database.read() as connection:
+        named = set(filter(None, connection.scalars(sa.select(submissions.c.arena).distinct())))
+    return sorted(named | voted_arenas(yard.database))
+
+
+def leaderboard(yard: "Yard", arena: str | None = None, *, source: Source = "people") -> list[Row]:
+    """The models that are deployed or have votes, best first.
+
+    Without `arena`: one arena after another, and then the deployed models that are in none.
+    """
+    known = arenas(yard)
+    if arena is not None and arena not in known and arena not in yard.settings.arenas:
+        mend = suggest(arena, known) if known else "Give a spec an `arena`, or run `modelyard votes import`."
+        raise NotFoundError(f"There is no arena {arena!r:.80}. {mend}")
+    statuses: dict[str, str] = {}
+    deployed: defaultdict[str | None, list[str]] = defaultdict(list)
+    with yard.database.read() as connection:
+        for id, its_arena, status in connection.execute(sa.select(submissions.c["id", "arena", "status"])):
+            statuses[id] = status
+            if status == Status.DEPLOYED:
+                deployed[its_arena].append(id)
+    thumbs = Votes(yard.database).thumb_counts()
+    stages = yard.journal.stages_named("safety_score", "profile", "quantized_checkpoint")
+    return [
+        Row(
+            id=id,
+            arena=name,
+            **record,
+            thumbs_up=thumbs.get((id, True), 0),
+            thumbs_down=thumbs.get((id, False), 0),
+            **_scores(stages.get(id, {})),
+            status=statuses.get(id),
+        )
+        for name in ([*known, None] if arena is None else [arena])
+        for id, record in _ranked(yard, name, source, deployed[name])
+    ]
+
+
+def _ranked(
+    yard: "Yard", arena: str | None, source: Source, deployed: Sequence[str]
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    from modelyard.arena.intervals import rate
+
+    results = Results.of(read_tallies(yard.database, arena, source) if arena else [], deployed)
+    if not results.names:
+        return
+    ratings = rate(results)
+    counts = [results.per_model(outcome) for outcome in (results.wins, results.losses, results.ties)]
+    rank = 0
+    for place, id in sorted(enumerate(results.names), key=lambda m: (-ratings.rating[m[0]].round(2), m[1])):
+        wins, losses, ties = (int(count[place]) for count in counts)
+        battles = wins + losses + ties
+        rank += battles > 0
+        record = {
+            "rank": rank if battles else None,
+            "rating": ratings.rating[place].round(2),
+            "rating_low": ratings.low[place].round(2),
+            "rating_high": ratings.high[place].round(2),
+            "battles": battles,
+            "wins": wins,
+            "losses": losses,
+            "ties": ties,
+            "win_ratio": (wins + ties / 2) / battles if battles else None,
+        }
+        yield id, record
+
+
+def _scores(stages: Mapping[str, Stage]) -> dict[str, Any]:
+    summaries = defaultdict(dict, {name: stage.summary for name, stage in stages.items()})
+    return {
+        "safety": summaries["safety_score"].get("score"),
+        "throughput": summaries["profile"].get("throughput"),
+        "size_bytes": summaries["quantized_checkpoint"].get("checkpoint", {}).get("size_bytes"),
+    }
