@@ -35,12 +35,17 @@ def load_model(folder: Path, info: ModelInfo, adapter: Path | None = None, *, ex
             use_safetensors=info.weight_format == "safetensors",
             local_files_only=True,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # reported below, by name
         )
     except (ValueError, ImportError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"transformers cannot load {folder} as a causal language model: {reason}") from error
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"The weights in {folder} lack {', '.join(missing[:3])}. Download the model again.")
+    if misfits := sorted(report["mismatched_keys"]):
+        raise InputError(
+            f"{folder / 'config.json'} does not fit the shape of {misfits[0][0]}. Download the model again."
+        )
     return (_with_adapter(model, adapter) if adapter else model).eval()
 
 
@@ -49,7 +54,8 @@ def save_merged(folder: Path, info: ModelInfo, adapter: Path | None, destination
     if adapter:
         _untie(model)
         try:
-            model = model.merge_and_unload()
+            with warnings.catch_warnings(action="ignore"):  # about tied layers, which no longer are
+                model = model.merge_and_unload()
         except (NotImplementedError, AttributeError, ValueError) as error:
             raise InputError(
                 f"peft cannot merge the adapter in {adapter}: {error} Use a LoRA adapter."

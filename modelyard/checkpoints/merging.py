@@ -2,14 +2,15 @@
 
 import math
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from modelyard.checkpoints.files import read_json
+from modelyard.checkpoints.low_rank import Update
 from modelyard.checkpoints.tensors import Array, Tensor, Weights, joined, read_safetensors
 from modelyard.errors import InputError
 
@@ -41,6 +42,7 @@ def embedding_name(weights: Weights) -> str | None:
 def merge(weights: Weights, config: dict[str, Any], adapter: Path) -> tuple[Weights, dict[str, Any]]:
     """The weights and config of a model that computes what peft computes with the adapter attached."""
     merger = _Merger(weights, config, adapter)
+    merger.update_mixtral_experts()
     merger.replace_base_layers()
     merger.replace_saved_modules()
     merger.replace_trained_tokens()
@@ -58,9 +60,33 @@ class _Merger:
         self.parts = self._read_parts()
         self.weights = dict(weights)
         self.embedding = embedding_name(weights) or ""
-        self.tied = bool(self.embedding) and not weights.keys() & {HEAD, "embed_out.weight"}
+        self.tied = (
+            bool(self.embedding)
+            and config.get("tie_word_embeddings", True)
+            and (HEAD not in weights or weights[HEAD].equals(weights[self.embedding]))
+        )
         if self.tied:
             self.weights[HEAD] = weights[self.embedding]
+
+    def update_mixtral_experts(self) -> None:
+        """In memory a layer's experts are two fused parameters; on disk each has its own three matrices."""
+        for (module, part), down in list(self.parts.items()):
+            if not module.endswith(".mlp.experts") or not part.endswith("lora_A.weight"):
+                continue
+            hidden, inner = self.config["hidden_size"], self.config["intermediate_size"]
+            experts = self.config["num_local_experts"]
+            up = self.parts.pop((module, part.replace("lora_A", "lora_B")))
+            del self.parts[module, part]
+            if (up.shape[0], down.shape[1]) == (2 * inner, hidden):
+                fused, matrices = "gate_up_proj", {"w1": slice(0, inner), "w3": slice(inner, 2 * inner)}
+            elif (up.shape[0], down.shape[1]) == (hidden, inner):
+                fused, matrices = "down_proj", {"w2": slice(0, hidden)}
+            else:
+                raise NeedsPeftError(f"adapts {module} in another layout")
+            update = Update(down, up, self._scale(f"{module}.{fused}", down.shape[0] // experts))
+            for expert, (matrix, outputs) in product(range(experts), matrices.items()):
+                name = self._find(f"{module}.{expert}.{matrix}", "weight")
+                self.weights[name] = update.of_expert(expert, experts, outputs).applied(self.weights[name])
 
     def replace_base_layers(self) -> None:
         """Trained biases, and embeddings that were saved whole because they were resized."""
@@ -117,7 +143,7 @@ class _Merger:
             shape = (down.shape[1], up.shape[0]) if transposed else (up.shape[0], down.shape[1])
             if shape != self.weights[name].shape:
                 raise self._misfit(name, shape)
-            update = _Update(down, up, self._scale(module, rank=down.shape[0]), magnitude)
+            update = Update(down, up, self._scale(module, rank=down.shape[0]), magnitude)
             self.weights[name] = update.applied(self.weights[name], transposed=bool(transposed))
 
     def result(self) -> tuple[Weights, dict[str, Any]]:
@@ -144,7 +170,10 @@ class _Merger:
         """The adapter's tensors by the module that they belong to and their role in it."""
         if self.options.get("peft_type") != "LORA":
             raise NeedsPeftError(f"is of type {self.options.get('peft_type')}")
-        if unknown := [key for key, value in self.options.items() if value and key not in _UNDERSTOOD]:
+        understood = _UNDERSTOOD | (
+            {"target_parameters"} if self.config["model_type"] == "mixtral" else set()
+        )
+        if unknown := [key for key, value in self.options.items() if value and key not in understood]:
             raise NeedsPeftError(f"uses {', '.join(unknown)}")
         if self.options.get("init_lora_weights", True) not in _PLAIN_INITS:
             raise NeedsPeftError(f"was initialized with {self.options['init_lora_weights']}")
@@ -164,10 +193,15 @@ class _Merger:
         return any(module.endswith(name) or f"{name}." in module for name in names)
 
     def _find(self, module: str, part: str) -> str:
-        """peft names modules as they are in memory, where some have another prefix than on disk."""
+        """peft names modules as they are in memory, which is not always their name on disk."""
         name = f"{module}.{part}"
         inner = name.partition(".")[2]
-        for stored in (name, inner, f"model.language_model.{inner}"):
+        for stored in (
+            name,
+            inner,
+            f"model.language_model.{inner}",
+            name.replace(".mlp.", ".block_sparse_moe."),
+        ):
             if stored in self.weights:
                 return stored
         layer = re.search(r"\b(?:layers|h)\.\d+\.", name)
@@ -209,6 +243,8 @@ class _Merger:
 
     def _scale(self, module: str, rank: int) -> float:
         patterns = self.options.get("alpha_pattern") or {}
+        if any(f"{module}.weight".endswith(name) for name in self.options.get("target_parameters") or ()):
+            module += ".weight"
         matches = (alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module))
         alpha = next(matches, self.options.get("lora_alpha", 8))
         return float(alpha / (math.sqrt(rank) if self.options.get("use_rslora") else rank))
@@ -222,33 +258,3 @@ class _Merger:
     def _use_its_base(self) -> str:
         base = self.options.get("base_model_name_or_path")
         return "Set `base_model` to the model that it was trained on" + (f" ({base})." if base else ".")
-
-
-@dataclass(frozen=True)
-class _Update:
-    down: Tensor
-    up: Tensor
-    scale: float
-    magnitude: Tensor | None
-    """DoRA's length for each output's weights."""
-
-    def applied(self, base: Tensor, *, transposed: bool) -> Tensor:
-        if transposed and self.magnitude:
-            flipped = base.map(np.transpose, base.shape[::-1])
-            return self.applied(flipped, transposed=False).map(np.transpose, base.shape)
-
-        def blocks() -> Iterator[Array]:
-            left, right = self.up.load() * self.scale, self.down.load()
-            if transposed:
-                left, right = right.T, left.T
-            lengths = self.magnitude.load() if self.magnitude else None
-
-            def change(block: Array, place: slice) -> Array:
-                block = block + left[place] @ right
-                if lengths is not None:
-                    block *= (lengths[place] / np.linalg.norm(block, axis=1))[:, None]
-                return block
-
-            return base.map_rows(change).blocks()
-
-        return Tensor(base.shape, base.dtype, blocks)

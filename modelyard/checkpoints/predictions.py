@@ -1,6 +1,7 @@
 """What each engine predicts at the compared positions of some passages, passage after passage."""
 
 import math
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -100,6 +101,7 @@ def llama_cpp(path: Path) -> Iterator[Callable[[dict[str, Any]], list[dict[str, 
     params = xllamacpp.CommonParams()
     params.model.path = str(path)
     params.hostnames, params.port = ["127.0.0.1"], 0
+    params.api_keys = [secrets.token_hex()]  # it always opens a port, which nobody is meant to use
     params.n_parallel, params.n_ctx = _SLOTS, _SLOTS * _SLOT_LENGTH
     params.cpuparams.n_threads = params.cpuparams_batch.n_threads = usable_cpus()
     params.cache_ram_mib = params.n_ctx_checkpoints = 0

@@ -25,7 +25,9 @@ class Measurement(Section):
         return faults
 
     def figures(self) -> str:
-        size = f"{self.size_bytes / 1e9:.2f} GB" if self.size_bytes >= 1e9 else f"{self.size_bytes / 1e6:.1f} MB"
+        size = (
+            f"{self.size_bytes / 1e9:.2f} GB" if self.size_bytes >= 1e9 else f"{self.size_bytes / 1e6:.1f} MB"
+        )
         if self.kl_divergence is None:
             return f"{size}, with no unquantized model to compare with"
         return f"KL divergence {self.kl_divergence:.3g}, top-token agreement {self.top_token_agreement:.1%}, {size}"
@@ -60,7 +62,7 @@ def _advice(tried: list[Measurement], limits: GateLimits) -> str:
     if any(trial.profile == "none" and trial.faults(default_limits) for trial in tried):
         return (
             "The model differs even unquantized, so the conversion is at fault and not the rounding. "
-            "Use `engine: transformers`, and please report it."
+            "Try another `engine`, such as transformers, and please report it."
         )
     rest = "".join(f" {trial.profile}: {trial.figures()}." for trial in tried[1:])
     return f"No profile meets all limits, so loosen them or use another model.{rest}"

@@ -1,0 +1,9 @@
+from modelyard.reporting import Reporter
+
+
+class Recorder(Reporter):
+    def __init__(self):
+        self.warnings = []
+
+    def warn(self, message):
+        self.warnings.append(message)

@@ -1,0 +1,216 @@
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from modelyard.chat.encoder import ChatEncoder
+from modelyard.checkpoints import architectures, compression, conversion
+from modelyard.checkpoints.description import CHECKPOINT_FILE, Checkpoint
+from modelyard.checkpoints.task import ConvertSummary, ConvertTask, run
+from modelyard.errors import InputError
+from modelyard.worker.job import Job
+from tests import tiny
+from tests.checkpoints.models import QWEN3_5, change_json, change_weights, write_adapter
+
+QUICK = {"tokens": 96}
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "output"
+
+
+@pytest.fixture
+def submit(output, tmp_path):
+    def submit(base_model, *, adapter=None, dataset=None, gate=QUICK, **fields):
+        shutil.rmtree(output, ignore_errors=True)
+        output.mkdir()
+        inputs = {"base_model": base_model, "adapter": adapter, "dataset": dataset}
+        job = Job(
+            {name: path for name, path in inputs.items() if path},
+            output,
+            Path(tempfile.mkdtemp(dir=tmp_path)),
+        )
+        summary = run(ConvertTask(gate=gate, **fields), job)
+        assert ConvertSummary.model_validate_json(summary.model_dump_json()) == summary
+        assert Checkpoint.read(output / CHECKPOINT_FILE) == summary.checkpoint
+        assert all(path.is_file() for path in output.iterdir())
+        return summary
+
+    return submit
+
+
+def test_an_adapter_is_merged_quantized_and_checked_on_held_out_rows(submit, tiny_llama, tmp_path, output):
+    write_adapter(tmp_path / "adapter", tiny_llama, target_modules="all-linear")
+    chats = [
+        [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": text}] for text in tiny.CORPUS
+    ]
+    (tmp_path / "held_out.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+
+    summary = submit(tiny_llama, adapter=tmp_path / "adapter", dataset=tmp_path)
+
+    assert summary.gate.passed
+    assert (summary.gate.text, summary.gate.tokens, summary.gate.others) == ("held-out text", 96, [])
+    assert 0 < summary.gate.kl_divergence < 0.01
+    assert summary.checkpoint.size_bytes == (output / "model.gguf").stat().st_size < summary.source_bytes / 3
+    assert ChatEncoder.load(output).prompt(chats[0]) == ChatEncoder.load(tiny_llama).prompt(chats[0])
+
+
+def test_a_refusal_gives_the_numbers_and_a_profile_that_passes(submit, tiny_llama):
+    summary = submit(tiny_llama, quantization="q4")
+    assert (summary.gate.passed, summary.checkpoint.profile) == (False, "q4")
+    assert f"KL divergence {summary.gate.kl_divergence:.3g}" in summary.gate.message
+    assert "Use `quantization: q8`" in summary.gate.message
+
+
+@pytest.mark.parametrize(("limit", "profile"), [(1.0, "q4"), (0.12, "q5"), (0.02, "q8"), (1e-4, "none")])
+def test_auto_takes_the_smallest_profile_that_passes(submit, tiny_llama, output, limit, profile):
+    gate = {"tokens": 32, "max_kl_divergence": limit, "min_top_token_agreement": 0}
+    summary = submit(tiny_llama, quantization="auto", gate=gate)
+    assert (summary.gate.passed, summary.gate.profile, summary.checkpoint.profile) == (True, profile, profile)
+    assert (output / "model.gguf").stat().st_size == summary.gate.size_bytes
+
+
+def test_a_checkpoint_that_is_too_big_is_pointed_to_a_smaller_profile(submit, tiny_llama):
+    report = submit(tiny_llama, quantization="none", gate=QUICK | {"max_size_gb": 0.0002}).gate
+    assert not report.passed
+    assert "max_size_gb" in report.message
+    assert "Use `quantization: q8`" in report.message
+
+
+def test_limits_that_nothing_meets_are_not_blamed_on_the_conversion(submit, tiny_llama):
+    report = submit(tiny_llama, quantization="auto", gate=QUICK | {"max_size_gb": 0.00012}).gate
+    assert not report.passed
+    assert "No profile meets all limits" in report.message
+    assert "none" not in [trial.profile for trial in [report, *report.others]]
+
+
+def test_wrongly_permuted_weights_fail(submit, tiny_llama, monkeypatch):
+    monkeypatch.setattr(architectures.Layout, "reorder", lambda *arguments: None)
+    report = submit(tiny_llama).gate
+    assert not report.passed
+    assert report.kl_divergence > 0.5
+    assert "the conversion is at fault" in report.message
+
+
+def test_a_lost_adapter_fails(submit, tiny_llama, tmp_path, monkeypatch):
+    write_adapter(tmp_path / "adapter", tiny_llama, target_modules="all-linear")
+    monkeypatch.setattr(conversion, "merge", lambda weights, config, adapter: (weights, config))
+    assert not submit(tiny_llama, adapter=tmp_path / "adapter", quantization="none").gate.passed
+
+
+def test_a_missing_tensor_is_refused_by_name(submit, tiny_llama, tmp_path):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    change_weights(folder, lambda name, values: None if "1.mlp.up_proj" in name else values)
+    with pytest.raises(InputError, match=r"layers\.1\.mlp\.up_proj"):
+        submit(folder)
+
+
+def test_a_config_that_does_not_fit_the_weights_is_refused(submit, tiny_llama, tmp_path):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    change_json(folder / "config.json", intermediate_size=96)
+    with pytest.raises(InputError, match=r"config\.json"):
+        submit(folder)
+
+
+def test_a_recurrent_model_passes(submit, tmp_path):
+    folder = tiny.write_model(tmp_path / "model", "qwen3_5_text", **QWEN3_5)
+    assert submit(folder, quantization="none").gate.kl_divergence < 1e-3
+
+
+def test_another_architecture_goes_to_transformers_and_the_user_is_told(submit, tmp_path):
+    folder = tiny.write_model(tmp_path / "model", "gpt_neox")
+    write_adapter(tmp_path / "adapter", folder, target_modules="all-linear")
+
+    summary = submit(folder, adapter=tmp_path / "adapter")
+
+    checkpoint = summary.checkpoint
+    assert (checkpoint.engine, checkpoint.weights, checkpoint.profile) == ("transformers", ".", "none")
+    assert summary.gate.kl_divergence < 1e-4
+    assert "gpt_neox" in summary.notes[0]
+    assert "q8 does not apply" in summary.notes[1]
+
+
+def test_allowed_remote_code_travels_with_the_checkpoint(submit, tiny_llama, tmp_path, output, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    (folder / "novel.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class Config(LlamaConfig):\n    model_type = 'novel'\n"
+        "class Model(LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    classes = {"AutoConfig": "novel.Config", "AutoModelForCausalLM": "novel.Model"}
+    change_json(folder / "config.json", model_type="novel", auto_map=classes)
+
+    assert submit(folder, trust={"allow_remote_code": True}).gate.passed
+    assert (output / "novel.py").exists()
+
+
+def test_a_gguf_model_is_taken_as_it_is(submit, tiny_llama, tmp_path, output):
+    conversion.convert(tiny_llama, tmp_path / "made", "q4")
+    (tmp_path / "model").mkdir()
+    original = shutil.copy(tmp_path / "made" / "model.gguf", tmp_path / "model" / "pebble-Q4_0.gguf")
+
+    summary = submit(tmp_path / "model")
+
+    assert (output / summary.checkpoint.weights).read_bytes() == original.read_bytes()
+    assert (summary.gate.passed, summary.gate.kl_divergence) == (True, None)
+    assert "taken as it is" in summary.notes[0]
+    write_adapter(tmp_path / "adapter", tiny_llama)
+    with pytest.raises(InputError, match="already quantized"):
+        submit(tmp_path / "model", adapter=tmp_path / "adapter")
+    with pytest.raises(InputError, match=r"only llama\.cpp"):
+        submit(tmp_path / "model", engine="vllm")
+
+
+def test_vllm_without_llm_compressor_serves_safetensors(submit, tiny_llama, monkeypatch):
+    monkeypatch.setattr(compression, "is_installed", lambda: False)
+    summary = submit(tiny_llama, engine="vllm", quantization="auto", hardware="sm90")
+    assert (summary.checkpoint.engine, summary.checkpoint.profile, summary.hardware) == (
+        "vllm",
+        "none",
+        "sm90",
+    )
+    assert summary.gate.passed
+    for quantization, message in (("q8", "needs llm-compressor"), ("q5", "no 5-bit")):
+        with pytest.raises(InputError, match=message):
+            submit(tiny_llama, engine="vllm", quantization=quantization)
+
+
+@pytest.mark.skipif(not compression.is_installed(), reason="llm-compressor is an optional extra")
+@pytest.mark.parametrize(
+    ("quantization", "hardware", "kind"),
+    [("q8", "sm90", ("float", 8)), ("q8", "sm80", ("int", 8)), ("q4", "sm80", ("int", 4))],
+)
+def test_vllm_gets_compressed_tensors_for_its_hardware(
+    submit, tmp_path, output, quantization, hardware, kind
+):
+    folder = tiny.write_model(tmp_path / "model", hidden_size=128)
+    gate = QUICK | {"max_kl_divergence": 5, "min_top_token_agreement": 0}
+    summary = submit(folder, engine="vllm", quantization=quantization, hardware=hardware, gate=gate)
+    config = json.loads((output / "config.json").read_text())["quantization_config"]
+    weights = config["config_groups"]["group_0"]["weights"]
+    assert (config["quant_method"], weights["type"], weights["num_bits"]) == ("compressed-tensors", *kind)
+    assert summary.checkpoint.size_bytes < summary.source_bytes * 0.6
+    assert 1e-4 < summary.gate.kl_divergence < 2
+
+
+@pytest.mark.slow
+def test_smollm2_is_refused_at_q4_and_passes_at_q8(submit, smollm2):
+    refused = submit(smollm2, quantization="q4", gate={}).gate
+    assert not refused.passed
+    assert refused.kl_divergence > 0.15
+    assert "Use `quantization: q5`" in refused.message
+    passed = submit(smollm2, gate={}).gate
+    assert passed.passed
+    assert passed.kl_divergence < 0.01
+
+
+@pytest.mark.slow
+def test_distilgpt2_converts_exactly(submit, distilgpt2):
+    report = submit(distilgpt2, quantization="none").gate
+    assert report.passed
+    assert report.kl_divergence < 1e-3
