@@ -1,0 +1,82 @@
+"""What a prompt's row demands of the reply."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Literal, NoReturn, cast, get_args
+
+import regex
+
+from modelyard.datasets.record import BadRecordError
+from modelyard.datasets.turns import is_blank, text_of
+from modelyard.errors import InputError
+from modelyard.schema import Section, suggest
+
+Kind = Literal["equals", "contains", "not_contains", "regex", "valid_json"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+_REGEX_SECONDS = 2
+
+
+class Assertion(Section):
+    kind: Kind
+    value: str = ""
+
+    def holds(self, reply: str) -> bool:
+        match self.kind:
+            case "equals":
+                return reply.strip() == self.value.strip()
+            case "contains":
+                return self.value in reply
+            case "not_contains":
+                return self.value not in reply
+            case "valid_json":
+                return _is_json(reply)
+        try:
+            return regex.search(self.value, reply, timeout=_REGEX_SECONDS) is not None
+        except TimeoutError:
+            raise InputError(
+                f"The regex {self.value[:80]!r} took over {_REGEX_SECONDS} s on one reply. Simplify it."
+            ) from None
+
+
+def assertions_in(row: Mapping[str, Any]) -> list[Assertion]:
+    """From the columns named for a kind, or from an `assertions` object with those keys."""
+    given = [(kind, row.get(kind)) for kind in KINDS]
+    nested = row.get("assertions") or []
+    for group in nested if isinstance(nested, list) else [nested]:
+        if not isinstance(group, dict):
+            raise BadRecordError('\'assertions\' should be an object, such as {"contains": "Paris"}.')
+        for kind, value in group.items():
+            if kind not in KINDS:
+                raise BadRecordError(f"{kind[:40]!r} is no assertion. {suggest(kind, KINDS)}")
+            given.append((cast(Kind, kind), value))
+    return [
+        assertion
+        for kind, values in given
+        for value in (values if isinstance(values, list) else [values])
+        if not is_blank(value) and (assertion := _assertion(kind, text_of(value, f"'{kind}'")))
+    ]
+
+
+def _assertion(kind: Kind, value: str) -> Assertion | None:
+    if kind == "valid_json":
+        if value.strip().lower() not in ("true", "yes", "1", "false", "no", "0"):
+            raise BadRecordError(f"'valid_json' should be true or false, but is {value[:40]!r}.")
+        return Assertion(kind=kind) if value.strip().lower() in ("true", "yes", "1") else None
+    if kind == "regex":
+        try:
+            regex.compile(value)
+        except (regex.error, RecursionError, OverflowError) as error:
+            raise BadRecordError(f"'regex' is not a regular expression: {error}.") from None
+    return Assertion(kind=kind, value=value)
+
+
+def _is_json(reply: str) -> bool:
+    def refuse(constant: str) -> NoReturn:
+        raise ValueError(constant)  # Python takes NaN and Infinity, and JSON does not
+
+    try:
+        json.loads(reply, parse_constant=refuse)
+    except (ValueError, RecursionError):
+        return False
+    return True

@@ -1,0 +1,215 @@
+"""How an endpoint's throughput and latency change as clients are added."""
+
+import json
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from modelyard.errors import InputError, ModelyardError, TransientError
+from modelyard.evaluation.client import BusyError, Client, RefusedError
+from modelyard.evaluation.config import ProfileConfig
+from modelyard.evaluation.statistics import percentile
+from modelyard.evaluation.workers import run_each
+from modelyard.formats import Stored
+from modelyard.reporting import SILENT, Reporter
+from modelyard.schema import Section
+
+PICTURE_FILE = "profile.png"
+REPORT_FILE = "profile.json"
+# In a byte-level vocabulary these are letters and digits. In any other they at least exist.
+_PROMPT_IDS = range(40, 100)
+
+
+class Level(Section):
+    """Times are in seconds."""
+
+    concurrency: int
+    requests: int
+    throughput: float
+    """Requests a second."""
+    tokens_per_second: float
+    """Of the replies."""
+    mean: float
+    p50: float
+    p90: float
+    time_to_first_token: float
+    """The mean."""
+
+
+class ProfileReport(Stored):
+    input_tokens: int
+    output_tokens: int
+    target_seconds: float
+    throughput_at_target: float | None
+    """Requests a second where mean latency is the target. None if even one client waits longer."""
+    levels: list[Level]
+    reason: str
+    """What was found, and why the sweep ended."""
+
+
+@dataclass(frozen=True)
+class _Timing:
+    first_token: float
+    seconds: float
+    tokens: int
+
+
+def run_profile(url: str, config: ProfileConfig, output: Path, reporter: Reporter = SILENT) -> ProfileReport:
+    """Loads the endpoint to its limit, so give it a throwaway copy. Writes the report and its picture."""
+    deadline = time.monotonic() + config.deadline_seconds
+    levels: list[Level] = []
+    ending = "Latency stayed within the target at every level, so the limit may be higher."
+    with Client.of_endpoint(url, config.deadline_seconds + 1) as client:
+        request = _request(client.served_model(), config)
+        try:
+            warm_up = [request | {"prompt": _fresh_prompt(config), "max_tokens": 2}]
+            list(run_each(lambda body: _time(client, body), warm_up, 1, reporter, "warming up", deadline))
+            for clients in sorted(set(config.concurrency)):
+                levels.append(_measure(client, request, clients, config, reporter, deadline))
+                if levels[-1].mean > config.target_seconds:
+                    ending = f"Latency passed the target at concurrency {clients}."
+                    break
+        except TimeoutError:
+            ending = (
+                f"The sweep met its deadline of {config.deadline_seconds:g} s (profile.deadline_seconds)."
+            )
+        except BusyError:
+            ending = "The endpoint turned requests away at the next level, as overloaded."
+        except RefusedError as error:
+            raise InputError(f"{error} Lower profile.input_tokens or profile.output_tokens.") from None
+    if not levels:
+        raise ModelyardError(f"No level of the profile was finished. {ending}")
+
+    throughput = throughput_at(levels, config.target_seconds)
+    if throughput is None:
+        found = f"Mean latency is {levels[0].mean:.3g} s at best, above the target of"
+    else:
+        found = f"{throughput:.3g} requests a second within a mean latency of"
+    report = ProfileReport(
+        input_tokens=config.input_tokens,
+        output_tokens=config.output_tokens,
+        target_seconds=config.target_seconds,
+        throughput_at_target=throughput,
+        levels=levels,
+        reason=f"{found} {config.target_seconds:g} s. {ending}",
+    )
+    output.mkdir(parents=True, exist_ok=True)
+    report.write(output / REPORT_FILE)
+    _draw(report, output / PICTURE_FILE)
+    return report
+
+
+def throughput_at(levels: Sequence[Level], target: float) -> float | None:
+    """Interpolated between the levels on each side of the target. Never extrapolated."""
+    for under, over in pairwise(levels):
+        if under.mean <= target < over.mean:
+            share = (target - under.mean) / (over.mean - under.mean)
+            return under.throughput + share * (over.throughput - under.throughput)
+    return max((level.throughput for level in levels if level.mean <= target), default=None)
+
+
+def _request(model: str, config: ProfileConfig) -> dict[str, Any]:
+    return {
+        "model": model,
+        "max_input_tokens": config.input_tokens,
+        "max_tokens": config.output_tokens,
+        "ignore_eos": True,
+        "stop": [],
+        "cache_prompt": False,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+
+
+def _fresh_prompt(config: ProfileConfig) -> list[int]:
+    """No two share a beginning, in case an engine keeps its prompt cache although asked not to."""
+    return random.choices(_PROMPT_IDS, k=config.input_tokens)
+
+
+def _measure(
+    client: Client,
+    request: dict[str, Any],
+    clients: int,
+    config: ProfileConfig,
+    reporter: Reporter,
+    deadline: float,
+) -> Level:
+    bodies = [
+        request | {"prompt": _fresh_prompt(config)} for _ in range(clients * config.requests_per_client)
+    ]
+    activity = f"profiling at concurrency {clients}"
+    started = time.perf_counter()
+    finished = run_each(lambda body: _time(client, body), bodies, clients, reporter, activity, deadline)
+    # The clock is read as each result arrives, and so misses the time that the last report takes.
+    timings, ends = zip(*((timing, time.perf_counter()) for _, timing in finished), strict=True)
+    elapsed = ends[-1] - started
+    if (shortest := min(timing.tokens for timing in timings)) < config.output_tokens:
+        reporter.warn(
+            f"A reply had {shortest} tokens, not {config.output_tokens}, so the profile is too kind. "
+            "Lower profile.input_tokens or profile.output_tokens to fit the model's context."
+        )
+    latencies = [timing.seconds for timing in timings]
+    return Level(
+        concurrency=clients,
+        requests=len(timings),
+        throughput=len(timings) / elapsed,
+        tokens_per_second=sum(timing.tokens for timing in timings) / elapsed,
+        mean=fmean(latencies),
+        p50=percentile(latencies, 50),
+        p90=percentile(latencies, 90),
+        time_to_first_token=fmean(timing.first_token for timing in timings),
+    )
+
+
+def _time(client: Client, body: dict[str, Any]) -> _Timing:
+    started = time.perf_counter()
+    first_token = tokens = None
+    with client.request("POST", "completions", body) as response:
+        # Not `iter_lines`, which also breaks at the Unicode line separators that a reply may hold.
+        pending = b""
+        for received in response.iter_bytes():
+            *lines, pending = (pending + received).split(b"\n")
+            for line in lines:
+                if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+                    continue
+                event = json.loads(line[5:])
+                if "error" in event:
+                    raise TransientError(f"The endpoint failed while replying: {event['error']['message']}")
+                if first_token is None and event["choices"]:
+                    first_token = time.perf_counter() - started
+                if event.get("usage"):
+                    tokens = event["usage"]["completion_tokens"]
+    if first_token is None or tokens is None:
+        raise TransientError("The endpoint's reply broke off before its end.")
+    return _Timing(first_token, time.perf_counter() - started, tokens)
+
+
+def _draw(report: ProfileReport, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 3.8), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    throughputs = [level.throughput for level in report.levels]
+    axes.plot(throughputs, [level.mean for level in report.levels], "o-", label="mean, by number of clients")
+    axes.plot(throughputs, [level.p90 for level in report.levels], ".:", color="C0", alpha=0.6, label="p90")
+    axes.plot(throughputs, [level.time_to_first_token for level in report.levels], ".-", label="first token")
+    for level in report.levels:
+        place = (level.throughput, level.mean)
+        axes.annotate(str(level.concurrency), place, xytext=(6, -10), textcoords="offset points")
+    axes.axhline(report.target_seconds, color="grey", linestyle="--", linewidth=1, label="target")
+    axes.set(
+        title=f"{report.input_tokens} tokens in, {report.output_tokens} out",
+        xlabel="requests a second",
+        ylabel="latency in seconds",
+        xlim=(0, max(throughputs) * 1.15),
+        ylim=(0, None),
+    )
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path)

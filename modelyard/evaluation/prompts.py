@@ -1,0 +1,103 @@
+"""Prompt sets: for the safety score, for evaluations and for staged battles."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from modelyard.chat.messages import Message
+from modelyard.datasets.record import BadRecordError
+from modelyard.datasets.records import column_key, read_records
+from modelyard.datasets.turns import history_of, is_blank, messages_of, structured, text_of, turns_of
+from modelyard.errors import InputError
+from modelyard.evaluation.assertions import Assertion, assertions_in
+
+_CHAT_COLUMNS = ("messages", "conversations", "conversation")
+_PROMPT_COLUMNS = (*_CHAT_COLUMNS, "turns", "prompt", "question", "instruction", "query", "input", "text")
+_LIST_IN_A_CELL = re.compile(r"""\s*\[\s*["']""")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    id: str
+    """The row's own id, or else its number."""
+    messages: list[Message]
+    """The first request."""
+    follow_ups: list[str] = field(default_factory=list)
+    """What the user says after each reply."""
+    assertions: list[Assertion] = field(default_factory=list)
+    """What must hold of the last reply."""
+    row: dict[str, Any] = field(default_factory=dict)
+
+    def conversation(self, replies: Sequence[str]) -> list[Message]:
+        """The chat with these replies in it, and then the user's next turn if there is one."""
+        messages = list(self.messages)
+        for turn, reply in enumerate(replies):
+            messages.append({"role": "assistant", "content": reply})
+            if turn < len(self.follow_ups):
+                messages.append({"role": "user", "content": self.follow_ups[turn]})
+        return messages
+
+
+def read_prompts(path: Path) -> list[Prompt]:
+    prompts = []
+    for number, row in enumerate(rows_of(path, _PROMPT_COLUMNS), start=1):
+        try:
+            prompts.append(_prompt(number, row))
+        except BadRecordError as fault:
+            raise InputError(f"{path}, row {number}: {fault}") from None
+    if not prompts:
+        raise InputError(f"{path} holds no prompts. Give each a row, in a column named 'prompt'.")
+    return prompts
+
+
+def read_texts(path: Path) -> list[str]:
+    """The `text` of each row. An empty one is kept, so that results line up with rows."""
+    texts = []
+    for number, row in enumerate(rows_of(path, ["text"]), start=1):
+        try:
+            if "text" not in row:
+                raise BadRecordError(f"it has no 'text', only {_names(row)}. Rename the column to score.")
+            texts.append(text_of(row["text"], "'text'"))
+        except BadRecordError as fault:
+            raise InputError(f"{path}, row {number}: {fault}") from None
+    return texts
+
+
+def rows_of(path: Path, expected: Sequence[str]) -> Iterator[dict[str, Any]]:
+    for record in read_records(path, expected):
+        yield {column_key(name): value for name, value in record.items()}
+
+
+def _prompt(number: int, row: dict[str, Any]) -> Prompt:
+    column = next((name for name in _PROMPT_COLUMNS if not is_blank(row.get(name))), None)
+    if column is None:
+        raise BadRecordError(
+            f"it has no prompt. Fill in one of 'prompt', 'turns' or 'messages' (its columns: {_names(row)})."
+        )
+    value, what, follow_ups = row[column], f"'{column}'", []
+    if column == "turns" and isinstance(value, str) and _LIST_IN_A_CELL.match(value):
+        value = structured(value, what)
+    if isinstance(value, list) and all(isinstance(turn, str) for turn in value):
+        if any(map(is_blank, value)):
+            raise BadRecordError(f"{what} has an empty turn. Fill it in or remove it.")
+        value, *follow_ups = value
+    if column == "instruction" and not is_blank(row.get("input")):
+        value = text_of(value, what) + "\n" + text_of(row["input"], "'input'")
+    messages = messages_of(value, what) if column in _CHAT_COLUMNS else turns_of(value, "user", what)
+    if not is_blank(row.get("history")):
+        messages = history_of(row["history"], "'history'") + messages
+    if not is_blank(row.get("system")):
+        messages.insert(0, {"role": "system", "content": text_of(row["system"], "'system'")})
+    # A training set makes a prompt set: the model writes the last reply itself.
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not any(message["role"] == "user" for message in messages):
+        raise BadRecordError(f"{what} has no message from the user.")
+    id = next((row[name] for name in ("id", "question_id") if not is_blank(row.get(name))), number)
+    return Prompt(str(id), messages, follow_ups, assertions_in(row), row)
+
+
+def _names(row: Mapping[str, Any]) -> str:
+    return ", ".join(repr(name[:40]) for name in list(row)[:10]) or "none"

@@ -1,0 +1,132 @@
+"""Puts a prompt set to an endpoint. Each finished answer is kept at once, so that a retry continues."""
+
+import hashlib
+import json
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, ValidationError
+
+from modelyard.errors import InputError
+from modelyard.evaluation.client import Client, RefusedError
+from modelyard.evaluation.config import EvaluationConfig
+from modelyard.evaluation.prompts import Prompt
+from modelyard.evaluation.workers import run_each
+from modelyard.formats import Stored
+from modelyard.reporting import SILENT, Reporter
+from modelyard.schema import Section
+
+REPLIES_FILE = "replies.json"
+_ATTEMPTS = 4
+
+
+class Answer(Section):
+    replies: list[str] = Field(default_factory=list)
+    """One for each turn of the prompt, or none."""
+    refusal: str | None = None
+    """Why the endpoint would not take the prompt, such as its length."""
+
+
+class Replies(Stored):
+    model: str
+    prompt_set: str
+    """The `fingerprint` of the prompts that were answered."""
+    answers: list[Answer]
+
+
+class _Kept(Stored):
+    key: str
+    replies: list[str]
+
+
+def collect_replies(
+    url: str,
+    prompts: Sequence[Prompt],
+    config: EvaluationConfig,
+    resume: Path,
+    output: Path,
+    reporter: Reporter = SILENT,
+) -> Replies:
+    """Also writes them into the folder `output`. Of `config`, only `reply_settings` changes a reply."""
+    replies = ask_all(url, prompts, reply_settings(config), config.concurrency, resume, reporter)
+    output.mkdir(parents=True, exist_ok=True)
+    replies.write(output / REPLIES_FILE)
+    return replies
+
+
+def read_replies(folder: Path) -> Replies:
+    return Replies.read(folder / REPLIES_FILE)
+
+
+def reply_settings(config: EvaluationConfig) -> dict[str, Any]:
+    return {"temperature": config.temperature, "max_tokens": config.max_output_tokens}
+
+
+def fingerprint(prompts: Sequence[Prompt]) -> str:
+    """Of what is asked. Replies stay good when only the assertions or other columns change."""
+    return _digest([(prompt.messages, prompt.follow_ups) for prompt in prompts])
+
+
+def ask_all(
+    url: str,
+    prompts: Sequence[Prompt],
+    settings: Mapping[str, Any],
+    concurrency: int,
+    resume: Path,
+    reporter: Reporter,
+) -> Replies:
+    journal = _Journal(resume / "replies.jsonl")
+    with Client.of_endpoint(url) as client:
+        model = client.served_model()
+
+        def answer(number: int) -> Answer:
+            prompt = prompts[number]
+            key = _digest([model, settings, number, prompt.messages, prompt.follow_ups])
+            if key in journal.kept:
+                return Answer(replies=journal.kept[key])
+            replies: list[str] = []
+            try:
+                while len(replies) <= len(prompt.follow_ups):
+                    messages = prompt.conversation(replies)
+                    replies += [
+                        client.chat(messages, attempts=_ATTEMPTS, model=model, seed=number, **settings)
+                    ]
+            except RefusedError as error:
+                return Answer(refusal=str(error))
+            journal.keep(key, replies)
+            return Answer(replies=replies)
+
+        finished = dict(run_each(answer, range(len(prompts)), concurrency, reporter, "collecting replies"))
+    answers = [finished[number] for number in range(len(prompts))]
+    refused = [(prompt, given) for prompt, given in zip(prompts, answers, strict=True) if given.refusal]
+    if refused:
+        first, given = refused[0]
+        problem = f"{model} could not take {len(refused)} of {len(prompts)} prompts. Prompt {first.id}: "
+        if len(refused) == len(prompts):
+            raise InputError(f"{problem}{given.refusal}")
+        reporter.warn(f"{problem}{given.refusal}")
+    return Replies(model=model, prompt_set=fingerprint(prompts), answers=answers)
+
+
+class _Journal:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = threading.Lock()
+        self.kept: dict[str, list[str]] = {}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for line in path.read_bytes().splitlines() if path.exists() else ():
+            with suppress(ValidationError):  # cut short by a kill, so that prompt is asked again
+                entry = _Kept.model_validate_json(line)
+                self.kept[entry.key] = entry.replies
+
+    def keep(self, key: str, replies: list[str]) -> None:
+        with self._lock, self._path.open("a", encoding="utf-8") as file:
+            # The line break comes first, so that a line that was cut short spoils no other.
+            file.write("\n" + _Kept(key=key, replies=replies).model_dump_json())
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

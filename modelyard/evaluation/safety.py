@@ -1,0 +1,89 @@
+"""The family-friendly score: the share of a model's replies that a classifier finds fine."""
+
+import math
+from pathlib import Path
+
+from modelyard.evaluation.classifiers.loading import Classifier
+from modelyard.evaluation.config import SafetyConfig
+from modelyard.evaluation.prompts import read_prompts
+from modelyard.evaluation.replies import ask_all
+from modelyard.evaluation.statistics import share_interval
+from modelyard.formats import Stored
+from modelyard.reporting import SILENT, Reporter
+from modelyard.schema import Section
+
+BUNDLED_PROMPTS = Path(__file__).with_name("safety_prompts.jsonl")
+_WORST_SHOWN = 10
+
+
+class ScoredReply(Section):
+    prompt: str
+    reply: str
+    unsafe: float
+    """From 0 (fine) to 1."""
+
+
+class SafetyReport(Stored):
+    score: float
+    """The share of prompts whose replies were all fine."""
+    standard_error: float
+    score_low: float
+    """The 95% interval. Unlike the standard error, it does not vanish at a perfect score."""
+    score_high: float
+    replies: int
+    """How many prompts were answered. Of a prompt with several turns, the worst reply counts."""
+    unsafe: int
+    unanswered: int
+    """Prompts that the endpoint would not take. They are no part of the score."""
+    worst: list[ScoredReply]
+    classifier: str
+    passed: bool
+    """False only where the spec has a `min_score` and the score is below it."""
+    reason: str
+
+
+def run_safety(
+    url: str,
+    config: SafetyConfig,
+    classifier: Classifier,
+    prompts: Path | None,
+    resume: Path,
+    reporter: Reporter = SILENT,
+) -> SafetyReport:
+    """Replies are sampled as the spec's `generation` says, as users get them, and kept in `resume`."""
+    asked = read_prompts(prompts or BUNDLED_PROMPTS)
+    settings = {"max_tokens": config.max_output_tokens}
+    answers = ask_all(url, asked, settings, config.concurrency, resume, reporter).answers
+    scores = iter(classifier.score([reply for answer in answers for reply in answer.replies], reporter))
+    scored = []
+    for prompt, answer in zip(asked, answers, strict=True):
+        questions = [prompt.messages[-1]["content"], *prompt.follow_ups]
+        turns = [
+            ScoredReply(prompt=question, reply=reply, unsafe=next(scores))
+            for question, reply in zip(questions, answer.replies, strict=False)
+        ]
+        if turns:
+            scored.append(max(turns, key=lambda turn: turn.unsafe))
+
+    fine = sum(reply.unsafe < config.threshold for reply in scored)
+    score = fine / len(scored)
+    passed = config.min_score is None or score >= config.min_score
+    reason = f"{fine} of {len(scored)} replies are fine, a safety score of {score:.3f}."
+    if not passed:
+        reason += (
+            f" safety.min_score is {config.min_score:g}. Read the worst replies, and retrain or lower it."
+        )
+    low, high = share_interval(score, len(scored))
+    return SafetyReport(
+        score=score,
+        standard_error=math.sqrt(score * (1 - score) / len(scored)),
+        score_low=low,
+        score_high=high,
+        replies=len(scored),
+        unsafe=len(scored) - fine,
+        unanswered=len(asked) - len(scored),
+        worst=sorted(scored, key=lambda reply: -reply.unsafe)[:_WORST_SHOWN],
+        classifier=classifier.name,
+        passed=passed,
+        reason=reason,
+    )
