@@ -1,0 +1,84 @@
+"""Who may call what. Checked before a body is read, and a path that is not listed needs an admin."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import Depends, Request
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from modelyard.gateway.config import GatewaySettings
+from modelyard.gateway.directory import Directory
+from modelyard.gateway.keys import Key, Role, digest
+from modelyard.serving.api_errors import ApiError
+from modelyard.serving.guards import BodyLimit, is_loopback
+
+_OPEN_PATHS = ("/", "/health", "/docs", "/openapi.json")
+_OPEN_PREFIXES = ("/static/", "/static-offline-docs/")
+_CHAT_PATHS = ("/api/v1/arenas", "/api/v1/battles", "/api/v1/leaderboard")
+_CHAT_PREFIXES = ("/v1/", "/api/v1/battles/", "/api/v1/replies/")
+_UPLOAD_PATH = "/api/v1/datasets"
+
+
+@dataclass(frozen=True)
+class Client:
+    key: Key | None
+    address: str
+
+    @property
+    def actor(self) -> str:
+        """Who the history says asked."""
+        return f"api:{self.key.name}" if self.key else "api"
+
+    @property
+    def identity(self) -> str:
+        return f"key:{self.key.name}" if self.key else f"address:{self.address}"
+
+
+class Access:
+    def __init__(self, app: ASGIApp, directory: Directory, settings: GatewaySettings) -> None:
+        self._app = app
+        self._small = BodyLimit(app, settings.max_body_bytes)
+        self._upload = BodyLimit(app, settings.max_upload_bytes)
+        self._directory = directory
+        self._settings = settings
+        self._on_loopback = is_loopback(settings.host)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        path = scope["path"]
+        if path not in _OPEN_PATHS and not path.startswith(_OPEN_PREFIXES):
+            needed = Role.CHAT if path in _CHAT_PATHS or path.startswith(_CHAT_PREFIXES) else Role.ADMIN
+            try:
+                key = await self._admit(Headers(scope=scope).get("authorization", ""), needed)
+            except ApiError as refusal:
+                return await refusal.response()(scope, receive, send)
+            scope["modelyard.client"] = Client(key, (scope.get("client") or ("",))[0])
+        return await (self._upload if path == _UPLOAD_PATH else self._small)(scope, receive, send)
+
+    async def _admit(self, authorization: str, needed: Role) -> Key | None:
+        keys = (await self._directory.current()).keys
+        # Revoked keys count here: revoking the last one must not open the gateway to all.
+        if not keys and self._on_loopback:
+            return None
+        scheme, _, secret = authorization.partition(" ")
+        key = keys.get(digest(secret.strip())) if scheme.lower() == "bearer" else None
+        if key is None or key.revoked_at is not None:
+            if needed is Role.CHAT and self._settings.public_chat:
+                return None
+            problem = "This API key is unknown or revoked" if authorization else "An API key is needed"
+            message = f"{problem}. Send `Authorization: Bearer KEY`; `modelyard keys create` makes one."
+            raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+        if needed is Role.ADMIN and key.role is not Role.ADMIN:
+            message = f"The key '{key.name}' may only chat and vote. This needs one made with `--role admin`."
+            raise ApiError(403, message, code="admin_key_needed")
+        return key
+
+
+async def _client_of(request: Request) -> Client:
+    client: Client = request.scope["modelyard.client"]
+    return client
+
+
+Caller = Annotated[Client, Depends(_client_of)]

@@ -1,0 +1,79 @@
+"""Puts the routes and their guards together."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from fastapi import FastAPI, Request, Response, Security
+from fastapi.exceptions import RequestValidationError
+from fastapi.security import HTTPBearer
+from fastapi.staticfiles import StaticFiles
+from fastapi_offline import FastAPIOffline
+
+from modelyard.errors import InputError
+from modelyard.gateway.access import Access
+from modelyard.gateway.browsers import BrowserPolicy
+from modelyard.gateway.config import GatewaySettings
+from modelyard.gateway.keys import Keys
+from modelyard.gateway.parts import Parts
+from modelyard.gateway.routes import aliases, arena, completions, datasets, jobs, models, page
+from modelyard.lifecycle import endpoints
+from modelyard.schema import Section
+from modelyard.serving.api_errors import EXCEPTION_HANDLERS, ApiError
+from modelyard.serving.guards import OriginGuard, is_loopback
+from modelyard.yard import Yard
+
+
+class Problem(Section):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class Error(Section):
+    error: Problem
+
+
+def create_app(
+    yard: Yard, settings: GatewaySettings, ensure_running: Callable[[str], str] | None = None
+) -> FastAPI:
+    exposed = not is_loopback(settings.host)
+    if exposed and all(key.revoked_at for key in Keys(yard.database).all()):
+        raise InputError(
+            f"The gateway will not listen on {settings.host} without an API key. "
+            "Make one with `modelyard keys create NAME`, or set gateway.host to 127.0.0.1."
+        )
+    parts = Parts(yard, settings, ensure_running or partial(endpoints.ensure_running, yard))
+    app = FastAPIOffline(
+        title="modelyard",
+        version="1",
+        summary="Chat with models, vote on them, and take them through their life cycle.",
+        redoc_url=None,
+        swagger_ui_parameters={"validatorUrl": None},
+        lifespan=lambda _: parts.running(),
+        exception_handlers={**EXCEPTION_HANDLERS, RequestValidationError: _explain_invalid},
+    )
+    app.state.parts = parts
+    # `Access` checks keys. This only gives the docs their Authorize button.
+    key = Security(HTTPBearer(auto_error=False, scheme_name="API key"))
+    errors: dict[int | str, dict[str, Any]] = {"4XX": {"model": Error, "description": "Refused"}}
+    for group in (completions, arena, datasets, jobs, models, aliases):
+        app.include_router(group.router, dependencies=[key], responses=errors)
+    app.include_router(page.router)
+    app.mount("/static", StaticFiles(directory=page.STATIC_FOLDER))
+    app.add_middleware(Access, parts.directory, settings)
+    app.add_middleware(OriginGuard, [settings.host, *settings.allowed_hosts], any_host=exposed)
+    app.add_middleware(BrowserPolicy)
+    return app
+
+
+async def _explain_invalid(_request: Request, error: RequestValidationError) -> Response:
+    problems = {}
+    for mistake in error.errors()[:5]:
+        if mistake["type"] == "json_invalid" or isinstance(mistake.get("input"), bytes):
+            problems["body"] = "must be valid JSON, sent with Content-Type: application/json"
+        else:
+            problems[".".join(map(str, mistake["loc"][1:])) or "body"] = mistake["msg"]
+    message = "\n".join(f"{place}: {problem}." for place, problem in problems.items())
+    return ApiError(400, message, param=next(iter(problems)), code="invalid_parameter").response()

@@ -1,0 +1,54 @@
+"""Recognises a conversation by its own text, so that clients need not name it.
+
+A first turn cannot be routed by a hash of its text, or everyone who says "Hi" would meet one model. So each
+reply leaves marks, and the next turn, which quotes that reply, gives the same marks again.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic_core import to_json
+
+from modelyard.chat.messages import Message
+
+
+def plain_messages(messages: object) -> list[Message]:
+    """A request's messages with text for content. Whatever is malformed is the endpoint's to refuse."""
+    if not isinstance(messages, list):
+        return []
+    return [_plain(message) for message in messages if isinstance(message, dict)]
+
+
+def marks_left(scope: str, messages: Sequence[Message], reply: str) -> list[str]:
+    """Surest first: the whole chat, its last exchange, and the chat without the reply.
+
+    The second is for a client that trims history or changes its system prompt, and the third for one that
+    edits or cuts the reply.
+    """
+    said = [(message["role"], message["content"].strip()) for message in messages]
+    history, reply = _digest(scope, said), reply.strip()
+    return [_digest(history, reply), _digest(scope, said[-1:], reply), history]
+
+
+def marks_quoted(scope: str, messages: Sequence[Message]) -> list[str]:
+    """The marks that the last reply in `messages` left, if it came from here. None in a first turn."""
+    for index in reversed(range(len(messages))):
+        if messages[index]["role"] == "assistant":
+            return marks_left(scope, messages[:index], messages[index]["content"])
+    return []
+
+
+def _plain(message: dict[str, Any]) -> Message:
+    role: Any = message.get("role")
+    content = message.get("content")
+    if isinstance(content, list):
+        content = "".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
+    return {
+        "role": "system" if role == "developer" else role,
+        "content": content if isinstance(content, str) else "",
+    }
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.blake2b(to_json(parts), digest_size=12).hexdigest()

@@ -1,0 +1,97 @@
+"""The gateway's view of the registry: read when a request finds it stale, so an idle gateway does nothing."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from modelyard.errors import TransientError
+from modelyard.gateway.keys import Key, by_digest
+from modelyard.registry.database import Database
+from modelyard.registry.records import SERVING, Alias, Status
+from modelyard.registry.tables import aliases, submissions
+
+_MAX_AGE = 0.05
+_PATIENCE = 1.0
+
+_log = logging.getLogger(__name__)
+# Not whole submissions: decoding every spec would cost more than all else that a request does here.
+_SERVING = sa.select(submissions.c["id", "arena", "status", "awaiting", "url", "asleep", "created_at"]).where(
+    submissions.c.status.in_(SERVING)
+)
+_ALIASES = aliases.select()
+
+
+@dataclass(frozen=True)
+class Target:
+    """A model that may answer."""
+
+    id: str
+    arena: str | None
+    url: str | None
+    """None while its endpoint is stopped."""
+    created_at: float
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    models: dict[str, Target]
+    aliases: dict[str, Alias]
+    arenas: dict[str, tuple[str, ...]]
+    """The ids that take each arena's traffic."""
+    keys: dict[str, Key]
+    """By digest, revoked ones included."""
+
+
+class Directory:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._read_at = self._expired_at = time.monotonic()
+        self._snapshot = self._read()
+        self._reading: asyncio.Task[None] | None = None
+        self.healthy = True
+
+    async def current(self, max_age: float = _MAX_AGE) -> Snapshot:
+        """While the registry fails or stalls, the last snapshot stands, so that chats go on."""
+        oldest = max(time.monotonic() - max_age, self._expired_at)
+        while self._read_at < oldest:
+            if self._reading is None:
+                self._reading = asyncio.create_task(self._refresh())
+            if not self.healthy:
+                break
+            finished, _ = await asyncio.wait([self._reading], timeout=_PATIENCE)
+            if not finished:
+                self.healthy = False
+        return self._snapshot
+
+    def expire(self) -> None:
+        """Make the next request see a change just made. Safe from any thread."""
+        self._expired_at = time.monotonic()
+
+    async def _refresh(self) -> None:
+        began = time.monotonic()
+        try:
+            self._snapshot = await asyncio.to_thread(self._read)
+            self.healthy = True
+        except (TransientError, sa.exc.SQLAlchemyError) as error:
+            if self.healthy:
+                _log.error("Routing by the last known state, as the registry cannot be read: %s", error)
+            self.healthy = False
+        finally:
+            self._read_at, self._reading = began, None
+
+    def _read(self) -> Snapshot:
+        with self._database.read() as connection:
+            rows = connection.execute(_SERVING).all()
+            named = {row.name: Alias(**row._mapping) for row in connection.execute(_ALIASES)}
+            keys = by_digest(connection)
+        models: dict[str, Target] = {}
+        arenas: dict[str, tuple[str, ...]] = {}
+        for id, arena, status, awaiting, url, asleep, created_at in sorted(rows):
+            if "safety_score" not in awaiting:
+                models[id] = Target(id, arena, None if asleep else url, created_at)
+            if arena and status == Status.DEPLOYED and not awaiting:
+                arenas[arena] = (*arenas.get(arena, ()), id)
+        return Snapshot(models, named, arenas, keys)

@@ -1,0 +1,143 @@
+"""Gets a plan answered: tries its models in turn, counts their faults, and starts those that are stopped."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from modelyard.errors import InputError
+from modelyard.gateway.directory import Directory, Target
+from modelyard.gateway.ledger import Ledger
+from modelyard.gateway.routing import Plan
+from modelyard.gateway.upstream import Cause, EndpointError
+from modelyard.redaction import describe
+from modelyard.serving.api_errors import ApiError
+
+T = TypeVar("T")
+Attempt = Callable[[Target, str], Awaitable[T]]
+"""Asks a model at a url."""
+
+_AVOID_SECONDS = 30.0
+_RESTART_PAUSE_SECONDS = 5.0
+
+_log = logging.getLogger(__name__)
+
+
+class Starter:
+    """Runs one start at a time for each model, however many requests wait for it."""
+
+    def __init__(self, ensure_running: Callable[[str], str], directory: Directory) -> None:
+        self._ensure_running = ensure_running
+        self._directory = directory
+        self._starts: dict[str, asyncio.Future[str]] = {}
+
+    def start(self, id: str) -> asyncio.Future[str]:
+        if id not in self._starts:
+            url: Future[str] = Future()
+            # A daemon, not a pool's thread: a start may take minutes, and must not hold up a shutdown.
+            threading.Thread(target=self._run, args=(id, url), daemon=True).start()
+            self._starts[id] = asyncio.wrap_future(url)
+            self._starts[id].add_done_callback(lambda start: self._finish(id, start))
+        return self._starts[id]
+
+    def _run(self, id: str, url: Future[str]) -> None:
+        try:
+            url.set_result(self._ensure_running(id))
+        except Exception as error:
+            url.set_exception(error)
+
+    def _finish(self, id: str, start: asyncio.Future[str]) -> None:
+        self._directory.expire()
+        if error := start.exception():
+            _log.error("%s did not start: %s", id, describe(error))
+            asyncio.get_running_loop().call_later(_RESTART_PAUSE_SECONDS, self._starts.pop, id)
+        else:
+            del self._starts[id]
+
+
+class Dispatcher:
+    def __init__(self, directory: Directory, ledger: Ledger, starter: Starter, start_timeout: float) -> None:
+        self._directory = directory
+        self._ledger = ledger
+        self._starter = starter
+        self._start_timeout = start_timeout
+        self._avoid_until: dict[Target, float] = {}
+
+    async def answer(self, plan: Plan, attempt: Attempt[T]) -> T:
+        """First whoever can answer now; then those that must be started, or that timed out just before."""
+        last_resorts: list[tuple[Target, str | None]] = []
+        faults: dict[str, EndpointError] = {}
+
+        async def ask(target: Target, url: str | None) -> T:
+            try:
+                return await self._ask(target, url or await self._started(target), attempt)
+            except EndpointError as fault:
+                faults[target.id] = fault
+                if fault.reply_began:
+                    raise _failure({target.id: fault}) from fault
+                raise
+
+        for place, target in enumerate(plan.targets):
+            insisted = plan.insist and place == 0
+            if not insisted and (target.url is None or self._avoid_until.get(target, 0) > time.monotonic()):
+                if target.url is None and place == 0:
+                    self._starter.start(target.id)
+                last_resorts.append((target, target.url))
+                continue
+            try:
+                return await ask(target, target.url)
+            except EndpointError as fault:
+                if fault.cause is Cause.GONE:
+                    last_resorts.append((target, None))
+        for target, url in last_resorts:
+            try:
+                return await ask(target, url)
+            except EndpointError:
+                continue
+        raise _failure(faults)
+
+    async def _ask(self, target: Target, url: str, attempt: Attempt[T]) -> T:
+        began = time.monotonic()
+        try:
+            result = await attempt(target, url)
+        except EndpointError as fault:
+            await self._blame(target, url, fault, time.monotonic() - began)
+            raise
+        self._ledger.count(target.id, time.monotonic() - began)
+        return result
+
+    async def _blame(self, target: Target, url: str, fault: EndpointError, seconds: float) -> None:
+        if fault.cause is Cause.BUSY:
+            return
+        if fault.cause is Cause.GONE:
+            now = (await self._directory.current(max_age=0)).models.get(target.id)
+            if now is None or now.url != url:
+                return  # it was stopped on purpose, after this request was routed
+            self._starter.start(target.id)
+        if fault.cause is Cause.SILENT:
+            self._avoid_until[target] = time.monotonic() + _AVOID_SECONDS
+        _log.warning("%s %s.", target.id, fault)
+        self._ledger.count(target.id, seconds, failed=True)
+
+    async def _started(self, target: Target) -> str:
+        start = self._starter.start(target.id)
+        await asyncio.wait([start], timeout=self._start_timeout)
+        if not start.done():
+            raise EndpointError(Cause.SILENT, "is still starting")
+        if error := start.exception():
+            if not isinstance(error, InputError):  # which would mean that it should no longer serve
+                self._ledger.count(target.id, 0, failed=True)
+            raise EndpointError(Cause.BROKEN, "could not be started") from error
+        return start.result()
+
+
+def _failure(faults: dict[str, EndpointError]) -> ApiError:
+    causes = {fault.cause for fault in faults.values()}
+    message = "; ".join(f"{id} {fault}" for id, fault in faults.items())
+    if Cause.BUSY in causes:
+        return ApiError(429, f"{message}. Try again.", code="overloaded", headers={"Retry-After": "1"})
+    status = 504 if causes == {Cause.SILENT} else 502
+    return ApiError(status, f"{message}. `modelyard logs ID` may say why.", code="endpoint_failed")

@@ -1,0 +1,84 @@
+"""What the gateway notes about each reply, kept off the request's path and written in batches.
+
+A mark is a reply's id, or a digest that a later turn of the same conversation will give again. Each is
+stored with the model that wrote the reply. No text is stored here.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+from cachetools import LRUCache
+
+from modelyard.errors import TransientError
+from modelyard.gateway.tables import authors
+from modelyard.gateway.traffic import Call, Traffic
+from modelyard.registry.database import Database
+
+_FLUSH_SECONDS = 0.5
+_FORGET_SECONDS = 600
+_MARKS_IN_MEMORY = 100_000
+
+_log = logging.getLogger(__name__)
+
+
+class Ledger:
+    def __init__(self, database: Database, history_days: float) -> None:
+        self._database = database
+        self._traffic = Traffic(database)
+        self._history_seconds = history_days * 86400
+        self._authors: LRUCache[str, str] = LRUCache(_MARKS_IN_MEMORY)
+        self._unwritten_calls: list[Call] = []
+        self._unwritten_marks: list[dict[str, object]] = []
+        self._forgot_at = 0.0
+
+    def count(self, model: str, seconds: float, *, failed: bool = False) -> None:
+        self._unwritten_calls.append(Call(model, time.time(), seconds, failed))
+
+    def mark(self, marks: Sequence[str], model: str) -> None:
+        for mark in marks:
+            self._authors[mark] = model
+            self._unwritten_marks.append({"mark": mark, "submission": model, "at": time.time()})
+
+    async def author(self, marks: Sequence[str]) -> str | None:
+        """The model behind the first of these marks that is known."""
+        if not marks:
+            return None
+        stored = {} if marks[0] in self._authors else await asyncio.to_thread(self._look_up, marks)
+        return next(filter(None, (self._authors.get(mark) or stored.get(mark) for mark in marks)), None)
+
+    async def write_until(self, closing: asyncio.Event) -> None:
+        waiting = asyncio.create_task(closing.wait())
+        closed = False
+        while not closed:
+            await asyncio.wait([waiting], timeout=_FLUSH_SECONDS)
+            closed = closing.is_set()
+            calls, self._unwritten_calls = self._unwritten_calls, []
+            marks, self._unwritten_marks = self._unwritten_marks, []
+            if calls or marks:
+                try:
+                    await asyncio.to_thread(self._write, calls, marks)
+                except (TransientError, sa.exc.SQLAlchemyError) as error:
+                    _log.error("The figures of %d requests are lost: %s", len(calls), error)
+
+    def _write(self, calls: list[Call], marks: list[dict[str, object]]) -> None:
+        self._traffic.record(calls)
+        if marks:
+            with self._database.write() as connection:
+                connection.execute(authors.insert(), marks)
+        if time.time() > self._forgot_at + _FORGET_SECONDS:
+            self._forgot_at = time.time()
+            before = self._forgot_at - self._history_seconds
+            self._traffic.forget(before)
+            with self._database.write() as connection:
+                connection.execute(authors.delete().where(authors.c.at < before))
+
+    def _look_up(self, marks: Sequence[str]) -> dict[str, str]:
+        latest = (
+            sa.select(sa.func.max(authors.c.id)).where(authors.c.mark.in_(marks)).group_by(authors.c.mark)
+        )
+        query = sa.select(authors.c.mark, authors.c.submission).where(authors.c.id.in_(latest))
+        with self._database.read() as connection:
+            return {row.mark: row.submission for row in connection.execute(query)}

@@ -1,0 +1,49 @@
+"""Gives each reply an id by which it can get a thumb. Its text stays in memory unless it does."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cachetools import LRUCache
+from pydantic_core import from_json, to_json
+
+from modelyard.chat.messages import Message
+from modelyard.errors import NotFoundError
+from modelyard.gateway.ledger import Ledger
+
+_TEXT_BYTES = 64 << 20
+_BYTES_AN_ENTRY = 300
+
+
+@dataclass(frozen=True)
+class Reply:
+    model: str
+    messages: list[Message] | None
+    text: str | None
+
+
+def new_reply_id(*, chat: bool = True) -> str:
+    return f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(16)}"
+
+
+class Replies:
+    def __init__(self, ledger: Ledger, keep_text: bool) -> None:
+        self._ledger = ledger
+        self._keep_text = keep_text
+        self._texts: LRUCache[str, bytes] = LRUCache(_TEXT_BYTES, _cost)
+
+    def add(self, id: str, model: str, messages: Sequence[Message], text: str) -> None:
+        self._ledger.mark([id], model)
+        if self._keep_text and _cost(packed := to_json([messages, text])) <= _TEXT_BYTES:
+            self._texts[id] = packed
+
+    async def get(self, id: str) -> Reply:
+        model = await self._ledger.author([id]) if "cmpl-" in id and id.isprintable() else None
+        if model is None:
+            raise NotFoundError(f"There is no reply {id!r:.80}. Give the `id` of a recent completion.")
+        messages, text = from_json(self._texts.get(id, b"[null, null]"))
+        return Reply(model, messages, text)
+
+
+def _cost(packed: bytes) -> int:
+    return len(packed) + _BYTES_AN_ENTRY

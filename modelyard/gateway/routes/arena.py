@@ -1,0 +1,171 @@
+"""Battles, votes, thumbs and the leaderboard."""
+
+import asyncio
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Request
+from pydantic import Field
+
+from modelyard.arena.ballots import Winner
+from modelyard.arena.config import Source
+from modelyard.arena.leaderboard import Row, arenas, leaderboard
+from modelyard.errors import ConflictError, NotFoundError
+from modelyard.gateway.access import Caller, Client
+from modelyard.gateway.conversations import plain_messages
+from modelyard.gateway.directory import Target
+from modelyard.gateway.hang_ups import unless_hung_up
+from modelyard.gateway.parts import Gateway, Parts
+from modelyard.gateway.replies import new_reply_id
+from modelyard.gateway.routing import Plan
+from modelyard.gateway.upstream import CHAT_PATH, Json, text_of
+from modelyard.schema import Section, suggest
+from modelyard.serving.config import Temperature, TokenCount
+
+router = APIRouter(prefix="/api/v1", tags=["Arena"])
+
+_NO_NUL = r"^[^\x00]*$"  # which PostgreSQL cannot store
+_Voter = Annotated[
+    str | None, Field(max_length=200, description="Who votes, where one client speaks for many people.")
+]
+
+
+class Arena(Section):
+    name: str
+    models: list[str]
+    """Those that take its traffic now."""
+
+
+class Turn(Section):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str
+
+
+class BattleRequest(Section):
+    arena: str = Field(max_length=200)
+    messages: list[Turn] = Field(min_length=1, max_length=4096)
+    max_tokens: TokenCount | None = None
+    """Left out, each model uses its own limit."""
+    temperature: Temperature | None = None
+    """Left out, each model uses its own."""
+
+
+class BlindReply(Section):
+    id: str
+    """For a thumb."""
+    content: str
+
+
+class Battle(Section):
+    id: str
+    """For the vote."""
+    a: BlindReply
+    b: BlindReply
+
+
+class Vote(Section):
+    winner: Winner
+    voter: _Voter = None
+
+
+class Receipt(Section):
+    model_a: str
+    model_b: str
+    winner: Winner
+    """The vote that stands, which is the first."""
+    counted: bool
+    """False for a repeat, and for a vote beyond the voter's cap."""
+
+
+class Thumb(Section):
+    up: bool
+    comment: str | None = Field(default=None, max_length=4000, pattern=_NO_NUL)
+    voter: _Voter = None
+
+
+@router.get("/arenas")
+async def list_arenas(gateway: Gateway) -> list[Arena]:
+    live = (await gateway.directory.current()).arenas
+    known = await asyncio.to_thread(arenas, gateway.yard)
+    return [Arena(name=name, models=list(live.get(name, ()))) for name in sorted({*known, *live})]
+
+
+@router.get("/leaderboard")
+def read_leaderboard(gateway: Gateway, arena: str | None = None, source: Source = "people") -> list[Row]:
+    """Best first. With `source=model`, it ranks by the model-labelled votes of staged battles."""
+    return leaderboard(gateway.yard, arena, source=source)
+
+
+@router.post("/battles", status_code=201)
+async def start_battle(body: BattleRequest, request: Request, gateway: Gateway) -> Battle:
+    """Two replies in random order. Nothing names their models until the vote."""
+    asked = body.model_dump(exclude={"arena"}, exclude_none=True)
+    plans = await _plans(gateway, body.arena)
+    sides = await unless_hung_up(request.receive, _replies(gateway, plans, asked))
+    gateway.rng.shuffle(sides)
+    (model_a, text_a), (model_b, text_b) = sides
+    messages = plain_messages(asked["messages"])
+    text = (messages, text_a, text_b) if gateway.settings.keep_text else (None, None, None)
+    id = await gateway.write(partial(gateway.votes.open_battle, body.arena, model_a, model_b, *text))
+    a, b = BlindReply(id=new_reply_id(), content=text_a), BlindReply(id=new_reply_id(), content=text_b)
+    gateway.replies.add(a.id, model_a, messages, text_a)
+    gateway.replies.add(b.id, model_b, messages, text_b)
+    return Battle(id=id, a=a, b=b)
+
+
+@router.post("/battles/{id}/vote")
+async def vote(id: str, body: Vote, gateway: Gateway, caller: Caller) -> Receipt:
+    """The vote is on disk when this answers. Sending it again is safe."""
+    voter = _voter(gateway, caller, body.voter)
+    receipt = await gateway.write(partial(gateway.votes.vote, id, body.winner, voter))
+    return Receipt.model_validate(receipt, from_attributes=True)
+
+
+@router.post("/replies/{id}/thumb")
+async def give_thumb(id: str, body: Thumb, gateway: Gateway, caller: Caller) -> Thumb:
+    """`id` is a completion's, or that of a battle's side. A second thumb replaces the first."""
+    reply, voter = await gateway.replies.get(id), _voter(gateway, caller, body.voter)
+
+    def store() -> None:
+        arena = gateway.yard.submissions.get(reply.model).arena
+        gateway.votes.thumb(id, reply.model, arena, body.up, body.comment, voter, reply.messages, reply.text)
+
+    await gateway.write(store)
+    return body
+
+
+def _voter(gateway: Parts, caller: Client, claimed: str | None) -> str:
+    if claimed and gateway.settings.voter_identity == "claimed":
+        return f"{caller.actor} {claimed}"
+    return caller.identity
+
+
+async def _plans(gateway: Parts, arena: str) -> list[Plan]:
+    snapshot = await gateway.directory.current()
+    if len(snapshot.arenas.get(arena, ())) < 2:
+        snapshot = await gateway.directory.current(max_age=0)
+    ids = snapshot.arenas.get(arena, ())
+    if not ids and arena not in (known := await asyncio.to_thread(arenas, gateway.yard)):
+        hint = suggest(arena, known) if known else "A spec enters one with `arena: NAME`."
+        raise NotFoundError(f"There is no arena {arena!r}. {hint}")
+    if len(ids) < 2:
+        raise ConflictError(f"A battle needs two live models, and '{arena}' has {len(ids)}. Deploy another.")
+    pair = await gateway.rankings.pair(arena, ids)
+    others = [snapshot.models[id] for id in ids if id not in pair]
+    gateway.rng.shuffle(others)
+    stand_ins = iter(others)  # shared, so that both sides can never take the same one
+    return [Plan(chain([snapshot.models[id]], stand_ins), insist=False) for id in pair]
+
+
+async def _replies(gateway: Parts, plans: Sequence[Plan], asked: Json) -> list[tuple[str, str]]:
+    async def ask(target: Target, url: str) -> tuple[str, str]:
+        return target.id, text_of(await gateway.upstream.reply(url + CHAT_PATH, asked | {"model": target.id}))
+
+    sides = [asyncio.create_task(gateway.dispatcher.answer(plan, ask)) for plan in plans]
+    try:
+        return await asyncio.gather(*sides)
+    finally:
+        for side in sides:
+            side.cancel()

@@ -1,0 +1,46 @@
+"""Uploads: the way for data to reach a spec that arrives over HTTP."""
+
+import shutil
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+from fastapi import APIRouter, UploadFile
+
+from modelyard.gateway.access import Caller
+from modelyard.gateway.parts import Gateway
+from modelyard.lifecycle.uploads import add_upload, list_uploads
+from modelyard.registry.records import Upload
+from modelyard.schema import Section
+
+router = APIRouter(prefix="/api/v1/datasets", tags=["Datasets"])
+
+
+class Dataset(Section):
+    id: str
+    address: str
+    """What a spec gives as its `dataset`."""
+    filename: str
+    size_bytes: int
+    layout: str
+    rows: int
+    actor: str
+    at: float
+
+
+@router.post("", status_code=201)
+def upload_dataset(file: UploadFile, gateway: Gateway, caller: Caller) -> Dataset:
+    """Checks the data, and keeps it only if it is sound."""
+    with tempfile.NamedTemporaryFile() as copy:  # the upload's own spool has no path
+        shutil.copyfileobj(file.file, copy)
+        copy.flush()
+        return _dataset(add_upload(gateway.yard, Path(copy.name), file.filename or "", caller.actor))
+
+
+@router.get("")
+def list_datasets(gateway: Gateway) -> list[Dataset]:
+    return [_dataset(upload) for upload in list_uploads(gateway.yard)]
+
+
+def _dataset(upload: Upload) -> Dataset:
+    return Dataset(address=upload.address, **asdict(upload))

@@ -1,0 +1,64 @@
+"""The life of the gateway's process: bind, announce, serve, drain."""
+
+import gc
+import logging
+import signal
+import socket
+from pathlib import Path
+
+import uvicorn
+
+from modelyard.errors import InputError
+from modelyard.gateway.app import create_app
+from modelyard.gateway.config import GatewaySettings
+from modelyard.yard import Yard
+
+_log = logging.getLogger(__name__)
+_KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so they never reuse a closing one
+_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def serve(yard: Yard, settings: GatewaySettings, address_file: Path | None) -> None:
+    """Returns after SIGTERM or SIGINT, once open requests have ended."""
+    config = uvicorn.Config(
+        create_app(yard, settings),
+        ws="none",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=settings.drain_seconds,
+    )
+    config.load()
+    server = uvicorn.Server(config)
+    # uvicorn raises a signal again once it has drained. With these in place, the process then exits with 0.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, server.handle_exit)
+    gc.freeze()  # or a full collection would stall every open request while it walks the imported modules
+    with _listen(settings.host, settings.port, config.backlog) as listener:
+        _announce(_LOOPBACK_OF.get(settings.host, settings.host), listener.getsockname()[1], address_file)
+        server.run([listener])
+
+
+def _listen(host: str, port: int, backlog: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=backlog)
+    except (OSError, TypeError) as error:
+        mend = "Choose another gateway.host or gateway.port."
+        raise InputError(f"The gateway cannot listen on {host}:{port}: {error}. {mend}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _announce(host: str, port: int, address_file: Path | None) -> None:
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    if address_file:
+        draft = address_file.with_name(f".{address_file.name}.draft")
+        try:
+            draft.write_text(url)
+            draft.replace(address_file)
+        except OSError as error:
+            raise InputError(f"Cannot write the address to {address_file}: {error.strerror}.") from None
+    _log.info("The gateway is at %s", url)

@@ -1,0 +1,75 @@
+"""`modelyard keys`: who may use the gateway."""
+
+from dataclasses import asdict
+from datetime import datetime
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from orchestration.cli.output import JsonFlag, print_json, print_table, remark, say
+
+if TYPE_CHECKING:
+    from modelyard.gateway.keys import Keys
+
+commands = typer.Typer()
+_keys = typer.Typer(help="Make, list and revoke the gateway's API keys.", no_args_is_help=True)
+commands.add_typer(_keys, name="keys")
+
+_Name = Annotated[str, typer.Argument(help="The key's name. The history shows it for what the key did.")]
+
+
+@_keys.command()
+def create(
+    name: _Name,
+    role: Annotated[
+        Literal["chat", "admin"], typer.Option(help="chat may chat and vote; admin may do everything.")
+    ] = "chat",
+    as_json: JsonFlag = False,
+) -> None:
+    """Print a new key, this once. From the first key on, the gateway asks every caller for one."""
+    from modelyard.gateway.keys import Role
+
+    keys = _open()
+    first = not keys.all()
+    secret = keys.create(name, Role(role))
+    if as_json:
+        print_json({"name": name, "role": role, "key": secret})
+    else:
+        say(secret)
+        remark(f"Keep this {role} key: it is not shown again. Send it as the API key of an OpenAI client.")
+    if first:
+        remark("From now on the gateway asks every caller for a key.")
+
+
+@_keys.command("list")
+def list_keys(as_json: JsonFlag = False) -> None:
+    """List the keys, without their secrets."""
+    keys = _open().all()
+    if as_json:
+        print_json([asdict(key) for key in keys])
+    elif keys:
+        rows = [(k.name, k.role, f"...{k.ending}", _date(k.created_at), _date(k.revoked_at)) for k in keys]
+        print_table(("name", "role", "key", "created", "revoked"), rows)
+    else:
+        remark("There are no keys, so the gateway is open to this machine and closed to all others.")
+
+
+@_keys.command()
+def revoke(name: _Name, as_json: JsonFlag = False) -> None:
+    """Stop a key from working, at once."""
+    _open().revoke(name)
+    if as_json:
+        print_json({"name": name, "revoked": True})
+    else:
+        say(f"Revoked {name}.")
+
+
+def _open() -> "Keys":
+    from modelyard.gateway.keys import Keys
+    from modelyard.yard import Yard
+
+    return Keys(Yard().database)
+
+
+def _date(at: float | None) -> str | None:
+    return None if at is None else f"{datetime.fromtimestamp(at):%Y-%m-%d %H:%M}"

@@ -1,0 +1,86 @@
+import re
+import time
+
+import pytest
+
+from modelyard.errors import InputError
+from modelyard.gateway.keys import Keys, Role
+
+CHAT_TAGS = {"OpenAI", "Arena"}
+
+
+def bearer(key):
+    return {"authorization": f"Bearer {key}"}
+
+
+def test_every_documented_route_asks_for_the_right_key(rig):
+    keys = Keys(rig.yard.database)
+    chat, admin = keys.create("voter", Role.CHAT), keys.create("ops", Role.ADMIN)
+    paths = rig.serve().http.get("/openapi.json").json()["paths"]
+    assert paths.pop("/health")
+    assert len(paths) > 15
+    for path, methods in paths.items():
+        for method, operation in methods.items():
+            url = re.sub(r"{\w+}", "x", path)
+            nobody, guesser, voter, ops = (
+                rig.http.request(method, url, headers=headers).status_code
+                for headers in ({}, bearer(admin[:-1]), bearer(chat), bearer(admin))
+            )
+            assert (nobody, guesser) == (401, 401), path
+            assert ops in (200, 400, 404), path
+            assert voter == (ops if CHAT_TAGS & set(operation["tags"]) else 403), path
+    assert all(rig.http.get(path).is_success for path in ("/", "/health", "/docs", "/static/main.js"))
+
+
+def test_keys_take_effect_at_once_and_revoking_the_last_does_not_open_the_gateway(rig):
+    keys = Keys(rig.yard.database)
+    assert rig.serve().http.get("/api/v1/models").is_success
+    key = keys.create("ops", Role.ADMIN)
+    time.sleep(0.1)
+    assert [rig.http.get("/api/v1/models", headers=h).status_code for h in ({}, bearer(key))] == [401, 200]
+    keys.revoke("ops")
+    time.sleep(0.1)
+    assert [rig.http.get("/api/v1/models", headers=h).status_code for h in ({}, bearer(key))] == [401, 401]
+
+
+def test_public_chat_opens_chatting_only(rig):
+    Keys(rig.yard.database).create("ops", Role.ADMIN)
+    bot = rig.deploy("bot")
+    assert rig.serve(public_chat=True).chat(bot.id).is_success
+    assert rig.http.get("/api/v1/models").status_code == 401
+
+
+def test_beyond_loopback_it_needs_a_key_that_is_in_use(rig):
+    keys = Keys(rig.yard.database)
+    keys.create("old", Role.ADMIN)
+    keys.revoke("old")
+    with pytest.raises(InputError, match="modelyard keys create"):
+        rig.serve(host="0.0.0.0")
+    key = keys.create("new", Role.CHAT)
+    assert (
+        rig.serve(host="0.0.0.0")
+        .http.get("/v1/models", headers=bearer(key) | {"host": "yard.test"})
+        .is_success
+    )
+
+
+def test_other_origins_and_unknown_hosts_are_refused(rig):
+    bot = rig.deploy("bot")
+    rig.serve(allowed_hosts=["yard.test"])
+    path = f"/api/v1/models/{bot.id}/pin"
+    for headers in ({"origin": "http://other.test"}, {"origin": "null"}, {"host": "other.test"}):
+        assert rig.http.post(path, headers=headers).status_code == 403
+    assert not rig.yard.submissions.get(bot.id).pinned
+    assert rig.http.post(path, headers={"host": "yard.test", "origin": "https://yard.test"}).is_success
+    assert "frame-ancestors 'none'" in rig.http.get("/").headers["content-security-policy"]
+
+
+def test_bodies_and_uploads_each_have_a_limit(rig):
+    bot = rig.deploy("bot")
+    rig.serve(max_body_bytes=1024, max_upload_bytes=4096)
+    assert rig.chat(bot.id, padding="x" * 2000).status_code == 413
+    assert rig.http.post("/api/v1/battles", content=iter([b" " * 600] * 3)).status_code == 413
+    rows = b'{"text": "Twenty-odd bytes"}\n'
+    sent = [rig.http.post("/api/v1/datasets", files={"file": ("a.jsonl", rows * n)}) for n in (70, 200)]
+    assert [response.status_code for response in sent] == [201, 413]
+    assert not bot.requests
