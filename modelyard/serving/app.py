@@ -36,7 +36,8 @@ def create_app(
             raise ApiError(404, message, param="model", code="model_not_found")
 
     async def health(_request: Request) -> Response:
-        return JSONResponse({"status": "ok", "model": bundle.model, "attempt": bundle.attempt})
+        identity = {"model": bundle.model, "attempt": bundle.attempt}
+        return JSONResponse({"status": "ok", **identity, "idle_seconds": metrics.idle_seconds})
 
     async def alive(_request: Request) -> Response:
         return JSONResponse({"status": "alive"})

@@ -118,5 +118,10 @@ class Endpoint:
     async def _score(self, plan: Plan, texts: list[str]) -> list[float]:
         assert self._scorer is not None
         with self._metrics.reward_seconds.time():
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._scoring_thread, self._scorer.score, plan.messages, texts)
+            return await asyncio.get_running_loop().run_in_executor(
+                self._scoring_thread,
+                self._scorer.score,
+                plan.messages,
+                texts,
+                plan.order.sampling.max_input_tokens,
+            )

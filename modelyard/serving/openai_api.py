@@ -47,19 +47,20 @@ class OpenAiApi:
 
     async def _chat_events(self, request: ChatRequest, plan: Plan) -> Events:
         head, usage = self._stream_head(request, "chatcmpl", "chat.completion.chunk"), Usage()
-        opened: set[int] = set()
+        unopened = list(range(plan.keep))
         async with aclosing(self._endpoint.stream(plan, usage)) as pieces:
             async for piece in pieces:
+                while unopened:  # in order, which the official client's stream helper relies on
+                    opening = {"role": "assistant", "content": ""}
+                    yield head | {"choices": [_choice(unopened.pop(0), None, delta=opening)]}
                 delta, finish = _message(piece, request, plan)
+                del delta["role"]
                 for position, call in enumerate(delta.get("tool_calls", ())):
                     call["index"] = position
-                if piece.index in opened:
-                    del delta["role"]
-                if piece.text or piece.index not in opened:
+                if piece.text:
                     yield head | {"choices": [_choice(piece.index, None, delta=delta)]}
                 if finish:
                     yield head | {"choices": [_choice(piece.index, finish, delta={})]}
-                opened.add(piece.index)
         if request.stream_options.include_usage:
             yield head | {"choices": [], "usage": _usage(usage)}
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
@@ -35,7 +34,7 @@ class GenerationRoute:
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started = time.perf_counter()
+        began = self._metrics.request_began()
         request = Request(scope, receive)
         status = CLIENT_HUNG_UP
         try:
@@ -54,9 +53,7 @@ class GenerationRoute:
             status = failure.status
             await failure.response()(scope, receive, send)
         finally:
-            self._metrics.requests.labels(self._name, status).inc()
-            if status == 200:
-                self._metrics.request_seconds.observe(time.perf_counter() - started)
+            self._metrics.request_ended(self._name, status, began)
 
     async def _answer(self, request: Request, body: Json, send: Send) -> int:
         answer = await self._handler(request, body)

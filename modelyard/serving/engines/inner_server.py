@@ -56,7 +56,7 @@ class InnerServer:
         """The server-sent events of one request. Closing this hangs up, which makes the engine stop."""
         import aiohttp
 
-        assert self._session is not None and self._process is not None
+        assert self._session is not None
         try:
             async with self._session.post(route, json=body) as response:
                 if not response.ok:

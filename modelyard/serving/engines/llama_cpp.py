@@ -3,6 +3,7 @@
 import json
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,24 @@ class LlamaCppEngine:
         await self._server.start([json.dumps(self._settings)])
 
     async def generate(self, order: Order) -> AsyncGenerator[Piece, None]:
+        # A prompt's last token rounds differently alone, after a cache hit, than in a batch, and a reply
+        # soon takes another turn. Where replies must repeat, even the first request is made a cache hit.
+        must_repeat = order.sampling.seed is not None or order.sampling.temperature == 0
+        warm_up = replace(order, replies=1, max_tokens=1)
+        warmed = (
+            [piece async for piece in self._complete(warm_up)] if must_repeat and order.cache_prompt else []
+        )
+        async with aclosing(self._complete(order)) as pieces:
+            async for piece in pieces:
+                yield replace(piece, cached_tokens=warmed[-1].cached_tokens) if warmed else piece
+
+    async def died(self) -> str:
+        return await self._server.died()
+
+    async def close(self) -> None:
+        await self._server.close()
+
+    async def _complete(self, order: Order) -> AsyncGenerator[Piece, None]:
         async with aclosing(self._server.events("/completion", _request(order))) as events:
             async for event in events:
                 if event["stop"]:
@@ -36,12 +55,6 @@ class LlamaCppEngine:
                     )
                 elif event["content"]:
                     yield Piece(event["index"], event["content"])
-
-    async def died(self) -> str:
-        return await self._server.died()
-
-    async def close(self) -> None:
-        await self._server.close()
 
 
 def server_settings(weights: Path, capacity: Capacity, threads: int) -> dict[str, Any]:

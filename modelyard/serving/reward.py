@@ -1,0 +1,127 @@
+"""Scores replies with a sequence-classification model. Higher is better."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from modelyard.chat.encoder import ChatEncoder
+from modelyard.chat.messages import Message
+from modelyard.chat.templates import TEMPLATE_FILE
+from modelyard.checkpoints.inspection import ModelInfo, inspect_model
+from modelyard.errors import InputError
+from modelyard.serving.engines.batch import can_share_prefix
+from modelyard.serving.reward_inputs import chat_inputs, pair_inputs
+from modelyard.trust import Trust
+
+_GOOD_LABEL = re.compile(r"pos(itive)?|good|chosen|preferred|helpful|safe|ok|(non?|not)[-_ ].*")
+_BAD_LABEL = re.compile(r"neg(ative)?|bad|rejected|unsafe|nsfw|toxic|hate.*|offensive|harmful")
+
+
+class RewardScorer:
+    """A causal model reads the chat in its own template. An encoder reads a pair: chat, reply."""
+
+    def __init__(self, model: Any, reader: Any, context_length: int) -> None:
+        self._model = model
+        self._reader = reader
+        self._context_length = context_length
+        self._preferred = preferred_label(model.config.id2label)
+        self._shares_prefix = can_share_prefix(model)
+
+    @classmethod
+    def load(cls, folder: Path, trust: Trust) -> "RewardScorer":
+        info = inspect_model(folder, trust)
+        model = _load_model(folder, info)
+        if hasattr(model, "score") or (folder / TEMPLATE_FILE).exists():
+            return cls(model, ChatEncoder.load(folder), info.context_length)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=info.remote_code, local_files_only=True, split_special_tokens=True
+        )
+        # RoBERTa and its kin keep two positions for themselves.
+        reserved = 2 if hasattr(getattr(model.base_model, "embeddings", None), "padding_idx") else 0
+        return cls(model, tokenizer, min(info.context_length - reserved, tokenizer.model_max_length))
+
+    def score(
+        self, messages: Sequence[Message], replies: list[str], max_prompt_tokens: int | None = None
+    ) -> list[float]:
+        """A chat that is too long loses its oldest part. With several labels, a score is log-odds."""
+        distinct = list(dict.fromkeys(replies))
+        if not distinct:
+            return []
+        limits = (self._context_length, max_prompt_tokens or self._context_length)
+        with torch.inference_mode():
+            if isinstance(self._reader, ChatEncoder):
+                logits = self._chat_logits(*chat_inputs(self._reader, messages, distinct, *limits))
+            else:
+                inputs = pair_inputs(self._reader, messages, distinct, *limits)
+                logits = self._model(**inputs.to(self._model.device)).logits
+        scores = dict(zip(distinct, self._scores(logits.float()).tolist(), strict=True))
+        return [scores[reply] for reply in replies]
+
+    def _chat_logits(self, prompt: list[int], replies: list[list[int]]) -> torch.Tensor:
+        model, device = self._model, self._model.device
+        if not hasattr(model, "score"):  # only its own forward pass knows which token it pools
+            return torch.cat(
+                [model(torch.tensor([prompt + reply], device=device)).logits for reply in replies]
+            )
+        # transformers pools at the last token that is not padding, even where padding is the end token.
+        padding = getattr(model.config.get_text_config(), "pad_token_id", None)
+        replies = [prompt[-1:] + (reply[:-1] if reply[-1] == padding else reply) for reply in replies]
+        prompt, cache = prompt[:-1], None
+        if prompt and len(replies) > 1 and self._shares_prefix:
+            cache = model.base_model(torch.tensor([prompt], device=device), use_cache=True).get("cache")
+        if cache is None:
+            rows, carry_on = [prompt + reply for reply in replies], {"use_cache": False}
+        else:
+            cache.reorder_cache(torch.zeros(len(replies), dtype=torch.long))
+            rows, carry_on = replies, {"cache": cache, "use_cache": True}
+        # Padding on the right needs no mask, since no token sees what follows it.
+        width = max(map(len, rows))
+        ids = torch.tensor([row + [0] * (width - len(row)) for row in rows], device=device)
+        hidden = model.base_model(ids, **carry_on).last_hidden_state
+        logits: torch.Tensor = model.score(hidden[list(range(len(rows))), [len(row) - 1 for row in rows]])
+        return logits
+
+    def _scores(self, logits: torch.Tensor) -> torch.Tensor:
+        if logits.shape[1] == 1:
+            scores = logits[:, 0] * (
+                -1 if _BAD_LABEL.fullmatch(self._model.config.id2label[0].lower()) else 1
+            )
+        else:
+            others = [label for label in range(logits.shape[1]) if label != self._preferred]
+            scores = logits[:, self._preferred] - logits[:, others].logsumexp(-1)
+        return scores.nan_to_num(nan=torch.finfo(scores.dtype).min)
+
+
+def preferred_label(names: Mapping[int, str]) -> int:
+    """The label whose name is good, or else the last whose name is not bad."""
+    good = [label for label, name in names.items() if _GOOD_LABEL.fullmatch(name.lower())]
+    not_bad = [label for label, name in names.items() if not _BAD_LABEL.fullmatch(name.lower())]
+    return max(good or not_bad or names)
+
+
+def _load_model(folder: Path, info: ModelInfo) -> Any:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    gpu = torch.cuda.is_available()
+    try:
+        model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
+            folder,
+            dtype="auto" if gpu else torch.float32,
+            trust_remote_code=info.remote_code,
+            use_safetensors=info.weight_format == "safetensors",
+            local_files_only=True,
+            output_loading_info=True,
+        )
+    except (ValueError, ImportError, OSError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"transformers cannot load {folder} as a reward model: {reason}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"The model in {folder} lacks {missing[0]}, so its scores would be random. "
+            "Use a sequence-classification model as `reward_model`."
+        )
+    return model.to("cuda" if gpu else "cpu").eval()

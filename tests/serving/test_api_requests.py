@@ -1,0 +1,83 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from modelyard.serving.api_errors import ApiError
+from modelyard.serving.api_requests import ChatRequest, CompletionRequest, json_object, read_request
+from modelyard.serving.config import GenerationConfig
+from tests.serving.running import QUESTION
+
+keys = st.sampled_from([*ChatRequest.model_fields, "prompt", "role", "content", "type", "text", "function"])
+values = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.sampled_from(["", "user", "text", "function"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=3),
+    max_leaves=8,
+)
+
+
+def chat(**fields):
+    return read_request(ChatRequest, {"messages": QUESTION} | fields)
+
+
+@given(st.dictionaries(keys, values, max_size=3))
+def test_any_json_is_read_or_refused_with_its_field(fields):
+    for kind, valid in ((ChatRequest, {"messages": QUESTION}), (CompletionRequest, {"prompt": "Hi"})):
+        try:
+            outcome = read_request(kind, valid | fields)
+        except ApiError as refusal:
+            outcome = refusal
+        assert isinstance(outcome, kind) or (outcome.status == 400 and outcome.param in fields)
+
+
+@pytest.mark.parametrize("body", [b"", b"[]", b"\xff", b'{"a": NaN}', b'{"a": "\\ud800"}', b"[" * 9999])
+def test_a_body_must_be_a_json_object(body):
+    with pytest.raises(ApiError, match="JSON"):
+        json_object(body)
+
+
+def test_a_request_overrides_only_the_defaults_that_it_gives():
+    defaults = GenerationConfig(temperature=1.5, top_k=7, seed=3, stop=["a"])
+    request = chat(temperature=0, top_k=None, stop="b", max_tokens=9, max_completion_tokens=5)
+    expected = GenerationConfig(temperature=0, top_k=7, seed=3, stop=["b"], max_output_tokens=5)
+    assert request.over(defaults) == expected
+
+
+def test_values_that_ask_for_nothing_are_accepted():
+    assert (
+        chat(logprobs=False, response_format={"type": "text"}, store=False, user="me", audio=None) == chat()
+    )
+    with pytest.raises(ApiError, match="logprobs"):
+        read_request(CompletionRequest, {"prompt": "Hi", "logprobs": 0})
+
+
+def test_messages_become_plain_text():
+    parts = [{"type": "text", "text": "Be"}, {"type": "text", "text": "brief."}]
+    sent_back = {"role": "assistant", "content": "Hi", "refusal": None, "annotations": [], "tool_calls": []}
+    request = chat(messages=[{"role": "developer", "content": parts}, sent_back])
+    assert [message.plain() for message in request.messages] == [
+        {"role": "system", "content": "Be\nbrief."},
+        {"role": "assistant", "content": "Hi"},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fields", "said"),
+    [
+        ({"temprature": 1}, "Did you mean 'temperature'"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "messages.0.content.*image_url",
+        ),
+        ({"messages": [{"role": "user"}]}, "needs 'content'"),
+        ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "'strict'"),
+        ({"best_of": 17}, "best_of.*16"),
+        ({"max_tokens": True}, "max_tokens"),
+    ],
+)
+def test_a_mistake_is_explained(fields, said):
+    with pytest.raises(ApiError, match=said):
+        chat(**fields)
