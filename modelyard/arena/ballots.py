@@ -34,7 +34,9 @@ class Battle:
     @property
     def offers_a_choice(self) -> bool:
         replies = {(reply or "").strip() for reply in (self.reply_a, self.reply_b)}
-        return bool(self.messages) and len(replies - {""}) == 2
+        last = self.messages[-1] if self.messages else None
+        asked = last and last["role"] in ("user", "tool") and str(last.get("content") or "").strip()
+        return bool(asked) and len(replies - {""}) == 2
 
 
 class Ballot(NamedTuple):
@@ -77,6 +79,8 @@ def store_ballots(
                 counted = cast_by(voter)[pair] <= voter_cap
             if counted:
                 sums[pair][2 if winner == "tie" else (winner == "a") != (a < b)] += 1
+            if not (voter or battle):
+                continue  # the tally is all that there is to know of it
             rows.append(
                 {
                     **shared,
@@ -90,7 +94,8 @@ def store_ballots(
                     "period": period,
                 }
             )
-        connection.execute(votes.insert(), rows)
+        if rows:
+            connection.execute(votes.insert(), rows)
     _add_to_tallies(connection, arena, source, sums)
     return sum(map(sum, sums.values()))
 
@@ -99,7 +104,7 @@ def _changed_at(connection: sa.Connection, names: set[str]) -> dict[str, float]:
     found = dict.fromkeys(names, 0.0)
     for batch in _batches(list(names)):
         query = sa.select(submissions.c.id, submissions.c.changed_at).where(submissions.c.id.in_(batch))
-        found.update({id: at for id, at in connection.execute(query)})
+        found.update(connection.execute(query).all())
     return found
 
 

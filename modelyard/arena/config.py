@@ -29,7 +29,7 @@ class RetirementSettings(Section):
     max_latency_seconds: float | None = Field(default=None, gt=0, le=86_400)
     """Retire a model whose 90th percentile latency stays above this."""
     window_seconds: float = Field(default=600, ge=1, le=86_400)
-    """Errors and latency must be over the limit both in this window and in its latest half."""
+    """Errors and latency must be over the limit in both halves of this window."""
     min_requests: int = Field(default=20, ge=2, le=10**9)
     """Requests that the window must hold, half of them in its latest half, before it is judged."""
     max_live: int | None = Field(default=None, ge=1, le=10_000)
@@ -40,7 +40,7 @@ class StagedSettings(Section):
     prompts: str = Field(min_length=1, max_length=4096)
     """A file of prompts. A relative path is relative to the home."""
     reward_model: str | None = Field(default=None, min_length=1, max_length=4096)
-    """A Hub id, folder or s3:// address of the reward model that votes. Left out, `judge` votes."""
+    """What votes: a Hub id, a folder, an s3:// address, or a submission that has one. Left out, `judge`."""
     battles: int = Field(default=20, ge=1, le=100_000)
     """The most battles in one scheduled run."""
     max_tokens: int = Field(default=256, ge=1, le=2**20)

@@ -33,11 +33,12 @@ class Health:
         if (max_errors is None and max_latency is None) or (self._last_call.get(model.id) or 0) < halfway:
             return None
         traffic = Traffic(self._database)
-        whole = traffic.window(model.id, max(model.changed_at, self._now - settings.window_seconds))
-        # A burst, whether it has just begun or is over, is not sustained.
-        if whole.requests < settings.min_requests or (whole.first_at or self._now) >= halfway:
+        since = max(model.changed_at, self._now - settings.window_seconds)
+        whole = traffic.window(model.id, since)
+        if whole.requests < settings.min_requests:
             return None
-        latest = traffic.window(model.id, halfway)
+        # A burst, whether it has just begun or is over, shows in only one half.
+        latest = traffic.window(model.id, max(since, halfway))
         if latest.requests < settings.min_requests / 2:
             return None
         span = f"in the last {settings.window_seconds:g} s"
@@ -45,10 +46,22 @@ class Health:
         if max_errors is not None and min(earlier_error_rate, latest.error_rate) > max_errors:
             failed = f"{whole.errors} of {whole.requests} requests ({whole.error_rate:.1%}) failed {span}"
             return f"{failed}, over the limit of {max_errors * 100:g}%"
-        if max_latency is not None and min(whole.p90 or 0, latest.p90 or 0) > max_latency:
+        if (
+            max_latency is not None
+            and (latest.p90 or 0) > max_latency
+            and self._was_slow(model, since, halfway, max_latency)
+        ):
             slow = f"its 90th percentile latency was {whole.p90:.3g} s over {whole.requests} requests {span}"
             return f"{slow}, over the limit of {max_latency:g} s"
         return None
+
+    def _was_slow(self, model: Submission, since: float, until: float, limit: float) -> bool:
+        """Whether the 90th percentile of that time was over the limit."""
+        query = sa.select(sa.func.count(), sa.func.count(sa.case((calls.c.seconds > limit, 1))))
+        within = (calls.c.submission == model.id) & calls.c.at.between(since, until) & ~calls.c.failed
+        with self._database.read() as connection:
+            successes, slow = connection.execute(query.where(within)).one()
+        return 10 * slow > successes
 
     @cached_property
     def _safety(self) -> dict[str, float | None]:
@@ -65,4 +78,4 @@ class Health:
     def _of_deployed(self, query: sa.Select[str, float]) -> dict[str, float | None]:
         with self._database.read() as connection:
             rows = connection.execute(query.where(submissions.c.status == Status.DEPLOYED))
-            return {id: value for id, value in rows}
+            return dict(rows.all())

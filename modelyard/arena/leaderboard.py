@@ -122,6 +122,6 @@ def _scores(stages: Mapping[str, Stage]) -> dict[str, Any]:
     summaries = defaultdict(dict, {name: stage.summary for name, stage in stages.items()})
     return {
         "safety": summaries["safety_score"].get("score"),
-        "throughput": summaries["profile"].get("throughput"),
+        "throughput": summaries["profile"].get("throughput_at_target"),
         "size_bytes": summaries["quantized_checkpoint"].get("checkpoint", {}).get("size_bytes"),
     }

@@ -1,6 +1,7 @@
 """An arena's votes as a dataset of chosen and rejected replies."""
 
 import json
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,8 @@ from modelyard.arena.tables import battles, votes
 if TYPE_CHECKING:
     from modelyard.yard import Yard
 
+_NUL = re.compile(r"(\\\\)|\\u0000")  # in JSON text; the group passes over an escaped backslash
+
 
 def export_preferences(yard: "Yard", arena: str, path: Path, up_to: int | None = None) -> int:
     """Writes JSON Lines, and returns how many. The same `up_to`, a `last_vote`, gives the same bytes."""
@@ -19,7 +22,7 @@ def export_preferences(yard: "Yard", arena: str, path: Path, up_to: int | None =
     if up_to is not None:
         query = query.where(votes.c.id <= up_to)
     count = 0
-    # Half a surrogate pair, which a client can send, must not spoil the dataset.
+    # A client can send half a surrogate pair or a NUL, and neither may spoil the dataset.
     with yard.database.read() as connection, path.open("w", encoding="utf-8", errors="replace") as file:
         for winner, messages, a, b in connection.execute(query.execution_options(yield_per=1000)):
             chosen, rejected = (a, b) if winner == "a" else (b, a)
@@ -28,7 +31,7 @@ def export_preferences(yard: "Yard", arena: str, path: Path, up_to: int | None =
                 "chosen": [{"role": "assistant", "content": chosen}],
                 "rejected": [{"role": "assistant", "content": rejected}],
             }
-            print(json.dumps(row, ensure_ascii=False), file=file)
+            print(_NUL.sub(r"\1", json.dumps(row, ensure_ascii=False)), file=file)
             count += 1
     return count
 

@@ -39,6 +39,7 @@ votes = sa.Table(
 )
 
 # The counted votes, summed in the transaction that stores them, so that no reader scans `votes`.
+# An imported vote with neither voter nor text is stored only here.
 # `model_a` sorts before `model_b`. `period` is when either model last changed status before the vote.
 tallies = sa.Table(
     "tallies",

@@ -1,0 +1,66 @@
+import csv
+import io
+import json
+import sys
+
+import pytest
+
+from orchestration.cli.app import main
+
+
+@pytest.fixture
+def modelyard(monkeypatch, capsys):
+    def run(*arguments, code=0):
+        monkeypatch.setattr(sys, "argv", ["modelyard", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        assert ended.value.code == code
+        return capsys.readouterr()
+
+    return run
+
+
+def test_import_then_read_in_every_format(modelyard, tmp_path):
+    file = tmp_path / "votes.csv"
+    file.write_text("left,right,winner\n" + "x,[bold]y,left\n" * 3 + "x,[bold]y,right\n")
+    assert (
+        modelyard("votes", "import", file, "--arena", "ring").out
+        == "Imported 4 votes on 2 models into 'ring'.\n"
+    )
+    assert "Nothing was added" in modelyard("votes", "import", file, "--arena", "ring").out
+    rows = json.loads(modelyard("leaderboard", "--json").out)
+    assert [(row["id"], row["battles"], row["win_ratio"]) for row in rows] == [
+        ("x", 4, 0.75),
+        ("[bold]y", 4, 0.25),
+    ]
+    table = list(csv.DictReader(io.StringIO(modelyard("leaderboard", "--arena", "ring", "--csv").out)))
+    assert table[0] == {name: "" if value is None else str(value) for name, value in rows[0].items()}
+    assert modelyard("leaderboard").out.splitlines()[3].split()[:3] == [
+        "2",
+        "[bold]y",
+        f"{rows[1]['rating']:.0f}",
+    ]
+
+
+def test_no_name_becomes_a_formula(modelyard, ring):
+    names = ["=1+1", "+1", "-1", "@SUM(A1)", "\uff1d1", '="a",b']
+    for name in names:
+        ring.play("plain", name, 1)
+    rows = list(csv.DictReader(io.StringIO(modelyard("leaderboard", "--csv").out)))
+    assert {row["id"] for row in rows} == {"plain", *(f"'{name}" for name in names)}
+    assert float(rows[-1]["rating_low"]) < 0, "a negative number stays a number"
+
+
+def test_an_empty_board_says_where_votes_are_to_be_had(modelyard, ring):
+    assert modelyard("leaderboard", "--json").out == "[]\n"
+    assert "No votes yet" in modelyard("leaderboard").err
+    ring.play(ring.deploy("x"), "y", 1, source="model")
+    assert "--model-labelled" in modelyard("leaderboard").err
+    assert "100%" in modelyard("leaderboard", "--model-labelled").out
+
+
+def test_wrong_input_exits_2(modelyard, tmp_path):
+    missing = modelyard("votes", "import", tmp_path / "none.csv", "--arena", "a", "--json", code=2)
+    assert "does not exist" in json.loads(missing.out)["error"]
+    assert "no arena 'a'" in modelyard("leaderboard", "--arena", "a", code=2).err
+    assert "not both" in modelyard("leaderboard", "--json", "--csv", code=2).out
