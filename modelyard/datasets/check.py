@@ -21,6 +21,7 @@ class CheckReport(Section):
     bad_rows: int
     problems: list[Problem]
     """The first thousand."""
+    files: list[str]
     notes: list[str]
 
 
@@ -44,5 +45,6 @@ def check_files(files: Mapping[str, Path], config: DatasetConfig, limit: int | N
         rows=reader.records,
         bad_rows=bad_rows,
         problems=problems,
+        files=list(files),
         notes=reader.notes,
     )

@@ -37,7 +37,10 @@ def rows_of(layout: Layout, fields: Mapping[str, Any], columns: Mapping[str, str
             return [{"text": text_of(record.need("text"), record.what("text"))}]
         case "openai" | "sharegpt":
             record.need("messages")
-            rows = [{"messages": _answered(record.context())}]
+            messages = record.context()
+            if messages and messages[-1]["role"] != "assistant" and "completion" in columns:
+                messages += record.turns("completion", "assistant")
+            rows = [{"messages": _answered(messages)}]
         case "chosen_rejected":
             rows = [_pair(record.context(), record.reply("chosen"), record.reply("rejected"))]
             if rows[0] is None:
@@ -128,7 +131,7 @@ def _answered(messages: list[Message]) -> list[Message]:
 def _pair(context: list[Message], chosen: list[Message], rejected: list[Message]) -> Row | None:
     if chosen == rejected:
         return None
-    if chosen and chosen[0]["role"] != "assistant":
+    if chosen and (chosen[0]["role"] != "assistant" or not context):
         # Each side is a whole conversation, and the prompt is what they share.
         shared = 0
         while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:

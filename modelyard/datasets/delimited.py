@@ -13,6 +13,10 @@ from modelyard.errors import InputError
 
 _SEPARATORS = ",\t;|"
 _SEPARATOR_LINE = re.compile(r'"?sep=([^\w"\n])"?[ ]*\n', re.IGNORECASE)
+_BAD_QUOTES = (
+    "its quotes do not pair up, and the text through line {last} was taken as one row. Put the whole cell "
+    "in quotes, and double each quote inside it."
+)
 
 
 def delimited_records(text: IO[str], name: str, is_known: IsKnown) -> Iterator[Record]:
@@ -32,7 +36,7 @@ def _fit(head: str, separator: str, name: str, is_known: IsKnown) -> tuple[int, 
         return 0, False, 0
     start, known = find_header(rows, is_known)
     width = 0 if rows[start].fault else len(rows[start].value)
-    return known, width > 1, sum(len(row.value) == width for row in rows[start:]) if width > 1 else 0
+    return known, width > 1, sum(len(row.value) == width for row in rows[start:])
 
 
 def _rows(text: IO[str], separator: str, name: str) -> Iterator[Record]:
@@ -58,21 +62,26 @@ def _rows(text: IO[str], separator: str, name: str) -> Iterator[Record]:
         lines.clear()
         size = 0
         if '"' in raw and not well_quoted.fullmatch(raw):
-            if number - line > 1 or raw.count('"') % 2:
-                fault = (
-                    f"a quote is left open, and the text up to line {number - 1} was taken as one row. Put "
-                    "the whole cell in quotes, and double each quote inside it."
-                )
-                yield Record(line, raw, fault)
+            literal = _with_literal_quotes(raw.rstrip("\n"), separator)
+            if literal is None:
+                yield Record(line, raw, _BAD_QUOTES.format(last=number - 1))
                 continue
-            # As in `"Hi," she said`: the quotes are part of the text, which the csv module would drop.
-            cells = [_unquoted(cell) for cell in raw.rstrip("\n").split(separator)]
+            cells = literal
         cells = [trim(cell) for cell in cells]
         is_decoration = (line == 1 and _SEPARATOR_LINE.match(raw)) or re.fullmatch(r"```\w*\s*", raw)
         if any(map(str.strip, cells)) and not is_decoration:
             yield Record(line, cells)
 
 
-def _unquoted(cell: str) -> str:
-    quoted = re.fullmatch(r' *"((?:[^"]|"")*+)" *', cell)
-    return quoted[1].replace('""', '"') if quoted else cell
+def _with_literal_quotes(line: str, separator: str) -> list[str] | None:
+    """The cells of a line such as `"Hi" she said`, whose quotes the csv module would drop."""
+    if "\n" in line:
+        return None
+    cells = []
+    for cell in line.split(separator):
+        quoted = re.fullmatch(r' *"((?:[^"]|"")*+)" *', cell)
+        is_enclosed = re.fullmatch(r' *".*" *', cell) or cell.count('"') % 2
+        if is_enclosed and not quoted and separator != "\t":
+            return None
+        cells.append(quoted[1].replace('""', '"') if quoted else cell)
+    return cells

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any, Self
 
@@ -33,7 +34,7 @@ class _Decimal(float):
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
-        repeated = next(key for key, value in pairs if fields[key] is not value or pairs[-1][0] == key)
+        repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
         raise BadRecordError(f"it has the key {repeated!r} twice. Keep one.")
     return fields
 

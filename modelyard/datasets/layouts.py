@@ -10,6 +10,7 @@ from modelyard.datasets.records import column_key
 from modelyard.datasets.rows import Kind
 from modelyard.datasets.turns import is_blank
 
+_LISTS_OF_REPLIES = ("responses", "replies", "outputs", "completions")
 _USUAL_NAMES = {
     "messages": ("messages", "conversations", "conversation", "dialogue", "dialog", "chat"),
     "system": ("system", "system_prompt", "system_message"),
@@ -18,13 +19,22 @@ _USUAL_NAMES = {
     "input": ("input", "context"),
     "completion": (
         *("output", "completion", "response", "answer", "reply", "assistant", "a", "回答", "答案"),
-        *("responses", "replies", "outputs", "completions"),
+        *_LISTS_OF_REPLIES,
     ),
     "text": ("text", "content"),
     "chosen": ("chosen", "chosen_response", "response_chosen", "preferred_output"),
     "rejected": ("rejected", "rejected_response", "response_rejected", "non_preferred_output"),
     "scores": ("scores", "ratings", "rewards"),
-    "winner": ("winner", "label", "preference", "preferred", "better", "choice", "better_response_id"),
+    "winner": (
+        "winner",
+        "label",
+        "preference",
+        "preferred",
+        "better",
+        "choice",
+        "chosen",
+        "better_response_id",
+    ),
     "label": ("label", "kto_tag", "desirable", "is_good"),
     "tools": ("tools", "functions"),
 }
@@ -37,8 +47,8 @@ _PARTS: dict[Layout, tuple[str, ...]] = {
     "alpaca": _EXCHANGE,
     "prompt_completion": _EXCHANGE,
     "question_answer": _EXCHANGE,
-    "sharegpt": ("system", "messages", "tools"),
-    "openai": ("system", "messages", "tools"),
+    "sharegpt": ("system", "messages", "completion", "tools"),
+    "openai": ("system", "messages", "completion", "tools"),
     "text": ("text",),
     "chosen_rejected": (*_CONTEXT, "chosen", "rejected"),
     "ranked": (*_CONTEXT, "completion", "scores"),
@@ -87,9 +97,8 @@ class ColumnFinder:
         for part, name in self.named.items():
             found[part] = [key for key in keys if column_key(key) == name]
         if not found["prompt"] and "prompt" not in self.named and "input" not in self.named:
-            found["prompt"], found["input"] = found["input"][:1], found["input"][1:]
-            if found["prompt"] and free[found["prompt"][0]] == "context" and found["input"]:
-                found["prompt"], found["input"] = found["input"], found["prompt"]
+            inputs = sorted(found["input"], key=lambda key: free[key] != "input")
+            found["prompt"], found["input"] = inputs[:1], inputs[1:]
         return {part: columns for part, columns in found.items() if columns}
 
     def layout_of(self, fields: Mapping[str, Any]) -> Layout | None:
@@ -126,13 +135,14 @@ def _layouts_of(found: dict[str, list[str]], fields: Mapping[str, Any]) -> list[
     """Every layout that fits, the most specific first."""
     layouts: list[Layout] = []
     exchange = "prompt" in found and "completion" in found
+    if "reply_b" in found and "rejected" not in found:
+        layouts.append("comparison")
     if "chosen" in found or "rejected" in found:
         layouts.append("chosen_rejected")
-    if "reply_b" in found:
-        layouts.append("comparison")
     if "completion" in found and (exchange or "messages" in found):
-        replies = fields[found["completion"][0]]
-        if "scores" in found or (isinstance(replies, list) and replies and isinstance(replies[0], str)):
+        column = found["completion"][0]
+        is_list = isinstance(fields[column], list) and fields[column] and isinstance(fields[column][0], str)
+        if is_list or "scores" in found or column in _LISTS_OF_REPLIES:
             layouts.append("ranked")
     if "label" in found and (exchange or "messages" in found):
         layouts.append("labelled")

@@ -1,6 +1,7 @@
 """Reads a dataset's files into rows, and keeps count of what it met."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from modelyard.errors import InputError
 from modelyard.schema import Section, suggest
 
 _RECORDS_THAT_DECIDE = 50
+_LIST_OF_TEXTS = re.compile(r"""\s*\[\s*["']""")
 
 
 class Problem(Section):
@@ -67,7 +69,7 @@ class DatasetReader:
             try:
                 if record.fault:
                     raise BadRecordError(record.fault)
-                layout = layout or self._decide_layout(name, [*first, record])
+                layout = layout or self._decide_layout(name, first if row <= len(first) else [record])
                 rows = self._convert(layout, record.value)
             except BadRecordError as fault:
                 yield Rejected(
@@ -86,6 +88,8 @@ class DatasetReader:
                 raise BadRecordError(f"it is in the {own} layout, but the file is {layout}. Move it out.")
             if own in ("openai", "sharegpt") and layout != "text":
                 layout = own
+            elif layout == "alpaca" and self._finder.find(fields).get("prompt") == ["input"]:
+                raise BadRecordError("it has no 'instruction', unlike the other rows. Add one.")
         return rows_of(layout, fields, self._finder.columns_for(layout, fields))
 
     def _decide_layout(self, name: str, records: Sequence[Record]) -> Layout:
@@ -115,6 +119,8 @@ class DatasetReader:
                 )
         self._layouts[name] = layout
         self._note_unused(name, layout, sample, columns)
+        if self._config.layout == "auto" and kind_of(layout) == "chat":
+            self._note_listed_replies(name, sample)
         return layout
 
     def _note_unused(
@@ -124,3 +130,13 @@ class DatasetReader:
         used = {column for fields in sample for column in self._finder.candidates(layout, fields)}
         if unused := [column[:40] for column in columns if column not in used and column != "id"]:
             self.notes.append(f"{name}: these columns are not used: {', '.join(unused[:20])}.")
+
+    def _note_listed_replies(self, name: str, sample: list[dict[str, Any]]) -> None:
+        replies = [
+            fields[column] for fields in sample for column in self._finder.find(fields).get("completion", [])
+        ]
+        if replies and all(isinstance(reply, str) and _LIST_OF_TEXTS.match(reply) for reply in replies):
+            self.notes.append(
+                f"{name}: each reply is text that spells a list, and is trained as that text. If they are "
+                "ranked replies, set `layout: ranked`."
+            )

@@ -17,7 +17,10 @@ from modelyard.datasets.record import BadRecordError, Record, check_value
 from modelyard.datasets.tables import IsKnown
 from modelyard.errors import InputError, NotFoundError
 
-_USUAL_COLUMNS = ("text", "prompt", "question", "messages", "model_a", "model_b", "left", "right", "winner")
+_USUAL_COLUMNS = (
+    *("text", "prompt", "completion", "question", "answer", "messages", "turns", "label"),
+    *("model_a", "model_b", "left", "right", "winner"),
+)
 _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file. Save it as xlsx or CSV",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
@@ -111,13 +114,15 @@ def _by_format(
 
 
 def _fields(value: object) -> dict[str, Any]:
-    check_value(value)
     if isinstance(value, str):
-        return {"text": value}
+        value = {"text": value}
+    check_value(value)
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return {"messages": value}
     if not isinstance(value, dict):
         raise BadRecordError(f"it is {str(value)[:40]}, where an object with named fields should be.")
+    if value and all(isinstance(column, dict) and "0" in column for column in value.values()):
+        raise BadRecordError("it holds whole columns. In pandas, write it with `orient='records'`.")
     fields = {key.strip().lower(): part for key, part in value.items()}
     if len(fields) < len(value):
         raise BadRecordError("two of its keys differ only in case or spaces. Keep one.")

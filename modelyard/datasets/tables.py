@@ -1,6 +1,7 @@
 """Turns rows of cells into records: finds the header, and passes over titles and blank rows."""
 
 import itertools
+import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
@@ -19,20 +20,23 @@ def trim(cell: str) -> str:
 
 def find_header(rows: Sequence[Record], is_known: IsKnown) -> tuple[int, int]:
     """The index of the header among the first rows, and how many known names it has."""
-    filled = [[] if row.fault else [cell for cell in row.value if cell] for row in rows]
-    known = [len({cell for cell in cells if len(cell) < 200 and is_known(cell)}) for cells in filled]
-    widths = Counter(len(cells) for cells in filled[-10:]).most_common()
-    usual = max((width for width, count in widths if count == widths[0][1]), default=0)
-    for index, cells in enumerate(filled):
-        if known[index] > 1:
-            return index, known[index]
-        if len(cells) >= usual and any(known[index : index + 1]):
+    table = [[] if row.fault else row.value for row in rows]
+    known = [len({cell for cell in cells if len(cell) < 200 and is_known(cell)}) for cells in table]
+    widths = [_width(cells) for cells in table]
+    usual = max(statistics.multimode(widths[-10:]))
+    for index, count in enumerate(known):
+        if count > 1 or (count and widths[index] >= usual):
             # A line of export details, such as "Text, draft 2", may stand above a header with more.
-            better = [later for later in range(index + 1, len(known))[:5] if known[later] > 1]
-            return (better[0], known[better[0]]) if better else (index, 1)
-    if any(known) and len(filled[known.index(1)]) == 1 and known.index(1) == 0:
+            best = next((later for later in range(index, len(rows))[:5] if known[later] > 1), index)
+            return best, known[best]
+    if known[0]:  # one column, whose rows hold the separator
         return 0, 1
-    return next((index for index, cells in enumerate(filled) if len(cells) >= usual), 0), 0
+    return next(index for index, width in enumerate(widths) if width >= usual), 0
+
+
+def _width(cells: Sequence[str]) -> int:
+    """Up to the last cell with something in it."""
+    return max((index + 1 for index, cell in enumerate(cells) if cell), default=0)
 
 
 def table_records(rows: Iterator[Record], name: str, is_known: IsKnown) -> Iterator[Record]:
@@ -46,7 +50,7 @@ def table_records(rows: Iterator[Record], name: str, is_known: IsKnown) -> Itera
     names = Counter(cell.lower() for cell in header if cell)
     if repeated := [column for column, count in names.items() if count > 1]:
         raise InputError(f"{name} has two columns named {repeated[0][:80]!r}. Rename or remove one.")
-    width = max(index for index, cell in enumerate(header) if cell) + 1
+    width = _width(header)
     header = header[:width]
 
     for row in itertools.chain(first[start + 1 :], rows):

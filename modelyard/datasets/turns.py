@@ -17,7 +17,11 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
 }
-_MESSAGES_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']""")
+_MESSAGES_IN_A_CELL = re.compile(
+    r"""\s*\[?\s*\{\s*(?=["'](role|from|content|value)["'])"""
+    r""".*?["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""",
+    re.DOTALL,
+)
 _TRANSCRIPT_TURN = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 _MAX_PYTHON_LITERAL = 200_000
 
@@ -60,9 +64,11 @@ def structured(value: Any, what: str) -> Any:
 
 def turns_of(value: Any, role: Role, what: str) -> list[Message]:
     """A prompt or a reply, given as text, as one message or as several."""
+    if isinstance(value, str) and _MESSAGES_IN_A_CELL.match(value):
+        value = structured(value, what)
     if isinstance(value, dict):
-        return messages_of([{"role": role, **value} if "from" not in value else value], what)
-    if isinstance(value, list) or (isinstance(value, str) and _MESSAGES_IN_A_CELL.match(value)):
+        return messages_of([value if "from" in value else {"role": role, **value}], what)
+    if isinstance(value, list):
         return messages_of(value, what)
     if is_blank(value):
         raise BadRecordError(f"{what} is empty. Fill it in or remove the row.")

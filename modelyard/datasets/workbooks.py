@@ -57,7 +57,7 @@ def _data_sheet(workbook: Any, name: str, is_known: IsKnown, notes: list[str]) -
 def _rows(sheet: Any) -> Iterator[Record]:
     for number, row in enumerate(sheet.iter_rows(), start=1):
         cells = [_shown(cell) for cell in row]
-        if errors := [cell for cell in row if cell.data_type == "e" and cell.value != "#N/A"]:
+        if errors := [cell for cell in row if cell.data_type == "e"]:
             fault = f"cell {errors[0].coordinate} shows the error {errors[0].value}. Type it as text."
             yield Record(number, cells, fault)
         elif any(map(str.strip, cells)):

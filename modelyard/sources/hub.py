@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from modelyard.errors import InputError, ModelyardError, NotFoundError, TransientError
 from modelyard.sources.pinned import RemoteFile
-from modelyard.sources.remote import TIMEOUT_SECONDS, Advance, Remote, redact_logs
+from modelyard.sources.remote import TIMEOUT_SECONDS, Advance, Remote, interruption, redact_logs
 
 
 class Hub(Remote):
@@ -32,10 +32,12 @@ class Hub(Remote):
     def listing(self) -> tuple[str, dict[str, RemoteFile]]:
         try:
             return self.guarded(self._ask_hub, self.address)
-        except TransientError:
-            snapshot = self._cached_snapshot()
+        except TransientError as outage:
+            # Nothing tells a cached dataset that is whole from one that is not.
+            snapshot = self._cached_snapshot() if self._kind == "model" else None
             if snapshot is None:
                 raise
+            self.outage = outage
         paths = (path for path in snapshot.rglob("*") if path.is_file())
         return snapshot.name, {path.relative_to(snapshot).as_posix(): RemoteFile() for path in paths}
 
@@ -45,7 +47,6 @@ class Hub(Remote):
             name,
             repo_type=self._kind,
             revision=revision,
-            endpoint=constants.ENDPOINT,
             tqdm_class=_bar_for(advance),
         )
         # The cache names a blob by its sum, which is how a file is checked when the listing gave none.
@@ -53,16 +54,18 @@ class Hub(Remote):
         target.symlink_to(pointer.parent / pointer.readlink() if pointer.is_symlink() else pointer)
 
     def discard(self, target: Path) -> None:
-        target.resolve().unlink()
+        target.resolve().unlink(missing_ok=True)
         target.unlink()
 
     def explain(self, error: Exception, subject: str) -> ModelyardError | None:
         if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
-            error = error.__cause__
+            return self.explain(error.__cause__, subject) or interruption(error.__cause__, subject)
         if isinstance(error, errors.GatedRepoError):
             return InputError(f"{subject} is gated. Accept its terms on its Hub page. {self.access_mend}")
         if isinstance(error, errors.RevisionNotFoundError):
             return NotFoundError(f"{subject}: no such revision. Name a branch, tag or commit after the '@'.")
+        if isinstance(error, errors.RepositoryNotFoundError):  # without a token the Hub says 401 for this
+            return NotFoundError(f"{self.address} is not on the Hub. Check the spelling. {self.access_mend}")
         if isinstance(error, errors.HfHubHTTPError):
             return self.refusal(error.response.status_code, subject)
         if isinstance(error, errors.HFValidationError):
@@ -72,7 +75,7 @@ class Hub(Remote):
         return None
 
     def _ask_hub(self) -> tuple[str, dict[str, RemoteFile]]:
-        info = HfApi(endpoint=constants.ENDPOINT).repo_info(
+        info = HfApi().repo_info(
             self._repository,
             repo_type=self._kind,
             revision=self._revision,

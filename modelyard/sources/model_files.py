@@ -20,7 +20,10 @@ _GGUF_ORDER = ("q8_0", "q6_k", "q5_k_m", "q5", "q4_k_m", "q4", "f16", "f32", "q3
 
 
 def choose_files(names: Iterable[str], trust: Trust, origin: str, gguf: str = "") -> list[str]:
-    """`gguf` asks for GGUF weights, by file name or by quantization."""
+    """`gguf` asks for GGUF weights, by file name or by quantization.
+
+    The weights come last, so that a cache that holds all of them holds the whole model.
+    """
     names = sorted(names)
     top = [name for name in names if "/" not in name and not name.startswith(".")]
     support = [name for name in top if any(fnmatchcase(name, pattern) for pattern in _SUPPORT)]
@@ -30,7 +33,7 @@ def choose_files(names: Iterable[str], trust: Trust, origin: str, gguf: str = ""
 
     weights = [] if gguf else _weights(top, "model", ".safetensors", origin)
     if not weights and (gguf or any(name.endswith(".gguf") for name in names)):
-        return sorted(support + _gguf_weights(names, gguf, origin))
+        return support + _gguf_weights(names, gguf, origin)
     if not weights and trust.allow_pickle:
         weights = _weights(top, "pytorch_model", ".bin", origin)
     if not weights:
@@ -38,7 +41,7 @@ def choose_files(names: Iterable[str], trust: Trust, origin: str, gguf: str = ""
     config = "adapter_config.json" if weights[0].startswith("adapter_") else "config.json"
     if config not in top:
         raise InputError(f"{origin} has no {config}. Use a model saved with `save_pretrained`.")
-    return sorted(support + weights)
+    return support + weights
 
 
 def check_index(folder: Path, origin: str) -> None:
@@ -79,7 +82,7 @@ def _gguf_weights(names: list[str], wanted: str, origin: str) -> list[str]:
             shard = _SHARD.fullmatch(name)
             models.setdefault(shard["stem"] if shard else name.removesuffix(".gguf"), []).append(name)
     if not models:
-        raise InputError(f"{origin} has no GGUF model.")
+        raise InputError(f"{origin} has no GGUF file. Name the model's folder or repository alone.")
 
     def rank(model: str) -> tuple[int, int]:
         places = [place for place, word in enumerate(_GGUF_ORDER) if word in model.lower()]

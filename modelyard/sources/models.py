@@ -29,7 +29,12 @@ def pin_model(address: str, trust: Trust) -> PinnedSource:
     """Resolve `owner/name[:QUANT | /FILE.gguf][@revision]` or `s3://bucket/path`. Downloads nothing."""
     remote = _remote(address)
     revision, files = remote.list_files()
-    needed = choose_files(files, trust, address, gguf=remote.selector)
+    try:
+        needed = choose_files(files, trust, address, gguf=remote.selector)
+    except InputError:
+        if remote.outage:  # what is incomplete is the cache, not the model
+            raise remote.outage from None
+        raise
     return PinnedSource(address=address, revision=revision, files={name: files[name] for name in needed})
 
 

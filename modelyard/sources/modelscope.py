@@ -41,7 +41,7 @@ class ModelScope(Remote):
         return hashlib.sha256(json.dumps(content).encode()).hexdigest(), files
 
     def download(self, name: str, file: RemoteFile, revision: str, target: Path, advance: Advance) -> None:
-        query = {"Revision": file.version or self._revision, "FilePath": name}
+        query = {"Revision": self._revision, "FilePath": name}
         with self._client() as client, client.stream("GET", self._url, params=query) as response:
             response.raise_for_status()
             with target.open("wb") as output:

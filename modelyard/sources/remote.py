@@ -22,6 +22,8 @@ class Remote(ABC):
     selector: str = ""
     """The part of the address that chooses among the files."""
     access_mend: str
+    outage: TransientError | None = None
+    """Set when the source could not be reached, and the listing is that of a cache."""
 
     @abstractmethod
     def listing(self) -> tuple[str, dict[str, RemoteFile]]:
@@ -49,9 +51,7 @@ class Remote(ABC):
         except ModelyardError:
             raise
         except Exception as error:
-            failure = self.explain(error, subject) or TransientError(
-                f"Could not fetch {subject} ({describe(error)}). A retry fetches only what is missing."
-            )
+            failure = self.explain(error, subject) or interruption(error, subject)
         # Raised out here so that it has no __context__, in which a traceback would show a signed URL.
         raise failure
 
@@ -65,6 +65,12 @@ class Remote(ABC):
         if status in (408, 425, 429) or status >= 500:
             return TransientError(f"The server could not send {subject} just now (HTTP {status}).")
         return InputError(f"The server refused the request for {subject} (HTTP {status}). Check the address.")
+
+
+def interruption(error: Exception, subject: str) -> TransientError:
+    return TransientError(
+        f"Could not fetch {subject} ({describe(error)}). A retry fetches only what is missing."
+    )
 
 
 def redact_logs(*libraries: str) -> None:

@@ -19,33 +19,20 @@ class S3(Remote):
     access_mend = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, and AWS_ENDPOINT_URL."
 
     def __init__(self, address: str) -> None:
+        if "@" in address.removeprefix("s3://").partition("/")[0] or "?" in address:
+            raise InputError(f"An s3:// address takes no keys or signature. {self.access_mend}")
         self.address = address
         self._bucket, _, self._key = address.removeprefix("s3://").partition("/")
 
     def listing(self) -> tuple[str, dict[str, RemoteFile]]:
-        # Without the closing slash, `v1` would also list `v10`.
-        folder = f"{self._key.rstrip('/')}/".lstrip("/")
-        files = {}
-        for page in self._client.get_paginator("list_objects_v2").paginate(
-            Bucket=self._bucket, Prefix=folder
-        ):
-            for entry in page.get("Contents", []):
-                if not entry["Key"].endswith("/"):
-                    files[entry["Key"].removeprefix(folder)] = RemoteFile(
-                        size=entry["Size"], version=entry["ETag"]
-                    )
-        if not files and self._key in ("", folder):
-            raise NotFoundError(f"There is nothing under {self.address}. Check the spelling.")
+        files = self._one_object() or self._folder()
         if not files:
-            head = self._client.head_object(Bucket=self._bucket, Key=self._key)
-            self.selector = self._key.rpartition("/")[2]
-            files[self.selector] = RemoteFile(size=head["ContentLength"], version=head["ETag"], key=self._key)
+            raise NotFoundError(f"There is nothing at {self.address}. Check the spelling.")
         content = sorted((name, file.version, file.size) for name, file in files.items())
         return hashlib.sha256(json.dumps(content).encode()).hexdigest(), files
 
     def download(self, name: str, file: RemoteFile, revision: str, target: Path, advance: Advance) -> None:
-        key = file.key or f"{self._key.rstrip('/')}/{name}".lstrip("/")
-        response = self._client.get_object(Bucket=self._bucket, Key=key, IfMatch=file.version)
+        response = self._client.get_object(Bucket=self._bucket, Key=file.key, IfMatch=file.version)
         with response["Body"], target.open("wb") as output:
             for chunk in response["Body"].iter_chunks(CHUNK_BYTES):
                 output.write(chunk)
@@ -67,6 +54,33 @@ class S3(Remote):
         if isinstance(error, exceptions.ParamValidationError):
             return InputError(f"{self.address} is not an S3 address. Write it as s3://bucket/path.")
         return None
+
+    def _one_object(self) -> dict[str, RemoteFile]:
+        """Asked first, since it needs no right to list the bucket."""
+        name = self._key.rpartition("/")[2]
+        try:
+            head = name and self._client.head_object(Bucket=self._bucket, Key=self._key)
+        except exceptions.ClientError as error:
+            if error.response["ResponseMetadata"]["HTTPStatusCode"] in (403, 404):
+                return {}
+            raise
+        if not head or not head["ContentLength"]:  # some tools mark a folder with an empty object
+            return {}
+        self.selector = name
+        return {name: RemoteFile(size=head["ContentLength"], version=head["ETag"], key=self._key)}
+
+    def _folder(self) -> dict[str, RemoteFile]:
+        # Without the closing slash, `v1` would also list `v10`.
+        prefix = f"{self._key.rstrip('/')}/".lstrip("/")
+        pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix)
+        return {
+            entry["Key"].removeprefix(prefix): RemoteFile(
+                size=entry["Size"], version=entry["ETag"], key=entry["Key"]
+            )
+            for page in pages
+            for entry in page.get("Contents", [])
+            if not entry["Key"].endswith("/")
+        }
 
     @cached_property
     def _client(self) -> Any:

@@ -1,8 +1,10 @@
 """Brings pinned files into a folder. A file gets its name only once it is whole and checked."""
 
+import contextlib
 import hashlib
 import re
 import shutil
+import time
 import uuid
 from collections.abc import Callable
 from functools import partial
@@ -13,11 +15,14 @@ from modelyard.reporting import Reporter
 from modelyard.sources.pinned import PinnedSource, RemoteFile
 from modelyard.sources.remote import CHUNK_BYTES, Advance, Remote
 
+_ABANDONED_AFTER_SECONDS = 3600
+
 
 def fetch_files(
     remote: Remote, pinned: PinnedSource, folder: Path, reporter: Reporter, *, links: bool
 ) -> None:
     """Fetch what `folder` lacks. With `links`, a file may be a link into the source's own cache."""
+    _sweep(folder)
     for number, (name, file) in enumerate(pinned.files.items(), start=1):
         target = folder / name
         if target.is_file() and file.size in (None, target.stat().st_size) and not _changed_behind(target):
@@ -45,6 +50,14 @@ def fetch_files(
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def _sweep(folder: Path) -> None:
+    """Remove what killed fetches left. A recent draft may belong to one that still runs."""
+    for draft in folder.rglob(".*.partial"):
+        with contextlib.suppress(FileNotFoundError):
+            if time.time() - draft.lstat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                draft.unlink()
 
 
 def _changed_behind(link: Path) -> bool:

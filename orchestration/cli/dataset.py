@@ -50,6 +50,8 @@ def check(
     if as_json:
         print_json(report.model_dump(mode="json"))
     else:
+        if report.files != [source]:
+            say(f"files: {', '.join(report.files)}")
         say(f"layout: {report.layout}\nrows: {report.rows}\nproblems: {report.bad_rows or 'none'}")
         for problem in report.problems[:_PROBLEMS_SHOWN]:
             say(f"  {problem}")
