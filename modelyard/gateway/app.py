@@ -17,21 +17,21 @@ from modelyard.gateway.config import GatewaySettings
 from modelyard.gateway.keys import Keys
 from modelyard.gateway.parts import Parts
 from modelyard.gateway.routes import aliases, arena, completions, datasets, jobs, models, page
+from modelyard.gateway.routes.bodies import Body
 from modelyard.lifecycle import endpoints
-from modelyard.schema import Section
 from modelyard.serving.api_errors import EXCEPTION_HANDLERS, ApiError
 from modelyard.serving.guards import OriginGuard, is_loopback
 from modelyard.yard import Yard
 
 
-class Problem(Section):
+class Problem(Body):
     message: str
     type: str
     param: str | None
     code: str | None
 
 
-class Error(Section):
+class Error(Body):
     error: Problem
 
 
@@ -49,6 +49,7 @@ def create_app(
         title="modelyard",
         version="1",
         summary="Chat with models, vote on them, and take them through their life cycle.",
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         redoc_url=None,
         swagger_ui_parameters={"validatorUrl": None},
         lifespan=lambda _: parts.running(),

@@ -1,12 +1,13 @@
 """Passes one completion request to a model, and its reply or its stream back."""
 
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from modelyard.errors import TransientError
 from modelyard.gateway.conversations import marks_left, marks_quoted, plain_messages
 from modelyard.gateway.directory import Target
 from modelyard.gateway.hang_ups import unless_hung_up
@@ -41,7 +42,8 @@ class Relay(Response):
         self._send = send
         parts, stay_with = self._parts, None
         if self._sticky and len(self._route.shares) > 1:
-            stay_with = await parts.ledger.author(marks_quoted(self._scope, self._messages))
+            with suppress(TransientError):  # better another model than no reply
+                stay_with = await parts.ledger.author(marks_quoted(self._scope, self._messages))
         plan = self._route.plan(parts.rng, stay_with)
         if self._request.get("stream") is not True:
             reply = await unless_hung_up(receive, parts.dispatcher.answer(plan, self._whole))

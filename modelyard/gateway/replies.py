@@ -22,7 +22,7 @@ class Reply:
     text: str | None
 
 
-def new_reply_id(*, chat: bool = True) -> str:
+def new_reply_id(*, chat: bool) -> str:
     return f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(16)}"
 
 
@@ -38,7 +38,8 @@ class Replies:
             self._texts[id] = packed
 
     async def get(self, id: str) -> Reply:
-        model = await self._ledger.author([id]) if "cmpl-" in id and id.isprintable() else None
+        # The ledger's other marks, of conversations, have no dash.
+        model = await self._ledger.author([id]) if "-" in id and id.isprintable() else None
         if model is None:
             raise NotFoundError(f"There is no reply {id!r:.80}. Give the `id` of a recent completion.")
         messages, text = from_json(self._texts.get(id, b"[null, null]"))

@@ -136,7 +136,8 @@ def test_a_client_that_hangs_up_frees_the_endpoint(rig):
 
 def test_the_body_is_passed_on_and_the_callers_key_is_not(rig):
     bot = rig.deploy("bot", "a")
-    reply = rig.serve().openai.completions.create(model="a", prompt="Once", seed=3, extra_body={"top_k": 7})
-    assert reply.choices[0].text.startswith("Reply")
-    assert bot.requests == [{"model": bot.id, "prompt": "Once", "seed": 3, "top_k": 7}]
+    body = {"model": "a", "prompt": "Once", "seed": 3, "top_k": 7}
+    reply = rig.serve().http.post("/v1/completions", json=body, headers={"authorization": "Bearer mine"})
+    assert reply.json()["choices"][0]["text"].startswith("Reply")
+    assert bot.requests == [body | {"model": bot.id}]
     assert "authorization" not in bot.headers[0]

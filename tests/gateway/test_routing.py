@@ -23,7 +23,9 @@ def test_an_id_wins_over_an_alias_and_an_alias_over_an_arena_unless_a_prefix_say
     listed = {model.id: model.kind for model in rig.openai.models.list()}
     assert listed == {
         **dict.fromkeys(["bot-v1", "bot-v1-v1", "rival-v1"], "model"),
-        "bot": "alias", "alias:bot-v1": "alias", "arena:bot": "arena",
+        "bot": "alias",
+        "alias:bot-v1": "alias",
+        "arena:bot": "arena",
     }
     assert rig.openai.models.retrieve("arena:bot").kind == "arena"
 

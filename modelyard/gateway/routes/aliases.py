@@ -7,7 +7,7 @@ from fastapi import APIRouter
 from modelyard.errors import NotFoundError
 from modelyard.gateway.access import Caller
 from modelyard.gateway.parts import Gateway
-from modelyard.gateway.routes.models import Why
+from modelyard.gateway.routes.bodies import Why
 from modelyard.lifecycle import promotion
 from modelyard.registry.records import Alias, Promotion
 
@@ -30,6 +30,12 @@ def get_alias(name: str, gateway: Gateway) -> AliasWithHistory:
     if alias is None:
         raise NotFoundError(f"There is no alias {name!r:.80}. Promoting a model makes one.")
     return AliasWithHistory(**asdict(alias), history=gateway.yard.aliases.history(name))
+
+
+@router.get("/{name}/history")
+def get_alias_history(name: str, gateway: Gateway) -> list[Promotion]:
+    """Oldest first. It outlives the alias."""
+    return gateway.yard.aliases.history(name)
 
 
 @router.post("/{name}/rollback")

@@ -12,38 +12,38 @@ from pydantic import Field
 from modelyard.arena.ballots import Winner
 from modelyard.arena.config import Source
 from modelyard.arena.leaderboard import Row, arenas, leaderboard
+from modelyard.arena.tables import votes
 from modelyard.errors import ConflictError, NotFoundError
 from modelyard.gateway.access import Caller, Client
 from modelyard.gateway.conversations import plain_messages
 from modelyard.gateway.directory import Target
 from modelyard.gateway.hang_ups import unless_hung_up
 from modelyard.gateway.parts import Gateway, Parts
-from modelyard.gateway.replies import new_reply_id
+from modelyard.gateway.routes.bodies import NO_NUL, Body
 from modelyard.gateway.routing import Plan
 from modelyard.gateway.upstream import CHAT_PATH, Json, text_of
-from modelyard.schema import Section, suggest
+from modelyard.schema import suggest
 from modelyard.serving.config import Temperature, TokenCount
 
 router = APIRouter(prefix="/api/v1", tags=["Arena"])
 
-_NO_NUL = r"^[^\x00]*$"  # which PostgreSQL cannot store
 _Voter = Annotated[
     str | None, Field(max_length=200, description="Who votes, where one client speaks for many people.")
 ]
 
 
-class Arena(Section):
+class Arena(Body):
     name: str
     models: list[str]
     """Those that take its traffic now."""
 
 
-class Turn(Section):
+class Turn(Body):
     role: Literal["system", "developer", "user", "assistant"]
     content: str
 
 
-class BattleRequest(Section):
+class BattleRequest(Body):
     arena: str = Field(max_length=200)
     messages: list[Turn] = Field(min_length=1, max_length=4096)
     max_tokens: TokenCount | None = None
@@ -52,25 +52,25 @@ class BattleRequest(Section):
     """Left out, each model uses its own."""
 
 
-class BlindReply(Section):
+class BlindReply(Body):
     id: str
-    """For a thumb."""
+    """For a thumb, after the vote."""
     content: str
 
 
-class Battle(Section):
+class Battle(Body):
     id: str
     """For the vote."""
     a: BlindReply
     b: BlindReply
 
 
-class Vote(Section):
+class Vote(Body):
     winner: Winner
     voter: _Voter = None
 
 
-class Receipt(Section):
+class Receipt(Body):
     model_a: str
     model_b: str
     winner: Winner
@@ -79,9 +79,9 @@ class Receipt(Section):
     """False for a repeat, and for a vote beyond the voter's cap."""
 
 
-class Thumb(Section):
+class Thumb(Body):
     up: bool
-    comment: str | None = Field(default=None, max_length=4000, pattern=_NO_NUL)
+    comment: str | None = Field(default=None, max_length=4000, pattern=NO_NUL)
     voter: _Voter = None
 
 
@@ -109,7 +109,7 @@ async def start_battle(body: BattleRequest, request: Request, gateway: Gateway) 
     messages = plain_messages(asked["messages"])
     text = (messages, text_a, text_b) if gateway.settings.keep_text else (None, None, None)
     id = await gateway.write(partial(gateway.votes.open_battle, body.arena, model_a, model_b, *text))
-    a, b = BlindReply(id=new_reply_id(), content=text_a), BlindReply(id=new_reply_id(), content=text_b)
+    a, b = BlindReply(id=f"battle-{id}-a", content=text_a), BlindReply(id=f"battle-{id}-b", content=text_b)
     gateway.replies.add(a.id, model_a, messages, text_a)
     gateway.replies.add(b.id, model_b, messages, text_b)
     return Battle(id=id, a=a, b=b)
@@ -129,11 +129,18 @@ async def give_thumb(id: str, body: Thumb, gateway: Gateway, caller: Caller) -> 
     reply, voter = await gateway.replies.get(id), _voter(gateway, caller, body.voter)
 
     def store() -> None:
+        if id.startswith("battle-") and not _has_vote(gateway, id.split("-")[1]):
+            raise ConflictError("Vote first: on the leaderboard, a thumb would give this reply's model away.")
         arena = gateway.yard.submissions.get(reply.model).arena
         gateway.votes.thumb(id, reply.model, arena, body.up, body.comment, voter, reply.messages, reply.text)
 
     await gateway.write(store)
     return body
+
+
+def _has_vote(gateway: Parts, battle: str) -> bool:
+    with gateway.yard.database.read() as connection:
+        return connection.execute(votes.select().where(votes.c.battle == battle)).first() is not None
 
 
 def _voter(gateway: Parts, caller: Client, claimed: str | None) -> str:

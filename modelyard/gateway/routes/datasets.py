@@ -9,14 +9,14 @@ from fastapi import APIRouter, UploadFile
 
 from modelyard.gateway.access import Caller
 from modelyard.gateway.parts import Gateway
+from modelyard.gateway.routes.bodies import Body
 from modelyard.lifecycle.uploads import add_upload, list_uploads
 from modelyard.registry.records import Upload
-from modelyard.schema import Section
 
 router = APIRouter(prefix="/api/v1/datasets", tags=["Datasets"])
 
 
-class Dataset(Section):
+class Dataset(Body):
     id: str
     address: str
     """What a spec gives as its `dataset`."""
@@ -30,7 +30,7 @@ class Dataset(Section):
 
 @router.post("", status_code=201)
 def upload_dataset(file: UploadFile, gateway: Gateway, caller: Caller) -> Dataset:
-    """Checks the data, and keeps it only if it is sound."""
+    """Any readable table is taken. `layout` is empty unless it is training data as it stands."""
     with tempfile.NamedTemporaryFile() as copy:  # the upload's own spool has no path
         shutil.copyfileobj(file.file, copy)
         copy.flush()

@@ -11,17 +11,18 @@ from modelyard.documents import Document, parse_document
 from modelyard.gateway.access import Caller
 from modelyard.gateway.parts import Gateway, Parts
 from modelyard.gateway.routes import models
+from modelyard.gateway.routes.bodies import Body, Why
 from modelyard.gateway.upstream import Json
 from modelyard.lifecycle.intake import submit
 from modelyard.lifecycle.views import status_views
 from modelyard.registry.records import LogLine, Until
-from modelyard.schema import Section, parse
+from modelyard.schema import parse
 from modelyard.serving.api_requests import json_object
 
 router = APIRouter(prefix="/api/v1/training/jobs", tags=["Training jobs"])
 
 
-class JobRequest(Section):
+class JobRequest(Body):
     spec: dict[str, Any] | str
     """A spec, or its YAML. It may name uploads, Hub ids and s3:// addresses, but no file on the server."""
     overrides: dict[str, Any] = Field(default_factory=dict)
@@ -81,5 +82,5 @@ def get_logs(id: str, gateway: Gateway, after: Annotated[int, Query(ge=0, lt=2**
 
 
 @router.post("/{id}/cancel")
-def cancel_job(id: str, gateway: Gateway, caller: Caller, body: models.Why | None = None) -> Json:
+def cancel_job(id: str, gateway: Gateway, caller: Caller, body: Why | None = None) -> Json:
     return models.act(id, "cancel", gateway, caller, body)

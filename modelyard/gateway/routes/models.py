@@ -8,21 +8,16 @@ from pydantic import Field
 from modelyard.errors import NotFoundError
 from modelyard.gateway.access import Caller
 from modelyard.gateway.parts import Gateway
+from modelyard.gateway.routes.bodies import Why
 from modelyard.gateway.upstream import Json
 from modelyard.lifecycle import actions, promotion
 from modelyard.lifecycle.comparison import compare
 from modelyard.lifecycle.views import status_view, status_views
 from modelyard.registry.records import Alias, Status, Transition
-from modelyard.schema import Section
 
 router = APIRouter(prefix="/api/v1", tags=["Models"])
 
 Action = Literal["cancel", "retry", "redeploy", "deactivate", "teardown", "pin", "unpin"]
-
-
-class Why(Section):
-    reason: str = Field(default="", max_length=1000, pattern=r"^[^\x00]*$")
-    """Kept in the history."""
 
 
 class PromoteRequest(Why):

@@ -20,7 +20,7 @@ async function answer(messages, turn, signal) {
   const battle = await call("api/v1/battles", { arena: conversation.select.value, messages }, signal);
   for (const [side, card] of Object.entries(cards)) {
     card.text.textContent = battle[side].content;
-    card.finish(battle[side].id);
+    card.node.ariaBusy = "false";
   }
   const ballot = element("div", "ballot");
   turn.append(ballot);
@@ -28,6 +28,7 @@ async function answer(messages, turn, signal) {
   for (const [side, card] of Object.entries(cards)) {
     card.header.append(element("span", "revealed", receipt[`model_${side}`]));
     card.node.classList.toggle("won", receipt.winner === side);
+    card.finish(battle[side].id);
   }
   const kept = receipt.winner === "b" ? "b" : "a";
   const outcome = receipt.counted ? "Your vote counts." : "Your vote is kept, but adds nothing to the ratings.";

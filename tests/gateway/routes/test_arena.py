@@ -29,11 +29,13 @@ def test_a_battle_is_blind_until_the_vote_and_the_votes_rank_the_models(rig, riv
         battle = response.json()
         sides.append("a" if battle["a"]["content"] == good.text else "b")
         liked = thumb(rig, battle[sides[-1]]["id"], up=True)
+        assert liked.status_code == 409
         seen = f"{response.headers} {response.text} {liked.headers} {liked.text}"
         assert "pebble" not in seen
         assert "gravel" not in seen
         receipt = vote(rig, battle, sides[-1]).json()
         assert (receipt[f"model_{sides[-1]}"], receipt["counted"]) == (good.id, True)
+        assert thumb(rig, battle[sides[-1]]["id"], up=True).is_success
     assert set(sides) == {"a", "b"}
     first, second = rig.http.get("/api/v1/leaderboard", params={"arena": "a"}).json()
     assert (first["id"], first["wins"], first["thumbs_up"], second["id"]) == (good.id, 12, 12, poor.id)

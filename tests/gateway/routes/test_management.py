@@ -58,10 +58,10 @@ def test_from_an_upload_to_a_cancelled_job(rig, http):
     assert [job["id"] for job in http.get(JOBS).json()] == ["bot-v1"]
 
 
-def test_a_bad_upload_names_its_row_and_is_not_kept(http):
-    refused = upload(http, CHATS + '{"messages": "no"}\n')
+def test_an_unreadable_upload_is_explained_and_not_kept(http):
+    refused = upload(http, "PAR1 cut short", "chats.parquet")
     assert refused.status_code == 400
-    assert "row 6" in refused.json()["error"]["message"]
+    assert refused.json()["error"]["message"].startswith("chats.parquet")
     assert http.post("/api/v1/datasets").json()["error"]["param"] == "file"
     assert http.get("/api/v1/datasets").json() == []
 
@@ -134,6 +134,7 @@ def test_promote_and_roll_back_show_on_the_very_next_request(rig, http):
     assert [alias["name"] for alias in http.get("/api/v1/aliases").json()] == ["bot"]
     assert http.delete("/api/v1/aliases/bot").status_code == 204
     assert http.get("/api/v1/aliases/bot").status_code == rig.chat("bot").status_code == 404
+    assert http.get("/api/v1/aliases/bot/history").json()[:-1] == history
 
 
 def test_the_evaluation_report(rig, http):
