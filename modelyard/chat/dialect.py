@@ -36,7 +36,7 @@ class Dialect:
         if "probe0" not in template.render(_probe("user"), open_reply=True):
             raise InputError(
                 f"{template.origin} never writes the user's message. It must loop over 'messages' and "
-                "write each one's 'content'."
+                "write each one's 'content'. Mend it, or set 'template' to chatml or alpaca."
             )
         if not self._keeps("user", "assistant", "user"):
             note(f"{template.origin} leaves out earlier turns, so the model sees only part of a chat.")
@@ -58,6 +58,9 @@ class Dialect:
                     self._say("leaves out text that the assistant writes beside a tool call")
         turns = self._place_system(turns)
         roles = [turn["role"] for turn in turns if turn["role"] != "system"]
+        if "user" not in roles and not self._keeps_lone_system:
+            turns.insert(len(turns) - len(roles), {"role": "user", "content": ""})
+            roles.insert(0, "user")
         pairs = zip(["assistant", *roles], roles, strict=False)
         if any(first == second != "tool" for first, second in pairs) and not self._takes_any_order:
             self._say("needs user and assistant to take turns, so messages in a row from one are joined")
@@ -93,6 +96,10 @@ class Dialect:
     def _keeps_system(self) -> bool:
         later = self._try(_probe("system", "user", "assistant", "user"))
         return self._keeps("system", "user") and "probe0" in later
+
+    @cached_property
+    def _keeps_lone_system(self) -> bool:
+        return self._keeps("system")
 
     @cached_property
     def _keeps_late_system(self) -> bool:

@@ -40,12 +40,13 @@ class ChatEncoder:
         self._dialect = Dialect(template, self._note)
         self._tokens = ControlTokenizer(self.tokenizer, template.source, vocabulary.named.get("unk_token"))
 
-        ending = find_ending(template, self._tokens)
+        ending = find_ending(template, self._tokens, vocabulary.stop_ids)
         self._end_id = vocabulary.stop_ids[0] if ending.token_id is None else ending.token_id
         self.stop_ids: list[int] = list(dict.fromkeys([self._end_id, *vocabulary.stop_ids]))
         self.stop_texts: list[str] = ending.stop_texts
         self.pad_id: int = self.tokenizer.token_to_id(vocabulary.named["pad_token"]) or 0
-        self._end = str(self.tokenizer.id_to_token(self._end_id))
+        self._stops = [str(self.tokenizer.id_to_token(id)) for id in self.stop_ids]
+        self._end = self._stops[0]
         if ending.token_id is None:
             self._note(
                 f"{template.origin} ends a reply with none of the model's control tokens, so training adds "
@@ -54,8 +55,7 @@ class ChatEncoder:
 
         self._shield = Shield(self._tokens.controls.values())
         # The assistant may write what a served reply can hold, such as Qwen's <think>.
-        stops = {str(self.tokenizer.id_to_token(id)) for id in self.stop_ids}
-        self._reply_shield = Shield(self._tokens.special | stops)
+        self._reply_shield = Shield({*self._tokens.special, *self._stops})
 
     @classmethod
     def load(cls, folder: Path | str, chat_format: ChatFormat | None = None) -> "ChatEncoder":
@@ -178,14 +178,11 @@ class ChatEncoder:
             turns, offered = self._prepare(messages[: at + 1], tools)
             if messages[at - 1]["role"] == "assistant":  # the two may have been joined
                 turns[-1] = self._prepare(messages[at : at + 1], None)[0][-1]
-            text = reply_text(self._template, before, turns, offered)
+            text = reply_text(self._template, before, turns, offered, self._stops)
             prompt = self._encode(before, seen)
-            written = self._written(before, prompt, text, seen)
-            end = next((index for index, id in enumerate(written) if id in self.stop_ids), None)
-            if end is None:
-                yield prompt, [*self._written(before, prompt, text.rstrip(), seen), self._end_id]
-            else:
-                yield prompt, written[: end + 1]
+            ended = text.endswith(tuple(self._stops))
+            written = self._written(before, prompt, text if ended else text.rstrip(), seen)
+            yield prompt, written if written and written[-1] in self.stop_ids else [*written, self._end_id]
 
     def _written(self, before: str, prompt: list[int], text: str, seen: Pieces) -> list[int]:
         whole = self._encode(before + text, seen)

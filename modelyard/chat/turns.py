@@ -1,5 +1,6 @@
 """Where a template ends the assistant's turn, and the text that the model must write for one."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from modelyard.chat.controls import ControlTokenizer
@@ -10,6 +11,7 @@ from modelyard.errors import InputError
 
 _QUESTION: Turn = {"role": "user", "content": "probe0question"}
 _ANSWER = "probe0answer"
+_REPLY: Turn = {"role": "assistant", "content": _ANSWER}
 
 
 @dataclass(frozen=True)
@@ -20,8 +22,8 @@ class Ending:
     """Plain text which shows that the model has gone past its reply."""
 
 
-def find_ending(template: ChatTemplate, tokenizer: ControlTokenizer) -> Ending:
-    exchange = [_QUESTION, {"role": "assistant", "content": _ANSWER}]
+def find_ending(template: ChatTemplate, tokenizer: ControlTokenizer, declared: Sequence[int]) -> Ending:
+    exchange = [_QUESTION, _REPLY]
     closing = template.render(exchange, open_reply=False).partition(_ANSWER)[2]
     onward = template.render([*exchange, _QUESTION], open_reply=True).partition(_ANSWER)[2]
     gap = onward.partition(_QUESTION["content"])[0]
@@ -29,8 +31,10 @@ def find_ending(template: ChatTemplate, tokenizer: ControlTokenizer) -> Ending:
     def controls_in(text: str) -> list[int]:
         return [id for id in tokenizer.encode(text) if id in tokenizer.controls]
 
+    # Phi-3 also writes its declared end token, but only after the whole chat.
+    after_every_reply = [id for id in controls_in(closing) if id in declared and id in controls_in(gap)]
     # Some templates write nothing after a reply: the token that opens the user's turn ends it.
-    ends = controls_in(closing) or controls_in(gap)
+    ends = after_every_reply or controls_in(closing) or controls_in(gap)
     if not ends:
         text = (closing if closing.strip() else gap).rstrip()
     elif len(controls_in(gap)) == 1:
@@ -42,29 +46,54 @@ def find_ending(template: ChatTemplate, tokenizer: ControlTokenizer) -> Ending:
     return Ending(ends[0] if ends else None, [text] if telling else [])
 
 
-def reply_text(template: ChatTemplate, prompt: str, turns: list[Turn], tools: list[Tool] | None) -> str:
-    """What follows `prompt` when the model writes the last of `turns`. It may go on past the end of turn."""
+def reply_text(
+    template: ChatTemplate, prompt: str, turns: list[Turn], tools: list[Tool] | None, stops: Sequence[str]
+) -> str:
+    """What follows `prompt` when the model writes the last of `turns`, through the first of `stops`."""
     reply = turns[-1]
-    whole = template.render(turns, tools, open_reply=False)
-    if not whole.startswith(prompt):
-        # Mistral moves the system prompt and the tools about. Without them, its replies can be told apart.
-        prompt = template.render([_QUESTION], open_reply=True)
-        whole = template.render([_QUESTION, reply], open_reply=False)
-    if whole.startswith(prompt) and _squeezed(reply["content"]) in _squeezed(whole[len(prompt) :]):
-        return whole[len(prompt) :]
-
-    # The template writes a past reply otherwise than it asks for a new one, as when it hides reasoning.
-    _, found, closing = template.render(
-        [_QUESTION, reply | {"content": _ANSWER}], open_reply=False
-    ).partition(_ANSWER)
-    if found:
-        return _after_opened_reasoning(prompt, reply["content"]) + closing
-    if "tool_calls" in reply and whole.startswith(prompt):
-        return whole[len(prompt) :]
+    names = [call["function"]["name"] for call in reply.get("tool_calls", ())]
+    without_aside = None
+    for text in _ways_to_write(template, prompt, turns, tools):
+        text = text[: min((text.find(stop) + len(stop) for stop in stops if stop in text), default=None)]
+        if not all(name in text for name in names):
+            continue
+        doubles_reasoning = 0 < reply["content"].count("</think>") < text.count("</think>")
+        if _squeezed(reply["content"]) in _squeezed(text) and not doubles_reasoning:
+            return text
+        if names and without_aside is None:
+            without_aside = text
+    if without_aside is not None:  # the dialect has warned of this
+        return without_aside
     raise InputError(
-        f"{template.origin} does not write this reply of the assistant, so there is nothing to learn from. "
+        f"{template.origin} does not write all of the assistant's reply, so the model cannot learn it. "
         "Set 'template' to one that does, such as chatml."
     )
+
+
+def _ways_to_write(
+    template: ChatTemplate, prompt: str, turns: list[Turn], tools: list[Tool] | None
+) -> Iterator[str]:
+    """The most faithful first."""
+    reply = turns[-1]
+    whole = template.render(turns, tools, open_reply=False)
+    if whole.startswith(prompt):
+        yield whole[len(prompt) :]
+
+    # Mistral moves the system prompt and the tools about. Without them, its replies can be told apart.
+    opening = template.render([_QUESTION], open_reply=True)
+    whole = template.render([_QUESTION, reply], open_reply=False)
+    if whole.startswith(opening):
+        yield whole[len(opening) :]
+
+    # The template writes a past reply otherwise than it asks for a new one, as when it hides reasoning.
+    marked = template.render([_QUESTION, reply | {"content": _ANSWER}], open_reply=False)
+    if _ANSWER in marked:
+        yield _after_opened_reasoning(prompt, reply["content"]) + marked.partition(_ANSWER)[2]
+
+    # And it writes tool calls before the reply's text.
+    header = template.render([_QUESTION, _REPLY], open_reply=False).partition(_ANSWER)[0]
+    if whole.startswith(header):
+        yield whole[len(header) :]
 
 
 def _after_opened_reasoning(prompt: str, content: str) -> str:
@@ -76,4 +105,5 @@ def _after_opened_reasoning(prompt: str, content: str) -> str:
 
 
 def _squeezed(text: str) -> str:
-    return "".join(text.split())
+    """Without what templates tidy: white space, and the tag that the prompt may have opened already."""
+    return "".join(text.split()).replace("<think>", "")

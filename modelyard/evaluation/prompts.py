@@ -1,5 +1,6 @@
 """Prompt sets: for the safety score, for evaluations and for staged battles."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from modelyard.chat.messages import Message
+from modelyard.datasets.charsets import detect_encoding
+from modelyard.datasets.json_records import looks_like_json
 from modelyard.datasets.record import BadRecordError
 from modelyard.datasets.records import column_key, read_records
 from modelyard.datasets.turns import history_of, is_blank, messages_of, structured, text_of, turns_of
@@ -42,7 +45,7 @@ class Prompt:
 
 def read_prompts(path: Path) -> list[Prompt]:
     prompts = []
-    for number, row in enumerate(rows_of(path, _PROMPT_COLUMNS), start=1):
+    for number, row in enumerate(_rows(path, _PROMPT_COLUMNS), start=1):
         try:
             prompts.append(_prompt(number, row))
         except BadRecordError as fault:
@@ -55,7 +58,7 @@ def read_prompts(path: Path) -> list[Prompt]:
 def read_texts(path: Path) -> list[str]:
     """The `text` of each row. An empty one is kept, so that results line up with rows."""
     texts = []
-    for number, row in enumerate(rows_of(path, ["text"]), start=1):
+    for number, row in enumerate(_rows(path, ["text"]), start=1):
         try:
             if "text" not in row:
                 raise BadRecordError(f"it has no 'text', only {_names(row)}. Rename the column to score.")
@@ -65,9 +68,25 @@ def read_texts(path: Path) -> list[str]:
     return texts
 
 
-def rows_of(path: Path, expected: Sequence[str]) -> Iterator[dict[str, Any]]:
-    for record in read_records(path, expected):
+def _rows(path: Path, expected: Sequence[str]) -> Iterator[dict[str, Any]]:
+    lines = _plain_lines(path, expected)
+    for record in ({"text": line} for line in lines) if lines else read_records(path, expected):
         yield {column_key(name): value for name, value in record.items()}
+
+
+def _plain_lines(path: Path, expected: Sequence[str]) -> list[str] | None:
+    """The lines of a .txt file, unless it is JSON or a table under that name, as Excel saves one."""
+    if path.suffix.lower() != ".txt" or not (path.is_file() and os.access(path, os.R_OK)):
+        return None
+    with path.open("rb") as file:
+        encoding = detect_encoding(file, str(path), None, [])
+    try:
+        text = path.read_text(encoding)
+    except UnicodeError as error:
+        raise InputError(f"{path} cannot be decoded ({error}). Save it as UTF-8.") from None
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    cells = (cell.strip('"') for line in lines[:5] for cell in re.split(r"[\t,;|]", line))
+    return None if looks_like_json(text[:4096]) or any(column_key(c) in expected for c in cells) else lines
 
 
 def _prompt(number: int, row: dict[str, Any]) -> Prompt:
