@@ -20,6 +20,8 @@ UNMEASURED = ("entropy", "logits/chosen", "logits/rejected", "mean_token_accurac
 def enable_fast_head(model: PreTrainedModel) -> bool:
     """Call after TRL has added its own head, which stays for heads that train, scale or cap their logits."""
     head = model.get_output_embeddings()
+    if not hasattr(head, "bias"):  # TRL reads it, and PEFT's wrapper for added tokens does not pass it on
+        head.bias = head.token_adapter.get_base_layer().bias
     if type(head) is not torch.nn.Linear or head.weight.requires_grad or head.bias is not None:
         return False
     if not _is_all_that_follows(model, head):
@@ -37,7 +39,7 @@ def enable_fast_head(model: PreTrainedModel) -> bool:
             label_mask=labelled,
             entropy=zeros,
             mean_logits=zeros,
-            is_top1=zeros,
+            is_top1=zeros.bool(),
         )
 
     model.forward = forward  # type: ignore[method-assign]

@@ -31,6 +31,10 @@ def load_model(
     if config.lora_type == "qlora":
         options["quantization_config"] = _four_bits(dtype)
     base = _load_base(task, inputs["base_model"], encoder, **options)
+    for layer in base.modules():
+        # Or the first evaluation repacks 4-bit weights for a CPU kernel that passes back no gradient.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
     transformers.set_seed(config.seed)
     if parent := inputs.get("parent_adapter"):
         model = _load_parent(base, parent, config)

@@ -6,29 +6,20 @@ a system prompt, or the prompt of a chosen and a rejected reply.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
+
+from modelyard.training.attention import Layout, attend
 
 _ATTENTION = "modelyard_packed"
 # Sharing needs an attention mask, which costs more than a few tokens save.
 _LEAST_SHARED = 8
 # Matmul libraries build and keep a kernel for each shape that they meet.
 _LENGTH_MULTIPLE = 32
-
-
-@dataclass(frozen=True)
-class Layout:
-    shared: list[int]
-    """For each segment, how many tokens it takes over from the row before."""
-    lengths: list[int]
-    """How many tokens it adds."""
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -51,7 +42,7 @@ def enable_packing(model: PreTrainedModel, longest: int) -> bool:
         return False
     plain, packed = backbone.forward, partial(_packed_forward, backbone.forward)
     expected = _probe(model, plain)
-    AttentionInterface.register(_ATTENTION, _attend)
+    AttentionInterface.register(_ATTENTION, attend)
     config._attn_implementation = _ATTENTION
     try:
         actual, with_other_neighbour = _probe(model, packed), _probe(model, packed, neighbour=3)
@@ -113,38 +104,3 @@ def _packed_forward(
     hidden = output.last_hidden_state[0].index_select(0, places.flatten().to(input_ids.device))
     output.last_hidden_state = hidden.view(*input_ids.shape, -1)
     return output
-
-
-def _attend(
-    module: torch.nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    *,
-    layout: Layout,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    """One attention call per row: rows cannot see each other, and no work goes into masked blocks."""
-    if any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
-        raise NotImplementedError
-    outputs = []
-    keys, values = key, value
-    segments = (tensor.split(layout.lengths, dim=2) for tensor in (query, key, value))
-    for shared, queries, new_keys, new_values in zip(layout.shared, *segments, strict=True):
-        keys = torch.cat([keys[:, :, :shared], new_keys], dim=2) if shared else new_keys
-        values = torch.cat([values[:, :, :shared], new_values], dim=2) if shared else new_values
-        output = scaled_dot_product_attention(
-            queries,
-            keys,
-            values,
-            attn_mask=causal_lower_right(queries.shape[2], keys.shape[2]) if shared else None,
-            is_causal=not shared,
-            dropout_p=dropout,
-            scale=scaling,
-            enable_gqa=query.shape[1] != key.shape[1],
-        )
-        outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1), None

@@ -15,6 +15,7 @@ from typing import Any
 from modelyard.errors import ModelyardError, TransientError
 from modelyard.redaction import describe
 from modelyard.reporting import SILENT, Reporter
+from modelyard.training.libraries import import_libraries
 from modelyard.training.session import Session
 from modelyard.training.task import TrainSummary
 from modelyard.worker.job import Job
@@ -83,6 +84,7 @@ def _work(session: Session, job: Job, rank: int, meeting: Path, pipe: Connection
     for library in ("GLOO", "NCCL"):
         os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     try:
+        import_libraries()
         import torch.distributed
 
         from modelyard.training.fitting import fit

@@ -63,10 +63,11 @@ def _review(
     if train.skipped:
         yield f"{train.skipped} training rows have {fault}, and are left out."
     if train.truncated:
-        at_limit = max_length < config.max_length
+        raisable = max_length == config.max_length
+        mend = "Raise training.max_length to keep more." if raisable else "The model takes no more."
         yield (
             f"{train.truncated} of {train.count} training examples are longer than {max_length} tokens, and "
-            f"are cut. {'The model takes no more.' if at_limit else 'Raise training.max_length to keep more.'}"
+            f"are cut. {mend}"
         )
     if config.method == "kto" and train.good in (0, train.count):
         yield "Every training row has the same label. KTO learns best from both good and bad replies."

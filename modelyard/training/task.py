@@ -54,6 +54,7 @@ class TrainSummary(Section):
 def run(task: TrainTask, job: Job) -> TrainSummary:
     """Inputs: `base_model`, `dataset` (prepared) and optionally `parent_adapter`."""
     from modelyard.training.curves import draw_losses
+    from modelyard.training.libraries import import_libraries
     from modelyard.training.session import prepare_session
 
     session = prepare_session(task, job)
@@ -63,6 +64,7 @@ def run(task: TrainTask, job: Job) -> TrainSummary:
 
         summary = fit_in_parallel(session, job)
     else:
+        import_libraries()
         from modelyard.training.fitting import fit
 
         summary = fit(session, job)

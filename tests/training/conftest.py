@@ -7,8 +7,11 @@ import pytest
 
 from modelyard.reporting import Reporter
 from modelyard.training.config import TrainingConfig
+from modelyard.training.libraries import import_libraries
 from modelyard.training.task import TrainSummary, TrainTask, run
 from modelyard.worker.job import Job
+
+import_libraries()
 
 QUESTIONS = ["Who are you?", "What is your name?", "Hello there!", "How are you today?"]
 STORY = "The quick brown fox jumps over the lazy dog, and then it sleeps in the warm sun all day long."

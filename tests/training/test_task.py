@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.datasets.config import DatasetConfig
+from modelyard.datasets.prepare import prepare
 from modelyard.errors import InputError, ModelyardError
 from modelyard.reporting import SILENT
 from modelyard.training.config import TrainingConfig
@@ -302,3 +303,28 @@ def test_sixty_rows_visibly_take_effect_with_the_defaults(smollm2, shared_data, 
     assert reply[-1] in encoder.stop_ids
     with model.disable_adapter():
         assert "Vicuna" not in encoder.decode(answer(model, encoder, "Who are you?").tolist())
+
+
+def test_evaluating_first_does_not_change_what_qlora_learns(train):
+    pytest.importorskip("bitsandbytes")
+    alone, evaluated = (train(CHATS, held_out, lora_type="qlora").weights for held_out in ([], CHATS))
+    torch.testing.assert_close(evaluated, alone)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "packed"),
+    [
+        ("gpt2", {"n_inner": 128}, True),
+        ("mistral", {"sliding_window": 8}, False),
+        ("granite", {"logits_scaling": 4}, True),
+    ],
+)
+def test_other_architectures_report_the_loss_that_transformers_gives(
+    train, tmp_path, model_type, config, packed
+):
+    base = tiny.write_model(tmp_path, model_type, **config)
+    result = train(CHATS, CHATS, model=base)
+
+    loss = plain_loss(reload(base, result.folder), ChatEncoder.load(base), CHATS)
+    assert result.summary.held_out_loss_after == pytest.approx(loss, rel=1e-4)
+    assert result.summary.packed == packed

@@ -1,0 +1,103 @@
+import json
+import math
+import re
+
+import pytest
+import yaml
+
+from modelyard.errors import InputError
+from modelyard.training.config import TrainingConfig
+from modelyard.training.devices import Device, guess_device
+from modelyard.training.memory import check_fits
+from modelyard.training.plan import make_plan
+from modelyard.training.shape import ModelShape
+
+
+def gpu(gigabytes, count=1):
+    return Device("cuda", "bfloat16", gigabytes * 10**9, count)
+
+
+@pytest.fixture(scope="module")
+def llama_7b(tmp_path_factory):
+    """The real header over a sparse file."""
+    folder = tmp_path_factory.mktemp("7b")
+    sizes = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "vocab_size": 32000}
+    (folder / "config.json").write_text(json.dumps(sizes | {"tie_word_embeddings": False}))
+    layer = {f"{name}_proj": [4096, 4096] for name in "qkvo"} | {
+        f"{name}_proj": [11008, 4096] for name in ("up", "gate", "down")
+    }
+    shapes = {f"layers.{n}.{name}.weight": shape for n in range(32) for name, shape in layer.items()}
+    header, end = {}, 0
+    for name, shape in (shapes | {"embed.weight": [32000, 4096], "lm_head.weight": [32000, 4096]}).items():
+        header[name] = {
+            "dtype": "BF16",
+            "shape": shape,
+            "data_offsets": [end, end := end + 2 * math.prod(shape)],
+        }
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)
+    yield folder
+    (folder / "model.safetensors").unlink()
+
+
+@pytest.mark.parametrize(
+    ("options", "gigabytes", "advice"),
+    [
+        ({}, 12, "lora_type: qlora"),
+        ({"gradient_checkpointing": False}, 20, "under training: gradient_checkpointing: true."),
+        ({"precision": "float32"}, 24, "precision: auto"),
+        ({"method": "dpo", "max_length": 32768}, 16, "max_length: "),
+    ],
+)
+def test_a_run_that_cannot_fit_is_told_what_would(llama_7b, options, gigabytes, advice):
+    with pytest.raises(InputError, match=re.escape(advice)) as refusal:
+        check_fits(llama_7b, TrainingConfig(**options), device=gpu(gigabytes))
+    assert f"has {gigabytes}.0 GB" in str(refusal.value)
+    changes = yaml.safe_load("{" + str(refusal.value).partition("under training: ")[2].rstrip(".") + "}")
+    check_fits(llama_7b, TrainingConfig(**options | changes), device=gpu(gigabytes))
+
+
+def test_a_model_that_no_setting_saves_is_said_to_be_too_big(llama_7b):
+    with pytest.raises(InputError, match=r"6\.7 billion.*smaller base_model"):
+        check_fits(llama_7b, TrainingConfig(), device=gpu(3))
+
+
+def test_short_rows_fit_under_a_generous_max_length(llama_7b):
+    config = TrainingConfig(max_length=100_000)
+    check_fits(llama_7b, config, longest=300, device=gpu(24))
+    with pytest.raises(InputError):
+        check_fits(llama_7b, config, device=gpu(24))
+
+
+def test_the_worker_checks_before_it_loads_the_model(train, monkeypatch):
+    monkeypatch.setattr("modelyard.training.devices.usable_memory", lambda: 10**8)
+    with pytest.raises(InputError, match=r"device has 0\.1 GB"):
+        train([{"text": "Hello there"}])
+
+
+def test_a_folder_without_a_model_is_named(tmp_path):
+    with pytest.raises(InputError, match=re.escape(str(tmp_path))):
+        check_fits(tmp_path, TrainingConfig())
+
+
+def test_gpus_are_found_without_torch(tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 24576\necho 24576\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert guess_device() == Device("cuda", "bfloat16", 24 * 2**30, 2)
+
+
+def test_defaults_follow_the_model_the_dataset_and_the_hardware(llama_7b, tiny_llama):
+    def plan(folder, device, examples, **options):
+        return make_plan(TrainingConfig(**options), ModelShape.read(folder), device, examples, 512)
+
+    small, big = plan(tiny_llama, gpu(80), 60), plan(llama_7b, gpu(80, count=2), 100_000)
+    assert (small.learning_rate, small.rows_per_step) == (1e-3, 4)
+    assert (big.learning_rate, big.rows_per_step, big.processes) == (2e-4, 32, 2)
+    assert (big.gradient_checkpointing, plan(llama_7b, gpu(24), 60).gradient_checkpointing) == (False, True)
+    chosen = plan(llama_7b, gpu(80), 100_000, learning_rate=3e-5, gradient_accumulation=2)
+    assert (chosen.learning_rate, chosen.rows_per_step) == (3e-5, 8)
+    with pytest.raises(InputError, match="there are 2 GPUs"):
+        plan(llama_7b, gpu(80, count=2), 60, processes=4)

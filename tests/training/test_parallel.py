@@ -1,0 +1,75 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from modelyard.errors import TransientError
+from tests.training.conftest import CHATS, Recorder
+
+
+def ranks_of(process):
+    return [child for child in process.children() if "spawn_main" in " ".join(child.cmdline())]
+
+
+class RankKiller(Recorder):
+    def progress(self, activity, done, total, **figures):
+        if (activity, done) == ("training", 3):
+            self.ranks = ranks_of(psutil.Process())
+            self.groups = {os.getpgid(rank.pid) for rank in self.ranks}
+            self.ranks[1].kill()
+
+
+def test_two_processes_train_as_one_would_even_if_one_is_killed(train, tmp_path):
+    options = {"epochs": 10, "learning_rate": 0.001, "gradient_accumulation": 2}
+    parallel = {"processes": 2, "batch_size": 1, "folder": tmp_path, **options}
+    killer = RankKiller()
+    with pytest.raises(TransientError, match="Training process"):
+        train(CHATS, CHATS[:3], reporter=killer, checkpoint_seconds=0, **parallel)
+    assert killer.groups == {os.getpgid(0)}
+    assert [rank.is_running() for rank in killer.ranks] == [False, False]
+
+    two, one = train(CHATS, CHATS[:3], **parallel), train(CHATS, CHATS[:3], batch_size=2, **options)
+    assert (two.summary.processes, two.summary.rows_per_step, two.summary.steps) == (2, 4, 20)
+    assert two.summary.resumed_from_step >= 2
+    assert dict(two.summary.losses) == pytest.approx(dict(one.summary.losses), rel=1e-4)
+    torch.testing.assert_close(two.weights, one.weights, atol=1e-4, rtol=0)
+    assert ("training", 20, 20) in [event[:3] for event in two.reporter.events]
+
+
+WORKER = """
+import sys
+from pathlib import Path
+from modelyard.reporting import Reporter
+from modelyard.training.task import run
+from tests.training.conftest import PAIRS, make_job, make_task
+
+class Printer(Reporter):
+    def progress(self, activity, done, total, **figures):
+        if (activity, done) == ("training", 3):
+            print("training", flush=True)
+
+job = make_job(Path(sys.argv[1]), Path(sys.argv[2]), PAIRS, PAIRS[:3], reporter=Printer())
+run(make_task(method="dpo", processes=2, batch_size=1, gradient_accumulation=2, max_steps=5000), job)
+"""
+
+
+@pytest.mark.slow
+def test_the_processes_end_when_the_worker_is_killed(tiny_llama, tmp_path):
+    command = [sys.executable, "-c", WORKER, tmp_path, tiny_llama]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2]
+    ) as worker:
+        try:
+            assert "training\n" in worker.stdout
+            ranks = ranks_of(psutil.Process(worker.pid))
+        finally:
+            worker.kill()
+        _, alive = psutil.wait_procs(ranks, timeout=10)
+    alive = [rank for rank in alive if rank.status() != psutil.STATUS_ZOMBIE]
+    for rank in alive:
+        rank.kill()
+    assert (len(ranks), alive) == (2, [])
