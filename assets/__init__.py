@@ -1,1 +1,1 @@
-"""One thin file per asset: read the spec, call a resource, return metadata."""
+"""One thin file per asset: which stage makes it, what it is checked for, and what the UI shows of it."""

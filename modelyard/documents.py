@@ -1,6 +1,6 @@
 """Reads the YAML that people write: specs and settings."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -69,3 +69,33 @@ def _places(node: yaml.Node | None, place: Place, origin: str) -> Iterator[tuple
             seen.add(name)
             yield (*place, name), line
             yield from _places(value, (*place, name), origin)
+
+
+def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Blocks merge field by field; any other value is replaced."""
+    merged = dict(base)
+    for name, value in changes.items():
+        both_blocks = isinstance(value, Mapping) and isinstance(base.get(name), Mapping)
+        merged[name] = overlay(base[name], value) if both_blocks else value
+    return merged
+
+
+def with_fields(data: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy with each dotted name, such as `training.epochs`, set."""
+    changed = dict(data)
+    for dotted, value in fields.items():
+        for name in reversed(dotted.split(".")):
+            value = {name: value}
+        changed = overlay(changed, value)
+    return changed
+
+
+def dotted_fields(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Every value by its dotted name."""
+    flat: dict[str, Any] = {}
+    for name, value in data.items():
+        if isinstance(value, Mapping) and value:
+            flat |= {f"{name}.{inner}": leaf for inner, leaf in dotted_fields(value).items()}
+        else:
+            flat[name] = value
+    return flat

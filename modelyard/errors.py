@@ -21,6 +21,10 @@ class ConflictError(InputError):
     """The request is well formed, but the current state does not allow it."""
 
 
+class DamagedError(ModelyardError):
+    """A stored file is not what was written."""
+
+
 class TransientError(ModelyardError):
     """A passing fault, such as a dropped connection or a killed worker. Worth another try."""
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from modelyard.errors import ModelyardError
+from modelyard.errors import DamagedError, ModelyardError
 from modelyard.schema import Section
 
 StoredT = TypeVar("StoredT", bound="Stored")
@@ -20,16 +20,7 @@ class Stored(Section):
     format_version: int = 1
 
     def write(self, path: Path) -> None:
-        """Readers see the whole file or none of it."""
-        draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-        try:
-            with draft.open("w", encoding="utf-8") as file:
-                file.write(self.model_dump_json(indent=2) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_atomically(path, self.model_dump_json(indent=2) + "\n")
 
     @classmethod
     def read(cls: type[StoredT], path: Path) -> StoredT:
@@ -39,4 +30,17 @@ class Stored(Section):
                 raise ModelyardError(f"{path} was written by a newer modelyard. Upgrade to read it.")
             return cls.model_validate(data)
         except (ValidationError, ValueError, KeyError, TypeError) as error:
-            raise ModelyardError(f"{path} is damaged ({type(error).__name__}).") from error
+            raise DamagedError(f"{path} is damaged ({type(error).__name__}).") from error
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Readers see the whole file or none of it."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

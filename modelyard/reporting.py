@@ -1,5 +1,7 @@
 """How long work tells its user what it is doing, wherever that user is watching."""
 
+from collections.abc import Mapping
+
 
 class Reporter:
     """Ignores everything; the terminal, the run log and Pipes each have a subclass.
@@ -16,5 +18,20 @@ class Reporter:
     def progress(self, activity: str, done: int, total: int | None, **figures: float) -> None:
         """`done` of `total` units. Only a change in `activity` or `done` counts as a sign of life."""
 
+    def pulse(self) -> None:
+        """Nothing to report, but a good moment to stop."""
+
 
 SILENT = Reporter()
+
+
+def progress_text(activity: str, done: int, total: int | None, figures: Mapping[str, float]) -> str:
+    count = f" {done:,}/{total:,}" if total else f" {done:,}" if done else ""
+    return ", ".join([activity + count, *([figures_text(figures)] if figures else [])])
+
+
+def figures_text(figures: Mapping[str, float]) -> str:
+    return ", ".join(
+        f"{value:,.0f} tokens/s" if name == "tokens_per_second" else f"{name.replace('_', ' ')} {value:.4g}"
+        for name, value in figures.items()
+    )

@@ -31,9 +31,9 @@ class Journal:
         """By asset name, in the order in which they finished."""
         return self._stages(stages.c.submission == id)[id]
 
-    def stages_named(self, *names: str) -> dict[str, dict[str, Stage]]:
-        """The same for every submission at once, by id."""
-        return self._stages(stages.c.name.in_(names))
+    def stages_named(self, *names: str, summaries: bool = True) -> dict[str, dict[str, Stage]]:
+        """The same for every submission at once, by id. Leaving the summaries out is much quicker."""
+        return self._stages(stages.c.name.in_(names), summaries)
 
     def log(self, id: str, stage: str, message: str, level: str = "info") -> None:
         line = {
@@ -51,9 +51,14 @@ class Journal:
         with self._database.read() as connection:
             return [LogLine(**row) for row in connection.execute(query.order_by(log_lines.c.id)).mappings()]
 
-    def _stages(self, condition: sa.ColumnElement[bool]) -> dict[str, dict[str, Stage]]:
+    def _stages(
+        self, condition: sa.ColumnElement[bool], summaries: bool = True
+    ) -> dict[str, dict[str, Stage]]:
+        columns = [column for column in stages.c if summaries or column.name != "summary"]
         found: dict[str, dict[str, Stage]] = defaultdict(dict)
         with self._database.read() as connection:
-            for row in connection.execute(stages.select().where(condition).order_by(stages.c.at)).mappings():
-                found[row["submission"]][row["name"]] = Stage(**row)
+            for row in connection.execute(
+                sa.select(*columns).where(condition).order_by(stages.c.at)
+            ).mappings():
+                found[row["submission"]][row["name"]] = Stage(**{"summary": {}, **row})
         return found

@@ -52,7 +52,7 @@ class Submission:
     """Its endpoint was stopped for being idle, and starts again on the next request."""
     launcher: Launcher
     run_id: str | None
-    heartbeat_at: float | None
+    """The Dagster run that has claimed this attempt."""
     progress: dict[str, Any] | None
     created_at: float
     changed_at: float

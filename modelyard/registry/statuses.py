@@ -13,7 +13,7 @@ from modelyard.registry import aliases
 from modelyard.registry.database import Database
 from modelyard.registry.records import Launcher, Status, Submission, Until
 from modelyard.registry.submissions import load, select, update
-from modelyard.registry.tables import submissions, transitions
+from modelyard.registry.tables import holds, submissions, transitions
 
 _RESTING = {Status.TORNDOWN, Status.PENDING}
 NEXT_STATUSES = {
@@ -80,6 +80,8 @@ class Statuses:
                     )
                 )
                 _record(connection, load(connection, ids[-1]), actor)
+                for key in {source["key"] for source in draft.sources.values() if "key" in source}:
+                    connection.execute(holds.insert().values(key=key, holder=ids[-1], attempt=0))
             return [load(connection, id) for id in ids]
 
     def move(self, seen: Submission, to: Status, actor: str, reason: str, **values: Any) -> Submission:
@@ -129,10 +131,7 @@ def _move(
 
 
 def _new_attempt(attempt: int, launcher: Launcher) -> dict[str, Any]:
-    # The command line claims its request as it makes it, and must keep the heartbeat from then on.
-    heartbeat_at = time.time() if launcher == "command" else None
-    fresh = {"run_id": None, "awaiting": [], "asleep": False}
-    return fresh | {"attempt": attempt, "launcher": launcher, "heartbeat_at": heartbeat_at}
+    return {"attempt": attempt, "launcher": launcher, "run_id": None, "awaiting": [], "asleep": False}
 
 
 def _record(connection: sa.Connection, submission: Submission, actor: str) -> None:

@@ -2,6 +2,7 @@
 
 import difflib
 import time
+from collections.abc import Collection
 from typing import Any
 
 import sqlalchemy as sa
@@ -42,9 +43,13 @@ class Submissions:
         with self._database.read() as connection:
             return load(connection, id)
 
-    def find(self, *statuses: Status, **columns: object) -> list[Submission]:
+    def find(
+        self, *statuses: Status, ids: Collection[str] | None = None, **columns: object
+    ) -> list[Submission]:
         """Oldest first. `find(Status.DEPLOYED, arena="support")`; no arguments find all."""
         conditions = [submissions.c[name] == value for name, value in columns.items()]
+        if ids is not None:
+            conditions.append(submissions.c.id.in_(ids))
         if statuses:
             conditions.append(submissions.c.status.in_(statuses))
         with self._database.read() as connection:
@@ -67,16 +72,10 @@ class Submissions:
     def set_progress(self, submission: Submission, progress: dict[str, Any] | None) -> None:
         self._update_attempt(submission, progress=progress)
 
-    def set_awaiting(self, submission: Submission, asset: str, awaiting: bool) -> None:
+    def stop_awaiting(self, submission: Submission, asset: str) -> None:
         with self._database.write() as connection:
-            assets = set(load(connection, submission.id).awaiting) - {asset}
-            same_attempt = submissions.c.attempt == submission.attempt
-            update(
-                connection,
-                submission.id,
-                same_attempt,
-                awaiting=sorted(assets | {asset} if awaiting else assets),
-            )
+            remaining = [name for name in load(connection, submission.id).awaiting if name != asset]
+            update(connection, submission.id, submissions.c.attempt == submission.attempt, awaiting=remaining)
 
     def pin_source(self, id: str, address: str, source: Any) -> Any:
         """The first pin of an address stands, so that every attempt reads the same revision."""
@@ -89,10 +88,14 @@ class Submissions:
         """Make this run the one that takes a pending attempt to its end."""
         free = submissions.c.run_id.is_(None) | (submissions.c.run_id == run_id)
         pending = submissions.c.status == Status.PENDING
-        return self._update_attempt(submission, pending, free, run_id=run_id, heartbeat_at=time.time())
+        return self._update_attempt(submission, pending, free, run_id=run_id)
 
-    def heartbeat(self, submission: Submission, *, alive: bool = True) -> None:
-        self._update_attempt(submission, heartbeat_at=time.time() if alive else None)
+    def requeue(self, submission: Submission) -> None:
+        """Give up the claim of a run that was stopped on purpose, so that the sensor launches another."""
+        pending = submissions.c.status == Status.PENDING
+        self._update_attempt(
+            submission, pending, run_id=None, launcher="sensor", progress=None, changed_at=time.time()
+        )
 
     def _update_attempt(
         self, submission: Submission, *conditions: sa.ColumnElement[bool], **values: Any

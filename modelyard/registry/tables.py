@@ -26,7 +26,6 @@ submissions = sa.Table(
     sa.Column("asleep", sa.Boolean, nullable=False),
     sa.Column("launcher", sa.String, nullable=False),
     sa.Column("run_id", sa.String),
-    sa.Column("heartbeat_at", sa.Double),
     sa.Column("progress", sa.JSON(none_as_null=True)),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("changed_at", sa.Double, nullable=False),

@@ -2,15 +2,27 @@
 
 import importlib.util
 import os
+import signal
 import sys
 
 import typer
 
-from modelyard.errors import ModelyardError
 from modelyard.redaction import describe
 from orchestration.cli.output import print_json, remark
 
-COMMAND_MODULES = ("submit", "inspect", "actions", "services", "demo", "dataset", "safety", "arena", "keys")
+COMMAND_MODULES = (
+    "demo",
+    "submit",
+    "inspect",
+    "chat",
+    "actions",
+    "promotion",
+    "services",
+    "dataset",
+    "safety",
+    "arena",
+    "keys",
+)
 
 
 def build() -> typer.Typer:
@@ -28,13 +40,18 @@ def build() -> typer.Typer:
 
 
 def main() -> None:
+    # A shell starts background jobs with SIGINT ignored, and every child of ours would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    wants_json = "--json" in sys.argv
     try:
-        build()(prog_name="modelyard")
+        sys.exit(build()(prog_name="modelyard", standalone_mode=not wants_json))
     except Exception as error:
         if os.environ.get("MODELYARD_DEBUG"):
             raise
-        if "--json" in sys.argv:
-            print_json({"error": describe(error)})
+        usage_message = getattr(error, "format_message", None)
+        message = usage_message() if usage_message else describe(error)
+        if wants_json:
+            print_json({"error": message})
         else:
-            remark(f"error: {describe(error)}")
-        sys.exit(error.exit_code if isinstance(error, ModelyardError) else 1)
+            remark(f"error: {message}")
+        sys.exit(getattr(error, "exit_code", 1))

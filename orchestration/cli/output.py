@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from modelyard.reporting import Reporter
+
 if TYPE_CHECKING:
     from rich.console import Console
 
@@ -33,6 +35,14 @@ def say(text: str = "") -> None:
 
 def remark(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
+
+
+class TerminalReporter(Reporter):
+    def info(self, message: str) -> None:
+        remark(message)
+
+    def warn(self, message: str) -> None:
+        remark(f"warning: {message}")
 
 
 def print_json(value: object) -> None:

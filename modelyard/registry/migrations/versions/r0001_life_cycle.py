@@ -46,7 +46,6 @@ def upgrade() -> None:
         sa.Column("asleep", sa.Boolean(), nullable=False),
         sa.Column("launcher", sa.String(), nullable=False),
         sa.Column("run_id", sa.String(), nullable=True),
-        sa.Column("heartbeat_at", sa.Double(), nullable=True),
         sa.Column("progress", sa.JSON(none_as_null=True), nullable=True),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.Column("changed_at", sa.Double(), nullable=False),

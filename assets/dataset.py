@@ -1,0 +1,58 @@
+from typing import Any
+
+from assets.metadata import location, pick, table
+from assets.retries import DOWNLOAD
+from assets.stages import Check, Metadata, Verdict, stage_asset
+from modelyard.pipeline.dataset import CODE_VERSION, build_dataset
+from modelyard.pipeline.step import Product
+
+
+def _duplicates(data: dict[str, Any]) -> Verdict:
+    return Verdict(
+        not data["duplicates"],
+        f"{data['duplicates']:,} rows repeat an earlier one.",
+        pick(data, "duplicates"),
+    )
+
+
+def _leaks(data: dict[str, Any]) -> Verdict:
+    found = f"{data['leaks']:,} of {data['held_out_rows']:,} held-out rows ask what a training row asks."
+    return Verdict(not data["leaks"], found, pick(data, "leaks", "held_out_rows"))
+
+
+def _truncation(data: dict[str, Any]) -> Verdict:
+    lengths = data["lengths"]
+    found = (
+        f"{lengths['truncated_share']:.0%} of rows are longer than training.max_length ({lengths['max_length']}), "
+        f"which cuts {lengths['lost_token_share']:.0%} of the tokens."
+    )
+    figures = pick(lengths, "truncated_rows", "truncated_share", "lost_token_share", "measured_rows")
+    return Verdict(not lengths["truncated_rows"], found, figures)
+
+
+@stage_asset(
+    build_dataset,
+    code_version=CODE_VERSION,
+    deps=["base_model", "preference_dataset"],
+    group="build",
+    kinds={"json"},
+    retry_policy=DOWNLOAD,
+    when_empty="The spec has no dataset.",
+    checks=[
+        Check("duplicates", "No row repeats another.", _duplicates),
+        Check("held_out_leaks", "No held-out row asks what a training row asks.", _leaks),
+        Check("truncation", "Every row fits in training.max_length.", _truncation),
+    ],
+)
+def dataset(product: Product) -> Metadata:
+    """The spec's data in one layout, with a seeded held-out split. Lengths are in the base model's tokens."""
+    data, lengths = product.summary, product.summary["lengths"]
+    return {
+        "dagster/row_count": data["rows"],
+        **pick(data, "train_rows", "held_out_rows", "rejected", "layout", "kind"),
+        "tokens_per_row": table([{"mean": lengths["mean"], **lengths["percentiles"]}]),
+        "truncated_rows": lengths["truncated_rows"],
+        "preview": table(data["preview"]),
+        **pick(data, "sources", "vote_snapshot"),
+        "folder": location(product),
+    }

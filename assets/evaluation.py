@@ -1,0 +1,44 @@
+from typing import Any
+
+from assets.metadata import pick, table
+from assets.retries import ENDPOINT
+from assets.stages import Check, Metadata, Verdict, stage_asset
+from modelyard.pipeline.evaluation import CODE_VERSION, evaluate
+from modelyard.pipeline.step import Product
+
+_WIN_RATE = ("win_rate", "win_rate_low", "win_rate_high")
+
+
+def _win_rate(report: dict[str, Any]) -> Verdict:
+    return Verdict(report["passed"], report["reason"], pick(report, *_WIN_RATE))
+
+
+@stage_asset(
+    evaluate,
+    code_version=CODE_VERSION,
+    deps=["endpoint"],
+    group="score",
+    kinds={"python"},
+    retry_policy=ENDPOINT,
+    when_empty="The spec has no evaluation.",
+    checks=[Check("win_rate", "It reaches the spec's evaluation.min_win_rate.", _win_rate)],
+    priority=1,  # traffic may be waiting for it
+)
+def evaluation(product: Product) -> Metadata:
+    """A frozen prompt set, answered by this model and by its base model or the promoted version, and compared."""
+    report = product.summary
+    return {
+        **pick(
+            report,
+            *_WIN_RATE,
+            "wins",
+            "ties",
+            "losses",
+            "baseline",
+            "scorer",
+            "candidate_score",
+            "baseline_score",
+        ),
+        "worst_regressions": table(report["regressions"]),
+        **pick(report, "baseline_replies_reused"),
+    }

@@ -1,0 +1,49 @@
+"""Tables, pictures and files as the Dagster UI shows them. Users' text goes in tables, which never render it."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import dagster as dg
+
+from modelyard.pipeline.step import Product
+
+_LONGEST_CELL = 600
+
+
+def table(rows: Sequence[Mapping[str, Any]]) -> dg.TableMetadataValue | None:
+    if not rows:
+        return None
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    records = [dg.TableRecord({name: _cell(row.get(name)) for name in columns}) for row in rows]
+    return dg.MetadataValue.table(records, dg.TableSchema([dg.TableColumn(name) for name in columns]))
+
+
+def picture(product: Product, name: str, title: str) -> dg.MarkdownMetadataValue | None:
+    return picture_at(product.folder / name, title) if product.folder else None
+
+
+def picture_at(path: Path, title: str) -> dg.MarkdownMetadataValue | None:
+    if not path.is_file():
+        return None
+    return dg.MetadataValue.md(
+        f"![{title}](data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()})"
+    )
+
+
+def location(product: Product) -> dg.PathMetadataValue:
+    return dg.MetadataValue.path(str(product.folder))
+
+
+def megabytes(size: int) -> float:
+    return round(size / 1e6, 1)
+
+
+def pick(summary: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: summary.get(name) for name in names}
+
+
+def _cell(value: Any) -> str:
+    text = "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+    return text if len(text) <= _LONGEST_CELL else text[: _LONGEST_CELL - 1] + "…"

@@ -1,0 +1,18 @@
+"""How often a passing fault is retried. Wrong input never is: see `resources.failures`.
+
+Dagster's backoff has no cap, so the counts stay small.
+"""
+
+import dagster as dg
+
+
+def _policy(retries: int, first_delay: float) -> dg.RetryPolicy:
+    return dg.RetryPolicy(retries, first_delay, backoff=dg.Backoff.EXPONENTIAL, jitter=dg.Jitter.PLUS_MINUS)
+
+
+DOWNLOAD = _policy(4, 2)
+"""Networks fail often, and each try keeps what the last one fetched."""
+WORKER = _policy(2, 3)
+"""A try is costly, although it resumes."""
+ENDPOINT = _policy(2, 2)
+BOOKKEEPING = _policy(3, 1)

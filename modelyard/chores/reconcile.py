@@ -1,0 +1,81 @@
+"""Makes what runs match what the registry says."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from modelyard.chores.chore import Chore
+from modelyard.deployers.interface import Label
+from modelyard.errors import DamagedError
+from modelyard.lifecycle.cleanup import CHECKPOINT_PREFIX, release
+from modelyard.lifecycle.endpoints import ensure_running, lease_of, live_label, stop_endpoint
+from modelyard.lifecycle.runs import fail_abandoned, is_abandoned
+from modelyard.probing import ask
+from modelyard.registry.records import SERVING, Status, Submission
+from modelyard.yard import Yard
+
+_ACTOR = "reconciler"
+
+
+def reconcile(yard: Yard) -> Iterator[Chore]:
+    yield from dead_runs(yard)
+    yield from _orphans(yard)
+    yield from _unfinished_teardowns(yard)
+    yield from dead_endpoints(yard)
+
+
+def dead_runs(yard: Yard) -> Iterator[Chore]:
+    for submission in yard.submissions.find(Status.PENDING):
+        if is_abandoned(yard, submission):
+            yield Chore(
+                f"Fail {submission.id}: its run died.", partial(fail_abandoned, yard, submission, _ACTOR)
+            )
+
+
+def dead_endpoints(yard: Yard) -> Iterator[Chore]:
+    for submission in yard.submissions.find(*SERVING, asleep=False):
+        label = live_label(submission)
+        if yard.leases.is_held(lease_of(label)):
+            continue
+        if submission.url is None or yard.deployer.probe(label) != submission.url:
+            yield Chore(f"Start the endpoint of {submission.id}.", partial(_revive, yard, submission))
+
+
+def idle_endpoints(yard: Yard) -> Iterator[Chore]:
+    limit = yard.settings.serving.idle_seconds
+    for submission in yard.submissions.find(*SERVING, asleep=False) if limit else []:
+        health = ask(f"{submission.url}/health") if submission.url else None
+        if limit and health and health.get("idle_seconds", 0) >= limit:
+            description = (
+                f"Stop the endpoint of {submission.id}: no request for {health['idle_seconds']:.0f} s."
+            )
+            yield Chore(description, partial(stop_endpoint, yard, submission, asleep=True))
+
+
+def _orphans(yard: Yard) -> Iterator[Chore]:
+    labels = yard.deployer.list()  # before the statuses, so that a new endpoint is never taken for an orphan
+    wanted = {live_label(each) for each in yard.submissions.find(Status.PENDING, *SERVING)}
+    for label in labels:
+        if label not in wanted and not yard.leases.is_held(lease_of(label)):
+            yield Chore(f"Remove the orphaned endpoint {label}.", partial(_remove, yard, label))
+
+
+def _unfinished_teardowns(yard: Yard) -> Iterator[Chore]:
+    holders = yard.holds.holders(CHECKPOINT_PREFIX)
+    for submission in yard.submissions.find(Status.TORNDOWN, ids=holders):
+        yield Chore(f"Free the checkpoint of {submission.id}.", partial(release, yard, submission))
+
+
+def _remove(yard: Yard, label: Label) -> None:
+    with yard.leases.hold(lease_of(label)):
+        yard.deployer.stop(label)
+
+
+def _revive(yard: Yard, submission: Submission) -> None:
+    try:
+        ensure_running(yard, submission.id)
+    except DamagedError as error:
+        if submission.status is Status.DEPLOYED and submission.id not in yard.aliases.protected():
+            inactive = yard.statuses.move(submission, Status.INACTIVE, _ACTOR, str(error))
+            yard.statuses.reopen(inactive, _ACTOR, "rebuilding its damaged files", "sensor", "endpoint")
+        else:
+            raise DamagedError(f"{error} Materialize the partition {submission.id} to rebuild it.") from None

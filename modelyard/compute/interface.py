@@ -1,0 +1,40 @@
+"""What every place that runs workers offers."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from modelyard.worker.protocol import TaskKind
+
+
+@dataclass(frozen=True)
+class Order:
+    key: str
+    """Of the artifact that it builds."""
+    kind: TaskKind
+    task: dict[str, Any]
+    inputs: Mapping[str, Path]
+    """Folders on this machine. Compute brings them to the worker."""
+
+
+class Compute(Protocol):
+    def start(self, order: Order, environment: Mapping[str, str]) -> None:
+        """Does nothing if this key's worker runs already. A new worker finds the last one's resume folder."""
+
+    def attach(self, key: str) -> Iterator[str | None]:
+        """The worker's messages from the first, until it ends. None, several times a second, in a silence."""
+
+    def diagnostics(self, key: str) -> str:
+        """The end of what the worker printed."""
+
+    def collect(self, key: str) -> Path:
+        """The finished worker's output, as a folder on this machine that the caller may take."""
+
+    def cancel(self, key: str) -> None:
+        """End the worker and its descendants at once, if they run. The resume folder stays."""
+
+    def discard(self, key: str) -> None:
+        """Cancel, and delete all that is kept for this key."""
+
+    def all_keys(self) -> list[str]: ...

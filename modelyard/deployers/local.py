@@ -1,0 +1,86 @@
+"""The embedded deployer: one process per endpoint, on loopback, with a folder that describes it."""
+
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+from modelyard.deployers.interface import Label, Role
+from modelyard.errors import TransientError
+from modelyard.probing import ask
+from modelyard.processes import Process, last_lines, python_module
+from modelyard.reporting import Reporter
+
+if TYPE_CHECKING:
+    from modelyard.serving.bundle import Bundle
+
+_DRAIN_SECONDS = 60
+
+
+class LocalDeployer:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def start(self, label: Label, bundle: "Bundle", ready_seconds: float, reporter: Reporter) -> str:
+        folder = self._folder(label)
+        if (url := self.probe(label)) and type(bundle).read(folder / "bundle.json") == bundle:
+            return url
+        self.stop(label)
+        try:
+            folder.mkdir()
+            bundle.write(folder / "bundle.json")
+            command = python_module(
+                "modelyard.serving", folder / "bundle.json", "--address-file", folder / "address"
+            )
+            if label.role != "live":
+                command = ["nice", *command]  # a throwaway copy gives way to real traffic
+            Process.start(command, folder / "process.json", folder / "endpoint.log")
+            return self._wait_until_ready(label, ready_seconds, reporter)
+        except BaseException:
+            self._remove(label, grace_seconds=0)
+            raise
+
+    def probe(self, label: Label) -> str | None:
+        with suppress(FileNotFoundError):
+            if self.is_running(label):
+                url = (self._folder(label) / "address").read_text().strip()
+                health = ask(f"{url}/health") or {}
+                if (health.get("model"), health.get("attempt")) == (label.submission, label.attempt):
+                    return url
+        return None
+
+    def is_running(self, label: Label) -> bool:
+        process = Process.recorded_in(self._folder(label) / "process.json")
+        return process is not None and process.is_running()
+
+    def stop(self, label: Label) -> None:
+        self._remove(label, _DRAIN_SECONDS if label.role == "live" else 0)
+
+    def list(self) -> list[Label]:
+        names = (folder.name.rsplit(".", 2) for folder in sorted(self._root.glob("*.*.*")))
+        return [Label(id, int(attempt), cast(Role, role)) for id, attempt, role in names if attempt.isdigit()]
+
+    def _wait_until_ready(self, label: Label, seconds: float, reporter: Reporter) -> str:
+        log, deadline = self._folder(label) / "endpoint.log", time.monotonic() + seconds
+        while not (url := self.probe(label)):
+            if not self.is_running(label):
+                raise TransientError(
+                    f"The endpoint ended before it was ready. Its last lines:\n{last_lines(log)}"
+                )
+            if time.monotonic() > deadline:
+                raise TransientError(
+                    f"The endpoint was not ready within {seconds:g} s. If the model is only slow to load, raise "
+                    f"serving.ready_seconds in the settings. Its last lines:\n{last_lines(log)}"
+                )
+            reporter.pulse()
+            time.sleep(0.05)
+        return url
+
+    def _remove(self, label: Label, grace_seconds: float) -> None:
+        if process := Process.recorded_in(self._folder(label) / "process.json"):
+            process.stop(grace_seconds)
+        shutil.rmtree(self._folder(label), ignore_errors=True)
+
+    def _folder(self, label: Label) -> Path:
+        return self._root / str(label)

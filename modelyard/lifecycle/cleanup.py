@@ -1,0 +1,63 @@
+"""Frees what nobody needs any more."""
+
+import shutil
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from modelyard.lifecycle.scratch import SCRATCH_PREFIX
+from modelyard.registry.records import Submission
+from modelyard.yard import Yard
+
+CHECKPOINT_PREFIX = "quantized_checkpoint-"
+
+
+@dataclass(frozen=True)
+class Freed:
+    artifacts: int
+    bytes: int
+
+
+def release(yard: Yard, submission: Submission) -> Freed:
+    """What a teardown frees. It is safe to repeat, and touches nothing of a later attempt."""
+    stop_endpoints(yard, submission)
+    return _delete_unheld(yard, yard.holds.drop(submission.id, CHECKPOINT_PREFIX, submission.attempt))
+
+
+def stop_endpoints(yard: Yard, submission: Submission) -> None:
+    """Those of this attempt and of earlier ones."""
+    for label in yard.deployer.list():
+        if label.submission == submission.id and label.attempt <= submission.attempt:
+            yard.deployer.stop(label)
+
+
+def collect_garbage(yard: Yard) -> Freed:
+    """Delete the artifacts that nobody holds, what dead processes left half done, and unvoted battles."""
+    from modelyard.arena.votes import Votes
+
+    Votes.of(yard).forget_unvoted(time.time() - yard.settings.gateway.history_days * 86_400)
+    scratch = yard.home.folder("scratch")
+    holders = {SCRATCH_PREFIX + folder.name for folder in scratch.iterdir()} | yard.holds.holders("")
+    for holder in holders:
+        if holder.startswith(SCRATCH_PREFIX) and not yard.leases.is_held(holder):
+            shutil.rmtree(scratch / holder.removeprefix(SCRATCH_PREFIX), ignore_errors=True)
+            yard.holds.drop(holder)
+    unfinished = [*yard.compute.all_keys(), *(folder.name for folder in yard.home.folder("resume").iterdir())]
+    return _delete_unheld(yard, {*yard.store.all_keys(), *unfinished} - yard.holds.held())
+
+
+def _delete_unheld(yard: Yard, keys: Iterable[str]) -> Freed:
+    freed = [size for key in keys if (size := _delete_if_unheld(yard, key))]
+    return Freed(len(freed), sum(freed))
+
+
+def _delete_if_unheld(yard: Yard, key: str) -> int:
+    builds: list[str] = []
+    if yard.leases.is_held(key):
+        return 0
+    with yard.leases.hold(key):  # keeps a new builder waiting until the old files are gone
+        if not yard.holds.if_unheld(key, lambda: builds.extend(yard.store.withdraw(key))):
+            return 0
+        yard.compute.discard(key)
+        shutil.rmtree(yard.home.folder("resume") / key, ignore_errors=True)
+        return yard.store.erase(key, builds)

@@ -1,0 +1,100 @@
+"""A submission as the command line and the REST API show it."""
+
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from modelyard.lifecycle.endpoints import live_label
+from modelyard.registry.records import Stage, Submission
+from modelyard.yard import Yard
+
+BUILD_STAGES = ("base_model", "dataset", "adapter", "reward_model", "quantized_checkpoint", "endpoint")
+SCORE_STAGES = ("safety_score", "profile", "evaluation")
+_FIGURES = {
+    "held_out_loss_before": ("adapter", "held_out_loss_before"),
+    "held_out_loss": ("adapter", "held_out_loss_after"),
+    "held_out_accuracy": ("adapter", "held_out_accuracy"),
+    "training_tokens_per_second": ("adapter", "tokens_per_second"),
+    "reward_accuracy": ("reward_model", "held_out_accuracy"),
+    "quantization": ("quantized_checkpoint", "checkpoint", "profile"),
+    "size_bytes": ("quantized_checkpoint", "checkpoint", "size_bytes"),
+    "kl_divergence": ("quantized_checkpoint", "gate", "kl_divergence"),
+    "stress_p50_seconds": ("endpoint", "stress", "percentiles", "p50"),
+    "safety": ("safety_score", "score"),
+    "throughput": ("profile", "throughput_at_target"),
+    "win_rate": ("evaluation", "win_rate"),
+    "win_rate_low": ("evaluation", "win_rate_low"),
+    "win_rate_high": ("evaluation", "win_rate_high"),
+    "evaluation_passed": ("evaluation", "passed"),
+}
+
+
+def status_view(yard: Yard, submission: Submission) -> dict[str, Any]:
+    stages = yard.journal.stages(submission.id)
+    history = [
+        {
+            "status": step.status,
+            "attempt": step.attempt,
+            "by": step.actor,
+            "reason": step.reason,
+            "at": timestamp(step.at),
+        }
+        for step in yard.submissions.history(submission.id)
+    ]
+    view = _view(yard, submission, yard.aliases.protected(), _timings(submission, stages))
+    return view | {"figures": figures(stages), "history": history}
+
+
+def status_views(yard: Yard, submissions: Sequence[Submission]) -> list[dict[str, Any]]:
+    """Without the figures and history, which only one submission's view has."""
+    protected, stages = yard.aliases.protected(), yard.journal.stages_named(*BUILD_STAGES, summaries=False)
+    return [_view(yard, each, protected, _timings(each, stages[each.id])) for each in submissions]
+
+
+def figures(stages: Mapping[str, Stage]) -> dict[str, Any]:
+    """The headline numbers of the stages that have run."""
+    found = {}
+    for name, (stage, *path) in _FIGURES.items():
+        value: Any = stages[stage].summary if stage in stages else None
+        for field in path:
+            value = value.get(field) if value else None
+        if value is not None:
+            found[name] = value
+    return found
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
+def _timings(submission: Submission, stages: Mapping[str, Stage]) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "seconds": round(stage.seconds, 2), "cached": stage.cached, "key": stage.key}
+        for name in BUILD_STAGES
+        if (stage := stages.get(name)) and stage.key and stage.attempt == submission.attempt
+    ]
+
+
+def _view(
+    yard: Yard, submission: Submission, protected: set[str], stages: list[dict[str, Any]]
+) -> dict[str, Any]:
+    serves = submission.url is not None and yard.deployer.is_running(live_label(submission))
+    return {
+        "id": submission.id,
+        "status": submission.status.value,
+        "reason": submission.reason,
+        "url": submission.url if serves else None,
+        "stages": stages,
+        "name": submission.name,
+        "version": submission.version,
+        "attempt": submission.attempt,
+        "arena": submission.arena,
+        "sweep": submission.sweep,
+        "pinned": submission.pinned or submission.id in protected,
+        "awaiting": submission.awaiting,
+        "asleep": submission.asleep,
+        "progress": submission.progress,
+        "run_id": submission.run_id,
+        "created_at": timestamp(submission.created_at),
+        "changed_at": timestamp(submission.changed_at),
+    }

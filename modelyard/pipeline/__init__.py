@@ -1,0 +1,1 @@
+"""The work of each asset: find its artifact, or build it."""

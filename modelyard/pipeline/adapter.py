@@ -1,0 +1,115 @@
+"""Trains a spec's adapter and its reward model, or takes those that were trained elsewhere."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from modelyard.chat.config import ChatFormat
+from modelyard.checkpoints.inspection import inspect_adapter
+from modelyard.compute.interface import Order
+from modelyard.errors import InputError
+from modelyard.lifecycle.addresses import ADAPTER
+from modelyard.pipeline.base_model import fetch_model
+from modelyard.pipeline.dataset import prepare_data
+from modelyard.pipeline.inputs import model_folder, model_input
+from modelyard.pipeline.step import Product, Step
+from modelyard.pipeline.workers import build_in_worker
+from modelyard.store.manifest import Manifest, artifact_key
+from modelyard.training.config import TrainingConfig, check_method
+from modelyard.training.memory import check_fits
+from modelyard.training.task import TrainTask
+
+CODE_VERSION = "1"
+_NO_EFFECT_ON_WEIGHTS = {"continue_from", "checkpoint_seconds", "gradient_checkpointing", "report_to"}
+
+
+def build_adapter(step: Step) -> Product:
+    spec, parent = step.submission.spec, _parent_adapter(step)
+    dataset = step.upstream("dataset")
+    if dataset.key is None:
+        return parent
+    longest = dataset.summary["lengths"]["percentiles"]["max"]
+    keys = {
+        "base_model": step.upstream("base_model").key,
+        "dataset": dataset.key,
+        "parent_adapter": parent.key,
+    }
+    product = _train(step, "adapter", spec.base_model, spec.training, keys, longest)
+    return replace(product, summary=product.summary | {"parent_adapter": parent.key})
+
+
+def build_reward_model(step: Step) -> Product:
+    spec, reward = step.submission.spec, step.submission.spec.reward_model
+    if reward is None:
+        return Product()
+    if isinstance(reward, str):
+        model = fetch_model(step, reward, "sequence_classification")
+        return _copy(step, artifact_key("reward_model", CODE_VERSION, model=model.key), model)
+    address, dataset = reward.base_model or spec.base_model, prepare_data(step, reward)
+    check_method(reward.training, dataset.summary["kind"])
+    keys = {"base_model": fetch_model(step, address, None).key, "dataset": dataset.key}
+    return _train(step, "reward_model", address, reward.training, keys, None)
+
+
+def _train(
+    step: Step,
+    kind: str,
+    address: str,
+    training: TrainingConfig,
+    keys: dict[str, str | None],
+    longest: int | None,
+) -> Product:
+    spec = step.submission.spec
+    task = TrainTask(
+        training=training,
+        chat_format=spec.chat_format if address == spec.base_model else ChatFormat(),
+        trust=step.yard.settings.trust,
+        run_name=step.submission.id,
+        base_model_name=address.partition("@")[0],
+    )
+    settings = training.model_dump(exclude=_NO_EFFECT_ON_WEIGHTS)
+    key = artifact_key(kind, CODE_VERSION, inputs=keys, training=settings, chat_format=task.chat_format)
+
+    def build() -> Manifest:
+        inputs = {name: step.folder_of(key) for name, key in keys.items() if key and name != "base_model"}
+        inputs["base_model"] = model_folder(step, address)
+        check_fits(inputs["base_model"], training, longest)
+        return build_in_worker(step, Order(key, "train", task.model_dump(mode="json"), inputs))
+
+    return step.obtain(key, build)
+
+
+def _parent_adapter(step: Step) -> Product:
+    spec = step.submission.spec
+    if source := step.submission.sources.get(f"{ADAPTER}{spec.training.continue_from}"):
+        if source["base_model"] != step.upstream("base_model").key:
+            raise InputError(
+                f"training.continue_from: {spec.training.continue_from} was trained on another base model or "
+                f"revision. Start the spec with `from: {spec.training.continue_from}` to use the same."
+            )
+
+        def gone() -> Manifest:
+            raise InputError(
+                f"The adapter of {spec.training.continue_from} is damaged. Redeploy that one first."
+            )
+
+        return step.obtain(source["key"], gone)
+    if spec.adapter is None:
+        return Product()
+    adapter = model_input(step, spec.adapter)
+    folder = adapter.fetch(step.yard.home.root)
+    info = inspect_adapter(folder, model_folder(step, spec.base_model), step.yard.settings.trust)
+    summary = {"address": spec.adapter, "peft_type": info.method, "rank": info.rank}
+    return _copy(
+        step,
+        artifact_key("adapter", CODE_VERSION, files=adapter.identity),
+        Product(None, summary, folder=folder),
+    )
+
+
+def _copy(step: Step, key: str, source: Product) -> Product:
+    def build(output: Path, _resume: Path) -> dict[str, object]:
+        shutil.copytree(str(source.folder), output, dirs_exist_ok=True, copy_function=shutil.copyfile)
+        return source.summary
+
+    return step.obtain_here(key, build)

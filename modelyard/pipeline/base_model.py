@@ -1,0 +1,45 @@
+"""Pins a model, fetches the files that it needs, and looks at what it is."""
+
+from modelyard.checkpoints.inspection import Head, inspect_model
+from modelyard.errors import InputError
+from modelyard.pipeline.inputs import model_input
+from modelyard.pipeline.step import Product, Step
+from modelyard.store.manifest import artifact_key
+
+CODE_VERSION = "1"
+_HEADS = {
+    "causal_lm": "a causal language model",
+    "sequence_classification": "a sequence-classification model",
+}
+
+
+def fetch_base_model(step: Step) -> Product:
+    spec = step.submission.spec
+    product = fetch_model(step, spec.base_model, "causal_lm")
+    if product.summary["quantized"] and (spec.dataset or spec.adapter):
+        raise InputError(
+            f"{spec.base_model} is already quantized, so it cannot be fine-tuned. Use the original."
+        )
+    return product
+
+
+def fetch_model(step: Step, address: str, head: Head | None) -> Product:
+    """Its folder is the model's. The artifact is only a record, since the files are in a cache or a snapshot."""
+    model = model_input(step, address)
+    folder = model.fetch(step.yard.home.root)
+    if "adapter_config.json" in model.files and "config.json" not in model.files:
+        raise InputError(
+            f"{address} is a PEFT adapter. Give it as `adapter`, with its model as `base_model`."
+        )
+    info = inspect_model(folder, step.yard.settings.trust)
+    if head and info.head != head:
+        raise InputError(f"{address} is not {_HEADS[head]}. Choose one that is.")
+    summary = info.model_dump(mode="json") | {
+        "address": address,
+        "revision": model.revision,
+        "files": model.files,
+    }
+    record = step.obtain_here(
+        artifact_key("base_model", CODE_VERSION, model=model.identity), lambda *_: summary
+    )
+    return Product(record.key, summary, record.cached, folder)

@@ -1,0 +1,90 @@
+"""What follows deployment: the safety score and the speed profile. Neither can take an endpoint down."""
+
+import time
+from pathlib import Path
+
+from modelyard.deployers.interface import Label
+from modelyard.errors import InputError
+from modelyard.evaluation.classifiers.loading import load_classifier
+from modelyard.evaluation.profile import ProfileReport, run_profile
+from modelyard.evaluation.safety import SafetyReport, run_safety
+from modelyard.hardware import usable_cpus
+from modelyard.lifecycle.endpoints import bundle_for, ensure_running, throwaway
+from modelyard.pipeline.inputs import Input, data_input
+from modelyard.pipeline.step import Product, Step
+from modelyard.registry.records import Status
+from modelyard.store.manifest import artifact_key
+
+CODE_VERSION = "1"
+_PATIENCE_SECONDS = 300
+
+
+def score_safety(step: Step) -> Product:
+    yard, config = step.yard, step.submission.spec.safety
+    if not config.enabled:
+        return Product()
+    prompts = data_input(step, config.prompts) if config.prompts else None
+
+    def build(_output: Path, resume: Path) -> SafetyReport:
+        classifier = load_classifier(
+            yard.settings.classifier, yard.settings.trust, reporter=step.reporter, home=yard.home
+        )
+        file = prompts_file(prompts, resume) if prompts else None
+        url = ensure_running(yard, step.submission.id, step.reporter)
+        return run_safety(url, config, classifier, file, resume, step.reporter)
+
+    key = artifact_key(
+        "safety_score",
+        CODE_VERSION,
+        endpoint=step.upstream("endpoint").key,
+        config=config.model_dump(exclude={"prompts"}),
+        prompts=prompts and prompts.identity,
+        classifier=yard.settings.classifier,
+        occasion=step.occasion,
+    )
+    product = step.obtain_here(key, build)
+    if config.min_score is not None and product.summary["passed"]:
+        yard.submissions.stop_awaiting(step.submission, "safety_score")
+    return product
+
+
+def profile_speed(step: Step) -> Product:
+    yard, submission = step.yard, step.submission
+    if not submission.spec.profile.enabled:
+        return Product()
+
+    def build(output: Path, _resume: Path) -> ProfileReport:
+        with yard.leases.hold("profiler", waiting=step.waiting_for("the profiler")):
+            _wait_for_quiet(step)
+            label = Label(submission.id, submission.attempt, "profile")
+            with throwaway(yard, label, bundle_for(yard, submission), step.reporter) as url:
+                return run_profile(url, submission.spec.profile, output, step.reporter)
+
+    key = artifact_key(
+        "profile",
+        CODE_VERSION,
+        endpoint=step.upstream("endpoint").key,
+        config=submission.spec.profile,
+        capacity=[usable_cpus(), yard.settings.serving.slots, yard.settings.serving.threads],
+        occasion=step.occasion,
+    )
+    return step.obtain_here(key, build)
+
+
+def prompts_file(prompts: Input, resume: Path) -> Path:
+    if len(prompts.files) != 1:
+        raise InputError(
+            f"A prompt set is one file, but this one has {len(prompts.files)}. Name one of them."
+        )
+    return prompts.fetch(resume / "prompts") / prompts.files[0]
+
+
+def _wait_for_quiet(step: Step) -> None:
+    """Speed that is measured beside a trainer says little."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while any(other.run_id for other in step.yard.submissions.find(Status.PENDING)):
+        if time.monotonic() > deadline:
+            step.reporter.warn("Other submissions are running, so this profile may understate the speed.")
+            return
+        step.reporter.progress("waiting for other submissions to finish", 0, None)
+        time.sleep(0.5)

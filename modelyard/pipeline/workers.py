@@ -1,0 +1,60 @@
+"""Builds an artifact in a worker: waits for a slot, relays its messages, and stops it if it stalls."""
+
+import json
+import time
+
+from modelyard.compute.interface import Order
+from modelyard.errors import InputError, ModelyardError, TransientError
+from modelyard.pipeline.step import PipesLink, Step
+from modelyard.store.manifest import Manifest
+from modelyard.worker.protocol import Outcome, Progress
+
+_ERRORS = {"input": InputError, "work": ModelyardError, "transient": TransientError}
+
+
+def build_in_worker(step: Step, order: Order) -> Manifest:
+    compute, settings = step.yard.compute, step.yard.settings.compute
+    slots = {"train": settings.training_slots, "convert": settings.converting_slots}[order.kind]
+    waiting = step.waiting_for("a training slot" if order.kind == "train" else "a converting slot")
+    with step.yard.leases.hold(f"slots:{order.kind}", slots, waiting), step.open_pipes() as pipes:
+        try:
+            step.reporter.progress("starting the worker", 0, None)
+            compute.start(order, pipes.environment)
+            outcome = _follow(step, order.key, pipes, settings.stall_seconds)
+        finally:
+            compute.cancel(order.key)
+    if outcome is None:
+        raise TransientError(
+            "The worker ended without a result; it may have been killed for lack of memory. "
+            f"Its last lines:\n{compute.diagnostics(order.key) or '(none)'}"
+        )
+    if outcome.fault:
+        raise _ERRORS[outcome.fault](outcome.message)
+    manifest = step.yard.store.publish(order.key, compute.collect(order.key), outcome.summary or {})
+    compute.discard(order.key)
+    return manifest
+
+
+def _follow(step: Step, key: str, pipes: PipesLink, stall_seconds: float) -> Outcome | None:
+    outcome, position, moved_at = None, ("starting", 0), time.monotonic()
+    for line in step.yard.compute.attach(key):
+        step.reporter.pulse()
+        message = json.loads(line) if line and line.startswith('{"__dagster_pipes_version"') else None
+        match message:
+            case {"method": "log", "params": {"level": level, "message": text}}:
+                (step.reporter.info if level == "INFO" else step.reporter.warn)(text)
+            case {"method": "report_custom_message", "params": {"payload": {"progress": fields}}}:
+                progress = Progress.model_validate(fields)
+                step.reporter.progress(progress.activity, progress.done, progress.total, **progress.figures)
+                if (progress.activity, progress.done) != position:
+                    position, moved_at = (progress.activity, progress.done), time.monotonic()
+            case {"method": "report_custom_message", "params": {"payload": {"outcome": fields}}}:
+                outcome = Outcome.model_validate(fields)
+            case dict():
+                pipes.deliver(message)
+        if time.monotonic() - moved_at > stall_seconds:
+            raise TransientError(
+                f"The worker made no progress for {stall_seconds:g} s (at {position[0]} {position[1]}), so it "
+                "was stopped. If one step can really take that long, raise compute.stall_seconds in the settings."
+            )
+    return outcome

@@ -1,0 +1,1 @@
+"""Immutable artifacts, each under a key that hashes what it was made from."""

@@ -1,0 +1,28 @@
+"""What every artifact store offers."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+from modelyard.store.manifest import Manifest
+
+
+class Store(Protocol):
+    def find(self, key: str) -> Manifest | None: ...
+
+    def publish(self, key: str, folder: Path, summary: dict[str, Any]) -> Manifest:
+        """Take `folder` as the artifact. If another build was first, that one stands and is returned."""
+
+    def open(self, manifest: Manifest) -> Path:
+        """The files, in a local folder that must not be changed."""
+
+    def damaged_files(self, manifest: Manifest) -> list[str]:
+        """Those that are missing, or differ from their SHA-256 sums."""
+
+    def withdraw(self, key: str) -> list[str]:
+        """Delete the manifest, which is quick. Returns the builds that are now safe to `erase`."""
+
+    def erase(self, key: str, builds: list[str]) -> int:
+        """Delete the files of withdrawn builds. Returns the bytes freed."""
+
+    def all_keys(self) -> list[str]:
+        """Including those of builds that never finished."""

@@ -1,0 +1,50 @@
+"""Keys and manifests."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from modelyard.formats import Stored
+from modelyard.schema import Section
+
+
+class FileEntry(Section):
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> "FileEntry":
+        with path.open("rb") as file:
+            return cls(size=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest())
+
+
+class Manifest(Stored):
+    """Published last. An artifact exists exactly while its manifest does."""
+
+    key: str
+    build: str
+    """The prefix under the key that holds the files. Each build has its own."""
+    files: dict[str, FileEntry]
+    summary: dict[str, Any]
+    created_at: float
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(entry.size for entry in self.files.values())
+
+
+def artifact_key(kind: str, code_version: str, **inputs: object) -> str:
+    recipe = json.dumps([kind, code_version, to_jsonable_python(inputs)], sort_keys=True)
+    return f"{kind}-{hashlib.sha256(recipe.encode()).hexdigest()[:24]}"
+
+
+def files_in(folder: Path) -> dict[str, Path]:
+    return {file.relative_to(folder).as_posix(): file for file in sorted(folder.rglob("*")) if file.is_file()}
+
+
+def entries_of(files: Mapping[str, Path]) -> dict[str, FileEntry]:
+    return {name: FileEntry.of(path) for name, path in files.items()}

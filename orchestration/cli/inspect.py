@@ -1,0 +1,92 @@
+"""`status`, `logs` and `compare`: the commands that only look."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from orchestration.cli.context import SubmissionId, open_yard
+from orchestration.cli.output import JsonFlag, print_json, print_table, remark, say
+
+commands = typer.Typer()
+
+
+@commands.command()
+def status(
+    id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Leave out to list all.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show one submission, or list them all."""
+    from modelyard.lifecycle.views import status_view, status_views
+    from orchestration.cli.statuses import print_status, print_statuses
+
+    yard = open_yard()
+    if id is not None:
+        (print_json if as_json else print_status)(status_view(yard, yard.submissions.get(id)))
+    elif (views := status_views(yard, yard.submissions.find())) or as_json:
+        (print_json if as_json else print_statuses)(views)
+    else:
+        say(f"There are no submissions in {yard.home.root}. Try `modelyard demo`, or `modelyard init`.")
+
+
+@commands.command()
+def logs(
+    id: SubmissionId,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Keep printing while it is pending.")
+    ] = False,
+) -> None:
+    """Print a submission's log."""
+    import time
+
+    from modelyard.lifecycle.runs import is_abandoned
+    from modelyard.registry.records import Status
+    from orchestration.cli.watch import line_text
+    from orchestration.launch import runs_have_ended
+
+    yard, last_line, last_change = open_yard(), 0, 0
+    while True:
+        submission = yard.submissions.get(id)
+        is_building = submission.status is Status.PENDING and not is_abandoned(yard, submission)
+        is_over = not follow or (not is_building and runs_have_ended(yard, [submission]))
+        lines = yard.journal.lines(id, last_line)
+        changes = [change for change in yard.submissions.history(id) if change.id > last_change]
+        entries = [(line.at, line_text(line)) for line in lines]
+        entries += [(change.at, f"{change.status} ({change.actor}): {change.reason}") for change in changes]
+        for at, text in sorted(entries):
+            say(f"{datetime.fromtimestamp(at):%Y-%m-%d %H:%M:%S} {text}")
+        if is_over:
+            return
+        last_line, last_change = (
+            lines[-1].id if lines else last_line,
+            changes[-1].id if changes else last_change,
+        )
+        time.sleep(0.2)
+
+
+@commands.command()
+def compare(
+    ids: Annotated[list[str], typer.Argument(metavar="ID...", help="The submissions.")],
+    picture: Annotated[
+        Path | None, typer.Option(help="Where to draw the loss curves. Default: in the home.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show submissions side by side, and draw their loss curves in one picture."""
+    from modelyard.errors import InputError
+    from modelyard.lifecycle import comparison
+    from orchestration.cli.statuses import cell
+
+    yard = open_yard()
+    result = comparison.compare(yard, ids)
+    path = picture or yard.home.folder("pictures") / f"{'_'.join(result['ids'])[:200]}.png"
+    if not path.parent.is_dir() or path.suffix != ".png":
+        raise InputError(f"--picture {path}: name a .png file in a folder that exists.")
+    drawn = comparison.draw_comparison(yard, result["ids"], path)
+    if as_json:
+        print_json(result | {"picture": str(path) if drawn else None})
+        return
+    print_table(["", *result["ids"]], [list(map(cell, row)) for row in comparison.comparison_rows(result)])
+    if drawn:
+        remark(f"Loss curves: {path}")

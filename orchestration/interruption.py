@@ -1,0 +1,33 @@
+"""What stopping the code server leaves behind, and how that work goes back in the queue."""
+
+from typing import TYPE_CHECKING
+
+from modelyard.lifecycle.runs import runner_lease
+from modelyard.registry.records import Status
+from modelyard.yard import Yard
+from orchestration.instance import LAUNCHER_TAG
+
+if TYPE_CHECKING:
+    import dagster as dg
+
+
+def requeue_submissions(yard: Yard) -> None:
+    """Those that the command line's runners look after are not affected."""
+    for submission in yard.submissions.find(Status.PENDING):
+        was_the_daemons = submission.launcher == "sensor" or submission.run_id
+        if was_the_daemons and not yard.leases.is_held(runner_lease(submission.id)):
+            yard.submissions.requeue(submission)
+
+
+def close_runs(instance: "dg.DagsterInstance") -> None:
+    """Runs that a person queued stay queued."""
+    import dagster as dg
+
+    state = dg.DagsterRunStatus
+    for run in instance.get_runs(
+        dg.RunsFilter(statuses=[state.QUEUED, state.STARTING, state.STARTED, state.CANCELING])
+    ):
+        if LAUNCHER_TAG not in run.tags and (run.status != state.QUEUED or "dagster/sensor_name" in run.tags):
+            instance.report_run_canceled(
+                run, "modelyard was stopped. Unfinished work continues in a new run."
+            )

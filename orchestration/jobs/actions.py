@@ -1,0 +1,106 @@
+"""What the command line does, as jobs with typed Launchpad forms."""
+
+import inspect
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import dagster as dg
+
+from assets.metadata import picture_at, table
+from modelyard.documents import Document, overlay, read_document
+from modelyard.lifecycle import promotion
+from modelyard.lifecycle.actions import ACTIONS
+from modelyard.lifecycle.comparison import compare, comparison_rows, draw_comparison
+from modelyard.lifecycle.intake import submit
+from modelyard.lifecycle.scratch import scratch_space
+from modelyard.spec import Spec
+from modelyard.yard import Yard
+from orchestration.instance import CALLER_FOLDER_VARIABLE
+from orchestration.jobs.forms import filled_in, form_of
+from orchestration.jobs.single import single_op_job
+
+_ACTOR = "Dagster UI"
+_ID = dg.Field(str, description="The submission, such as support-bot-v3.")
+_NAME = dg.Field(str, description="The alias, which is the spec's name.")
+_REASON = dg.Field(str, default_value="", description="Why, for the history.")
+_SUBMIT_FORM = {
+    "spec": dg.Field(
+        form_of(Spec), description="The spec. Give absolute paths, or ones relative to `spec_file`."
+    ),
+    "spec_file": dg.Field(
+        str, is_required=False, description="A spec on the server, which `spec` then overrides."
+    ),
+    "until": dg.Field(
+        dg.Enum("until", [dg.EnumValue("adapter"), dg.EnumValue("endpoint")]),
+        default_value="endpoint",
+        description="`adapter` trains, and quantizes and deploys nothing.",
+    ),
+}
+
+
+def _submit(yard: Yard, context: dg.OpExecutionContext) -> dict[str, Any]:
+    """Submit a spec, or a sweep. The run that builds it starts within seconds."""
+    config = context.op_config
+    file = Path(config["spec_file"]).expanduser().absolute() if "spec_file" in config else None
+    given = overlay(read_document(file).data if file else {}, filled_in(config["spec"]))
+    folder = file.parent if file else Path(os.environ.get(CALLER_FOLDER_VARIABLE, ".")).absolute()
+    # The key makes a retry of this op return the same submission.
+    created = submit(
+        yard,
+        Document(given, str(file or "spec")),
+        _ACTOR,
+        folder=folder,
+        until=config["until"],
+        request_key=context.run_id,
+    )
+    return {"submitted": ", ".join(submission.id for submission in created)}
+
+
+def _promote(yard: Yard, context: dg.OpExecutionContext) -> dict[str, Any]:
+    """Point the alias, which is the spec's name, at this version."""
+    config = context.op_config
+    alias = promotion.promote(yard, config["id"], _ACTOR, config["reason"], config.get("canary"))
+    return {"alias": alias.name, "points_at": alias.current, "canary": alias.canary or "none"}
+
+
+def _rollback(yard: Yard, context: dg.OpExecutionContext) -> dict[str, Any]:
+    """Return an alias to its previous version, or end its canary."""
+    alias = promotion.rollback(yard, context.op_config["name"], _ACTOR, context.op_config["reason"])
+    return {"alias": alias.name, "points_at": alias.current}
+
+
+def _compare(yard: Yard, context: dg.OpExecutionContext) -> dict[str, Any]:
+    """Submissions side by side: the settings that differ, losses, scores, speed and size."""
+    comparison = compare(yard, context.op_config["ids"])
+    rows = [dict(zip(["", *comparison["ids"]], row, strict=True)) for row in comparison_rows(comparison)]
+    with scratch_space(yard) as scratch:
+        draw_comparison(yard, comparison["ids"], scratch.folder / "losses.png")
+        curves = picture_at(scratch.folder / "losses.png", "Loss by step")
+    return {"comparison": table(rows), "loss_curves": curves or "None of them was trained here."}
+
+
+def _life_cycle_job(name: str, action: Callable[..., Any]) -> dg.JobDefinition:
+    def act(yard: Yard, context: dg.OpExecutionContext) -> dict[str, Any]:
+        submission = action(yard, context.op_config["id"], _ACTOR, context.op_config["reason"])
+        return {"id": submission.id, "status": submission.status.value}
+
+    return single_op_job(name, act, {"id": _ID, "reason": _REASON}, inspect.getdoc(action))
+
+
+_CANARY = dg.Field(
+    float, is_required=False, description="First give it only this percentage of the alias's traffic."
+)
+JOBS = [
+    single_op_job(
+        "submit",
+        _submit,
+        _SUBMIT_FORM,
+        example={"spec": {"name": "my-bot", "base_model": "HuggingFaceTB/SmolLM2-135M-Instruct"}},
+    ),
+    *(_life_cycle_job(name, action) for name, action in ACTIONS.items()),
+    single_op_job("promote", _promote, {"id": _ID, "canary": _CANARY, "reason": _REASON}),
+    single_op_job("rollback", _rollback, {"name": _NAME, "reason": _REASON}),
+    single_op_job("compare", _compare, {"ids": dg.Field([str], description="The submissions.")}),
+]

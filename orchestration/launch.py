@@ -1,0 +1,73 @@
+"""Sees submissions through from outside Dagster, with or without `up`."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from modelyard.errors import ConflictError
+from modelyard.lifecycle.actions import cancel
+from modelyard.lifecycle.runs import fail_abandoned, is_abandoned, run_lease
+from modelyard.lifecycle.sweeps import undeployed_best
+from modelyard.processes import last_lines
+from modelyard.registry.records import Launcher, Status, Submission
+from modelyard.yard import Yard
+from orchestration.runners import Runner, start_runner
+from orchestration.services import Services
+
+_WIND_DOWN_SECONDS = 10
+
+
+def choose_launcher(yard: Yard, *, wait: bool) -> Launcher:
+    """Work that nobody waits for joins the daemon's queue, if there is one."""
+    return "sensor" if not wait and Services(yard).is_running("daemon") else "command"
+
+
+class Launch:
+    def __init__(self, yard: Yard, submissions: Sequence[Submission]) -> None:
+        self._yard = yard
+        self.ids = [submission.id for submission in submissions]
+        ours = [
+            each.id for each in submissions if each.status is Status.PENDING and each.launcher == "command"
+        ]
+        self._runner: Runner | None = start_runner(yard, ours) if ours else None
+        self._ended_at: float | None = None
+
+    def is_over(self, submissions: Sequence[Submission]) -> bool:
+        """Also fails those whose run has died, since there may be no daemon to do it."""
+        runner_died = self._runner is not None and not self._runner.process.is_running()
+        for submission in submissions:
+            was_the_runners = (
+                runner_died and submission.status is Status.PENDING and submission.launcher == "command"
+            )
+            if was_the_runners or is_abandoned(self._yard, submission):
+                detail = last_lines(self._runner.log, 3) if self._runner and submission.run_id is None else ""
+                with suppress(ConflictError):
+                    fail_abandoned(self._yard, submission, "command line", detail)
+        if any(each.status is Status.PENDING for each in submissions):
+            self._ended_at = None
+            return False
+        if runner_died:
+            return True
+        if undeployed_best(self._yard, submissions):
+            return False
+        self._ended_at = self._ended_at or time.monotonic()
+        return time.monotonic() - self._ended_at > _WIND_DOWN_SECONDS or runs_have_ended(
+            self._yard, submissions
+        )
+
+    def cancel(self, actor: str) -> None:
+        for id in self.ids:
+            with suppress(ConflictError):
+                cancel(self._yard, id, actor, f"interrupted by {actor}")
+        wait_for_runs(self._yard, self._yard.submissions.find(ids=self.ids))
+
+
+def runs_have_ended(yard: Yard, submissions: Sequence[Submission]) -> bool:
+    return not any(each.run_id and yard.leases.is_held(run_lease(each.run_id)) for each in submissions)
+
+
+def wait_for_runs(yard: Yard, submissions: Sequence[Submission]) -> None:
+    """Gives cancelled runs a moment to end their workers."""
+    deadline = time.monotonic() + _WIND_DOWN_SECONDS
+    while not runs_have_ended(yard, submissions) and time.monotonic() < deadline:
+        time.sleep(0.05)

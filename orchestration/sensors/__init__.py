@@ -1,0 +1,1 @@
+"""Sensors only look and launch. They are on by default."""

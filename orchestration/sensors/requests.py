@@ -1,0 +1,93 @@
+"""Launches the runs that the registry asks for."""
+
+import time
+from contextlib import suppress
+
+import dagster as dg
+
+from assets.partitions import models
+from modelyard.errors import ConflictError
+from modelyard.lifecycle.runs import run_lease, runner_lease
+from modelyard.lifecycle.views import SCORE_STAGES
+from modelyard.registry.records import Status, Submission
+from modelyard.yard import Yard
+from orchestration.jobs.pipeline import JOB_UNTIL, deploy, score, train
+from orchestration.sensors.base import intervals, latest_run, running_sensor
+
+_RUN_KEY = "dagster/run_key"
+_STARTUP_SECONDS = 120
+_SCORING_PAUSE_SECONDS = 3600
+
+
+def _launch_submissions(yard: Yard, context: dg.SensorEvaluationContext) -> dg.SensorResult:
+    """Add the partition and launch the run of each pending submission that the command line has not claimed."""
+    requests = []
+    for submission in yard.submissions.find(Status.PENDING, launcher="sensor", run_id=None):
+        key = f"{submission.id}:{submission.attempt}:{submission.changed_at}"
+        record = latest_run(context.instance, tags={_RUN_KEY: key})
+        if record is None:
+            requests.append(
+                dg.RunRequest(key, job_name=JOB_UNTIL[submission.until], partition_key=submission.id)
+            )
+        elif record.dagster_run.is_finished:
+            _end_unstarted(yard, submission, record.dagster_run)
+    return _with_partitions(requests)
+
+
+def _launch_scores(yard: Yard, context: dg.SensorEvaluationContext) -> dg.SensorResult:
+    """Score each newly deployed model. Scoring that failed is tried again every hour."""
+    requests, scores = [], yard.journal.stages_named(*SCORE_STAGES, summaries=False)
+    for submission in yard.submissions.find(Status.DEPLOYED):
+        done = [stage for stage in scores[submission.id].values() if stage.attempt == submission.attempt]
+        if len(done) == len(SCORE_STAGES) or yard.leases.is_held(runner_lease(submission.id)):
+            continue
+        if submission.run_id and yard.leases.is_held(run_lease(submission.run_id)):
+            continue
+        last = latest_run(context.instance, job_name=score.name, tags={"dagster/partition": submission.id})
+        if last is None or _is_due_again(last, submission):
+            requests.append(dg.RunRequest(partition_key=submission.id))
+    return _with_partitions(requests)
+
+
+def _close_dead_runs(yard: Yard, context: dg.SensorEvaluationContext) -> dg.SensorResult:
+    """Mark a run as ended once its heartbeat has stopped. A killed run would stay STARTED for ever."""
+    unfinished = [dg.DagsterRunStatus.STARTING, dg.DagsterRunStatus.STARTED, dg.DagsterRunStatus.CANCELING]
+    for record in context.instance.get_run_records(dg.RunsFilter(statuses=unfinished)):
+        run, quiet_for = record.dagster_run, time.time() - record.update_timestamp.timestamp()
+        if quiet_for > _STARTUP_SECONDS and not yard.leases.is_held(run_lease(run.run_id)):
+            context.instance.report_run_canceled(run, "Its process is gone.")
+    return dg.SensorResult(skip_reason="This sensor launches nothing.")
+
+
+def _is_due_again(last: dg.RunRecord, submission: Submission) -> bool:
+    run, began = last.dagster_run, last.create_timestamp.timestamp()
+    was_stopped = run.status == dg.DagsterRunStatus.CANCELED
+    return run.is_finished and (
+        began < submission.changed_at
+        or time.time() - began > (_STARTUP_SECONDS if was_stopped else _SCORING_PAUSE_SECONDS)
+    )
+
+
+def _end_unstarted(yard: Yard, submission: Submission, run: dg.DagsterRun) -> None:
+    if yard.submissions.get(submission.id).run_id is None:
+        status = Status.CANCELLED if run.status == dg.DagsterRunStatus.CANCELED else Status.FAILED
+        with suppress(ConflictError):
+            yard.statuses.move(
+                submission, status, "reconciler", f"Its run {run.run_id} ended before it began."
+            )
+
+
+def _with_partitions(requests: list[dg.RunRequest]) -> dg.SensorResult:
+    if not requests:
+        return dg.SensorResult(skip_reason="Nothing is waiting.")
+    keys = [str(request.partition_key) for request in requests]
+    return dg.SensorResult(requests, dynamic_partitions_requests=[models.build_add_request(keys)])
+
+
+SENSORS = [
+    running_sensor(
+        "launch_submissions", _launch_submissions, [deploy, train], min(3, intervals().sensor_seconds)
+    ),
+    running_sensor("launch_scores", _launch_scores, [score]),
+    running_sensor("close_dead_runs", _close_dead_runs, seconds=30),
+]

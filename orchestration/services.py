@@ -1,0 +1,170 @@
+"""The long-running parts: Dagster's code server, daemon and UI, and the gateway."""
+
+import socket
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import yaml
+from filelock import FileLock
+
+from modelyard.errors import InputError, ModelyardError
+from modelyard.formats import write_atomically
+from modelyard.home import HOME_VARIABLE
+from modelyard.lifecycle.endpoints import stop_all_endpoints
+from modelyard.probing import ask
+from modelyard.processes import Process, last_lines, python_module
+from modelyard.yard import Yard
+from orchestration.instance import CALLER_FOLDER_VARIABLE, LOCATION, open_instance
+from orchestration.interruption import close_runs, requeue_submissions
+from orchestration.runners import stop_scoring
+
+_READY_SECONDS = 300
+_DRAIN_SECONDS = 60
+_USUAL_PORTS = {"ui": 3000, "gateway": 8800}
+NAMES = ("code", "daemon", "ui", "gateway")
+
+
+class Services:
+    """Each has a folder in the home with its process, its address and its log."""
+
+    def __init__(self, yard: Yard) -> None:
+        self._yard = yard
+        self._lock = FileLock(yard.home.folder("services") / "lock")
+
+    def is_running(self, name: str) -> bool:
+        process = self._process(name)
+        return process is not None and process.is_running()
+
+    def address(self, name: str) -> str | None:
+        with suppress(FileNotFoundError):
+            return (self._folder(name) / "address").read_text().strip() if self.is_running(name) else None
+        return None
+
+    def log(self, name: str) -> Path:
+        return self._folder(name) / "service.log"
+
+    def start(self) -> None:
+        """Start those that are not running, and wait until all answer."""
+        with self._lock:
+            stopped = [name for name in NAMES if not self.is_running(name)]
+            if "code" in stopped:  # the others know it by a port, which it may not get again
+                self._stop_dagster()
+                stopped = [name for name in NAMES if not self.is_running(name)]
+            try:
+                self._start(stopped)
+            except BaseException:
+                for name in stopped:
+                    self._stop(name, 0)
+                raise
+
+    def keep_running(self) -> bool:
+        """Start any that have died. False once `stop` has been called, by anyone."""
+        with self._lock:
+            wanted = any(self._process(name) for name in NAMES)
+            if wanted and not all(map(self.is_running, NAMES)):
+                self.start()
+            return wanted
+
+    def stop(self, *, keep_endpoints: bool) -> None:
+        """No status changes: a run that the daemon had launched goes back in the queue, and resumes."""
+        with self._lock, ThreadPoolExecutor() as pool:
+            drained = pool.submit(self._stop, "gateway", _DRAIN_SECONDS)
+            self._stop_dagster()
+            stop_scoring(self._yard)
+            drained.result()
+            stop_all_endpoints(self._yard, keep_live=keep_endpoints)
+
+    def _stop_dagster(self) -> None:
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(self._stop, ("daemon", "ui"), (3, 3)))
+        if self._process("code"):
+            self._stop("code", 0)  # its runs are killed with it; asked nicely, they would cancel themselves
+            requeue_submissions(self._yard)
+
+    def _start(self, names: list[str]) -> None:
+        settings, dagster = self._yard.settings, self._yard.home.folder("dagster")
+        workspace = self._folder("code") / "workspace.yaml"
+        if "gateway" in names:
+            port = self._port("gateway", settings.gateway.host, settings.gateway.port)
+            address_file = self._folder("gateway") / "address"
+            address_file.unlink(missing_ok=True)
+            self._launch("gateway", "modelyard.gateway", "--port", port, "--address-file", address_file)
+        if "code" in names:
+            port = self._port("code", "127.0.0.1", 0)
+            server = {"host": "127.0.0.1", "port": port, "location_name": LOCATION}
+            write_atomically(workspace, yaml.safe_dump({"load_from": [{"grpc_server": server}]}))
+            where = (
+                "--host",
+                "127.0.0.1",
+                "--port",
+                port,
+                "--location-name",
+                LOCATION,
+                "--working-directory",
+                dagster,
+            )
+            self._launch(
+                "code", "dagster", "api", "grpc", "--module-name", "orchestration.definitions", *where
+            )
+            with open_instance(self._yard) as instance:
+                close_runs(instance)
+            self._wait("code", lambda: "Started Dagster code server" in last_lines(self.log("code"), 100))
+        if "ui" in names:
+            host, port = settings.ui.host, self._port("ui", settings.ui.host, settings.ui.port)
+            self._launch("ui", "dagster_webserver", "--workspace", workspace, "--host", host, "--port", port)
+            write_atomically(
+                self._folder("ui") / "address", f"http://{f'[{host}]' if ':' in host else host}:{port}"
+            )
+        if "daemon" in names:
+            self._launch("daemon", "orchestration.daemon", "run", "--workspace", workspace)
+        self._wait("gateway", lambda: self.address("gateway"))
+        self._wait("ui", lambda: ask(f"{self.address('ui')}/server_info"))
+        if "daemon" in names:
+            self._wait("daemon", lambda: b"the following daemons" in self.log("daemon").read_bytes())
+
+    def _launch(self, name: str, module: str, *arguments: object) -> None:
+        environment = {
+            HOME_VARIABLE: str(self._yard.home.root),
+            CALLER_FOLDER_VARIABLE: str(Path.cwd()),
+            "DAGSTER_HOME": str(self._yard.home.folder("dagster")),
+        }
+        with suppress(FileNotFoundError):
+            self.log(name).replace(self.log(name).with_suffix(".previous.log"))
+        command = python_module(module, *arguments)
+        Process.start(command, self._folder(name) / "process.json", self.log(name), environment=environment)
+
+    def _wait(self, name: str, is_ready: Callable[[], object]) -> None:
+        deadline = time.monotonic() + _READY_SECONDS
+        while not is_ready():
+            if not self.is_running(name) or time.monotonic() > deadline:
+                raise ModelyardError(
+                    f"The {name} did not start. The end of {self.log(name)}:\n{last_lines(self.log(name))}"
+                )
+            time.sleep(0.1)
+
+    def _port(self, name: str, host: str, wanted: int) -> int:
+        """Unless the settings name one: the one that it had last time, so that clients find it again."""
+        memory = self._folder(name) / "port"
+        remembered = int(memory.read_text()) if memory.exists() else _USUAL_PORTS.get(name, 0)
+        for candidate in [wanted] if wanted else [remembered, 0]:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            with suppress(OSError), socket.create_server((host, candidate), family=family) as trial:
+                write_atomically(memory, str(port := trial.getsockname()[1]))
+                return int(port)
+        raise InputError(
+            f"{self._yard.home.settings_file}: {name}: cannot listen on {host}:{wanted}. Choose another port, or 0."
+        )
+
+    def _stop(self, name: str, grace_seconds: float) -> None:
+        if process := self._process(name):
+            process.stop(grace_seconds)
+            (self._folder(name) / "process.json").unlink(missing_ok=True)
+
+    def _process(self, name: str) -> Process | None:
+        return Process.recorded_in(self._folder(name) / "process.json")
+
+    def _folder(self, name: str) -> Path:
+        return self._yard.home.folder("services", name)

@@ -1,0 +1,84 @@
+"""Reporters that write to a run's log."""
+
+import time
+from collections.abc import Callable
+
+import dagster as dg
+
+from modelyard.redaction import redact
+from modelyard.registry.records import Submission
+from modelyard.reporting import Reporter, progress_text
+from modelyard.yard import Yard
+
+_LOOK_SECONDS = 0.3
+_LOG_SECONDS = 5
+
+
+class RunLogReporter(Reporter):
+    def __init__(self, log: dg.DagsterLogManager) -> None:
+        self._log = log
+
+    def info(self, message: str) -> None:
+        self._log.info(redact(message))
+
+    def warn(self, message: str) -> None:
+        self._log.warning(redact(message))
+
+
+class StageReporter(RunLogReporter):
+    """Writes to the registry too, where the terminal and the REST API read, and stops the work if it should."""
+
+    def __init__(
+        self,
+        log: dg.DagsterLogManager,
+        yard: Yard,
+        submission: Submission,
+        stage: str,
+        stop_if_asked: Callable[[], None],
+    ) -> None:
+        super().__init__(log)
+        self._yard = yard
+        self._submission = submission
+        self._stage = stage
+        self._stop_if_asked = stop_if_asked
+        self._activity = self._logged = ""
+        self._began_at = self._looked_at = self._shown_at = self._logged_at = 0.0
+
+    def info(self, message: str) -> None:
+        super().info(message)
+        self._yard.journal.log(self._submission.id, self._stage, message)
+
+    def warn(self, message: str) -> None:
+        super().warn(message)
+        self._yard.journal.log(self._submission.id, self._stage, message, "warning")
+
+    def progress(self, activity: str, done: int, total: int | None, **figures: float) -> None:
+        self.pulse()
+        now, is_new = time.monotonic(), activity != self._activity
+        if is_new:
+            self._activity, self._began_at = activity, now
+        if is_new or now - self._shown_at > _LOOK_SECONDS:
+            progress = {
+                "stage": self._stage,
+                "activity": activity,
+                "done": done,
+                "total": total,
+                "figures": figures,
+            }
+            self._yard.submissions.set_progress(self._submission, progress)
+            self._shown_at = now
+        # Lines thin out as work goes on, so that a day of training does not bury the log.
+        interval = min(60, max(_LOG_SECONDS, (now - self._began_at) / 50))
+        is_due = now - max(self._logged_at, self._began_at) > interval or (
+            figures and (is_new or done == total)
+        )
+        text = progress_text(activity, done, total, figures)
+        if is_due and text != self._logged:
+            self._log.info(text)
+            self._yard.journal.log(self._submission.id, self._stage, text, "progress")
+            self._logged, self._logged_at = text, now
+
+    def pulse(self) -> None:
+        if time.monotonic() - self._looked_at > _LOOK_SECONDS:
+            self._looked_at = time.monotonic()
+            self._stop_if_asked()
