@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 from starlette.requests import Request
@@ -18,6 +18,7 @@ Json = dict[str, Any]
 Events = AsyncGenerator[Json, None]
 Handler = Callable[[Request, Json], Awaitable[Json | Events]]
 
+_STALL_SECONDS = 60  # a client that stops reading must not keep its slots
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -65,7 +66,10 @@ class GenerationRoute:
 
 async def _stream(events: Events, send: Send) -> int:
     async def write(data: str, *, more: bool = True) -> None:
-        await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": more})
+        async with asyncio.timeout(_STALL_SECONDS):
+            await send(
+                {"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": more}
+            )
 
     async with aclosing(events):
         # Until the first event, a failure can still have its own status.
@@ -75,9 +79,12 @@ async def _stream(events: Events, send: Send) -> int:
             await write(json.dumps(first))
             async for event in events:
                 await write(json.dumps(event))
+            await write("[DONE]", more=False)
+        except TimeoutError:
+            return CLIENT_HUNG_UP
         except Exception as error:
             failure = as_api_error(error)
-            await write(json.dumps(failure.body()), more=False)
+            with suppress(TimeoutError):
+                await write(json.dumps(failure.body()), more=False)
             return failure.status
-    await write("[DONE]", more=False)
     return 200

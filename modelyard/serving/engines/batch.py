@@ -19,7 +19,11 @@ class Reply:
     """One row of a batch. Its state outlives the batch, so it can carry on in the next."""
 
     def __init__(
-        self, order: Order, index: int, decode: Callable[[list[int]], str], emit: Callable[[Any], None]
+        self,
+        order: Order,
+        index: int,
+        decode: Callable[[list[int]], str],
+        emit: Callable[[Piece | Exception], None],
     ) -> None:
         self.order = order
         self.emit = emit

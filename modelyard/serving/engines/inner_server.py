@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import aiohttp
 
 _LONGEST_TEMP_PATH = 70  # a socket's whole path has about 100 bytes
+_LONGEST_EVENT_BYTES = 2**23  # vLLM repeats the whole prompt in one
 _STOP_SECONDS = 15
 
 
@@ -28,12 +29,12 @@ class InnerServer:
         self._session: aiohttp.ClientSession | None = None
 
     async def start(self, arguments: list[str]) -> None:
-        # Its own session, so that a signal to our group leaves it running while requests drain.
+        # Its own process group, so that a signal to ours leaves it running while requests drain.
         self._process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "modelyard.serving.engines.launcher"),
             *(self._name, str(self.socket), *arguments),
             stdin=asyncio.subprocess.PIPE,
-            start_new_session=True,
+            process_group=0,
         )
         import aiohttp  # while the model loads
 
@@ -41,6 +42,7 @@ class InnerServer:
             "http://localhost",
             connector=aiohttp.UnixConnector(str(self.socket), force_close=True, limit=0),
             timeout=aiohttp.ClientTimeout(),
+            read_bufsize=_LONGEST_EVENT_BYTES,
         )
         while self._process.returncode is None:
             with suppress(aiohttp.ClientError):

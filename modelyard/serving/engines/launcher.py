@@ -10,7 +10,9 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 _VLLM_GRACE_SECONDS = 10
 
@@ -25,18 +27,24 @@ def _end_with_parent(socket: Path, grace_seconds: float) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _run_llama_cpp(socket: Path, settings: str) -> None:
+def llama_cpp_parameters(settings: Mapping[str, Any], socket: Path) -> Any:
     import xllamacpp
 
-    fields = json.loads(settings)
+    fields = dict(settings)
     parameters = xllamacpp.CommonParams()
     parameters.model.path = fields.pop("model")
     parameters.cpuparams.n_threads = parameters.cpuparams_batch.n_threads = fields.pop("threads")
     parameters.hostnames = [str(socket)]
     for name, value in fields.items():
         setattr(parameters, name, value)
+    return parameters
+
+
+def _run_llama_cpp(socket: Path, settings: str) -> None:
+    import xllamacpp
+
     try:
-        _server = xllamacpp.Server(parameters)
+        _server = xllamacpp.Server(llama_cpp_parameters(json.loads(settings), socket))
     except RuntimeError:
         sys.stderr.flush()
         os._exit(1)  # llama.cpp has said why

@@ -11,7 +11,6 @@ from modelyard.serving.bundle import Bundle
 from modelyard.serving.config import MAX_REPLIES
 from modelyard.serving.engines.interface import Capacity, Engine
 
-_GPU_SLOTS = 128
 _TOKENS_PER_SLOT = 1024
 _CACHE_SHARE = 0.25  # of the memory that the weights leave
 _CACHE_BYTES_OF_8B_MODEL = 2**17
@@ -26,7 +25,7 @@ def select_engine(bundle: Bundle, checkpoint: Checkpoint, window: int) -> Engine
     if checkpoint.engine == "vllm":
         from modelyard.serving.engines.vllm import VllmEngine
 
-        return VllmEngine(folder, bundle.slots or _GPU_SLOTS, window, bundle.gpus, bundle.trust)
+        return VllmEngine(bundle, window)
     threads = bundle.threads or usable_cpus()
     capacity = size_cache(
         folder, bundle.slots or MAX_REPLIES, window, usable_memory() - checkpoint.size_bytes

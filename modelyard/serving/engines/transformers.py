@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +42,11 @@ class TransformersEngine:
 
     async def generate(self, order: Order) -> AsyncGenerator[Piece, None]:
         pieces: asyncio.Queue[Piece | Exception] = asyncio.Queue()
-        emit = partial(asyncio.get_running_loop().call_soon_threadsafe, pieces.put_nowait)
+        loop = asyncio.get_running_loop()
+
+        def emit(piece: Piece | Exception) -> None:
+            loop.call_soon_threadsafe(pieces.put_nowait, piece)
+
         replies = [Reply(order, index, self._tokenizer.decode, emit) for index in range(order.replies)]
         self._open += replies
         self._arrived.set()

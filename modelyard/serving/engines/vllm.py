@@ -1,36 +1,37 @@
 """vLLM's server, on GPUs, on safetensors."""
 
 import importlib.util
-import os
 import secrets
 from collections import Counter
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
-from pathlib import Path
 from typing import Any
 
 from modelyard.errors import InputError
+from modelyard.serving.bundle import Bundle
 from modelyard.serving.engines.inner_server import InnerServer
 from modelyard.serving.engines.interface import Capacity, Order, Piece
-from modelyard.trust import Trust
 
 _SERVED_NAME = "model"
+_SLOTS = 128
 
 
 class VllmEngine:
-    def __init__(self, folder: Path, slots: int, window: int, gpus: int, trust: Trust) -> None:
+    def __init__(self, bundle: Bundle, window: int) -> None:
         if importlib.util.find_spec("vllm") is None:
             raise InputError(
                 "This checkpoint is for vLLM, which is not installed. "
                 "Run `pip install vllm` on a machine with a GPU, or submit with `engine: auto`."
             )
+        slots, trust = bundle.slots or _SLOTS, bundle.trust
         self.capacity = Capacity(slots, slots * window)  # vLLM manages its cache by itself
         self._arguments = [
-            os.fspath(folder),
+            bundle.checkpoint,
             *("--served-model-name", _SERVED_NAME),
             *("--max-model-len", str(window)),
             *("--max-num-seqs", str(slots)),
-            *("--tensor-parallel-size", str(gpus)),
+            *("--tensor-parallel-size", str(bundle.gpus)),
+            *("--gpu-memory-utilization", "0.7" if bundle.reward_model else "0.9"),
             *("--generation-config", "vllm"),  # the model's own defaults must not override the spec's
             *("--load-format", "auto" if trust.allow_pickle else "safetensors"),
             "--enable-prefix-caching",

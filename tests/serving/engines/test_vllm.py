@@ -8,8 +8,8 @@ import pytest
 
 from modelyard.checkpoints.description import CHECKPOINT_FILE, Checkpoint
 from modelyard.errors import InputError
+from modelyard.serving.bundle import Bundle
 from modelyard.serving.engines.vllm import VllmEngine
-from modelyard.trust import Trust
 from tests.serving.running import QUESTION, running, wait_until
 from tests.serving.test_tool_calls import TOOLS
 
@@ -102,4 +102,4 @@ def test_a_tool_call_goes_there_and_back(vllm, stand_in, encoder):
 @pytest.mark.skipif(importlib.util.find_spec("vllm") is not None, reason="vLLM is installed")
 def test_a_missing_vllm_says_how_to_mend_it(tmp_path):
     with pytest.raises(InputError, match="pip install vllm"):
-        VllmEngine(tmp_path, 1, 2048, 1, Trust())
+        VllmEngine(Bundle(model="pebble-v1", checkpoint=str(tmp_path)), 2048)

@@ -1,0 +1,227 @@
+"""The endpoint beside bare llama.cpp, CTranslate2 int8 and transformers, on SmolLM2-135M-Instruct.
+
+python -m benchmarks.serving [--rounds 3] [--only bare,untuned,ctranslate2,transformers,reward]
+"""
+
+import argparse
+import multiprocessing
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import httpx
+from huggingface_hub import snapshot_download
+
+from benchmarks.serving_peers import CTranslate2, LlamaCpp, Peer, Transformers, write_reward_model
+from modelyard.chat.encoder import ChatEncoder
+from modelyard.chat.messages import Message
+from modelyard.checkpoints.conversion import convert
+from modelyard.serving.bundle import Bundle
+
+PARTS = ("bare", "untuned", "ctranslate2", "transformers", "reward")
+RUN_ONCE = ("untuned", "transformers")  # they are slow, and far from the endpoint
+WORDS = "time year people way day man thing woman life child world school state family group country".split()  # noqa: SIM905
+PROMPT_TOKENS, REPLY_TOKENS, TURN_TOKENS = 256, 64, 32
+
+Chat = list[Message]
+_peer: Peer
+
+
+@dataclass(frozen=True)
+class Step:
+    """Requests that are sent at the same moment."""
+
+    chats: list[Chat]
+    replies: int = 1
+    tokens: int = REPLY_TOKENS
+    fixed: int = 0
+
+
+Contestant = Callable[[Step], int]
+
+
+def words(count: int) -> str:
+    """One token a word, and new each time, so that no cache holds it."""
+    return " ".join(random.choices(WORDS, k=count))
+
+
+def opening(encoder: ChatEncoder) -> Chat:
+    chat: Chat = [{"role": "system", "content": ""}, {"role": "user", "content": words(TURN_TOKENS)}]
+    chat[0]["content"] = words(PROMPT_TOKENS - len(encoder.prompt(chat)))
+    assert len(encoder.prompt(chat)) == PROMPT_TOKENS
+    return chat
+
+
+def five_turns(encoder: ChatEncoder) -> list[Step]:
+    """The history is scripted, so that every contestant reads the same ids."""
+    chat, steps = opening(encoder), []
+    system_tokens = encoder.prompt(chat).index(encoder.stop_ids[0])
+    for _ in range(5):
+        steps.append(Step([list(chat)], tokens=TURN_TOKENS, fixed=system_tokens))
+        chat.append({"role": "assistant", "content": words(TURN_TOKENS)})
+        chat.append({"role": "user", "content": words(TURN_TOKENS)})
+    return steps
+
+
+def workloads(encoder: ChatEncoder) -> dict[str, list[Step]]:
+    return {
+        "1 reply": [Step([opening(encoder)])],
+        "4 replies": [Step([opening(encoder)], replies=4)],
+        "8 replies": [Step([opening(encoder)], replies=8)],
+        "8 clients": [Step([opening(encoder) for _ in range(8)])],
+        "5-turn chat": five_turns(encoder),
+    }
+
+
+@contextmanager
+def endpoint(folder: Path, name: str, **fields: Any) -> Iterator[httpx.Client]:
+    bundle, address = folder / f"{name}.json", folder / f"{name}.address"
+    Bundle(model=name, checkpoint="checkpoint", **fields).write(bundle)
+    started = time.perf_counter()
+    command = [sys.executable, "-P", "-m", "modelyard.serving", str(bundle), "--address-file", str(address)]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        try:
+            while not address.exists():
+                assert process.poll() is None, "the endpoint did not start"
+                time.sleep(0.01)
+            print(f"The {name} endpoint was ready in {time.perf_counter() - started:.2f} s.", flush=True)
+            with httpx.Client(base_url=address.read_text(), timeout=300, trust_env=False) as client:
+                yield client
+        finally:
+            process.terminate()
+
+
+def over_http(client: httpx.Client, step: Step, count: str = "n") -> int:
+    def ask(chat: Chat) -> int:
+        body = {"messages": chat, count: step.replies, "max_tokens": step.tokens, "ignore_eos": True}
+        reply = client.post("/v1/chat/completions", json=body).raise_for_status().json()
+        return int(reply["usage"]["completion_tokens"])
+
+    with ThreadPoolExecutor(len(step.chats)) as clients:
+        return sum(clients.map(ask, step.chats))
+
+
+def _create_peer(kind: Callable[..., Peer], *arguments: Any) -> None:
+    global _peer
+    _peer = kind(*arguments)
+
+
+def _ask_peer(*arguments: Any) -> int:
+    return _peer.generate(*arguments)
+
+
+def new_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+@contextmanager
+def peer(encoder: ChatEncoder, kind: Callable[..., Peer], *arguments: Any) -> Iterator[Contestant]:
+    def ask(step: Step) -> int:
+        prompts = [encoder.prompt(chat) for chat in step.chats]
+        return process.submit(_ask_peer, prompts, step.replies, step.tokens, step.fixed).result()
+
+    with new_process() as process:
+        process.submit(_create_peer, kind, *arguments).result()
+        yield ask
+
+
+def seconds(contestant: Contestant, steps: list[Step]) -> float:
+    time.sleep(0.05)  # the last contestant's threads spin for a moment
+    started = time.perf_counter()
+    for step in steps:
+        tokens = contestant(step)
+        assert tokens == len(step.chats) * step.replies * step.tokens, f"{tokens} tokens is not the same work"
+    return time.perf_counter() - started
+
+
+def race(contestants: dict[str, Contestant], encoder: ChatEncoder, rounds: int) -> None:
+    """Contestants take turns on each workload, so that a noisy moment hits them alike."""
+    times: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for contestant in contestants.values():
+        contestant(Step([opening(encoder)], tokens=2))
+    for number in range(rounds):
+        names = [name for name in contestants if number == 0 or name not in RUN_ONCE]
+        for workload, steps in workloads(encoder).items():
+            for name in reversed(names) if number % 2 else names:
+                times[name, workload].append(seconds(contestants[name], steps))
+    columns = list(workloads(encoder))
+    print("\nMedian seconds (and as a multiple of the endpoint's)\n")
+    print(f"| {'':12} | " + " | ".join(f"{column:13}" for column in columns) + " |")
+    print("| --- " * (len(columns) + 1) + "|")
+    for name in contestants:
+        pairs = [(median(times[name, column]), median(times["endpoint", column])) for column in columns]
+        print(f"| {name:12} | " + " | ".join(f"{own:6.2f} ({own / ours:4.2f})" for own, ours in pairs) + " |")
+
+
+def reward_cost(folder: Path, encoder: ChatEncoder, rounds: int) -> None:
+    """Scoring is timed inside the same requests as the rest, by the endpoint's own metrics."""
+    with new_process() as process:
+        process.submit(write_reward_model, download("distilbert/distilgpt2"), folder / "reward").result()
+    with endpoint(folder, "ranking", reward_model="reward") as client:
+
+        def scoring_so_far() -> float:
+            return float(client.get("/metrics").text.split("modelyard_reward_seconds_sum ")[1].split()[0])
+
+        samples = []
+        for _ in range(rounds + 1):
+            before = scoring_so_far()
+            total = seconds(
+                partial(over_http, client, count="best_of"), [Step([opening(encoder)], replies=4)]
+            )
+            samples.append((total, scoring_so_far() - before))
+    total, scoring = (median(column) for column in zip(*samples[1:], strict=True))
+    added = scoring / (total - scoring)
+    print(f"Best of 4 takes {total:.2f} s, of which scoring takes {scoring:.2f} s: it adds {added:.0%}.")
+
+
+def download(repository: str) -> Path:
+    wanted = ["config.json", "generation_config.json", "*token*.json", "model.safetensors"]
+    return Path(snapshot_download(repository, allow_patterns=wanted))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", type=lambda names: names.split(","), default=PARTS)
+    options = parser.parse_args()
+    random.seed(0)
+    model = download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        folder = Path(scratch)
+        convert(model, folder / "checkpoint", "q8")
+        encoder = ChatEncoder.load(folder / "checkpoint")
+        peers: dict[str, tuple[Any, ...]] = {
+            "bare": (LlamaCpp, folder / "checkpoint", True),
+            "untuned": (LlamaCpp, folder / "checkpoint", False),
+            "ctranslate2": (CTranslate2, folder / "ctranslate2"),
+            "transformers": (Transformers, model),
+        }
+        if not find_spec("ctranslate2"):
+            print("Leaving out CTranslate2. To have it: pip install ctranslate2")
+            del peers["ctranslate2"]
+        elif "ctranslate2" in options.only:
+            with new_process() as process:
+                process.submit(CTranslate2.convert, model, folder / "ctranslate2").result()
+        if chosen := [name for name in peers if name in options.only]:
+            ours: Contestant = partial(over_http, stack.enter_context(endpoint(folder, "plain")))
+            others = {name: stack.enter_context(peer(encoder, *peers[name])) for name in chosen}
+            race({"endpoint": ours} | others, encoder, options.rounds)
+            print()
+        if "reward" in options.only:
+            reward_cost(folder, encoder, options.rounds)
+
+
+if __name__ == "__main__":
+    main()

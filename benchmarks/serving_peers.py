@@ -1,0 +1,119 @@
+"""What the endpoint is measured against. Each peer lives in a process of its own and is given token ids."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Protocol
+
+from modelyard.hardware import usable_cpus, usable_memory
+from modelyard.serving.config import MAX_REPLIES, GenerationConfig
+from modelyard.serving.engines.interface import Capacity
+from modelyard.serving.engines.launcher import llama_cpp_parameters
+from modelyard.serving.engines.llama_cpp import server_settings
+from modelyard.serving.engines.selection import size_cache
+
+SAMPLING = GenerationConfig()
+
+
+class Peer(Protocol):
+    def generate(self, prompts: list[list[int]], replies: int, tokens: int, fixed: int) -> int:
+        """Answer the prompts at once, and count the tokens. The first `fixed` ids recur in later calls."""
+
+
+class LlamaCpp:
+    """Called in process: no HTTP, no streaming, no tokenizer."""
+
+    def __init__(self, checkpoint: Path, tuned: bool) -> None:
+        import xllamacpp
+
+        capacity = size_cache(checkpoint, MAX_REPLIES, 4096, usable_memory()) if tuned else Capacity(8, 8192)
+        settings = server_settings(checkpoint / "model.gguf", capacity, usable_cpus())
+        if not tuned:
+            settings = {
+                name: settings[name] for name in ("model", "threads", "n_parallel", "n_ctx", "verbosity")
+            }
+        socket = checkpoint.parent / f"{tuned}.sock"
+        self._server = xllamacpp.Server(llama_cpp_parameters(settings, socket))
+
+    def generate(self, prompts: list[list[int]], replies: int, tokens: int, fixed: int) -> int:
+        def complete(prompt: list[int]) -> int:
+            sampling = {"temperature": SAMPLING.temperature, "top_k": SAMPLING.top_k, "top_p": 1, "min_p": 0}
+            request = {"prompt": prompt, "n": replies, "max_tokens": tokens, "ignore_eos": True, **sampling}
+            choices = self._server.handle_completions(request)["choices"]
+            assert [choice["finish_reason"] for choice in choices] == ["length"] * replies
+            return replies * tokens
+
+        with ThreadPoolExecutor(len(prompts)) as clients:
+            return sum(clients.map(complete, prompts))
+
+
+class CTranslate2:
+    """Concurrent prompts come as one ready batch, and a chat's system prompt is cached: its best case."""
+
+    def __init__(self, folder: Path) -> None:
+        import ctranslate2
+        from tokenizers import Tokenizer
+
+        self._generator = ctranslate2.Generator(str(folder), compute_type="int8", intra_threads=usable_cpus())
+        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+    @staticmethod
+    def convert(model: Path, folder: Path) -> None:
+        from ctranslate2.converters import TransformersConverter
+
+        TransformersConverter(str(model), copy_files=["tokenizer.json"]).convert(
+            str(folder), quantization="int8"
+        )
+
+    def generate(self, prompts: list[list[int]], replies: int, tokens: int, fixed: int) -> int:
+        texts = [[self._tokenizer.id_to_token(id) for id in prompt] for prompt in prompts]
+        results = self._generator.generate_batch(
+            [text[fixed:] for text in texts],
+            static_prompt=texts[0][:fixed] or None,
+            num_hypotheses=replies,
+            max_length=tokens,
+            min_length=tokens,
+            include_prompt_in_result=False,
+            sampling_topk=SAMPLING.top_k,
+            sampling_temperature=SAMPLING.temperature,
+        )
+        return sum(len(reply) for result in results for reply in result.sequences_ids)
+
+
+class Transformers:
+    """`generate` in float32. Concurrent prompts come as one ready batch."""
+
+    def __init__(self, model: Path) -> None:
+        import torch
+        import transformers
+
+        torch.set_num_threads(usable_cpus())
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+
+    def generate(self, prompts: list[list[int]], replies: int, tokens: int, fixed: int) -> int:
+        import torch
+
+        ids = torch.tensor(prompts)
+        sequences = self._model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            do_sample=True,
+            temperature=SAMPLING.temperature,
+            top_k=SAMPLING.top_k,
+            num_return_sequences=replies,
+            max_new_tokens=tokens,
+            min_new_tokens=tokens,
+        )
+        return int(sequences[:, ids.shape[1] :].numel())
+
+
+def write_reward_model(distilgpt2: Path, folder: Path) -> None:
+    """distilgpt2 with an untrained head, which costs what a trained one does."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(distilgpt2, num_labels=1)
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(distilgpt2).save_pretrained(folder)
