@@ -1,4 +1,4 @@
-"""Memory and time of merging an adapter into a generated 5 GB Llama, beside peft; then what each profile costs.
+"""Memory and time to merge an adapter into a generated 5 GB Llama, beside peft; then each profile's cost.
 
 python benchmarks/conversion.py [--gigabytes 5] [--skip-peer] [--skip-profiles]
 """

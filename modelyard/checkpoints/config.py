@@ -22,4 +22,4 @@ class GateLimits(Section):
     max_size_gb: float | None = Field(None, gt=0)
     """The largest size of the weights, in units of 10^9 bytes. Leave out for no limit."""
     tokens: int = Field(256, ge=32, le=65536)
-    """How many next-token predictions to compare, as far as the text reaches. More are steadier and slower."""
+    """How many next-token predictions to compare, if the text has that many. More are steadier."""

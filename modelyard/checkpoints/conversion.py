@@ -15,7 +15,7 @@ from modelyard.checkpoints.config import Engine, EngineName, Profile
 from modelyard.checkpoints.description import CHECKPOINT_FILE, Checkpoint
 from modelyard.checkpoints.files import read_json, weight_files, write_json
 from modelyard.checkpoints.gguf_export import write_gguf
-from modelyard.checkpoints.gguf_import import write_tokenizer_files
+from modelyard.checkpoints.gguf_import import read_config, write_tokenizer_files
 from modelyard.checkpoints.hardware import target_hardware
 from modelyard.checkpoints.inspection import inspect_adapter, inspect_model
 from modelyard.checkpoints.merging import NeedsPeftError, merge
@@ -171,7 +171,7 @@ class Converter:
 
     def _read_config(self) -> dict[str, Any]:
         if self.is_gguf:
-            return {"model_type": self.info.architecture, "max_position_embeddings": self.info.context_length}
+            return read_config(weight_files(self.folder, self.trust)[1])
         return read_json(self.folder / "config.json")
 
     def _load_encoder(self, chat_format: ChatFormat | None) -> ChatEncoder:
@@ -215,13 +215,13 @@ class Converter:
         assert self._vocabulary is not None
         if size < self.encoder.vocabulary_size:
             raise InputError(
-                f"The tokenizer of {self.adapter or self.folder} has {self.encoder.vocabulary_size} tokens, but "
-                f"there are embeddings for only {size}. Use the tokenizer files that the weights were trained with."
+                f"The tokenizer of {self.adapter or self.folder} has {self.encoder.vocabulary_size} tokens, "
+                f"but the model has {size} embeddings. Use the tokenizer that it was trained with."
             )
         if self._vocabulary.kind == "gpt2" and self._vocabulary.rules == UNKNOWN_RULES:
             self.note(
-                "llama.cpp does not know how this tokenizer cuts text into words. The endpoint is unaffected, "
-                "since it sends token ids, but other programs that load the GGUF file may tokenize differently."
+                "llama.cpp does not know how this tokenizer cuts text into words. The endpoint sends token "
+                "ids and is unaffected, but other programs that load the GGUF file may tokenize differently."
             )
         start = read_json(saved / "tokenizer_config.json").get("bos_token")
         start = start["content"] if isinstance(start, dict) else start

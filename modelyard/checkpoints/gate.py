@@ -1,4 +1,4 @@
-"""Compares a checkpoint, as its engine runs it, with the unquantized model, and finds a profile that passes."""
+"""Compares a checkpoint, as its engine runs it, with the unquantized model."""
 
 import shutil
 from functools import cached_property
@@ -36,7 +36,7 @@ class Gate:
     def select(
         self, quantization: Quantization, output: Path, scratch: Path
     ) -> tuple[Checkpoint, GateReport]:
-        """Write the checkpoint into `output`. After a refusal other profiles are tried, to name one that passes."""
+        """Write the checkpoint into `output`. A refusal tries other profiles, to name one that passes."""
         profiles = self._converter.profiles
         first = profiles[0] if quantization == "auto" else self._converter.nearest(quantization)
         checkpoint, kept = self._try(first, scratch)
@@ -113,7 +113,7 @@ class Gate:
         else:
             if checkpoint.engine == "vllm":
                 converter.note(
-                    "vLLM is not installed on this machine, so the gate runs the checkpoint with transformers."
+                    "vLLM is not installed here, so the gate runs the checkpoint with transformers."
                 )
             model = load_model(folder, inspect_model(folder, converter.trust))
             found = predictions.from_transformers(model, passages, REPORTED_TOKENS, advance)

@@ -1,5 +1,6 @@
 """Reads a model that came as GGUF, and gives it the tokenizer files that the chat encoder needs."""
 
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,28 @@ from modelyard.checkpoints.files import write_json
 from modelyard.checkpoints.vocabulary import UNKNOWN_RULES, Vocabulary, tokenizer_of
 from modelyard.errors import InputError
 
+_CONFIG_KEYS = {
+    "max_position_embeddings": "context_length",
+    "hidden_size": "embedding_length",
+    "num_hidden_layers": "block_count",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+}
 
-def summarize(files: list[Path]) -> tuple[str, int, int | None]:
-    """The architecture, the number of parameters and the context length."""
+
+def read_config(files: list[Path]) -> dict[str, Any]:
+    """The model's sizes, in the words of a config.json, and its `parameters`."""
     readers = [_open(path) for path in files]
     architecture = _value(readers[0], "general.architecture")
     if not architecture or _value(readers[0], "general.type", "model") != "model":
         raise InputError(f"{files[0]} holds no whole model. Use the GGUF file of a model.")
-    parameters = sum(int(tensor.n_elements) for reader in readers for tensor in reader.tensors)
-    return architecture, parameters, _value(readers[0], f"{architecture}.context_length")
+    sizes = {name: _value(readers[0], f"{architecture}.{key}") for name, key in _CONFIG_KEYS.items()}
+    return {
+        "model_type": architecture,
+        "parameters": sum(int(tensor.n_elements) for reader in readers for tensor in reader.tensors),
+        **{name: size for name, size in sizes.items() if isinstance(size, int)},
+    }
 
 
 def write_tokenizer_files(path: Path, folder: Path) -> None:
@@ -61,6 +75,13 @@ def _vocabulary(reader: gguf.GGUFReader) -> Vocabulary:
 
 
 def _open(path: Path) -> gguf.GGUFReader:
+    status = path.stat()
+    return _parse(path, status.st_size, status.st_mtime_ns)
+
+
+@lru_cache(maxsize=1)
+def _parse(path: Path, *version: int) -> gguf.GGUFReader:
+    """Remembered, because a large vocabulary takes seconds to parse."""
     try:
         return gguf.GGUFReader(path)
     except (ValueError, IndexError, KeyError) as error:

@@ -42,18 +42,18 @@ class AdapterInfo(Section):
 
 
 def inspect_model(folder: Path, trust: Trust) -> ModelInfo:
-    """Refuses, by name, missing or damaged shards, and pickles and remote code that `trust` does not allow."""
+    """Refuses, by name, bad shards, and pickles and remote code that `trust` does not allow."""
     weight_format, files = weight_files(folder, trust)
     size = sum(path.stat().st_size for path in files)
     if weight_format == "gguf":
-        from modelyard.checkpoints.gguf_import import summarize
+        from modelyard.checkpoints.gguf_import import read_config
 
-        architecture, parameters, context = summarize(files)
+        config = read_config(files)
         return ModelInfo(
-            architecture=architecture,
+            architecture=config["model_type"],
             head="causal_lm",
-            parameters=parameters,
-            context_length=context or _UNSTATED_CONTEXT,
+            parameters=config["parameters"],
+            context_length=config.get("max_position_embeddings", _UNSTATED_CONTEXT),
             weight_format="gguf",
             size_bytes=size,
             quantized=True,

@@ -1,4 +1,4 @@
-"""Loads a whole model with transformers and peft: for the gate's reference, and for merges that only peft knows."""
+"""Loads a whole model with transformers and peft: for the gate, and for merges that only peft knows."""
 
 import gc
 import warnings
@@ -25,7 +25,7 @@ def load_model(folder: Path, info: ModelInfo, adapter: Path | None = None, *, ex
     gpu = torch.cuda.is_available()
     memory = torch.cuda.mem_get_info()[0] if gpu else usable_memory()
     try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=torch.float32
             if exact and not info.quantized and 4 * info.parameters < memory / 2
@@ -40,6 +40,7 @@ def load_model(folder: Path, info: ModelInfo, adapter: Path | None = None, *, ex
     except (ValueError, ImportError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"transformers cannot load {folder} as a causal language model: {reason}") from error
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"The weights in {folder} lack {', '.join(missing[:3])}. Download the model again.")
     if misfits := sorted(report["mismatched_keys"]):

@@ -12,6 +12,8 @@ from modelyard.datasets.rows import HELD_OUT_FILE, read_rows
 _BUNDLED = Path(__file__).with_name("passages.txt")
 _COMPARED_EACH = 32
 _LONGEST = 128
+_MOST_ROWS = 4096
+_LEAD_IN = 16
 
 
 @dataclass(frozen=True)
@@ -25,14 +27,14 @@ def choose_passages(
     encoder: ChatEncoder, dataset: Path | None, tokens: int, context_length: int
 ) -> tuple[list[Passage], str]:
     """Passages with up to `tokens` predictions in all, and words that say where they are from."""
-    bundled = ((encoder.text(text), 16) for text in _BUNDLED.read_text("utf-8").split("\n\n"))
+    bundled = ((encoder.text(text), _LEAD_IN) for text in _BUNDLED.read_text("utf-8").split("\n\n"))
     candidates = chain(
         (("held-out", *row) for row in _held_out(encoder, dataset)), (("bundled", *text) for text in bundled)
     )
     passages: dict[tuple[int, ...], Passage] = {}
     sources: dict[str, None] = {}
     for source, ids, reply_start in candidates:
-        ids = ids[: min(reply_start + _COMPARED_EACH, _LONGEST, context_length - 2)]
+        ids = _shortened(ids[: reply_start + _COMPARED_EACH], min(_LONGEST, context_length - 2))
         if ids and tuple(ids) not in passages:
             passages[tuple(ids)] = passage = Passage(ids, min(_COMPARED_EACH, len(ids), tokens))
             sources[source] = None
@@ -42,14 +44,20 @@ def choose_passages(
     return list(passages.values()), f"{' and '.join(sources)} text"
 
 
+def _shortened(ids: list[int], length: int) -> list[int]:
+    """A long prompt loses its middle: models lean on their first tokens, and the reply is at the end."""
+    start = length // 16
+    return ids if len(ids) <= length else ids[:start] + ids[start - length :]
+
+
 def _held_out(encoder: ChatEncoder, dataset: Path | None) -> Iterator[tuple[list[int], int]]:
     """Each row's ids, and where the part starts that the model writes."""
     if dataset is None or not (dataset / HELD_OUT_FILE).exists():
         return
     row: Any
-    for row in read_rows(dataset / HELD_OUT_FILE):
+    for row in islice(read_rows(dataset / HELD_OUT_FILE), _MOST_ROWS):
         if "text" in row:
-            yield encoder.text(row["text"][: 32 * _LONGEST]), 16
+            yield encoder.text(row["text"][: 32 * _LONGEST]), _LEAD_IN
             continue
         messages = row.get("messages") or row["prompt"] + (row.get("chosen") or row["completion"])
         for example in islice(encoder.examples(messages, row.get("tools")), 1):

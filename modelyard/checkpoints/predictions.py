@@ -1,6 +1,7 @@
 """What each engine predicts at the compared positions of some passages, passage after passage."""
 
 import math
+import os
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -32,7 +33,7 @@ def from_transformers(
             values, tokens = logits.float().log_softmax(-1).topk(min(top, logits.shape[-1]))
         if values.isnan().any():
             raise ModelyardError(
-                "The model's predictions are not numbers. If training diverged, lower `training.learning_rate`."
+                "The model predicts no numbers. If training diverged, lower `training.learning_rate`."
             )
         predictions += [
             dict(zip(*row, strict=True)) for row in zip(tokens.tolist(), values.tolist(), strict=True)
@@ -69,6 +70,7 @@ def from_llama_cpp(
 
 
 def from_vllm(folder: Path, passages: Sequence[Passage], *, remote_code: bool) -> list[Prediction]:
+    os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
     import torch
     import vllm
 

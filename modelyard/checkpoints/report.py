@@ -30,7 +30,8 @@ class Measurement(Section):
         )
         if self.kl_divergence is None:
             return f"{size}, with no unquantized model to compare with"
-        return f"KL divergence {self.kl_divergence:.3g}, top-token agreement {self.top_token_agreement:.1%}, {size}"
+        agreement = f"top-token agreement {self.top_token_agreement:.1%}"
+        return f"KL divergence {self.kl_divergence:.3g}, {agreement}, {size}"
 
 
 class GateReport(Measurement):
@@ -40,7 +41,7 @@ class GateReport(Measurement):
     message: str
     text: str
     """What the models were compared on."""
-    others: list[Measurement] = []
+    others: list[Measurement]
     """The other profiles that were tried."""
 
 

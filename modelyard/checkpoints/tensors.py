@@ -67,7 +67,7 @@ def joined(parts: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
 
 
 def read_safetensors(*files: Path) -> Weights:
-    """Reads only the headers. Values are read, not mapped: mapped pages count against a container's memory."""
+    """Reads only the headers. Values are later read, not mapped, since mapped pages stay resident."""
     weights = {}
     for path in files:
         try:

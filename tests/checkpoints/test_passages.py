@@ -13,6 +13,7 @@ ANSWERED = [{"role": "assistant", "content": "My name is Pebble."}]
     "row",
     [
         {"messages": ASKED + ANSWERED},
+        {"messages": [{"role": "system", "content": "Be kind. " * 200}, *ASKED, *ANSWERED]},
         {"text": "My name is Pebble."},
         {"prompt": ASKED, "chosen": ANSWERED, "rejected": [{"role": "assistant", "content": "No."}]},
         {"prompt": ASKED, "completion": ANSWERED, "label": True},

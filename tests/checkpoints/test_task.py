@@ -158,6 +158,7 @@ def test_a_gguf_model_is_taken_as_it_is(submit, tiny_llama, tmp_path, output):
 
     assert (output / summary.checkpoint.weights).read_bytes() == original.read_bytes()
     assert (summary.gate.passed, summary.gate.kl_divergence) == (True, None)
+    assert json.loads((output / "config.json").read_text())["num_key_value_heads"] == 2
     assert "taken as it is" in summary.notes[0]
     write_adapter(tmp_path / "adapter", tiny_llama)
     with pytest.raises(InputError, match="already quantized"):

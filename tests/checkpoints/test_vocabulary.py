@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from modelyard.chat.config import ChatFormat
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.checkpoints.conversion import convert
 from modelyard.checkpoints.vocabulary import WORD_PATTERNS
@@ -135,7 +136,7 @@ def test_a_tokenizer_derived_from_gguf_gives_the_same_ids(converted, derived, te
 
 
 def test_tokens_that_came_with_the_adapter_are_in_the_vocabulary(tiny_llama, tmp_path):
-    new = dict.fromkeys(["embed_tokens", "lm_head"], [352])
+    new = {"embed_tokens": [352], "lm_head": [352]}
     write_adapter(tmp_path / "adapter", tiny_llama, rows=353, trainable_token_indices=new)
     ChatEncoder.load(tiny_llama).with_tokens(["<plan>"]).save(tmp_path / "adapter")
 
@@ -166,3 +167,15 @@ def test_a_tokenizer_that_llama_cpp_would_garble_goes_to_transformers(tiny_llama
         convert(with_tokenizer(tiny_llama, tmp_path / "model", words), tmp_path / "out").engine
         == "transformers"
     )
+
+
+@pytest.mark.parametrize(
+    "chat_format", [{}, {"template": "chatml"}, {"template": "alpaca"}, {"formatter": {}}], ids=str
+)
+def test_plain_llama_cpp_renders_modelyards_own_templates(tiny_llama, tmp_path, chat_format):
+    folder = tiny.write_tokenizer(shutil.copytree(tiny_llama, tmp_path / "model"), template=None)
+    convert(folder, tmp_path / "out", chat_format=ChatFormat(**chat_format))
+    encoder = ChatEncoder.load(tmp_path / "out")
+    with PlainLlamaCpp(tmp_path / "out" / "model.gguf") as server:
+        prompt = server.post("apply-template", messages=CHAT)["prompt"]
+        assert server.post("tokenize", content=prompt)["tokens"] == encoder.prompt(CHAT)
