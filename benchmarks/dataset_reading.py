@@ -13,7 +13,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -79,26 +78,23 @@ def write(path: Path, count: int) -> None:
 
 
 def measure(program: str, *arguments: object) -> tuple[float, float]:
-    """Seconds, and peak megabytes."""
-    started = time.perf_counter()
+    """CPU seconds, and peak megabytes."""
     command = [sys.executable, "-c", program, *map(str, arguments)]
     child = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     _, status, usage = os.wait4(child.pid, 0)
     child.returncode = os.waitstatus_to_exitcode(status)
     if child.returncode:
         raise SystemExit(f"A run failed with status {child.returncode}.")
-    return time.perf_counter() - started, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--formats", nargs="+", default=["jsonl", "json", "csv", "parquet"])
+    parser.add_argument("--formats", nargs="+", default=["jsonl"])
     options = parser.parse_args()
 
-    print(
-        "| format | rows | s | peak MB | time / a tenth's | peer s | peer MB | time / peer's | MB / peer's |"
-    )
+    print("| format | rows | CPU s | peak MB | s / a tenth's | peer s | peer MB | s / peer's | MB / peer's |")
     print("| --- " * 9 + "|")
     for suffix in options.formats:
         with tempfile.TemporaryDirectory() as scratch:
@@ -117,7 +113,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         write(path := Path(scratch, "rows.csv"), 100)
         seconds = min(measure(CHECK, "dataset", "check", path)[0] for _ in range(3))
-    print(f"\n`modelyard dataset check` on 100 rows: {seconds:.2f} s")
+    print(f"\n`modelyard dataset check` on 100 rows: {seconds:.2f} CPU s")
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ _EVERYDAY = {
 _RUSSIAN_WORD = re.compile(r"\b[\u0410-\u044f][\u0430-\u044f]{2,}\b")
 # What other alphabets turn into when read as Western: runs of accents, and symbols or capitals within words.
 _NOT_WESTERN = re.compile(
-    r"[À-ÿ]{4}|[a-z][À-ÖØ-ÞŠŽŒŸ]|[a-zA-Z][¡-¬¯-³µ¶¸-¿ˆ˜ƒ†‡‰][a-z]|[a-z][¹³¿]\s[a-z]|\ufffd"  # noqa: RUF001
+    r"[¡-ÿ]{4}|[a-z][À-ÖØ-ÞŠŽŒŸ]|[a-zA-Z][¡-¬¯-³µ¶¸-¿ˆ˜ƒ†‡‰][a-z]|[a-z][¹³¿]\s[a-z]|\ufffd"  # noqa: RUF001
 )
 
 

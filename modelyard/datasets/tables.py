@@ -20,7 +20,7 @@ def trim(cell: str) -> str:
 
 def find_header(rows: Sequence[Record], is_known: IsKnown) -> tuple[int, int]:
     """The index of the header among the first rows, and how many known names it has."""
-    table = [[] if row.fault else row.value for row in rows]
+    table: list[list[str]] = [[] if row.fault else row.value for row in rows]
     known = [len({cell for cell in cells if len(cell) < 200 and is_known(cell)}) for cells in table]
     widths = [_width(cells) for cells in table]
     usual = max(statistics.multimode(widths[-10:]))

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download
 from huggingface_hub.file_download import repo_folder_name
-from tqdm import tqdm
+from huggingface_hub.utils.tqdm import tqdm
 
 from modelyard.errors import InputError, ModelyardError, NotFoundError, TransientError
 from modelyard.sources.pinned import RemoteFile
@@ -75,13 +75,8 @@ class Hub(Remote):
         return None
 
     def _ask_hub(self) -> tuple[str, dict[str, RemoteFile]]:
-        info = HfApi().repo_info(
-            self._repository,
-            repo_type=self._kind,
-            revision=self._revision,
-            files_metadata=True,
-            timeout=TIMEOUT_SECONDS,
-        )
+        ask = HfApi().model_info if self._kind == "model" else HfApi().dataset_info
+        info = ask(self._repository, revision=self._revision, files_metadata=True, timeout=TIMEOUT_SECONDS)
         if not re.fullmatch("[0-9a-f]{40}", commit := info.sha or ""):
             raise TransientError(f"The Hub named no commit for {self.address}. Check HF_ENDPOINT.")
         if self._revision != commit:
@@ -114,7 +109,7 @@ class Hub(Remote):
 
 
 def _bar_for(advance: Advance) -> Any:
-    class Bar(tqdm):  # type: ignore[misc]
+    class Bar(tqdm):
         def __init__(self, **options: Any) -> None:
             super().__init__(total=options.get("total"), initial=options.get("initial", 0), disable=True)
 
