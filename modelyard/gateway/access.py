@@ -76,9 +76,9 @@ class Access:
         return key
 
 
-async def _client_of(request: Request) -> Client:
+async def client_of(request: Request) -> Client:
     client: Client = request.scope["modelyard.client"]
     return client
 
 
-Caller = Annotated[Client, Depends(_client_of)]
+Caller = Annotated[Client, Depends(client_of)]

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from fastapi import FastAPI, Request, Response, Security
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
 
@@ -56,17 +55,23 @@ def create_app(
         exception_handlers={**EXCEPTION_HANDLERS, RequestValidationError: _explain_invalid},
     )
     app.state.parts = parts
-    # `Access` checks keys. This only gives the docs their Authorize button.
-    key = Security(HTTPBearer(auto_error=False, scheme_name="API key"))
     errors: dict[int | str, dict[str, Any]] = {"4XX": {"model": Error, "description": "Refused"}}
     for group in (completions, arena, datasets, jobs, models, aliases):
-        app.include_router(group.router, dependencies=[key], responses=errors)
+        app.include_router(group.router, responses=errors)
     app.include_router(page.router)
     app.mount("/static", StaticFiles(directory=page.STATIC_FOLDER))
+    app.openapi = partial(_with_key, app.openapi)  # type: ignore[method-assign]
     app.add_middleware(Access, parts.directory, settings)
     app.add_middleware(OriginGuard, [settings.host, *settings.allowed_hosts], any_host=exposed)
     app.add_middleware(BrowserPolicy)
     return app
+
+
+def _with_key(describe_routes: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Keys are checked by middleware, which the generated description knows nothing of."""
+    description = describe_routes()
+    description["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    return description | {"security": [{"key": []}]}
 
 
 async def _explain_invalid(_request: Request, error: RequestValidationError) -> Response:

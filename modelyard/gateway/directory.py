@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -18,14 +19,13 @@ _PATIENCE = 1.0
 
 _log = logging.getLogger(__name__)
 # Not whole submissions: decoding every spec would cost more than all else that a request does here.
-_SERVING = sa.select(submissions.c["id", "arena", "status", "awaiting", "url", "asleep", "created_at"]).where(
-    submissions.c.status.in_(SERVING)
-)
+_SERVING = sa.select(
+    *submissions.c["id", "arena", "status", "awaiting", "url", "asleep", "created_at"]
+).where(submissions.c.status.in_(SERVING))
 _ALIASES = aliases.select()
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     """A model that may answer."""
 
     id: str

@@ -56,9 +56,9 @@ class Parts:
         return await asyncio.get_running_loop().run_in_executor(self._writer, change)
 
 
-async def _parts_of(request: Request) -> Parts:
+async def parts_of(request: Request) -> Parts:
     parts: Parts = request.app.state.parts
     return parts
 
 
-Gateway = Annotated[Parts, Depends(_parts_of)]
+Gateway = Annotated[Parts, Depends(parts_of)]

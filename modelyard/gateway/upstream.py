@@ -104,8 +104,8 @@ def _completion(data: bytes) -> Json:
 def _refusal(status: int, body: bytes) -> Exception:
     if status in _CLIENTS_MISTAKES:
         match _json(body):
-            case {"error": {"message": str(message), **rest}}:
-                return ApiError(status, message, param=rest.get("param"), code=rest.get("code"))
+            case {"error": {"message": str()} as error}:
+                return ApiError(status, error["message"], param=error.get("param"), code=error.get("code"))
         return ApiError(status, "The model refused the request.")
     if status == 429:
         return EndpointError(Cause.BUSY, "is busy")

@@ -69,9 +69,8 @@ def test_vote_blind_then_read_the_leaderboard(rig, page):
     page.get_by_role("link", name="Leaderboard").click()
     best = rig.http.get("/api/v1/leaderboard").json()[0]
     expect(page.locator("tbody tr").first).to_contain_text(good.id)
-    expect(page.locator(".bounds").first).to_have_text(
-        f"{best['rating_low']:.0f} to {best['rating_high']:.0f}"
-    )
+    bounds = f"{best['rating_low']:.0f} to {best['rating_high']:.0f}"
+    expect(page.locator(".bounds").first).to_have_text(bounds)
     expect(page.get_by_role("cell", name="<i>imported</i>")).to_be_visible()
     assert (page.locator("main :is(img, script, b, i)").count(), page.title()) == (0, "modelyard")
 

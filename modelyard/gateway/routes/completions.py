@@ -4,8 +4,8 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from modelyard.gateway.access import Caller
-from modelyard.gateway.parts import Gateway
+from modelyard.gateway.access import client_of
+from modelyard.gateway.parts import Gateway, parts_of
 from modelyard.gateway.relay import Relay
 from modelyard.gateway.routing import names
 from modelyard.gateway.upstream import Json
@@ -32,8 +32,10 @@ def _described_body(**example: object) -> dict[str, Any]:
     openapi_extra=_described_body(messages=[{"role": "user", "content": "Hello!"}]),
 )
 @router.post("/completions", summary="Continue a text", openapi_extra=_described_body(prompt="Once upon"))
-async def complete(request: Request, gateway: Gateway, caller: Caller) -> Response:
+async def complete(request: Request) -> Response:
     """Takes what an endpoint takes. The reply's `model` is the submission that answered."""
+    # Not injected: on this path, solving dependencies would be a third of the gateway's time.
+    gateway, caller = await parts_of(request), await client_of(request)
     body = json_object(await request.body())
     name = body.get("model")
     if not isinstance(name, str) or not 0 < len(name) <= 200 or not name.isprintable():

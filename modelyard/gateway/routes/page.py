@@ -18,7 +18,7 @@ async def page() -> FileResponse:
     return FileResponse(STATIC_FOLDER / "index.html")
 
 
-@router.get("/health", tags=["Health"])
+@router.get("/health", tags=["Health"], openapi_extra={"security": []})
 async def health(gateway: Gateway) -> dict[str, str]:
     """Needs no key. 503 while the registry cannot be read."""
     await gateway.directory.current()
