@@ -1,6 +1,6 @@
 """Times the arena on a million votes, and checks that the 95% intervals hold the truth that often.
 
-python -m benchmarks.ratings     # the peer is evalica, where it is installed
+OMP_NUM_THREADS=1 python -m benchmarks.ratings     # the peer is evalica, where it is installed
 """
 
 import argparse
@@ -54,9 +54,10 @@ def coverage(models: int, votes: int, runs: int) -> float:
 
 
 def seconds(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
+    """Of CPU time, which other work on the machine disturbs least."""
+    began = time.process_time()
     work()
-    return time.perf_counter() - began
+    return time.process_time() - began
 
 
 def time_arena(folder: Path, models: int, deployed: int, votes: int) -> None:

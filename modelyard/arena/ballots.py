@@ -111,7 +111,7 @@ def _changed_at(connection: sa.Connection, names: set[str]) -> dict[str, float]:
 def _cast_by(connection: sa.Connection, arena: str, source: Source, voter: str) -> Counter[_Pair]:
     # The arena is checked here, not in SQL, so that the planner has only the voter's index to choose.
     columns = votes.c["arena", "source", "model_a", "model_b", "period"]
-    rows = connection.execute(sa.select(columns).where(votes.c.voter == voter, votes.c.counted))
+    rows = connection.execute(sa.select(*columns).where(votes.c.voter == voter, votes.c.counted))
     return Counter(
         (min(a, b), max(a, b), period) for *where, a, b, period in rows if where == [arena, source]
     )

@@ -90,7 +90,7 @@ def _cases(
 def _earlier_challengers(yard: "Yard", arena: str, prefix: str) -> dict[int, str]:
     """The status of each, by the last vote that there was when it was submitted."""
     ours = submissions.c.request_key.startswith(prefix, autoescape=True)
-    query = sa.select(submissions.c["request_key", "status"]).where(ours, submissions.c.arena == arena)
+    query = sa.select(*submissions.c["request_key", "status"]).where(ours, submissions.c.arena == arena)
     with yard.database.read() as connection:
         return {int(key.rpartition(":")[2]): status for key, status in connection.execute(query)}
 

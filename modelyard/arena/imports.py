@@ -1,6 +1,7 @@
 """Votes from a file: all of them or none, and never the same ones twice."""
 
 import hashlib
+import re
 import secrets
 import time
 import unicodedata
@@ -45,6 +46,8 @@ _WINNERS: dict[str, Winner] = {
     "both_bad": "tie",
     "draw": "tie",
 }
+_INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060-\u2069\ufeff]")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _DIGEST_SIZE = 8
 _PROBLEMS_SHOWN = 10
 
@@ -57,17 +60,20 @@ class ImportSummary(Section):
     over_cap: int
     """Imported, but not counted: their voter had reached the arena's cap."""
     models: int
+    notes: list[str]
+    """What had to be assumed to read the file."""
 
 
 def import_votes(yard: "Yard", path: Path, arena: str, *, source: Source = "people") -> ImportSummary:
     parse(RootModel[Name], arena, "the arena's name")
-    ballots, digests = _read(path)
+    notes: list[str] = []
+    ballots, digests = _read(path, notes)
 
     def fingerprint(rows: int) -> str:
         return hashlib.sha256(digests[: rows * _DIGEST_SIZE]).hexdigest()
 
     where, filename = {"arena": arena, "source": source}, ascii(path.name)
-    earlier = sa.select(vote_imports.c["filename", "rows", "fingerprint"]).filter_by(**where)
+    earlier = sa.select(*vote_imports.c["filename", "rows", "fingerprint"]).filter_by(**where)
     with yard.database.write() as connection:
         # The same rows under any name are a repeat. So is the start of a file that has since grown.
         repeats = (
@@ -88,13 +94,14 @@ def import_votes(yard: "Yard", path: Path, arena: str, *, source: Source = "peop
         already_imported=len(ballots) - len(new),
         over_cap=len(new) - counted,
         models=len({name for ballot in ballots for name in ballot[:2]}),
+        notes=notes,
     )
 
 
-def _read(path: Path) -> tuple[list[Ballot], bytearray]:
+def _read(path: Path, notes: list[str]) -> tuple[list[Ballot], bytearray]:
     """The votes, and a digest of each one's whole record, end to end."""
     ballots, digests, problems = [], bytearray(), []
-    records = scan_records(path, str(path), lambda cell: column_key(cell) in _FIELD_OF, None, [])
+    records = scan_records(path, str(path), lambda cell: column_key(cell) in _FIELD_OF, None, notes)
     for row, record in enumerate(records, start=1):
         try:
             if record.fault:
@@ -145,7 +152,7 @@ def _word(field: str, value: object) -> str:
     word = "" if value is None else _tidy(str(value))
     if not word:
         raise BadRecordError(f"{field} is empty. Fill it in, or remove the row.")
-    if len(word) > 200 or not word.isprintable():
+    if len(word) > 200 or _CONTROL.search(word):
         raise BadRecordError(f"{field} must be at most 200 printable characters, got {word!r:.80}.")
     return word
 
@@ -153,8 +160,7 @@ def _word(field: str, value: object) -> str:
 @lru_cache(maxsize=16_384)
 def _tidy(name: str) -> str:
     """Names that look the same are one model."""
-    visible = (character for character in name if unicodedata.category(character) != "Cf")
-    return " ".join(unicodedata.normalize("NFC", "".join(visible)).split())
+    return " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", name)).split())
 
 
 def _winner(word: str, a: str, b: str) -> Winner:

@@ -68,7 +68,7 @@ def leaderboard(yard: "Yard", arena: str | None = None, *, source: Source = "peo
     statuses: dict[str, str] = {}
     deployed: defaultdict[str | None, list[str]] = defaultdict(list)
     with yard.database.read() as connection:
-        for id, its_arena, status in connection.execute(sa.select(submissions.c["id", "arena", "status"])):
+        for id, its_arena, status in connection.execute(sa.select(*submissions.c["id", "arena", "status"])):
             statuses[id] = status
             if status == Status.DEPLOYED:
                 deployed[its_arena].append(id)

@@ -21,8 +21,6 @@ Tally = tuple[str, str, int, int, int]
 Wins = Counter[tuple[str, str]]
 """Decisive votes, by winner and loser."""
 
-_TALLY = tallies.c["model_a", "model_b", "wins_a", "wins_b", "ties"]
-
 
 @dataclass(frozen=True)
 class Results:
@@ -39,9 +37,8 @@ class Results:
     def of(cls, rows: Sequence[Tally], first: Iterable[str] = ()) -> "Results":
         """The names start with `first`, which need no votes. A pair may come in several rows."""
         places = {name: place for place, name in enumerate(dict.fromkeys(first))}
-        a, b = (
-            np.array([places.setdefault(row[side], len(places)) for row in rows], np.intp) for side in (0, 1)
-        )
+        a = np.array([places.setdefault(row[0], len(places)) for row in rows], np.intp)
+        b = np.array([places.setdefault(row[1], len(places)) for row in rows], np.intp)
         wins_a, wins_b, ties = (np.array([row[column] for row in rows], float) for column in (2, 3, 4))
         sides = ((a, b), (b, a), (wins_a, wins_b), (wins_b, wins_a), (ties, ties))
         return cls(list(places), *map(np.concatenate, sides))
@@ -52,7 +49,8 @@ class Results:
 
 def read_tallies(database: Database, arena: str, source: Source, *, deployed: bool = False) -> list[Tally]:
     """With `deployed`, only the pairs that hold a deployed model."""
-    query = sa.select(_TALLY).filter_by(arena=arena, source=source)
+    columns = tallies.c["model_a", "model_b", "wins_a", "wins_b", "ties"]
+    query = sa.select(*columns).filter_by(arena=arena, source=source)
     if deployed:
         query = query.where(tallies.c.model_a.in_(_deployed(arena)) | tallies.c.model_b.in_(_deployed(arena)))
     with database.read() as connection:
@@ -63,11 +61,12 @@ def read_tallies(database: Database, arena: str, source: Source, *, deployed: bo
 def fresh_wins(database: Database, arena: str, source: Source, live: Sequence[Submission]) -> Wins:
     """The votes between these models that were cast since both were last deployed."""
     since = {submission.id: submission.changed_at for submission in live}
-    query = sa.select(_TALLY, tallies.c.period).filter_by(arena=arena, source=source)
+    columns = tallies.c["model_a", "model_b", "wins_a", "wins_b", "period"]
+    query = sa.select(*columns).filter_by(arena=arena, source=source)
     wins: Wins = Counter()
     with database.read() as connection:
         rows = connection.execute(query.where(tallies.c.model_a.in_(_deployed(arena))))
-        for a, b, wins_a, wins_b, _, period in rows:
+        for a, b, wins_a, wins_b, period in rows:
             if a in since and b in since and period >= max(since[a], since[b]):
                 wins[a, b] += wins_a
                 wins[b, a] += wins_b

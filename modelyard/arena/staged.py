@@ -89,7 +89,9 @@ def _fixtures(
 ) -> list[_Fixture]:
     """A pair meets once on a prompt, which is stored as the voter. A repeat would be no new evidence."""
     used: defaultdict[frozenset[str], set[str]] = defaultdict(set)
-    query = sa.select(votes.c["model_a", "model_b", "voter", "period"]).filter_by(arena=arena, source="model")
+    query = sa.select(*votes.c["model_a", "model_b", "voter", "period"]).filter_by(
+        arena=arena, source="model"
+    )
     with yard.database.read() as connection:
         for a, b, voter, period in connection.execute(query):
             if a in live and b in live and period >= max(live[a].changed_at, live[b].changed_at):

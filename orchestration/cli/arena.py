@@ -36,6 +36,8 @@ def import_votes(
     from modelyard.yard import Yard
 
     summary = imports.import_votes(Yard(), file, arena, source="model" if model_labelled else "people")
+    for note in summary.notes:
+        remark(note)
     if as_json:
         print_json(summary.model_dump())
     elif not summary.imported:
