@@ -41,8 +41,11 @@ def endpoint(product: Product) -> Metadata:
         return {"note": "It failed the stress check."}
     return {
         "url": dg.MetadataValue.url(f"{product.summary['url']}/v1/models"),
-        "engine": product.summary["engine"],
+        **pick(product.summary, "engine", "serving"),
         "mean_latency_seconds": stress["mean"],
         "latency_seconds": table([pick(stress["percentiles"], "p5", "p50", "p90", "p99")]),
         "generation": table([product.summary["generation"]]),
+        "manifests": dg.MetadataValue.json(product.summary["manifests"])
+        if product.summary["manifests"]
+        else None,
     }

@@ -2,7 +2,6 @@
 
 import base64
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import dagster as dg
@@ -20,20 +19,16 @@ def table(rows: Sequence[Mapping[str, Any]]) -> dg.TableMetadataValue | None:
     return dg.MetadataValue.table(records, dg.TableSchema([dg.TableColumn(name) for name in columns]))
 
 
-def picture(product: Product, name: str, title: str) -> dg.MarkdownMetadataValue | None:
-    return picture_at(product.folder / name, title) if product.folder else None
-
-
-def picture_at(path: Path, title: str) -> dg.MarkdownMetadataValue | None:
-    if not path.is_file():
-        return None
-    return dg.MetadataValue.md(
-        f"![{title}](data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()})"
+def picture(png: bytes | None, title: str) -> dg.MarkdownMetadataValue | None:
+    return (
+        dg.MetadataValue.md(f"![{title}](data:image/png;base64,{base64.b64encode(png).decode()})")
+        if png
+        else None
     )
 
 
 def location(product: Product) -> dg.PathMetadataValue:
-    return dg.MetadataValue.path(str(product.folder))
+    return dg.MetadataValue.path(str(product.location))
 
 
 def megabytes(size: int) -> float:

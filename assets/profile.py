@@ -22,6 +22,6 @@ def profile(product: Product) -> Metadata:
         "requests_per_second_at_target": report["throughput_at_target"],
         **pick(report, "target_seconds", "input_tokens", "output_tokens"),
         "result": report["reason"],
-        "curve": picture(product, PICTURE_FILE, "Latency against throughput"),
+        "curve": picture(product.pictures.get(PICTURE_FILE), "Latency against throughput"),
         "levels": table(report["levels"]),
     }

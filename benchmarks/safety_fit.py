@@ -1,6 +1,6 @@
 """Fits the head of the embedded safety classifier: `python -m benchmarks.safety_fit`.
 
-Its only data is safety_examples.jsonl, which is model-written and model-labelled. Half of it is offensive.
+Its only data is safety_examples.jsonl, which is model-written and model-labelled. Much of it is offensive.
 """
 
 import json

@@ -1,17 +1,42 @@
 """`modelyard.yaml`: what belongs to the installation, where a spec holds what belongs to one model."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field
 
 from modelyard.arena.config import ArenaSettings
 from modelyard.cron import Cron
 from modelyard.documents import overlay, read_document
+from modelyard.errors import InputError
 from modelyard.evaluation.config import ClassifierSettings, JudgeSettings, ScorerSettings
 from modelyard.gateway.config import GatewaySettings
 from modelyard.home import Home
-from modelyard.schema import Section, parse
+from modelyard.kubernetes.config import KubernetesComputeProfile, KubernetesServingProfile
+from modelyard.profiles import LocalComputeProfile, LocalServingProfile
+from modelyard.registry.config import RegistrySettings
+from modelyard.schema import Section, parse, suggest
+from modelyard.ssh.config import SshComputeProfile, SshServingProfile
+from modelyard.store.config import StoreSettings
 from modelyard.trust import Trust
+
+AnyCompute = Annotated[
+    LocalComputeProfile | SshComputeProfile | KubernetesComputeProfile, Field(discriminator="kind")
+]
+AnyServing = Annotated[
+    LocalServingProfile | SshServingProfile | KubernetesServingProfile, Field(discriminator="kind")
+]
+StageName = Literal[
+    "base_model",
+    "dataset",
+    "adapter",
+    "reward_model",
+    "quantized_checkpoint",
+    "endpoint",
+    "safety_score",
+    "profile",
+    "evaluation",
+]
+ProfileT = TypeVar("ProfileT")
 
 
 class ComputeSettings(Section):
@@ -23,6 +48,13 @@ class ComputeSettings(Section):
     """A worker that makes no progress for this long is stopped and retried."""
     max_runs: int = Field(default=8, ge=1, le=10_000)
     """How many submissions the Dagster daemon runs at once. Retirement never waits for these."""
+    default: str = "local"
+    """The profile of a spec that names none."""
+    profiles: dict[str, AnyCompute] = Field(default_factory=dict)
+    """Places to run workers, by the name that a spec's `compute` gives. `local` is always there."""
+
+    def profile(self, name: str) -> AnyCompute:
+        return _profile("compute", name, {"local": LocalComputeProfile(), **self.profiles})
 
 
 class ServingSettings(Section):
@@ -34,6 +66,13 @@ class ServingSettings(Section):
     """Replies that an endpoint decodes at once. Left out, it follows the engine and the memory."""
     threads: int | None = Field(default=None, ge=1, le=1024)
     """Threads of each engine. Left out, the CPUs that the process may really use."""
+    default: str = "local"
+    """The profile of a spec that names none."""
+    profiles: dict[str, AnyServing] = Field(default_factory=dict)
+    """Places to run endpoints, by the name that a spec's `serving` gives. `local` is always there."""
+
+    def profile(self, name: str) -> AnyServing:
+        return _profile("serving", name, {"local": LocalServingProfile(), **self.profiles})
 
 
 class PromotionSettings(Section):
@@ -89,6 +128,12 @@ class Settings(Section):
     """The version of this file's format."""
     trust: Trust = Field(default_factory=Trust)
     """What a model's files are allowed to do."""
+    store: StoreSettings = Field(default_factory=StoreSettings)
+    """Where artifacts are kept."""
+    registry: RegistrySettings = Field(default_factory=RegistrySettings)
+    """Where specs, statuses and votes are kept."""
+    deadline_seconds: dict[StageName, Annotated[float, Field(gt=0)]] = Field(default_factory=dict)
+    """For any asset, the longest that one try may take, queueing included. Left out, there is no limit."""
     compute: ComputeSettings = Field(default_factory=ComputeSettings)
     """The workers that train and convert."""
     serving: ServingSettings = Field(default_factory=ServingSettings)
@@ -125,6 +170,12 @@ def load_settings(home: Home) -> Settings:
         return Settings()
     document = read_document(home.settings_file)
     return parse(Settings, document.data, document.origin, document.lines)
+
+
+def _profile(block: str, name: str, profiles: dict[str, ProfileT]) -> ProfileT:
+    if name not in profiles:
+        raise InputError(f"The settings have no {block} profile '{name}'. {suggest(name, profiles)}")
+    return profiles[name]
 
 
 def _as_written(section: Section) -> dict[str, Any]:

@@ -134,6 +134,10 @@ class Spec(DatasetConfig):
     """A comparison with the base model or the promoted version."""
     arena: Name | None = None
     """The models that it competes with. Leave out for none."""
+    compute: str | None = None
+    """The profile in the settings that trains and converts it. Left out, their default."""
+    serving: str | None = None
+    """The profile in the settings that serves it. Left out, their default."""
     grace_seconds: float | None = Field(default=None, ge=0)
     """How long it keeps its endpoint once it is inactive. Left out, as the settings say."""
     sweep: Sweep | None = None

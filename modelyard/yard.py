@@ -3,19 +3,23 @@
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from modelyard.backends import open_compute, open_deployer
 from modelyard.home import Home
 from modelyard.registry.aliases import Aliases
 from modelyard.registry.database import Database
 from modelyard.registry.holds import Holds
 from modelyard.registry.journal import Journal
 from modelyard.registry.leases import Leases
+from modelyard.registry.records import Submission
 from modelyard.registry.statuses import Statuses
 from modelyard.registry.submissions import Submissions
+from modelyard.registry.tables import installation
 
 if TYPE_CHECKING:
     from modelyard.compute.interface import Compute
     from modelyard.deployers.interface import Deployer
     from modelyard.settings import Settings
+    from modelyard.site import Site
     from modelyard.store.interface import Store
 
 
@@ -29,6 +33,8 @@ class Yard:
         self.journal = Journal(self.database)
         self.holds = Holds(self.database)
         self.leases = Leases(self.database)
+        self._computes: dict[str, Compute] = {}
+        self._deployers: dict[str, Deployer] = {}
 
     @cached_property
     def settings(self) -> "Settings":
@@ -38,18 +44,34 @@ class Yard:
 
     @cached_property
     def store(self) -> "Store":
-        from modelyard.store.folder import FolderStore
+        from modelyard.store.opening import open_store
 
-        return FolderStore(self.home.folder("store"))
-
-    @cached_property
-    def compute(self) -> "Compute":
-        from modelyard.compute.local import LocalCompute
-
-        return LocalCompute(self.home.folder("jobs"))
+        return open_store(self.settings.store, self.home.folder("store"))
 
     @cached_property
-    def deployer(self) -> "Deployer":
-        from modelyard.deployers.local import LocalDeployer
+    def site(self) -> "Site":
+        from modelyard.site import Site
+        from modelyard.store.folders import Folders
 
-        return LocalDeployer(self.home.folder("endpoints"))
+        with self.database.read() as connection:
+            id = connection.execute(installation.select()).scalar_one()
+        return Site(id, self.home, Folders(self.store, self.home.folder("models")), self.settings.store)
+
+    def compute(self, profile: str) -> "Compute":
+        if profile not in self._computes:
+            self._computes[profile] = open_compute(self, profile)
+        return self._computes[profile]
+
+    def deployer(self, profile: str) -> "Deployer":
+        if profile not in self._deployers:
+            self._deployers[profile] = open_deployer(self, profile)
+        return self._deployers[profile]
+
+    def serving_profile(self, submission: Submission) -> str:
+        return submission.serving or submission.document.get("serving") or self.settings.serving.default
+
+    def deployer_of(self, submission: Submission) -> "Deployer":
+        return self.deployer(self.serving_profile(submission))
+
+    def serves_locally(self, submission: Submission) -> bool:
+        return self.settings.serving.profile(self.serving_profile(submission)).kind == "local"

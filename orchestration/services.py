@@ -13,7 +13,7 @@ from filelock import FileLock
 from modelyard.errors import InputError, ModelyardError
 from modelyard.formats import write_atomically
 from modelyard.home import HOME_VARIABLE
-from modelyard.lifecycle.endpoints import stop_all_endpoints
+from modelyard.lifecycle.endpoints import stop_local_endpoints
 from modelyard.probing import ask
 from modelyard.processes import Process, last_lines, python_module
 from modelyard.yard import Yard
@@ -75,7 +75,7 @@ class Services:
             self._stop_dagster()
             stop_scoring(self._yard)
             drained.result()
-            stop_all_endpoints(self._yard, keep_live=keep_endpoints)
+            stop_local_endpoints(self._yard, keep_live=keep_endpoints)
 
     def _stop_dagster(self) -> None:
         with ThreadPoolExecutor() as pool:

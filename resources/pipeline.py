@@ -3,16 +3,20 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import dagster as dg
 from pydantic import PrivateAttr
 
-from modelyard.errors import CancelledError, ConflictError, ModelyardError
+from modelyard.errors import CancelledError, ConflictError, ModelyardError, TransientError
+from modelyard.lifecycle.cleanup import stop_endpoints
 from modelyard.lifecycle.views import SCORE_STAGES
 from modelyard.pipeline.step import Product, Step
 from modelyard.redaction import describe
 from modelyard.registry.records import SERVING, Stage, Status, Submission
+from modelyard.settings import StageName
 from modelyard.yard import Yard
 from resources.failures import attempt
 from resources.pipes import open_pipes
@@ -78,9 +82,16 @@ class PipelineResource(dg.ConfigurableResource["PipelineResource"]):
         if obstacle := self._obstacle(submission, name):
             context.log.info(f"Skipped: {obstacle}")
             return None
-        reporter = StageReporter(
-            context.log, yard, submission, name, partial(self._stop_if_asked, context, submission)
-        )
+        limit = yard.settings.deadline_seconds.get(cast(StageName, name))
+
+        def stop_if_due() -> None:
+            self._stop_if_asked(context, submission)
+            if limit and time.monotonic() - began > limit:
+                raise TransientError(
+                    f"It took over {limit:g} s. Raise deadline_seconds.{name} in the settings."
+                )
+
+        reporter = StageReporter(context.log, yard, submission, name, stop_if_due)
         occasion = context.run.run_id if context.run.tags.get(FRESH_TAG) else None
         try:
             reporter.progress("starting", 0, None)
@@ -124,6 +135,8 @@ class PipelineResource(dg.ConfigurableResource["PipelineResource"]):
             )
         if yard.submissions.claim(submission, run.run_id):
             self._claimed = submission
+            if submission.attempt > 1:  # an inactive model's endpoint outlasts its attempt
+                stop_endpoints(yard, replace(submission, attempt=submission.attempt - 1))
 
     def _obstacle(self, submission: Submission, name: str) -> str | None:
         id, status = submission.id, submission.status

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
-from tokenizers.implementations import BertWordPieceTokenizer
+from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
 
 from modelyard.errors import InputError
 from modelyard.formats import Stored
@@ -172,7 +172,8 @@ def _named_tokens(tokenizer: Tokenizer, settings: dict[str, Any]) -> dict[str, s
 
 
 def _declared_stops(folder: Path, config: dict[str, Any], tokenizer: Tokenizer) -> list[int]:
-    ids = _SavedStops.read(folder / _SAVED_FILE).stop_ids if (folder / _SAVED_FILE).is_file() else []
+    saved = folder / _SAVED_FILE
+    ids: list[object] = [*_SavedStops.read(saved).stop_ids] if saved.is_file() else []
     for source in (read_object(folder / "generation_config.json"), config):
         value = source.get("eos_token_id")
         ids.extend(value if isinstance(value, list) else [value])

@@ -1,13 +1,14 @@
 """Makes what runs match what the registry says."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 
 from modelyard.chores.chore import Chore
-from modelyard.deployers.interface import Label
-from modelyard.errors import DamagedError
+from modelyard.deployers.interface import Deployer, Label
+from modelyard.errors import DamagedError, TransientError
 from modelyard.lifecycle.cleanup import CHECKPOINT_PREFIX, release
-from modelyard.lifecycle.endpoints import ensure_running, lease_of, live_label, stop_endpoint
+from modelyard.lifecycle.endpoints import ensure_running, lease_of, live_label, put_to_sleep
 from modelyard.lifecycle.runs import fail_abandoned, is_abandoned
 from modelyard.probing import ask
 from modelyard.registry.records import SERVING, Status, Submission
@@ -36,27 +37,35 @@ def dead_endpoints(yard: Yard) -> Iterator[Chore]:
         label = live_label(submission)
         if yard.leases.is_held(lease_of(label)):
             continue
-        if submission.url is None or yard.deployer.probe(label) != submission.url:
-            yield Chore(f"Start the endpoint of {submission.id}.", partial(_revive, yard, submission))
+        with suppress(TransientError):  # a cluster that cannot be reached holds up no other
+            if submission.url is None or yard.deployer_of(submission).probe(label) != submission.url:
+                yield Chore(f"Start the endpoint of {submission.id}.", partial(_revive, yard, submission))
 
 
 def idle_endpoints(yard: Yard) -> Iterator[Chore]:
     limit = yard.settings.serving.idle_seconds
     for submission in yard.submissions.find(*SERVING, asleep=False) if limit else []:
-        health = ask(f"{submission.url}/health") if submission.url else None
+        health = (
+            ask(f"{submission.url}/health") if submission.url and yard.serves_locally(submission) else None
+        )
         if limit and health and health.get("idle_seconds", 0) >= limit:
             description = (
                 f"Stop the endpoint of {submission.id}: no request for {health['idle_seconds']:.0f} s."
             )
-            yield Chore(description, partial(stop_endpoint, yard, submission, asleep=True))
+            yield Chore(description, partial(put_to_sleep, yard, submission))
 
 
 def _orphans(yard: Yard) -> Iterator[Chore]:
-    labels = yard.deployer.list()  # before the statuses, so that a new endpoint is never taken for an orphan
+    found: dict[
+        Label, Deployer
+    ] = {}  # before the statuses, so that a new endpoint is never taken for an orphan
+    for profile in {"local", *yard.settings.serving.profiles}:
+        with suppress(TransientError):
+            found |= dict.fromkeys(yard.deployer(profile).labels(), yard.deployer(profile))
     wanted = {live_label(each) for each in yard.submissions.find(Status.PENDING, *SERVING)}
-    for label in labels:
+    for label, deployer in found.items():
         if label not in wanted and not yard.leases.is_held(lease_of(label)):
-            yield Chore(f"Remove the orphaned endpoint {label}.", partial(_remove, yard, label))
+            yield Chore(f"Remove the orphaned endpoint {label}.", partial(_remove, yard, deployer, label))
 
 
 def _unfinished_teardowns(yard: Yard) -> Iterator[Chore]:
@@ -65,9 +74,9 @@ def _unfinished_teardowns(yard: Yard) -> Iterator[Chore]:
         yield Chore(f"Free the checkpoint of {submission.id}.", partial(release, yard, submission))
 
 
-def _remove(yard: Yard, label: Label) -> None:
+def _remove(yard: Yard, deployer: Deployer, label: Label) -> None:
     with yard.leases.hold(lease_of(label)):
-        yard.deployer.stop(label)
+        deployer.stop(label)
 
 
 def _revive(yard: Yard, submission: Submission) -> None:

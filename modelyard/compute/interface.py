@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Protocol
 
+from modelyard.reporting import SILENT, Reporter
+from modelyard.store.folders import FolderReference
+from modelyard.store.manifest import Manifest
 from modelyard.worker.protocol import TaskKind
 
 
@@ -14,12 +16,14 @@ class Order:
     """Of the artifact that it builds."""
     kind: TaskKind
     task: dict[str, Any]
-    inputs: Mapping[str, Path]
-    """Folders on this machine. Compute brings them to the worker."""
+    inputs: Mapping[str, FolderReference]
+    """Compute brings them to the worker."""
+    room_bytes: int = 0
+    """About how much the worker will write."""
 
 
 class Compute(Protocol):
-    def start(self, order: Order, environment: Mapping[str, str]) -> None:
+    def start(self, order: Order, environment: Mapping[str, str], reporter: Reporter = SILENT) -> None:
         """Does nothing if this key's worker runs already. A new worker finds the last one's resume folder."""
 
     def attach(self, key: str) -> Iterator[str | None]:
@@ -28,8 +32,8 @@ class Compute(Protocol):
     def diagnostics(self, key: str) -> str:
         """The end of what the worker printed."""
 
-    def collect(self, key: str) -> Path:
-        """The finished worker's output, as a folder on this machine that the caller may take."""
+    def publish(self, key: str, summary: dict[str, Any], reporter: Reporter = SILENT) -> Manifest:
+        """Put the finished worker's output in the store."""
 
     def cancel(self, key: str) -> None:
         """End the worker and its descendants at once, if they run. The resume folder stays."""

@@ -5,18 +5,27 @@ import shutil
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from modelyard.compute.interface import Order
 from modelyard.hardware import usable_cpus
 from modelyard.processes import Process, last_lines, python_module
+from modelyard.profiles import LocalComputeProfile
+from modelyard.reporting import SILENT, Reporter
+from modelyard.site import Site
+from modelyard.store.manifest import Manifest
 from modelyard.worker.protocol import Assignment
 
 
 class LocalCompute:
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, profile: LocalComputeProfile, site: Site) -> None:
+        self._folders = site.folders
+        self._root = (
+            Path(profile.scratch, f"modelyard-{site.id}") if profile.scratch else site.home.folder("jobs")
+        )
+        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
 
-    def start(self, order: Order, environment: Mapping[str, str]) -> None:
+    def start(self, order: Order, environment: Mapping[str, str], reporter: Reporter = SILENT) -> None:
         if self._is_running(order.key):
             return
         self.cancel(order.key)
@@ -29,7 +38,8 @@ class LocalCompute:
         Assignment(
             kind=order.kind,
             task=order.task,
-            inputs={name: str(path) for name, path in order.inputs.items()},
+            inputs={name: str(self._folders.open(folder, reporter)) for name, folder in order.inputs.items()},
+            room_bytes=order.room_bytes,
             output=str(folder / "output"),
             resume=str(folder / "resume"),
             parent_pid=os.getpid(),
@@ -57,8 +67,8 @@ class LocalCompute:
     def diagnostics(self, key: str) -> str:
         return last_lines(self._root / key / "worker.log", 30)
 
-    def collect(self, key: str) -> Path:
-        return self._root / key / "output"
+    def publish(self, key: str, summary: dict[str, Any], reporter: Reporter = SILENT) -> Manifest:
+        return self._folders.store.publish(key, self._root / key / "output", summary, reporter)
 
     def cancel(self, key: str) -> None:
         if process := Process.recorded_in(self._root / key / "process.json"):

@@ -1,12 +1,12 @@
 """What every place that runs endpoints offers."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from modelyard.reporting import Reporter
 
 if TYPE_CHECKING:
-    from modelyard.serving.bundle import Bundle
+    from modelyard.deployers.deployment import Deployment
 
 Role = Literal["live", "profile", "baseline"]
 
@@ -24,8 +24,8 @@ class Label:
 
 
 class Deployer(Protocol):
-    def start(self, label: Label, bundle: "Bundle", ready_seconds: float, reporter: Reporter) -> str:
-        """Its URL, once this very bundle answers. Reuses it if it runs; leaves nothing running if it fails."""
+    def start(self, label: Label, deployment: "Deployment", ready_seconds: float, reporter: Reporter) -> str:
+        """Its URL, once this very deployment answers. Reuses it if it runs; leaves nothing running if it fails."""
 
     def probe(self, label: Label) -> str | None:
         """Its URL, if it answers as this very version."""
@@ -36,5 +36,8 @@ class Deployer(Protocol):
     def stop(self, label: Label) -> None:
         """Drain and remove it. Removing what is gone succeeds."""
 
-    def list(self) -> list[Label]:
-        """All of this home's, running or not."""
+    def labels(self) -> list[Label]:
+        """All of this installation's, running or not."""
+
+    def render(self, label: Label, deployment: "Deployment") -> list[dict[str, Any]]:
+        """The Kubernetes objects that `start` would make, if it makes any. They hold no secret."""

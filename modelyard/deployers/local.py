@@ -4,7 +4,7 @@ import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from modelyard.deployers.interface import Label, Role
 from modelyard.errors import TransientError
@@ -13,23 +13,28 @@ from modelyard.processes import Process, last_lines, python_module
 from modelyard.reporting import Reporter
 
 if TYPE_CHECKING:
-    from modelyard.serving.bundle import Bundle
+    from modelyard.deployers.deployment import Deployment
+    from modelyard.site import Site
 
 _DRAIN_SECONDS = 60
 
 
 class LocalDeployer:
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, site: "Site") -> None:
+        self._root = site.home.folder("endpoints")
+        self._folders = site.folders
 
-    def start(self, label: Label, bundle: "Bundle", ready_seconds: float, reporter: Reporter) -> str:
+    def start(self, label: Label, deployment: "Deployment", ready_seconds: float, reporter: Reporter) -> str:
         folder = self._folder(label)
-        if (url := self.probe(label)) and type(bundle).read(folder / "bundle.json") == bundle:
+        if (url := self.probe(label)) and type(deployment).read(folder / "deployment.json") == deployment:
             return url
         self.stop(label)
         try:
             folder.mkdir()
-            bundle.write(folder / "bundle.json")
+            deployment.write(folder / "deployment.json")
+            deployment.bundle.write(folder / "bundle.json")
+            for name, manifest in deployment.folders.items():
+                (folder / name).symlink_to(self._folders.open(manifest, reporter))
             command = python_module(
                 "modelyard.serving", folder / "bundle.json", "--address-file", folder / "address"
             )
@@ -57,9 +62,12 @@ class LocalDeployer:
     def stop(self, label: Label) -> None:
         self._remove(label, _DRAIN_SECONDS if label.role == "live" else 0)
 
-    def list(self) -> list[Label]:
+    def labels(self) -> list[Label]:
         names = (folder.name.rsplit(".", 2) for folder in sorted(self._root.glob("*.*.*")))
         return [Label(id, int(attempt), cast(Role, role)) for id, attempt, role in names if attempt.isdigit()]
+
+    def render(self, label: Label, deployment: "Deployment") -> list[dict[str, Any]]:
+        return []
 
     def _wait_until_ready(self, label: Label, seconds: float, reporter: Reporter) -> str:
         log, deadline = self._folder(label) / "endpoint.log", time.monotonic() + seconds

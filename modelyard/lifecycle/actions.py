@@ -34,7 +34,9 @@ def redeploy(
 ) -> Submission:
     """Bring a trained or retired model into service, rebuilding only what is missing."""
     submission = yard.submissions.get(id)
-    stopped = submission.status is Status.DEPLOYED and not yard.deployer.is_running(live_label(submission))
+    stopped = submission.status is Status.DEPLOYED and not yard.deployer_of(submission).is_running(
+        live_label(submission)
+    )
     if stopped and launcher == "command":
         ensure_running(yard, id)
         return yard.submissions.get(id)

@@ -3,8 +3,11 @@
 import shutil
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
+from modelyard.compute.interface import Compute
+from modelyard.errors import TransientError
 from modelyard.lifecycle.scratch import SCRATCH_PREFIX
 from modelyard.registry.records import Submission
 from modelyard.yard import Yard
@@ -21,14 +24,18 @@ class Freed:
 def release(yard: Yard, submission: Submission) -> Freed:
     """What a teardown frees. It is safe to repeat, and touches nothing of a later attempt."""
     stop_endpoints(yard, submission)
-    return _delete_unheld(yard, yard.holds.drop(submission.id, CHECKPOINT_PREFIX, submission.attempt))
+    return _total(
+        _delete_if_unheld(yard, key)
+        for key in yard.holds.drop(submission.id, CHECKPOINT_PREFIX, submission.attempt)
+    )
 
 
 def stop_endpoints(yard: Yard, submission: Submission) -> None:
     """Those of this attempt and of earlier ones."""
-    for label in yard.deployer.list():
+    deployer = yard.deployer_of(submission)
+    for label in deployer.labels():
         if label.submission == submission.id and label.attempt <= submission.attempt:
-            yard.deployer.stop(label)
+            deployer.stop(label)
 
 
 def collect_garbage(yard: Yard) -> Freed:
@@ -42,22 +49,31 @@ def collect_garbage(yard: Yard) -> Freed:
         if holder.startswith(SCRATCH_PREFIX) and not yard.leases.is_held(holder):
             shutil.rmtree(scratch / holder.removeprefix(SCRATCH_PREFIX), ignore_errors=True)
             yard.holds.drop(holder)
-    unfinished = [*yard.compute.all_keys(), *(folder.name for folder in yard.home.folder("resume").iterdir())]
-    return _delete_unheld(yard, {*yard.store.all_keys(), *unfinished} - yard.holds.held())
+    resumable = [folder.name for folder in yard.home.folder("resume").iterdir()]
+    places: dict[str, list[Compute]] = {key: [] for key in (*yard.store.all_keys(), *resumable)}
+    for profile in {"local", *yard.settings.compute.profiles}:
+        with suppress(TransientError):  # a node that is off is cleared another time
+            for key in yard.compute(profile).all_keys():
+                places.setdefault(key, []).append(yard.compute(profile))
+    held = yard.holds.held()
+    return _total(
+        _delete_if_unheld(yard, key, computes) for key, computes in places.items() if key not in held
+    )
 
 
-def _delete_unheld(yard: Yard, keys: Iterable[str]) -> Freed:
-    freed = [size for key in keys if (size := _delete_if_unheld(yard, key))]
+def _total(sizes: Iterable[int]) -> Freed:
+    freed = [size for size in sizes if size]
     return Freed(len(freed), sum(freed))
 
 
-def _delete_if_unheld(yard: Yard, key: str) -> int:
+def _delete_if_unheld(yard: Yard, key: str, computes: Iterable[Compute] = ()) -> int:
     builds: list[str] = []
     if yard.leases.is_held(key):
         return 0
     with yard.leases.hold(key):  # keeps a new builder waiting until the old files are gone
         if not yard.holds.if_unheld(key, lambda: builds.extend(yard.store.withdraw(key))):
             return 0
-        yard.compute.discard(key)
+        for compute in computes:
+            compute.discard(key)
         shutil.rmtree(yard.home.folder("resume") / key, ignore_errors=True)
         return yard.store.erase(key, builds)

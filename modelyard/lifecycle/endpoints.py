@@ -6,14 +6,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from modelyard.deployers.interface import Label
+from modelyard.deployers.interface import Deployer, Label, Role
+from modelyard.deployers.local import LocalDeployer
 from modelyard.errors import ConflictError, DamagedError
+from modelyard.redaction import describe
 from modelyard.registry.records import SERVING, Status, Submission
 from modelyard.reporting import SILENT, Reporter
+from modelyard.store.manifest import Manifest
 from modelyard.yard import Yard
 
 if TYPE_CHECKING:
-    from modelyard.serving.bundle import Bundle
+    from modelyard.deployers.deployment import Deployment
 
 
 def live_label(submission: Submission) -> Label:
@@ -25,31 +28,43 @@ def lease_of(label: Label) -> str:
     return f"endpoint:{label}"
 
 
-def verified_folder(yard: Yard, key: str) -> Path:
+def verified(yard: Yard, key: str) -> Manifest:
     manifest = yard.store.find(key)
     damaged = yard.store.damaged_files(manifest) if manifest else ["its manifest"]
     if manifest is None or damaged:
         raise DamagedError(f"The stored {key} is damaged or missing: {', '.join(damaged)}.")
-    return yard.store.open(manifest)
+    return manifest
 
 
-def bundle_for(yard: Yard, submission: Submission, checkpoint: str | None = None) -> "Bundle":
-    """Its own bundle, or with another `checkpoint` a plain one for comparison. The sums are checked."""
+def verified_folder(yard: Yard, key: str) -> Path:
+    return yard.store.open(verified(yard, key))
+
+
+def deployment_of(yard: Yard, submission: Submission, checkpoint: str | None = None) -> "Deployment":
+    """Its own, or with another `checkpoint` a plain one for comparison. The sums are checked."""
+    from modelyard.deployers.deployment import Deployment
     from modelyard.serving.bundle import Bundle
 
-    spec, stages = submission.spec, yard.journal.stages(submission.id)
-    reward = None if checkpoint else stages["reward_model"].key
-    return Bundle(
+    spec, stages, serving = submission.spec, yard.journal.stages(submission.id), yard.settings.serving
+    if not {"quantized_checkpoint", "reward_model"} <= set(stages):
+        raise ConflictError(f"{submission.id} is {submission.status}, and has no checkpoint yet.")
+    keys = {
+        "checkpoint": checkpoint or stages["quantized_checkpoint"].key,
+        "reward_model": None if checkpoint else stages["reward_model"].key,
+    }
+    profile = serving.profile(yard.serving_profile(submission))
+    bundle = Bundle(
         model=submission.id,
         attempt=submission.attempt,
-        checkpoint=str(verified_folder(yard, checkpoint or str(stages["quantized_checkpoint"].key))),
-        reward_model=str(verified_folder(yard, reward)) if reward else None,
+        checkpoint="checkpoint",
+        reward_model=keys["reward_model"] and "reward_model",
         chat_format=spec.chat_format,
-        generation=spec.generation if reward else spec.generation.model_copy(update={"best_of": 1}),
+        generation=spec.generation.model_copy(update={} if keys["reward_model"] else {"best_of": 1}),
         trust=yard.settings.trust,
-        slots=yard.settings.serving.slots,
-        threads=yard.settings.serving.threads,
+        slots=profile.slots or serving.slots,
+        threads=profile.threads or serving.threads,
     )
+    return Deployment(bundle=bundle, folders={name: verified(yard, key) for name, key in keys.items() if key})
 
 
 def ensure_running(yard: Yard, id: str, reporter: Reporter = SILENT) -> str:
@@ -57,47 +72,56 @@ def ensure_running(yard: Yard, id: str, reporter: Reporter = SILENT) -> str:
     label = live_label(yard.submissions.get(id))
     with yard.leases.hold(lease_of(label)):
         submission = yard.submissions.get(id)
-        url = None
         if submission.status in SERVING and submission.attempt == label.attempt:
+            deployer, ready_seconds = yard.deployer_of(submission), yard.settings.serving.ready_seconds
             # A busy endpoint may miss one probe, and restarting it would drop its requests.
-            url = yard.deployer.probe(label) or yard.deployer.probe(label)
-            ready_seconds = yard.settings.serving.ready_seconds
-            url = url or yard.deployer.start(label, bundle_for(yard, submission), ready_seconds, reporter)
-            if not yard.submissions.set_endpoint(submission, url):
-                yard.deployer.stop(label)
-                url = None
-        if url is None:
-            raise ConflictError(f"{id} is {yard.submissions.get(id).status}, so nothing serves it.")
-        return url
+            url = deployer.probe(label) or deployer.probe(label)
+            url = url or deployer.start(label, deployment_of(yard, submission), ready_seconds, reporter)
+            if yard.submissions.set_endpoint(submission, url):
+                return url
+            deployer.stop(label)
+    raise ConflictError(f"{id} is {yard.submissions.get(id).status}, so nothing serves it.")
 
 
-def stop_endpoint(yard: Yard, submission: Submission, *, asleep: bool = False) -> None:
-    """Its status stays. The URL is withdrawn first, and then the open requests drain."""
+def put_to_sleep(yard: Yard, submission: Submission) -> None:
+    """The URL is withdrawn first, and then the open requests drain."""
     with yard.leases.hold(lease_of(live_label(submission))):
-        yard.submissions.set_endpoint(submission, None, asleep=asleep)
-        yard.deployer.stop(live_label(submission))
+        yard.submissions.set_endpoint(submission, None, asleep=True)
+        yard.deployer_of(submission).stop(live_label(submission))
 
 
-def stop_all_endpoints(yard: Yard, *, keep_live: bool = False) -> None:
+def stop_local_endpoints(yard: Yard, *, keep_live: bool = False) -> None:
     """No status changes. What a runner is deploying just now is left to it."""
+    deployer = LocalDeployer(yard.site)
     deploying = {each.id for each in yard.submissions.find(Status.PENDING) if each.run_id}
     serving = {live_label(each): each for each in yard.submissions.find(*SERVING)}
 
     def stop(label: Label) -> None:
         if label in serving:
             yard.submissions.set_endpoint(serving[label], None, asleep=serving[label].asleep)
-        yard.deployer.stop(label)
+        deployer.stop(label)
 
-    labels = [label for label in yard.deployer.list() if label.submission not in deploying]
+    labels = [label for label in deployer.labels() if label.submission not in deploying]
     with ThreadPoolExecutor() as pool:
         list(pool.map(stop, [label for label in labels if not (keep_live and label in serving)]))
 
 
+def stop_quietly(deployer: Deployer, label: Label, reporter: Reporter) -> None:
+    """For cleaning up, where a second error would hide the first. The reconciler removes what is left."""
+    try:
+        deployer.stop(label)
+    except Exception as error:
+        reporter.warn(f"The endpoint {label} could not be removed yet: {describe(error)}")
+
+
 @contextmanager
-def throwaway(yard: Yard, label: Label, bundle: "Bundle", reporter: Reporter) -> Iterator[str]:
+def throwaway(
+    yard: Yard, submission: Submission, role: Role, deployment: "Deployment", reporter: Reporter
+) -> Iterator[str]:
     """A copy that is removed however the block ends; if the process is killed, by the reconciler."""
+    label, deployer = Label(submission.id, submission.attempt, role), yard.deployer_of(submission)
     with yard.leases.hold(lease_of(label), waiting=lambda _: reporter.pulse()):
         try:
-            yield yard.deployer.start(label, bundle, yard.settings.serving.ready_seconds, reporter)
+            yield deployer.start(label, deployment, yard.settings.serving.ready_seconds, reporter)
         finally:
-            yard.deployer.stop(label)
+            stop_quietly(deployer, label, reporter)

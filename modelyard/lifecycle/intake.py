@@ -69,6 +69,11 @@ def _check_against_settings(yard: Yard, spec: Spec, document: Document) -> None:
     parse(
         ChatFormat, {"template": spec.template, "formatter": spec.formatter}, document.origin, document.lines
     )
+    try:
+        yard.settings.compute.profile(spec.compute or yard.settings.compute.default)
+        yard.settings.serving.profile(spec.serving or yard.settings.serving.default)
+    except InputError as error:
+        raise InputError(f"{document.origin}: {error}") from None
     if spec.evaluation is None:
         return
     place, scorers = f"{document.origin}: evaluation.scorer", [*BUILT_IN_SCORERS, *yard.settings.scorers]

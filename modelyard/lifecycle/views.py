@@ -78,12 +78,17 @@ def _timings(submission: Submission, stages: Mapping[str, Stage]) -> list[dict[s
 def _view(
     yard: Yard, submission: Submission, protected: set[str], stages: list[dict[str, Any]]
 ) -> dict[str, Any]:
-    serves = submission.url is not None and yard.deployer.is_running(live_label(submission))
+    # Asking a node or a cluster would be slow, and the reconciler keeps their URLs true.
+    is_dead = (
+        submission.url
+        and yard.serves_locally(submission)
+        and not yard.deployer_of(submission).is_running(live_label(submission))
+    )
     return {
         "id": submission.id,
         "status": submission.status.value,
         "reason": submission.reason,
-        "url": submission.url if serves else None,
+        "url": None if is_dead else submission.url,
         "stages": stages,
         "name": submission.name,
         "version": submission.version,

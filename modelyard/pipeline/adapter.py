@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from modelyard.chat.config import ChatFormat
 from modelyard.checkpoints.inspection import inspect_adapter
@@ -14,6 +15,7 @@ from modelyard.pipeline.dataset import prepare_data
 from modelyard.pipeline.inputs import model_folder, model_input
 from modelyard.pipeline.step import Product, Step
 from modelyard.pipeline.workers import build_in_worker
+from modelyard.store.folders import FolderReference
 from modelyard.store.manifest import Manifest, artifact_key
 from modelyard.training.config import TrainingConfig, check_method
 from modelyard.training.memory import check_fits
@@ -44,7 +46,7 @@ def build_reward_model(step: Step) -> Product:
         return Product()
     if isinstance(reward, str):
         model = fetch_model(step, reward, "sequence_classification")
-        return _copy(step, artifact_key("reward_model", CODE_VERSION, model=model.key), model)
+        return _copy(step, artifact_key("reward_model", CODE_VERSION, model=model.key), reward, model.summary)
     address, dataset = reward.base_model or spec.base_model, prepare_data(step, reward)
     check_method(reward.training, dataset.summary["kind"])
     keys = {"base_model": fetch_model(step, address, None).key, "dataset": dataset.key}
@@ -71,9 +73,12 @@ def _train(
     key = artifact_key(kind, CODE_VERSION, inputs=keys, training=settings, chat_format=task.chat_format)
 
     def build() -> Manifest:
-        inputs = {name: step.folder_of(key) for name, key in keys.items() if key and name != "base_model"}
-        inputs["base_model"] = model_folder(step, address)
-        check_fits(inputs["base_model"], training, longest)
+        inputs: dict[str, FolderReference] = {"base_model": model_input(step, address).reference}
+        inputs |= {name: step.manifest_of(key) for name, key in keys.items() if key and name not in inputs}
+        if (
+            step.yard.settings.compute.profile(step.compute_profile).kind == "local"
+        ):  # elsewhere the worker checks
+            check_fits(model_folder(step, address), training, longest)
         return build_in_worker(step, Order(key, "train", task.model_dump(mode="json"), inputs))
 
     return step.obtain(key, build)
@@ -96,20 +101,19 @@ def _parent_adapter(step: Step) -> Product:
         return step.obtain(source["key"], gone)
     if spec.adapter is None:
         return Product()
-    adapter = model_input(step, spec.adapter)
-    folder = adapter.fetch(step.yard.home.root)
-    info = inspect_adapter(folder, model_folder(step, spec.base_model), step.yard.settings.trust)
-    summary = {"address": spec.adapter, "peft_type": info.method, "rank": info.rank}
+    folders = model_folder(step, spec.adapter), model_folder(step, spec.base_model)
+    info = inspect_adapter(*folders, step.yard.settings.trust)
+    key = artifact_key("adapter", CODE_VERSION, files=model_input(step, spec.adapter).identity)
     return _copy(
-        step,
-        artifact_key("adapter", CODE_VERSION, files=adapter.identity),
-        Product(None, summary, folder=folder),
+        step, key, spec.adapter, {"address": spec.adapter, "peft_type": info.method, "rank": info.rank}
     )
 
 
-def _copy(step: Step, key: str, source: Product) -> Product:
-    def build(output: Path, _resume: Path) -> dict[str, object]:
-        shutil.copytree(str(source.folder), output, dirs_exist_ok=True, copy_function=shutil.copyfile)
-        return source.summary
+def _copy(step: Step, key: str, address: str, summary: dict[str, Any]) -> Product:
+    def build(output: Path, _resume: Path) -> dict[str, Any]:
+        shutil.copytree(
+            model_folder(step, address), output, dirs_exist_ok=True, copy_function=shutil.copyfile
+        )
+        return summary
 
     return step.obtain_here(key, build)

@@ -24,9 +24,9 @@ def fetch_base_model(step: Step) -> Product:
 
 
 def fetch_model(step: Step, address: str, head: Head | None) -> Product:
-    """Its folder is the model's. The artifact is only a record, since the files are in a cache or a snapshot."""
+    """The artifact is only a record, since the files are in a cache or a snapshot."""
     model = model_input(step, address)
-    folder = model.fetch(step.yard.home.root)
+    folder = step.yard.site.folders.open(model.reference, step.reporter)
     if "adapter_config.json" in model.files and "config.json" not in model.files:
         raise InputError(
             f"{address} is a PEFT adapter. Give it as `adapter`, with its model as `base_model`."
@@ -42,4 +42,4 @@ def fetch_model(step: Step, address: str, head: Head | None) -> Product:
     record = step.obtain_here(
         artifact_key("base_model", CODE_VERSION, model=model.identity), lambda *_: summary
     )
-    return Product(record.key, summary, record.cached, folder)
+    return Product(record.key, summary, record.cached, str(folder))

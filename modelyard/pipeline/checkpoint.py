@@ -5,12 +5,14 @@ from dataclasses import replace
 from modelyard.checkpoints.hardware import target_hardware
 from modelyard.checkpoints.task import ConvertTask
 from modelyard.compute.interface import Order
-from modelyard.pipeline.inputs import model_folder
+from modelyard.pipeline.inputs import model_input
 from modelyard.pipeline.step import Product, Step
 from modelyard.pipeline.workers import build_in_worker
+from modelyard.store.folders import FolderReference
 from modelyard.store.manifest import Manifest, artifact_key
 
 CODE_VERSION = "1"
+_ROOM_PER_SOURCE_BYTE = 1.2
 
 
 class Conversion:
@@ -18,6 +20,7 @@ class Conversion:
 
     def __init__(self, step: Step, *, fine_tuned: bool = True) -> None:
         spec = step.submission.spec
+        serving = step.yard.settings.serving.profile(step.yard.serving_profile(step.submission))
         self._step = step
         self._inputs = {
             name: step.upstream(name).key if fine_tuned else None for name in ("adapter", "dataset")
@@ -28,7 +31,7 @@ class Conversion:
             gate=spec.gate,
             chat_format=spec.chat_format,
             trust=step.yard.settings.trust,
-            hardware=target_hardware(spec.engine),
+            hardware=(spec.engine == "vllm" and serving.hardware) or target_hardware(spec.engine),
         )
         self.key = artifact_key(
             "quantized_checkpoint",
@@ -43,9 +46,14 @@ class Conversion:
 
     def _build(self) -> Manifest:
         step = self._step
-        inputs = {name: step.folder_of(key) for name, key in self._inputs.items() if key}
-        inputs["base_model"] = model_folder(step, step.submission.spec.base_model)
-        return build_in_worker(step, Order(self.key, "convert", self._task.model_dump(mode="json"), inputs))
+        inputs: dict[str, FolderReference] = {
+            name: step.manifest_of(key) for name, key in self._inputs.items() if key
+        }
+        inputs["base_model"] = model_input(step, step.submission.spec.base_model).reference
+        room = int(step.upstream("base_model").summary["size_bytes"] * _ROOM_PER_SOURCE_BYTE)
+        return build_in_worker(
+            step, Order(self.key, "convert", self._task.model_dump(mode="json"), inputs, room)
+        )
 
 
 def build_checkpoint(step: Step) -> Product:

@@ -8,7 +8,7 @@ from modelyard.datasets.config import DatasetConfig
 from modelyard.datasets.lengths import token_lengths
 from modelyard.datasets.prepare import DatasetSummary, prepare
 from modelyard.lifecycle.addresses import VOTES, as_list
-from modelyard.pipeline.inputs import Input, data_input, model_folder
+from modelyard.pipeline.inputs import Input, data_folder, data_input, model_folder
 from modelyard.pipeline.step import Product, Step
 from modelyard.store.manifest import artifact_key
 from modelyard.training.config import check_method
@@ -53,7 +53,7 @@ def prepare_data(step: Step, config: DatasetConfig) -> Product:
     def build(output: Path, resume: Path) -> DatasetSummary:
         files = {}
         for number, (address, source) in enumerate(sources):
-            folder = source.fetch(resume / str(number))
+            folder = data_folder(step, source, resume / str(number))
             files |= {_shown(address, source, name): folder / name for name in source.files}
         return prepare(files, config, output, step.reporter)
 

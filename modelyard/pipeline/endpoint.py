@@ -2,7 +2,7 @@
 
 from modelyard.errors import CancelledError, ConflictError, ModelyardError
 from modelyard.evaluation.stress import run_stress
-from modelyard.lifecycle.endpoints import bundle_for, lease_of, live_label
+from modelyard.lifecycle.endpoints import deployment_of, lease_of, live_label, stop_quietly
 from modelyard.pipeline.step import Product, Step
 from modelyard.registry.records import SERVING, Status
 from modelyard.spec import Spec
@@ -31,11 +31,13 @@ def deploy(step: Step) -> Product:
         raise ModelyardError(checkpoint.summary["gate"]["message"])
     key = endpoint_key(submission.spec, checkpoint.key, step.upstream("reward_model").key)
 
+    yard.submissions.set_serving(submission, yard.serving_profile(submission))
+    deployer, deployment = yard.deployer_of(submission), deployment_of(yard, submission)
+
     with yard.leases.hold(lease_of(label), waiting=lambda _: step.reporter.pulse()):
         try:
             step.reporter.progress("starting the endpoint", 0, None)
-            bundle, ready_seconds = bundle_for(yard, submission), yard.settings.serving.ready_seconds
-            url = yard.deployer.start(label, bundle, ready_seconds, step.reporter)
+            url = deployer.start(label, deployment, yard.settings.serving.ready_seconds, step.reporter)
             yard.submissions.set_endpoint(submission, url)
             stress = run_stress(url, submission.spec.stress, step.reporter)
             if stress.passed and submission.status is Status.PENDING:
@@ -43,11 +45,13 @@ def deploy(step: Step) -> Product:
         finally:
             current = yard.submissions.get(submission.id)
             if current.status not in SERVING or current.attempt != submission.attempt:
-                yard.deployer.stop(label)
+                stop_quietly(deployer, label, step.reporter)
     summary = {
         "url": url,
         "engine": checkpoint.summary["checkpoint"]["engine"],
         "stress": stress.model_dump(),
+        "serving": yard.serving_profile(submission),
+        "manifests": deployer.render(label, deployment),
         "generation": submission.spec.generation.model_dump(exclude_none=True),
     }
     return Product(key, summary, refusal=None if stress.passed else stress.reason)

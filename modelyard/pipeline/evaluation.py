@@ -6,13 +6,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from modelyard.deployers.interface import Label
 from modelyard.evaluation.comparison import EvaluationReport, compare
 from modelyard.evaluation.config import EvaluationConfig
 from modelyard.evaluation.prompts import read_prompts
 from modelyard.evaluation.replies import collect_replies, fingerprint, read_replies, reply_settings
 from modelyard.evaluation.scorers import load_scorer
-from modelyard.lifecycle.endpoints import bundle_for, ensure_running, throwaway
+from modelyard.lifecycle.endpoints import deployment_of, ensure_running, throwaway
 from modelyard.lifecycle.scratch import scratch_space
 from modelyard.pipeline.checkpoint import Conversion
 from modelyard.pipeline.endpoint import endpoint_key
@@ -31,7 +30,7 @@ def evaluate(step: Step) -> Product:
         return Product()
     source = data_input(step, config.prompts)
     with scratch_space(yard) as scratch:
-        prompts = read_prompts(prompts_file(source, scratch.folder))
+        prompts = read_prompts(prompts_file(step, source, scratch.folder))
     reward_model = step.upstream("reward_model").key
     scorer = load_scorer(
         config.scorer,
@@ -95,10 +94,8 @@ def _baseline(step: Step, config: EvaluationConfig) -> tuple[str, tuple[str | No
 
     @contextmanager
     def serve() -> Iterator[str]:
-        bundle = bundle_for(step.yard, submission, conversion.obtain().key)
-        with throwaway(
-            step.yard, Label(submission.id, submission.attempt, "baseline"), bundle, step.reporter
-        ) as url:
+        deployment = deployment_of(step.yard, submission, conversion.obtain().key)
+        with throwaway(step.yard, submission, "baseline", deployment, step.reporter) as url:
             yield url
 
     return "the base model", (endpoint_key(submission.spec, conversion.key, None), serve)

@@ -11,35 +11,37 @@ from modelyard.lifecycle.addresses import Content, is_local
 from modelyard.lifecycle.scratch import scratch_space
 from modelyard.pipeline.step import Step
 from modelyard.sources.datasets import fetch_dataset, pin_dataset
-from modelyard.sources.models import fetch_model, pin_model
+from modelyard.sources.models import pin_model
 from modelyard.sources.pinned import PinnedSource
+from modelyard.store.folders import FolderReference
 from modelyard.store.manifest import Manifest
 
 
 @dataclass(frozen=True)
 class Input:
-    revision: str
-    """A commit, or the key of the copy in the store."""
+    reference: FolderReference
     identity: object
     """Equal for equal content. For data that leaves out the files' names."""
-    files: list[str]
-    fetch: Callable[[Path], Path]
-    """Takes a folder that it may download data into, and returns the folder that holds the files."""
+
+    @property
+    def revision(self) -> str:
+        """A commit, or the key of the copy in the store."""
+        return self.reference.key if isinstance(self.reference, Manifest) else self.reference.revision
+
+    @property
+    def files(self) -> list[str]:
+        return sorted(self.reference.files)
 
 
 def model_input(step: Step, address: str) -> Input:
     source = _source(step, address, lambda: pin_model(address, step.yard.settings.trust))
     if isinstance(source, str):
-        manifest = _copy_in_store(step, address, source, "model")
-        return Input(source, source, list(manifest.files), lambda _: step.yard.store.open(manifest))
-    cache, files = step.yard.home.folder("models"), sorted(source.files)
-    return Input(
-        source.revision, [source.revision, files], files, lambda _: fetch_model(source, cache, step.reporter)
-    )
+        return Input(_copy_in_store(step, address, source, "model"), source)
+    return Input(source, [source.revision, sorted(source.files)])
 
 
 def model_folder(step: Step, address: str) -> Path:
-    return model_input(step, address).fetch(Path())
+    return step.yard.site.folders.open(model_input(step, address).reference, step.reporter)
 
 
 def data_input(step: Step, address: str) -> Input:
@@ -47,13 +49,15 @@ def data_input(step: Step, address: str) -> Input:
     if isinstance(source, str):
         manifest = _copy_in_store(step, address, source, "data")
         identity = [(Path(name).suffixes[-2:], entry.sha256) for name, entry in manifest.files.items()]
-        return Input(source, identity, list(manifest.files), lambda _: step.yard.store.open(manifest))
+        return Input(manifest, identity)
+    return Input(source, [source.revision, sorted(source.files)])
 
-    def fetch(folder: Path) -> Path:
-        fetch_dataset(source, folder, step.reporter)
-        return folder
 
-    return Input(source.revision, [source.revision, sorted(source.files)], sorted(source.files), fetch)
+def data_folder(step: Step, data: Input, downloads: Path) -> Path:
+    if isinstance(data.reference, Manifest):
+        return step.yard.store.open(data.reference, step.reporter)
+    fetch_dataset(data.reference, downloads, step.reporter)
+    return downloads
 
 
 def _source(step: Step, address: str, pin: Callable[[], PinnedSource]) -> str | PinnedSource:

@@ -3,14 +3,13 @@
 import time
 from pathlib import Path
 
-from modelyard.deployers.interface import Label
 from modelyard.errors import InputError
 from modelyard.evaluation.classifiers.loading import load_classifier
 from modelyard.evaluation.profile import ProfileReport, run_profile
 from modelyard.evaluation.safety import SafetyReport, run_safety
 from modelyard.hardware import usable_cpus
-from modelyard.lifecycle.endpoints import bundle_for, ensure_running, throwaway
-from modelyard.pipeline.inputs import Input, data_input
+from modelyard.lifecycle.endpoints import deployment_of, ensure_running, throwaway
+from modelyard.pipeline.inputs import Input, data_folder, data_input
 from modelyard.pipeline.step import Product, Step
 from modelyard.registry.records import Status
 from modelyard.store.manifest import artifact_key
@@ -29,7 +28,7 @@ def score_safety(step: Step) -> Product:
         classifier = load_classifier(
             yard.settings.classifier, yard.settings.trust, reporter=step.reporter, home=yard.home
         )
-        file = prompts_file(prompts, resume) if prompts else None
+        file = prompts_file(step, prompts, resume) if prompts else None
         url = ensure_running(yard, step.submission.id, step.reporter)
         return run_safety(url, config, classifier, file, resume, step.reporter)
 
@@ -53,11 +52,15 @@ def profile_speed(step: Step) -> Product:
     if not submission.spec.profile.enabled:
         return Product()
 
+    place = yard.settings.serving.profile(yard.serving_profile(submission))
+
     def build(output: Path, _resume: Path) -> ProfileReport:
         with yard.leases.hold("profiler", waiting=step.waiting_for("the profiler")):
-            _wait_for_quiet(step)
-            label = Label(submission.id, submission.attempt, "profile")
-            with throwaway(yard, label, bundle_for(yard, submission), step.reporter) as url:
+            if yard.serves_locally(submission):
+                _wait_for_quiet(step)
+            with throwaway(
+                yard, submission, "profile", deployment_of(yard, submission), step.reporter
+            ) as url:
                 return run_profile(url, submission.spec.profile, output, step.reporter)
 
     key = artifact_key(
@@ -65,18 +68,18 @@ def profile_speed(step: Step) -> Product:
         CODE_VERSION,
         endpoint=step.upstream("endpoint").key,
         config=submission.spec.profile,
-        capacity=[usable_cpus(), yard.settings.serving.slots, yard.settings.serving.threads],
+        capacity=[usable_cpus(), yard.settings.serving.slots, yard.settings.serving.threads, place],
         occasion=step.occasion,
     )
     return step.obtain_here(key, build)
 
 
-def prompts_file(prompts: Input, resume: Path) -> Path:
+def prompts_file(step: Step, prompts: Input, resume: Path) -> Path:
     if len(prompts.files) != 1:
         raise InputError(
             f"A prompt set is one file, but this one has {len(prompts.files)}. Name one of them."
         )
-    return prompts.fetch(resume / "prompts") / prompts.files[0]
+    return data_folder(step, prompts, resume / "prompts") / prompts.files[0]
 
 
 def _wait_for_quiet(step: Step) -> None:

@@ -24,7 +24,9 @@ class Product:
     key: str | None = None
     summary: dict[str, Any] = field(default_factory=dict)
     cached: bool = False
-    folder: Path | None = None
+    location: str | None = None
+    pictures: Mapping[str, bytes] = field(default_factory=dict)
+    """The artifact's PNG files, by name."""
     refusal: str | None = None
     """Why a blocking check failed. The submission goes no further."""
 
@@ -45,17 +47,24 @@ class Step:
     occasion: str | None = None
     """Set to measure afresh, although the same model was measured before."""
 
+    @property
+    def compute_profile(self) -> str:
+        return self.submission.spec.compute or self.yard.settings.compute.default
+
     def upstream(self, name: str) -> Stage:
         stages = self.yard.journal.stages(self.submission.id)
         if name not in stages:
             raise ConflictError(f"{self.submission.id} has no {name} yet. Materialize that asset too.")
         return stages[name]
 
-    def folder_of(self, key: str) -> Path:
+    def manifest_of(self, key: str) -> Manifest:
         manifest = self.yard.store.find(key)
         if manifest is None:
             raise DamagedError(f"The stored {key} is gone. Materialize the assets upstream, or run `retry`.")
-        return self.yard.store.open(manifest)
+        return manifest
+
+    def folder_of(self, key: str) -> Path:
+        return self.yard.store.open(self.manifest_of(key), self.reporter)
 
     def obtain(self, key: str, build: Callable[[], Manifest]) -> Product:
         """Hold the artifact, and `build` it unless it is there and whole. One of several askers builds."""
@@ -66,7 +75,9 @@ class Step:
             if stored and not found:
                 self.reporter.warn(f"The stored {key} is damaged, and is built again.")
             manifest = found or build()
-        return Product(key, manifest.summary, found is not None, self.yard.store.open(manifest))
+        store = self.yard.store
+        pictures = {name: store.read(manifest, name) for name in manifest.files if name.endswith(".png")}
+        return Product(key, manifest.summary, found is not None, store.location(manifest), pictures)
 
     def obtain_here(self, key: str, build: Callable[[Path, Path], Section | dict[str, Any]]) -> Product:
         """For work in this process: `build(output, resume)` fills a folder and returns its summary."""
@@ -77,7 +88,7 @@ class Step:
                 output = scratch.new_folder()
                 summary = build(output, resume)
                 plain = summary if isinstance(summary, dict) else summary.model_dump(mode="json")
-                manifest = self.yard.store.publish(key, output, plain)
+                manifest = self.yard.store.publish(key, output, plain, self.reporter)
             shutil.rmtree(resume)
             return manifest
 

@@ -3,9 +3,10 @@
 import json
 import time
 
-from modelyard.compute.interface import Order
+from modelyard.compute.interface import Compute, Order
 from modelyard.errors import InputError, ModelyardError, TransientError
 from modelyard.pipeline.step import PipesLink, Step
+from modelyard.reporting import Reporter
 from modelyard.store.manifest import Manifest
 from modelyard.worker.protocol import Outcome, Progress
 
@@ -13,14 +14,17 @@ _ERRORS = {"input": InputError, "work": ModelyardError, "transient": TransientEr
 
 
 def build_in_worker(step: Step, order: Order) -> Manifest:
-    compute, settings = step.yard.compute, step.yard.settings.compute
-    slots = {"train": settings.training_slots, "convert": settings.converting_slots}[order.kind]
+    profile, settings = step.compute_profile, step.yard.settings.compute
+    compute = step.yard.compute(profile)
+    slots = settings.profile(profile).slots or (
+        settings.training_slots if order.kind == "train" else settings.converting_slots
+    )
     waiting = step.waiting_for("a training slot" if order.kind == "train" else "a converting slot")
-    with step.yard.leases.hold(f"slots:{order.kind}", slots, waiting), step.open_pipes() as pipes:
+    with step.yard.leases.hold(f"slots:{profile}:{order.kind}", slots, waiting), step.open_pipes() as pipes:
         try:
             step.reporter.progress("starting the worker", 0, None)
-            compute.start(order, pipes.environment)
-            outcome = _follow(step, order.key, pipes, settings.stall_seconds)
+            compute.start(order, pipes.environment, step.reporter)
+            outcome = follow(compute, order.key, pipes, step.reporter, settings.stall_seconds)
         finally:
             compute.cancel(order.key)
     if outcome is None:
@@ -30,22 +34,24 @@ def build_in_worker(step: Step, order: Order) -> Manifest:
         )
     if outcome.fault:
         raise _ERRORS[outcome.fault](outcome.message)
-    manifest = step.yard.store.publish(order.key, compute.collect(order.key), outcome.summary or {})
+    manifest = compute.publish(order.key, outcome.summary or {}, step.reporter)
     compute.discard(order.key)
     return manifest
 
 
-def _follow(step: Step, key: str, pipes: PipesLink, stall_seconds: float) -> Outcome | None:
+def follow(
+    compute: Compute, key: str, pipes: PipesLink, reporter: Reporter, stall_seconds: float
+) -> Outcome | None:
     outcome, position, moved_at = None, ("starting", 0), time.monotonic()
-    for line in step.yard.compute.attach(key):
-        step.reporter.pulse()
+    for line in compute.attach(key):
+        reporter.pulse()
         message = json.loads(line) if line and line.startswith('{"__dagster_pipes_version"') else None
         match message:
             case {"method": "log", "params": {"level": level, "message": text}}:
-                (step.reporter.info if level == "INFO" else step.reporter.warn)(text)
+                (reporter.info if level == "INFO" else reporter.warn)(text)
             case {"method": "report_custom_message", "params": {"payload": {"progress": fields}}}:
                 progress = Progress.model_validate(fields)
-                step.reporter.progress(progress.activity, progress.done, progress.total, **progress.figures)
+                reporter.progress(progress.activity, progress.done, progress.total, **progress.figures)
                 if (progress.activity, progress.done) != position:
                     position, moved_at = (progress.activity, progress.done), time.monotonic()
             case {"method": "report_custom_message", "params": {"payload": {"outcome": fields}}}:

@@ -50,6 +50,8 @@ class Submission:
     url: str | None
     asleep: bool
     """Its endpoint was stopped for being idle, and starts again on the next request."""
+    serving: str | None
+    """The serving profile that this attempt was started on, whatever the default has since become."""
     launcher: Launcher
     run_id: str | None
     """The Dagster run that has claimed this attempt."""

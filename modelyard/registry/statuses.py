@@ -131,7 +131,14 @@ def _move(
 
 
 def _new_attempt(attempt: int, launcher: Launcher) -> dict[str, Any]:
-    return {"attempt": attempt, "launcher": launcher, "run_id": None, "awaiting": [], "asleep": False}
+    return {
+        "attempt": attempt,
+        "launcher": launcher,
+        "run_id": None,
+        "serving": None,
+        "awaiting": [],
+        "asleep": False,
+    }
 
 
 def _record(connection: sa.Connection, submission: Submission, actor: str) -> None:

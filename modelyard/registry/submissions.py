@@ -69,6 +69,9 @@ class Submissions:
         """False if this attempt should no longer serve."""
         return self._update_attempt(submission, submissions.c.status.in_(SERVING), url=url, asleep=asleep)
 
+    def set_serving(self, submission: Submission, profile: str) -> None:
+        self._update_attempt(submission, serving=profile)
+
     def set_progress(self, submission: Submission, progress: dict[str, Any] | None) -> None:
         self._update_attempt(submission, progress=progress)
 

@@ -24,6 +24,7 @@ submissions = sa.Table(
     sa.Column("awaiting", sa.JSON, nullable=False),
     sa.Column("url", sa.String),
     sa.Column("asleep", sa.Boolean, nullable=False),
+    sa.Column("serving", sa.String),
     sa.Column("launcher", sa.String, nullable=False),
     sa.Column("run_id", sa.String),
     sa.Column("progress", sa.JSON(none_as_null=True)),
@@ -108,6 +109,8 @@ promotions = sa.Table(
     sa.Column("reason", sa.Text, nullable=False),
     sa.Column("at", sa.Double, nullable=False),
 )
+
+installation = sa.Table("installation", metadata, sa.Column("id", sa.String, primary_key=True))
 
 uploads = sa.Table(
     "uploads",

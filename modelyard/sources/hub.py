@@ -111,7 +111,8 @@ class Hub(Remote):
 def _bar_for(advance: Advance) -> Any:
     class Bar(tqdm):
         def __init__(self, **options: Any) -> None:
-            super().__init__(total=options.get("total"), initial=options.get("initial", 0), disable=True)
+            total, initial = options.get("total"), options.get("initial", 0)
+            super().__init__(total=total, initial=initial, disable=True)  # type: ignore[no-untyped-call]
 
         def update(self, n: float = 1) -> None:
             self.n += n

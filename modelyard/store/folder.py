@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from modelyard.errors import DamagedError
+from modelyard.reporting import SILENT, Reporter
 from modelyard.store.manifest import FileEntry, Manifest, entries_of, files_in
 
 
@@ -22,7 +23,9 @@ class FolderStore:
         except (FileNotFoundError, DamagedError):
             return None
 
-    def publish(self, key: str, folder: Path, summary: dict[str, Any]) -> Manifest:
+    def publish(
+        self, key: str, folder: Path, summary: dict[str, Any], reporter: Reporter = SILENT
+    ) -> Manifest:
         files = entries_of(files_in(folder))
         manifest = Manifest(
             key=key, build=uuid.uuid4().hex[:12], files=files, summary=summary, created_at=time.time()
@@ -47,8 +50,14 @@ class FolderStore:
                 shutil.rmtree(build, ignore_errors=True)
         return standing or manifest
 
-    def open(self, manifest: Manifest) -> Path:
+    def open(self, manifest: Manifest, reporter: Reporter = SILENT) -> Path:
         return self._root / manifest.key / manifest.build
+
+    def read(self, manifest: Manifest, name: str) -> bytes:
+        return (self.open(manifest) / name).read_bytes()
+
+    def location(self, manifest: Manifest) -> str:
+        return str(self.open(manifest))
 
     def damaged_files(self, manifest: Manifest) -> list[str]:
         folder = self.open(manifest)

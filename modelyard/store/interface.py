@@ -3,17 +3,26 @@
 from pathlib import Path
 from typing import Any, Protocol
 
+from modelyard.reporting import SILENT, Reporter
 from modelyard.store.manifest import Manifest
 
 
 class Store(Protocol):
     def find(self, key: str) -> Manifest | None: ...
 
-    def publish(self, key: str, folder: Path, summary: dict[str, Any]) -> Manifest:
+    def publish(
+        self, key: str, folder: Path, summary: dict[str, Any], reporter: Reporter = SILENT
+    ) -> Manifest:
         """Take `folder` as the artifact. If another build was first, that one stands and is returned."""
 
-    def open(self, manifest: Manifest) -> Path:
+    def open(self, manifest: Manifest, reporter: Reporter = SILENT) -> Path:
         """The files, in a local folder that must not be changed."""
+
+    def read(self, manifest: Manifest, name: str) -> bytes:
+        """One small file."""
+
+    def location(self, manifest: Manifest) -> str:
+        """Where a person finds the files."""
 
     def damaged_files(self, manifest: Manifest) -> list[str]:
         """Those that are missing, or differ from their SHA-256 sums."""

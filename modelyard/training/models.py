@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -41,6 +42,8 @@ def load_model(
     else:
         new_ids = _start_new_tokens(base, encoder, ChatEncoder.load(inputs["base_model"], task.chat_format))
         model = get_peft_model(base, _lora_config(base, config, new_ids))
+    # Trained embeddings are float32, which the 16-bit layers after them may not take.
+    base.get_input_embeddings().register_forward_hook(lambda _, __, embedded: embedded.to(dtype))
     return model.eval()  # type: ignore[return-value]
 
 
@@ -94,11 +97,13 @@ def _load_base(task: TrainTask, folder: Path, encoder: ChatEncoder, **options: A
             output_loading_info=True,
             **options | ({"num_labels": 1} if scores else {}),
         )
-    except (OSError, ValueError) as error:
-        reason = str(error).splitlines()[0]
+    except torch.OutOfMemoryError:
+        raise
+    except (OSError, RuntimeError, ValueError) as error:
+        reason = str(error).partition("\n")[0]
         raise InputError(f"base_model cannot be trained with {task.training.method}: {reason}") from None
     for name in sorted(report["missing_keys"]):
-        if not (scores and name.startswith(_SCORE_HEADS)):
+        if not (scores and name.startswith("score.")):
             raise InputError(f"base_model has no weights for {name}. Choose a whole causal language model.")
         # A random head would start with firm and meaningless preferences.
         torch.nn.init.zeros_(model.get_parameter(name))
@@ -121,16 +126,27 @@ def _four_bits(dtype: torch.dtype) -> transformers.BitsAndBytesConfig:
 
 
 def _load_parent(base: PreTrainedModel, folder: Path, config: TrainingConfig) -> PeftModel:
-    settings = LoraConfig.from_pretrained(str(folder))
-    if "lora_dropout" in config.model_fields_set and config.lora_dropout:
-        settings.lora_dropout = config.lora_dropout
+    settings: Any = LoraConfig.from_pretrained(str(folder))
+    for field, wanted, present in (
+        ("lora_type: dora", config.lora_type == "dora", settings.use_dora),
+        ("train_embeddings", config.train_embeddings, settings.modules_to_save),
+    ):
+        if wanted and not present:
+            raise InputError(f"training.continue_from: that adapter was made without {field}. Leave it out.")
+    settings.lora_dropout = config.lora_dropout
     try:
-        return PeftModel.from_pretrained(base, str(folder), config=settings, is_trainable=True)
+        model = PeftModel.from_pretrained(base, str(folder), config=settings, is_trainable=True)
     except (RuntimeError, ValueError) as error:
         raise InputError(
             f"training.continue_from: that adapter does not fit base_model ({str(error)[:200]}). "
             "Give both submissions the same base_model."
         ) from None
+    if isinstance(base.get_output_embeddings(), LoraLayer):
+        raise InputError(
+            "training.continue_from: that adapter has LoRA on the output head, which TRL cannot train. "
+            "Merge it into its model, and give the result as base_model."
+        )
+    return model
 
 
 @torch.no_grad()

@@ -56,6 +56,12 @@ class AdapterTrainer(Trainer):
     def _measure_batch(self, batch: batches.Batch) -> tuple[float, int]:
         return float(self.compute_loss(self.model, batch)), len(batch["input_ids"])  # type: ignore[arg-type]
 
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        """A warm-up's first step has a rate of zero. Rounded up, it would undo a very short run."""
+        if self.args.warmup_steps < 1:
+            self.args.warmup_steps = int(self.args.warmup_steps * num_training_steps)
+        return super().create_scheduler(num_training_steps, optimizer)
+
     def floating_point_ops(self, inputs: batches.Batch) -> int:
         """The trainer calls this once a batch, to walk all parameters for a figure that nobody reads."""
         self.tokens_seen += sum(batch["attention_mask"].sum() for batch in inputs.get("passes", [inputs]))
@@ -92,7 +98,8 @@ class _SFT(AdapterTrainer, trl.SFTTrainer):  # type: ignore[misc]
     def training_step(
         self, model: torch.nn.Module, inputs: batches.Batch, num_items_in_batch: Any = None
     ) -> Tensor:
-        model.train()
+        if not self.model.training:  # the call walks thousands of modules
+            model.train()
         # Data parallelism averages gradients, so each device divides by the mean count.
         labels = self.accelerator.reduce(inputs["label_count"].float(), "mean")
         total = torch.zeros_like(labels)
@@ -148,7 +155,6 @@ def make_arguments(config: TrainingConfig, plan: Plan, good_share: float, folder
         "disable_tqdm": True,
         "remove_unused_columns": False,
         "dataloader_pin_memory": plan.device.kind == "cuda",
-        "ddp_find_unused_parameters": False,
         "ddp_broadcast_buffers": False,
     }
     # Routers stay frozen, so their balancing loss is left out.
@@ -173,6 +179,8 @@ def make_trainer(
         # Or the trainer would spread one process over every GPU.
         arguments._n_gpu = min(arguments.n_gpu, 1)
     base = model.get_base_model()
+    # Text never reaches the vision layers of a model that has them.
+    arguments.ddp_find_unused_parameters = base.config.get_text_config() is not base.config
     packed = enable_packing(base, plan.longest)
     kinds: dict[str, tuple[Any, Any]] = {
         "sft": (_SFT, partial(batches.collate_step, pass_tokens=plan.pass_tokens, packed=packed)),

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -20,7 +21,7 @@ from dagster_pipes import (
     open_dagster_pipes,
 )
 
-from modelyard.errors import InputError
+from modelyard.errors import InputError, ModelyardError
 from modelyard.faults import is_transient
 from modelyard.redaction import describe, redact
 from modelyard.reporting import Reporter
@@ -58,6 +59,15 @@ class _PrivateOutput(PipesMessageWriter[PipesMessageWriterChannel]):
 def _work(assignment: Assignment, reporter: Reporter) -> Section:
     inputs = {name: Path(folder) for name, folder in assignment.inputs.items()}
     job = Job(inputs, Path(assignment.output), Path(assignment.resume), reporter)
+    if (free := shutil.disk_usage(job.output).free) < assignment.room_bytes:
+        raise ModelyardError(
+            f"{job.output} has {free / 1e9:.1f} GB free, and this needs about {assignment.room_bytes / 1e9:.1f} GB. "
+            "Run `modelyard gc`, or give the compute profile another `scratch` folder; then retry."
+        )
+    if assignment.kind == "measure":
+        from modelyard.worker import measure
+
+        return measure.run(job)
     if assignment.kind == "train":
         from modelyard.training import task as training
 

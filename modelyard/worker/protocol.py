@@ -5,7 +5,7 @@ from typing import Any, Literal
 from modelyard.formats import Stored
 from modelyard.schema import Section
 
-TaskKind = Literal["train", "convert"]
+TaskKind = Literal["train", "convert", "measure"]
 
 
 class Assignment(Stored):
@@ -16,6 +16,8 @@ class Assignment(Stored):
     inputs: dict[str, str]
     output: str
     resume: str
+    room_bytes: int = 0
+    """The worker refuses to start with less free space than this."""
     parent_pid: int | None = None
     """The worker ends when this process does."""
 

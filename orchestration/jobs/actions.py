@@ -8,7 +8,7 @@ from typing import Any
 
 import dagster as dg
 
-from assets.metadata import picture_at, table
+from assets.metadata import picture, table
 from modelyard.documents import Document, overlay, read_document
 from modelyard.lifecycle import promotion
 from modelyard.lifecycle.actions import ACTIONS
@@ -76,8 +76,8 @@ def _compare(yard: Yard, context: dg.OpExecutionContext) -> dict[str, Any]:
     comparison = compare(yard, context.op_config["ids"])
     rows = [dict(zip(["", *comparison["ids"]], row, strict=True)) for row in comparison_rows(comparison)]
     with scratch_space(yard) as scratch:
-        draw_comparison(yard, comparison["ids"], scratch.folder / "losses.png")
-        curves = picture_at(scratch.folder / "losses.png", "Loss by step")
+        path = scratch.folder / "losses.png"
+        curves = draw_comparison(yard, comparison["ids"], path) and picture(path.read_bytes(), "Loss by step")
     return {"comparison": table(rows), "loss_curves": curves or "None of them was trained here."}
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM, PeftModel
+from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
@@ -328,3 +328,32 @@ def test_other_architectures_report_the_loss_that_transformers_gives(
     loss = plain_loss(reload(base, result.folder), ChatEncoder.load(base), CHATS)
     assert result.summary.held_out_loss_after == pytest.approx(loss, rel=1e-4)
     assert result.summary.packed == packed
+
+
+def test_trained_embeddings_feed_a_16_bit_layer_norm(train, tmp_path):
+    base = tiny.write_model(tmp_path, "gpt2")
+    options = {"added_tokens": ["<plan>"], "train_embeddings": True, "lora_type": "dora"}
+    result = train(CHATS, CHATS, model=base, precision="bfloat16", **options)
+
+    loss = plain_loss(reload(base, result.folder), ChatEncoder.load(result.folder), CHATS)
+    assert result.summary.held_out_loss_after == pytest.approx(loss, rel=0.03)
+
+
+def test_a_run_of_one_step_is_not_lost_to_the_warm_up(train):
+    summary = train(CHATS[:2], CHATS[:2], warmup_ratio=0.05).summary
+    assert summary.steps == 1
+    assert summary.held_out_loss_after < summary.held_out_loss_before
+
+
+def test_an_adapter_made_elsewhere_is_continued_but_not_reshaped(train, tiny_llama, tmp_path):
+    settings = LoraConfig(r=2, target_modules=["q_proj"], use_rslora=True, init_lora_weights=False)
+    parent = get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_llama), settings)
+    parent.save_pretrained(tmp_path)
+
+    summary = train(CHATS, CHATS, parent=tmp_path).summary
+    assert summary.held_out_loss_before == pytest.approx(
+        plain_loss(parent, ChatEncoder.load(tiny_llama), CHATS), rel=1e-4
+    )
+    assert summary.held_out_loss_after < summary.held_out_loss_before
+    with pytest.raises(InputError, match="without lora_type: dora"):
+        train(CHATS, parent=tmp_path, lora_type="dora")

@@ -1,5 +1,6 @@
 import importlib.util
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -31,7 +32,8 @@ def vllm(stand_in, checkpoint, tmp_path_factory):
     description.model_copy(update={"engine": "vllm", "weights": "."}).write(
         folder / "checkpoint" / CHECKPOINT_FILE
     )
-    with running(folder, "checkpoint", {"PYTHONPATH": str(stand_in.parents[2])}, gpus=2) as endpoint:
+    path = os.pathsep.join(filter(None, [str(stand_in.parents[2]), os.environ.get("PYTHONPATH")]))
+    with running(folder, "checkpoint", {"PYTHONPATH": path}, gpus=2) as endpoint:
         yield endpoint
 
 

@@ -1,5 +1,7 @@
 """Submissions and their life cycle."""
 
+import uuid
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -8,6 +10,8 @@ down_revision = None
 
 
 def upgrade() -> None:
+    installation = op.create_table("installation", sa.Column("id", sa.String(), primary_key=True))
+    op.bulk_insert(installation, [{"id": uuid.uuid4().hex[:12]}])
     op.create_table(
         "holds",
         sa.Column("key", sa.String(), nullable=False),
@@ -44,6 +48,7 @@ def upgrade() -> None:
         sa.Column("awaiting", sa.JSON(), nullable=False),
         sa.Column("url", sa.String(), nullable=True),
         sa.Column("asleep", sa.Boolean(), nullable=False),
+        sa.Column("serving", sa.String(), nullable=True),
         sa.Column("launcher", sa.String(), nullable=False),
         sa.Column("run_id", sa.String(), nullable=True),
         sa.Column("progress", sa.JSON(none_as_null=True), nullable=True),

@@ -1,0 +1,1 @@
+"""Bundled data. The chats are model-written."""

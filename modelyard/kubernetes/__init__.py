@@ -1,0 +1,1 @@
+"""Compute and endpoints on a Kubernetes cluster."""

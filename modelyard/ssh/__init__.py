@@ -1,0 +1,1 @@
+"""Compute and endpoints on a machine that is reached over SSH."""
