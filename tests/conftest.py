@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from tests import tiny
+from tests.installation import Installation
 
 # Tests run side by side, and engines that spin on shared cores slow each other tenfold.
 os.environ.setdefault("MODELYARD_CPUS", "1")
@@ -24,6 +25,13 @@ def home_path(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture
+def installation(home_path, tiny_llama):
+    installation = Installation(home_path, tiny_llama)
+    yield installation
+    installation.close()
 
 
 @pytest.fixture(scope="session")

@@ -90,7 +90,7 @@ def _outcome(assignment: Assignment, reporter: Reporter) -> Outcome:
 def _end_with(parent_pid: int) -> None:
     while os.getppid() == parent_pid:
         time.sleep(0.3)
-    os.killpg(0, signal.SIGKILL)
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """Gathers the commands, and turns every failure into a message and an exit code."""
 
-import importlib.util
+import importlib
 import os
 import signal
 import sys
@@ -34,8 +34,7 @@ def build() -> typer.Typer:
         rich_markup_mode=None,
     )
     for name in COMMAND_MODULES:
-        if importlib.util.find_spec(f"orchestration.cli.{name}"):
-            app.add_typer(importlib.import_module(f"orchestration.cli.{name}").commands)
+        app.add_typer(importlib.import_module(f"orchestration.cli.{name}").commands)
     return app
 
 
