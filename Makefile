@@ -26,3 +26,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Keeps the pins that still fit pyproject.toml. To move one: make lock LOCK_FLAGS='--upgrade-package trl'
+lock:
+	test -x build/lock/bin/uv || { $(PYTHON) -m venv build/lock && build/lock/bin/pip install --quiet uv; }
+	build/lock/bin/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 --quiet \
+		--no-annotate --custom-compile-command 'make lock' --output-file constraints.txt $(LOCK_FLAGS)
