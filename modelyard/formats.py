@@ -24,13 +24,17 @@ class Stored(Section):
 
     @classmethod
     def read(cls: type[StoredT], path: Path) -> StoredT:
+        return cls.from_bytes(path.read_bytes(), str(path))
+
+    @classmethod
+    def from_bytes(cls: type[StoredT], content: bytes, origin: str) -> StoredT:
         try:
-            data = json.loads(path.read_bytes())
+            data = json.loads(content)
             if data["format_version"] > cls.model_fields["format_version"].default:
-                raise ModelyardError(f"{path} was written by a newer modelyard. Upgrade to read it.")
+                raise ModelyardError(f"{origin} was written by a newer modelyard. Upgrade to read it.")
             return cls.model_validate(data)
         except (ValidationError, ValueError, KeyError, TypeError) as error:
-            raise DamagedError(f"{path} is damaged ({type(error).__name__}).") from error
+            raise DamagedError(f"{origin} is damaged ({type(error).__name__}).") from error
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -46,7 +46,8 @@ class Yard:
     def store(self) -> "Store":
         from modelyard.store.opening import open_store
 
-        return open_store(self.settings.store, self.home.folder("store"))
+        settings = self.settings.store
+        return open_store(settings, self.home.folder("cache" if settings.url else "store"))
 
     @cached_property
     def site(self) -> "Site":

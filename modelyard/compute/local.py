@@ -38,7 +38,10 @@ class LocalCompute:
         Assignment(
             kind=order.kind,
             task=order.task,
-            inputs={name: str(self._folders.open(folder, reporter)) for name, folder in order.inputs.items()},
+            inputs={
+                name: str(self._folders.open(reference, reporter, user=folder))
+                for name, reference in order.inputs.items()
+            },
             room_bytes=order.room_bytes,
             output=str(folder / "output"),
             resume=str(folder / "resume"),

@@ -34,7 +34,7 @@ class LocalDeployer:
             deployment.write(folder / "deployment.json")
             deployment.bundle.write(folder / "bundle.json")
             for name, manifest in deployment.folders.items():
-                (folder / name).symlink_to(self._folders.open(manifest, reporter))
+                (folder / name).symlink_to(self._folders.open(manifest, reporter, user=folder))
             command = python_module(
                 "modelyard.serving", folder / "bundle.json", "--address-file", folder / "address"
             )

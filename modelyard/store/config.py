@@ -1,8 +1,55 @@
 """The `store` block of the settings."""
 
+import re
+
+from pydantic import Field, field_validator
+
 from modelyard.schema import Section
 
 
 class StoreSettings(Section):
     url: str | None = None
-    """`s3://bucket/prefix`. Left out, a folder in the home."""
+    """`s3://bucket/prefix`, which no other installation may use. Left out, a folder in the home."""
+    endpoint_url: str | None = None
+    """The S3 server, such as `http://minio:9000`. Left out, `AWS_ENDPOINT_URL` or else Amazon's."""
+    region: str | None = Field(default=None, pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$")
+    """The bucket's region. Left out, that of the AWS environment."""
+    connections: int = Field(default=10, ge=1, le=256)
+    """How many files, or parts of one, travel to or from S3 at once."""
+    cache_gigabytes: float = Field(default=50, ge=0)
+    """How much of S3 each machine keeps on its disk. What is in use stays, even beyond this."""
+    archive_base_models: bool = False
+    """Copy a Hub or S3 model's files into the store, so that its deletion there cannot block a redeploy."""
+    compute_logs: bool = False
+    """Also keep the output of Dagster's runs in S3, where a UI on another machine finds it."""
+
+    @property
+    def bucket(self) -> str:
+        return (self.url or "").removeprefix("s3://").partition("/")[0]
+
+    def prefix(self, part: str) -> str:
+        """Where in the bucket one kind of thing is kept. It ends in a slash."""
+        root = (self.url or "").removeprefix("s3://").partition("/")[2].strip("/")
+        return f"{root}/{part}/".lstrip("/")
+
+    @field_validator("url")
+    @classmethod
+    def _is_s3_address(cls, url: str | None) -> str | None:
+        # The value is not quoted, since a wrong one may hold keys.
+        if url is not None and not re.fullmatch(
+            r"s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/\w[\w.=-]*)*/?", url
+        ):
+            raise ValueError(
+                "write it as s3://bucket/prefix, with a bucket name of 3 to 63 small letters, digits, dots and "
+                "hyphens. The server goes in endpoint_url, and keys in the environment."
+            )
+        return url
+
+    @field_validator("endpoint_url")
+    @classmethod
+    def _is_server_address(cls, url: str | None) -> str | None:
+        if url is not None and not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s@?#]*)?", url):
+            raise ValueError(
+                "write it as https://host:port. Keys go in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+            )
+        return url

@@ -50,7 +50,7 @@ class FolderStore:
                 shutil.rmtree(build, ignore_errors=True)
         return standing or manifest
 
-    def open(self, manifest: Manifest, reporter: Reporter = SILENT) -> Path:
+    def open(self, manifest: Manifest, reporter: Reporter = SILENT, user: Path | None = None) -> Path:
         return self._root / manifest.key / manifest.build
 
     def read(self, manifest: Manifest, name: str) -> bytes:

@@ -16,10 +16,10 @@ class Folders:
         self.store = store
         self._model_cache = model_cache
 
-    def open(self, reference: FolderReference, reporter: Reporter = SILENT) -> Path:
+    def open(self, reference: FolderReference, reporter: Reporter = SILENT, user: Path | None = None) -> Path:
         """It must not be changed, and may hold symbolic links."""
         if isinstance(reference, Manifest):
-            return self.store.open(reference, reporter)
+            return self.store.open(reference, reporter, user)
         from modelyard.sources.models import fetch_model
 
         return fetch_model(reference, self._model_cache, reporter)

@@ -15,8 +15,11 @@ class Store(Protocol):
     ) -> Manifest:
         """Take `folder` as the artifact. If another build was first, that one stands and is returned."""
 
-    def open(self, manifest: Manifest, reporter: Reporter = SILENT) -> Path:
-        """The files, in a local folder that must not be changed."""
+    def open(self, manifest: Manifest, reporter: Reporter = SILENT, user: Path | None = None) -> Path:
+        """The files, in a local folder that must not be changed.
+
+        A cache keeps them for an hour, and for as long as the path `user`, such as a job's folder, exists.
+        """
 
     def read(self, manifest: Manifest, name: str) -> bytes:
         """One small file."""

@@ -1,0 +1,208 @@
+"""The objects under one prefix of an S3 bucket. Every failure becomes an error that names its mend."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import boto3
+from botocore import exceptions
+from botocore.config import Config
+from s3transfer.exceptions import RetriesExceededError
+
+from modelyard.errors import DamagedError, ModelyardError, TransientError
+from modelyard.redaction import describe
+from modelyard.store.config import StoreSettings
+from modelyard.store.transfers import Advance, transfers
+
+_KEYS_MEND = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
+_ADDRESS_MEND = "Check store.url, store.endpoint_url and store.region in the settings."
+_ABSENT = {"NoSuchKey", "NoSuchBucket", "NoSuchUpload", "404"}
+_LOST_RACE = {"PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"}
+_PASSING = {"BadDigest", "IncompleteBody", "NoSuchUpload", "RequestTimeout", "SlowDown"}
+_DELETES_PER_REQUEST = 1000
+
+
+@dataclass(frozen=True)
+class Listed:
+    size: int
+    etag: str
+
+
+class Bucket:
+    """Names are relative to the prefix. A bucket that does not exist is empty, until `put` makes it."""
+
+    def __init__(self, settings: StoreSettings, part: str) -> None:
+        self._settings = settings
+        self._name = settings.bucket
+        self._prefix = settings.prefix(part)
+
+    def address(self, name: str) -> str:
+        return f"s3://{self._name}/{self._prefix}{name}"
+
+    def get(self, name: str) -> tuple[bytes, str] | None:
+        """A small object's content and ETag."""
+        with self._explained(), _ignoring(_ABSENT):
+            response = self._client.get_object(**self._object(name))
+            with closing(response["Body"]) as body:
+                return body.read(), response["ETag"]
+        return None
+
+    def sha256(self, name: str) -> str | None:
+        """Reads the whole object."""
+        with self._explained(), _ignoring(_ABSENT), suppress(exceptions.FlexibleChecksumError):
+            digest = hashlib.sha256()
+            with closing(self._client.get_object(**self._object(name))["Body"]) as body:
+                for chunk in body.iter_chunks(2**20):
+                    digest.update(chunk)
+            return digest.hexdigest()
+        return None
+
+    def put(self, name: str, content: bytes) -> None:
+        with self._explained():
+            with _ignoring({"NoSuchBucket"}):
+                self._client.put_object(**self._object(name), Body=content)
+                return
+            self._create()
+            self._client.put_object(**self._object(name), Body=content)
+
+    def swap(self, name: str, content: bytes, etag: str | None) -> bool:
+        """Write only if the object still has this ETag, or with None, if there is no such object."""
+        condition = {"IfMatch": etag} if etag else {"IfNoneMatch": "*"}
+        with self._explained(), _ignoring(_LOST_RACE):
+            self._client.put_object(**self._object(name), Body=content, **condition)
+            return True
+        return False
+
+    def upload(self, files: Mapping[str, Path], advance: Advance) -> None:
+        with self._explained(), transfers(self._client, self._settings.connections, advance) as batch:
+            for name, path in files.items():
+                batch.upload(path, self._name, self._prefix + name)
+            batch.wait()
+
+    def download(self, files: Mapping[str, Path], advance: Advance) -> None:
+        with self._explained(), transfers(self._client, self._settings.connections, advance) as batch:
+            for name, path in files.items():
+                batch.download(self._name, self._prefix + name, path)
+            batch.wait()
+
+    def objects(self, folder: str) -> dict[str, Listed]:
+        """All that lies under `folder/`, by its name there."""
+        prefix = self._folder(folder)
+        return {
+            entry["Key"].removeprefix(prefix): Listed(entry["Size"], entry["ETag"])
+            for page in self._pages("list_objects_v2", Prefix=prefix)
+            for entry in page.get("Contents", [])
+        }
+
+    def folders(self) -> list[str]:
+        return [
+            entry["Prefix"].removeprefix(self._prefix).removesuffix("/")
+            for page in self._pages("list_objects_v2", Prefix=self._prefix, Delimiter="/")
+            for entry in page.get("CommonPrefixes", [])
+        ]
+
+    def delete(self, names: Sequence[str]) -> None:
+        with self._explained(), _ignoring(_ABSENT):
+            for start in range(0, len(names), _DELETES_PER_REQUEST):
+                keys = [{"Key": self._prefix + name} for name in names[start : start + _DELETES_PER_REQUEST]]
+                answer = self._client.delete_objects(
+                    Bucket=self._name, Delete={"Objects": keys, "Quiet": True}
+                )
+                for refusal in answer.get("Errors", []):  # these come with a status of 200
+                    raise exceptions.ClientError({"Error": refusal}, "DeleteObjects")
+
+    def abort_uploads(self, folder: str) -> None:
+        """The parts that a killed upload left are in no listing of objects, but are paid for."""
+        for page in self._pages("list_multipart_uploads", Prefix=self._folder(folder)):
+            for upload in page.get("Uploads", []):
+                with self._explained(), _ignoring(_ABSENT):
+                    self._client.abort_multipart_upload(
+                        Bucket=self._name, Key=upload["Key"], UploadId=upload["UploadId"]
+                    )
+
+    def _object(self, name: str) -> dict[str, str]:
+        return {"Bucket": self._name, "Key": self._prefix + name}
+
+    def _folder(self, name: str) -> str:
+        return f"{self._prefix}{name}/"  # without the slash, `v1` would take in `v10`
+
+    def _pages(self, operation: str, **arguments: str) -> list[dict[str, Any]]:
+        with self._explained(), _ignoring(_ABSENT):
+            return list(self._client.get_paginator(operation).paginate(Bucket=self._name, **arguments))
+        return []
+
+    def _create(self) -> None:
+        region = self._client.meta.region_name
+        is_default = region in (None, "us-east-1", "aws-global")  # S3 refuses to be told of its default
+        placement = {} if is_default else {"CreateBucketConfiguration": {"LocationConstraint": region}}
+        with _ignoring({"BucketAlreadyOwnedByYou", "OperationAborted"}):  # another writer was first
+            self._client.create_bucket(Bucket=self._name, **placement)
+
+    @cached_property
+    def _client(self) -> Any:
+        config = Config(
+            connect_timeout=10,
+            read_timeout=60,
+            retries={"mode": "standard"},
+            max_pool_connections=self._settings.connections + 2,
+        )
+        return boto3.Session().client(
+            "s3", endpoint_url=self._settings.endpoint_url, region_name=self._settings.region, config=config
+        )
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except exceptions.ClientError as error:
+            raise self._refusal(error) from None
+        except (
+            exceptions.NoCredentialsError,
+            exceptions.PartialCredentialsError,
+            exceptions.ProfileNotFound,
+        ):
+            raise ModelyardError(f"There are no credentials for {self._subject}. {_KEYS_MEND}") from None
+        except exceptions.SSLError as error:
+            raise ModelyardError(
+                f"The connection to {self._subject} could not be secured ({describe(error)}). "
+                "Check http or https in store.endpoint_url, and AWS_CA_BUNDLE."
+            ) from None
+        except (exceptions.BotoCoreError, RetriesExceededError) as error:
+            raise TransientError(
+                f"Lost or could not reach {self._subject} ({describe(error)}). Check that the server runs, "
+                "and store.endpoint_url in the settings. Then try again."
+            ) from None
+
+    def _refusal(self, error: exceptions.ClientError) -> ModelyardError:
+        code = error.response["Error"].get("Code")
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        what = f"{error.operation_name} failed in {self._subject} ({code}: {error.response['Error'].get('Message')})."
+        if status in (401, 403) or code == "AccessDenied":
+            return ModelyardError(
+                f"{what} {_KEYS_MEND} They must allow listing, reading, writing and deleting."
+            )
+        if status == 507 or code == "XMinioAdminBucketQuotaExceeded":
+            return ModelyardError(f"{what} Make room there, or run `modelyard gc`. Then try again.")
+        if status >= 500 or status == 429 or code in _PASSING:
+            return TransientError(f"{what} Try again.")
+        if code in ("NoSuchKey", "404"):
+            return DamagedError(f"A file is missing from {self._subject}. Try again, to build it anew.")
+        return ModelyardError(f"{what} {_ADDRESS_MEND}")
+
+    @property
+    def _subject(self) -> str:
+        server = f" at {self._settings.endpoint_url}" if self._settings.endpoint_url else ""
+        return f"the store {self._settings.url}{server}"
+
+
+@contextmanager
+def _ignoring(codes: set[str]) -> Iterator[None]:
+    try:
+        yield
+    except exceptions.ClientError as error:
+        if error.response["Error"].get("Code") not in codes:
+            raise

@@ -1,0 +1,172 @@
+"""The store in S3: `KEY/manifest.json` beside `KEY/BUILD/files` and their receipt, `KEY/BUILD.json`."""
+
+import hashlib
+import shutil
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from modelyard.errors import DamagedError, ModelyardError, TransientError
+from modelyard.formats import Stored, StoredT
+from modelyard.reporting import SILENT, Reporter
+from modelyard.store.bucket import Bucket
+from modelyard.store.cache import Cache
+from modelyard.store.manifest import FileEntry, Manifest, entries_of, files_in
+
+_MANIFEST = "manifest.json"
+
+
+class Receipt(Stored):
+    """Each file's ETag when it was last known to be whole. Any write changes an ETag, and a listing shows it."""
+
+    etags: dict[str, str]
+
+
+class S3Store:
+    def __init__(self, bucket: Bucket, cache: Cache) -> None:
+        self._bucket = bucket
+        self._cache = cache
+
+    def find(self, key: str) -> Manifest | None:
+        return self._load(Manifest, f"{key}/{_MANIFEST}")[0]
+
+    def publish(
+        self, key: str, folder: Path, summary: dict[str, Any], reporter: Reporter = SILENT
+    ) -> Manifest:
+        build = uuid.uuid4().hex[:12]
+        # Written first, so that `all_keys` shows an upload that was killed before its first file arrived.
+        self._write_receipt(f"{key}/{build}", {})
+        try:
+            files = self._upload(f"{key}/{build}", files_in(folder), reporter)
+        except BaseException:
+            self._abandon(key, build)
+            raise
+        manifest = Manifest(key=key, build=build, files=files, summary=summary, created_at=time.time())
+        standing = self._commit(manifest)  # if this fails, the manifest may still have arrived
+        if standing.build == build:
+            self._cache.adopt(manifest, folder)
+        else:
+            self._abandon(key, build)
+        shutil.rmtree(folder, ignore_errors=True)
+        return standing
+
+    def open(self, manifest: Manifest, reporter: Reporter = SILENT, user: Path | None = None) -> Path:
+        return self._cache.open(manifest, partial(self._download, manifest, reporter), reporter, user)
+
+    def read(self, manifest: Manifest, name: str) -> bytes:
+        found = self._bucket.get(f"{_folder(manifest)}/{name}")
+        if found is None or hashlib.sha256(found[0]).hexdigest() != manifest.files[name].sha256:
+            raise self._damage(manifest, [name])
+        return found[0]
+
+    def location(self, manifest: Manifest) -> str:
+        return self._bucket.address(f"{_folder(manifest)}/")
+
+    def damaged_files(self, manifest: Manifest) -> list[str]:
+        """Only a file whose ETag is not on the receipt is read, as all are once after a bucket was copied."""
+        self._cache.drop_damaged(manifest)
+        folder = _folder(manifest)
+        listed, receipt = self._bucket.objects(folder), self._load(Receipt, f"{folder}.json")[0]
+        known = receipt.etags if receipt else {}
+        whole = {
+            name: listed[name].etag
+            for name, entry in manifest.files.items()
+            if name in listed and listed[name].size == entry.size
+            if listed[name].etag == known.get(name) or self._bucket.sha256(f"{folder}/{name}") == entry.sha256
+        }
+        if not whole.items() <= known.items():
+            with suppress(ModelyardError):  # keys that may only read pay for the check each time
+                self._write_receipt(folder, whole)
+        return [name for name in manifest.files if name not in whole]
+
+    def withdraw(self, key: str) -> list[str]:
+        self._bucket.delete([f"{key}/{_MANIFEST}"])
+        names = {name.partition("/")[0] for name in self._bucket.objects(key)} - {_MANIFEST}
+        return sorted({name.removesuffix(".json") for name in names})
+
+    def erase(self, key: str, builds: list[str]) -> int:
+        freed = 0
+        for build in builds:
+            folder = f"{key}/{build}"
+            listed = self._bucket.objects(folder)
+            self._bucket.abort_uploads(folder)
+            self._bucket.delete([*(f"{folder}/{name}" for name in listed), f"{folder}.json"])
+            self._cache.drop(key, build)
+            freed += sum(entry.size for entry in listed.values())
+        return freed
+
+    def all_keys(self) -> list[str]:
+        return sorted(self._bucket.folders())
+
+    def _upload(self, folder: str, files: dict[str, Path], reporter: Reporter) -> dict[str, FileEntry]:
+        total = sum(path.stat().st_size for path in files.values())
+        with ThreadPoolExecutor(1) as pool:
+            hashing = pool.submit(entries_of, files)
+            self._bucket.upload(
+                {f"{folder}/{name}": path for name, path in files.items()},
+                lambda done: reporter.progress("uploading", done, total),
+            )
+        entries, listed = hashing.result(), self._bucket.objects(folder)
+        if {name: each.size for name, each in listed.items()} != {
+            name: each.size for name, each in entries.items()
+        }:
+            raise TransientError(f"Not all that was sent is in {self._bucket.address(folder)}. Try again.")
+        self._write_receipt(folder, {name: each.etag for name, each in listed.items()})
+        return entries
+
+    def _commit(self, manifest: Manifest) -> Manifest:
+        """The first manifest stands, unless it is damaged."""
+        name, etag = f"{manifest.key}/{_MANIFEST}", None
+        for _ in range(5):
+            if self._bucket.swap(name, manifest.model_dump_json(indent=2).encode(), etag):
+                return manifest
+            standing, etag = self._load(Manifest, name)
+            if standing:
+                return standing
+        raise TransientError(f"Other writers keep changing {self._bucket.address(name)}. Try again.")
+
+    def _abandon(self, key: str, build: str) -> None:
+        with suppress(ModelyardError):  # it would hide the first error, and `gc` finds what is left
+            self.erase(key, [build])
+
+    def _download(self, manifest: Manifest, reporter: Reporter, names: list[str], target: Path) -> None:
+        total = sum(manifest.files[name].size for name in names)
+        for name in names:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+        for _ in range(2):  # the first copy may have been damaged on its way
+            self._bucket.download(
+                {f"{_folder(manifest)}/{name}": target / name for name in names},
+                lambda done: reporter.progress("downloading", done, total),
+            )
+            with ThreadPoolExecutor(4) as pool:
+                found = zip(names, pool.map(FileEntry.of, [target / name for name in names]), strict=True)
+                names = [name for name, entry in found if entry != manifest.files[name]]
+            if not names:
+                return
+        raise self._damage(manifest, names)
+
+    def _damage(self, manifest: Manifest, names: list[str]) -> DamagedError:
+        with suppress(ModelyardError):  # it vouches for files that are not whole
+            self._bucket.delete([f"{_folder(manifest)}.json"])
+        return DamagedError(
+            f"In {self.location(manifest)}, {', '.join(names)} is not what was written. Try again, to build it anew."
+        )
+
+    def _write_receipt(self, folder: str, etags: dict[str, str]) -> None:
+        self._bucket.put(f"{folder}.json", Receipt(etags=etags).model_dump_json().encode())
+
+    def _load(self, kind: type[StoredT], name: str) -> tuple[StoredT | None, str | None]:
+        """The document, unless it is missing or damaged, and the object's ETag."""
+        content, etag = self._bucket.get(name) or (b"", None)
+        try:
+            return kind.from_bytes(content, self._bucket.address(name)), etag
+        except DamagedError:
+            return None, etag
+
+
+def _folder(manifest: Manifest) -> str:
+    return f"{manifest.key}/{manifest.build}"
