@@ -12,16 +12,20 @@ from orchestration.cli.output import print_json, remark
 
 COMMAND_MODULES = (
     "demo",
+    "init",
     "submit",
     "inspect",
     "chat",
     "actions",
     "promotion",
+    "export",
     "services",
+    "doctor",
     "dataset",
     "safety",
     "arena",
     "keys",
+    "migrate",
 )
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
+    from modelyard.home import Home
     from modelyard.yard import Yard
 
 SubmissionId = Annotated[str, typer.Argument(metavar="ID", help="A submission, such as support-bot-v3.")]
@@ -14,14 +15,14 @@ Reason = Annotated[str, typer.Option(help="Why, for the history.")]
 NoWait = Annotated[bool, typer.Option("--no-wait", help="Return at once, and let it run in the background.")]
 
 
-def open_yard() -> "Yard":
+def open_yard(home: "Home | None" = None) -> "Yard":
     """Without the daemon nobody else would notice a run that died, so each command looks."""
     from modelyard.chores.chore import do_all
     from modelyard.chores.reconcile import dead_runs
     from modelyard.reporting import SILENT
     from modelyard.yard import Yard
 
-    yard = Yard()
+    yard = Yard(home)
     do_all(dead_runs(yard), SILENT)
     return yard
 

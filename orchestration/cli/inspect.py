@@ -1,6 +1,5 @@
 """`status`, `logs` and `compare`: the commands that only look."""
 
-from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
@@ -38,31 +37,10 @@ def logs(
     ] = False,
 ) -> None:
     """Print a submission's log."""
-    import time
+    from orchestration.logs import read_log
 
-    from modelyard.lifecycle.runs import is_abandoned
-    from modelyard.registry.records import Status
-    from orchestration.cli.watch import line_text
-    from orchestration.launch import runs_have_ended
-
-    yard, last_line, last_change = open_yard(), 0, 0
-    while True:
-        submission = yard.submissions.get(id)
-        is_building = submission.status is Status.PENDING and not is_abandoned(yard, submission)
-        is_over = not follow or (not is_building and runs_have_ended(yard, [submission]))
-        lines = yard.journal.lines(id, last_line)
-        changes = [change for change in yard.submissions.history(id) if change.id > last_change]
-        entries = [(line.at, line_text(line)) for line in lines]
-        entries += [(change.at, f"{change.status} ({change.actor}): {change.reason}") for change in changes]
-        for at, text in sorted(entries):
-            say(f"{datetime.fromtimestamp(at):%Y-%m-%d %H:%M:%S} {text}")
-        if is_over:
-            return
-        last_line, last_change = (
-            lines[-1].id if lines else last_line,
-            changes[-1].id if changes else last_change,
-        )
-        time.sleep(0.2)
+    for line in read_log(open_yard(), id, follow=follow):
+        say(line)
 
 
 @commands.command()

@@ -5,18 +5,14 @@ from collections.abc import Callable, Sequence
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeRemainingColumn
 
-from modelyard.registry.records import LogLine, Submission
+from modelyard.registry.records import Submission
 from modelyard.reporting import figures_text
 from modelyard.yard import Yard
 from orchestration.cli.output import console, printable
+from orchestration.logs import line_text
 
 _STYLES = {"warning": "yellow", "error": "red", "done": "green"}
 _POLL_SECONDS = 0.1
-
-
-def line_text(line: LogLine) -> str:
-    label = f"{line.level}: " if line.level in ("warning", "error") else ""
-    return printable(f"{line.stage}: {label}{line.message}")
 
 
 def watch(
@@ -48,7 +44,7 @@ def watch(
                     cursors[id] = line.id
                     if line.level != "progress" or not screen.is_terminal:
                         text = f"{id} {line_text(line)}" if len(ids) > 1 else line_text(line)
-                        screen.print(text, style=_STYLES.get(line.level), soft_wrap=True)
+                        screen.print(printable(text), style=_STYLES.get(line.level), soft_wrap=True)
             if is_over:
                 return
             _update_bars(progress, bars, submissions)

@@ -1,0 +1,39 @@
+# A spec says all that there is to say about one model. Only `name` and `base_model` are required.
+# Run it with: modelyard submit model.yaml
+
+# Every submission is a new version: my-model-v1, my-model-v2, ...
+name: my-model
+
+# A Hub id[@revision], a folder or an s3:// address.
+base_model: HuggingFaceTB/SmolLM2-135M-Instruct
+
+# 60 model-written chats about a made-up lighthouse. Put your own here: JSON Lines, CSV, Parquet and more.
+# Paths are relative to this file, and `modelyard dataset check FILE` says how one is read.
+# Leave it out to serve the base model as it is.
+dataset: chats.jsonl
+
+training:
+  # sft learns from conversations, dpo from chosen and rejected replies, kto from good and bad ones.
+  method: sft
+  epochs: 3
+  lora_rank: 16
+  # Tokens per row. Longer rows are cut.
+  max_length: 512
+  # Left out, it follows the model's size.
+  #learning_rate: 2.0e-4
+
+# none, q8, q5, q4, or auto for the smallest that still predicts what the unquantized model does.
+quantization: q8
+
+# The endpoint's defaults, which a request may override.
+generation:
+  temperature: 0.7
+  max_output_tokens: 64
+
+# Models in one arena share its traffic and compete for votes. The losers are retired.
+#arena: guides
+
+# Train one version for each value, and deploy the one with the lowest held-out loss.
+#sweep:
+#  training.lora_rank: [8, 32]
+#  deploy_best: true

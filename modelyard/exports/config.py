@@ -1,0 +1,5 @@
+"""What can be exported."""
+
+from typing import Literal
+
+ExportFormat = Literal["merged", "adapter", "gguf"]

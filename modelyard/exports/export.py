@@ -1,0 +1,149 @@
+"""Writes a submission's model into a folder, in the form that peft, transformers or llama.cpp loads."""
+
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import get_args
+
+from modelyard.checkpoints.config import Engine, Profile
+from modelyard.checkpoints.conversion import Converter
+from modelyard.checkpoints.description import CHECKPOINT_FILE
+from modelyard.checkpoints.files import read_json, write_json
+from modelyard.errors import ConflictError, DamagedError, InputError
+from modelyard.exports.card import hub_id
+from modelyard.exports.config import ExportFormat
+from modelyard.exports.readme import readme
+from modelyard.lifecycle.endpoints import verified_folder
+from modelyard.lifecycle.scratch import Scratch, scratch_space
+from modelyard.pipeline.detached import NO_RUN
+from modelyard.pipeline.inputs import model_folder
+from modelyard.pipeline.step import Step
+from modelyard.reporting import SILENT, Reporter
+from modelyard.schema import suggest
+from modelyard.yard import Yard
+
+_UNSCORED = "The scores above are those of the served checkpoint, not of these files."
+
+
+def export(
+    yard: Yard, id: str, folder: Path, format: ExportFormat = "merged", reporter: Reporter = SILENT
+) -> list[Path]:
+    """`folder` must be new or empty, and gets all of the files or none. Retired models can be exported too."""
+    if format not in get_args(ExportFormat):
+        raise InputError(f"{format!r} is no format of export. {suggest(str(format), get_args(ExportFormat))}")
+    with scratch_space(yard) as scratch:
+        model = _Model(yard, id, scratch, reporter)
+        write = {"adapter": model.write_adapter, "merged": model.write_merged, "gguf": model.write_gguf}
+        with _filling(folder) as draft:
+            contents = write[format](draft)
+            (draft / "README.md").write_text(readme(yard, model.submission, format, contents), "utf-8")
+    return sorted(folder.iterdir())
+
+
+class _Model:
+    """Each `write_` fills a folder, and returns what the README says that it holds."""
+
+    def __init__(self, yard: Yard, id: str, scratch: Scratch, reporter: Reporter) -> None:
+        self._yard, self._scratch, self._reporter = yard, scratch, reporter
+        self.submission, self._stages = yard.submissions.get(id), yard.journal.stages(id)
+        self._spec = self.submission.spec
+        if "adapter" not in self._stages:
+            raise ConflictError(
+                f"{id} is {self.submission.status}, and has nothing to export yet. See `modelyard status {id}`."
+            )
+
+    def write_adapter(self, output: Path) -> str:
+        adapter = self._adapter()
+        if adapter is None:
+            raise InputError(
+                f"{self.submission.id} is its base model as it is, with no adapter. Export it as merged or gguf."
+            )
+        _copy((path for path in adapter.iterdir() if path.is_file()), output)
+        address = self._spec.base_model
+        base = {"base_model_name_or_path": hub_id(address) or address, "revision": None}
+        if hub_id(address):
+            base["revision"] = self._stages["base_model"].summary["revision"]
+        write_json(read_json(output / "adapter_config.json") | base, output / "adapter_config.json")
+        return f"The adapter and its tokenizer. peft loads the base model that it names. {_UNSCORED}"
+
+    def write_merged(self, output: Path) -> str:
+        if self._stages["base_model"].summary["weight_format"] == "gguf":
+            raise InputError(
+                f"{self.submission.id} came as GGUF, and has no other weights. Export it as gguf."
+            )
+        converter = self._converter("transformers")
+        converter.write("none", output)
+        (output / CHECKPOINT_FILE).unlink()
+        # The chat format may end a turn with a token that the base model never stopped at.
+        generation = output / "generation_config.json"
+        stops = {"eos_token_id": converter.encoder.stop_ids}
+        write_json((read_json(generation) if generation.exists() else {}) | stops, generation)
+        return f"The whole model, not quantized, with its tokenizer and chat template. {_UNSCORED}"
+
+    def write_gguf(self, output: Path) -> str:
+        stage = self._stages.get("quantized_checkpoint")
+        profile: Profile = "q8" if self._spec.quantization == "auto" else self._spec.quantization
+        if stage and stage.key and stage.summary["checkpoint"]["engine"] == "llama.cpp":
+            profile = stage.summary["checkpoint"]["profile"]
+            with suppress(DamagedError):  # a teardown has freed it
+                _copy(self._held(stage.key).glob("*.gguf"), output)
+                return "The checkpoint that is described above, with its chat template."
+        converter = self._converter("auto")
+        if converter.engine != "llama.cpp":
+            raise InputError(f"{self.submission.id}: {converter.notes[0]} Export it as merged.")
+        converter.write(converter.nearest(profile), output)
+        for path in list(output.iterdir()):
+            if path.suffix != ".gguf":
+                path.unlink()
+        return f"The model at the quantization {profile}, converted for this export and not put through the gate."
+
+    def _converter(self, engine: Engine) -> Converter:
+        step = Step(self._yard, self.submission, self._reporter, lambda: nullcontext(NO_RUN))
+        return Converter(
+            model_folder(step, self._spec.base_model),
+            self._adapter(),
+            self._scratch.new_folder(),
+            engine,
+            self._spec.chat_format,
+            self._yard.settings.trust,
+            self._reporter,
+        )
+
+    def _adapter(self) -> Path | None:
+        key, id = self._stages["adapter"].key, self.submission.id
+        try:
+            return self._held(key) if key else None
+        except DamagedError as error:
+            raise DamagedError(f"{error} Submit a spec with `from: {id}` to build it again.") from None
+
+    def _held(self, key: str) -> Path:
+        self._yard.holds.add(key, self._scratch.holder)
+        return verified_folder(self._yard, key)
+
+
+@contextmanager
+def _filling(folder: Path) -> Iterator[Path]:
+    """A draft, whose files move into `folder` if the block ends well."""
+    is_new = not folder.exists()
+    if not is_new and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} exists and is no empty folder. Name a new one.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=folder, prefix=".draft-"))
+    except OSError as error:
+        raise InputError(f"{folder}: cannot be written ({error.strerror}). Name another folder.") from None
+    try:
+        yield draft
+        for path in list(draft.iterdir()):
+            path.rename(folder / path.name)
+    finally:
+        shutil.rmtree(draft)
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
+
+
+def _copy(files: Iterable[Path], folder: Path) -> None:
+    for path in files:
+        shutil.copyfile(path, folder / path.name)
