@@ -11,13 +11,13 @@ from modelyard.redaction import describe
 from modelyard.serving.server import serve
 
 
-def main() -> int:
+def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m modelyard.serving", description=__doc__)
     parser.add_argument("bundle", type=Path, help="the bundle's JSON file")
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: loopback)")
     parser.add_argument("--port", type=int, default=0, help="the port to listen on (default: any free one)")
     parser.add_argument("--address-file", type=Path, help="gets the endpoint's URL once it is ready")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("modelyard").setLevel(logging.INFO)
     try:

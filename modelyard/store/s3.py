@@ -16,6 +16,7 @@ from modelyard.reporting import SILENT, Reporter
 from modelyard.store.bucket import Bucket
 from modelyard.store.cache import Cache
 from modelyard.store.manifest import FileEntry, Manifest, entries_of, files_in
+from modelyard.store.ownership import OWNER_FILE, Owner, require_owner
 
 _MANIFEST = "manifest.json"
 
@@ -31,12 +32,27 @@ class S3Store:
         self._bucket = bucket
         self._cache = cache
 
+    def claim(self, installation: str) -> None:
+        if (found := self._bucket.get(OWNER_FILE)) is None:
+            self._bucket.swap(OWNER_FILE, Owner(installation=installation).model_dump_json().encode(), None)
+            found = self._bucket.get(OWNER_FILE)
+        require_owner(found[0] if found else b"", self._bucket.address(OWNER_FILE), installation)
+
     def find(self, key: str) -> Manifest | None:
         return self._load(Manifest, f"{key}/{_MANIFEST}")[0]
 
     def publish(
         self, key: str, folder: Path, summary: dict[str, Any], reporter: Reporter = SILENT
     ) -> Manifest:
+        staged = self.stage(key, folder, summary, reporter)
+        standing = self.seal(staged)
+        if standing.build == staged.build:
+            self._cache.adopt(staged, folder)
+        shutil.rmtree(folder, ignore_errors=True)
+        return standing
+
+    def stage(self, key: str, folder: Path, summary: dict[str, Any], reporter: Reporter = SILENT) -> Manifest:
+        """Upload a build that nobody finds until it is sealed, which another machine may do."""
         build = uuid.uuid4().hex[:12]
         # Written first, so that `all_keys` shows an upload that was killed before its first file arrived.
         self._write_receipt(f"{key}/{build}", {})
@@ -45,13 +61,12 @@ class S3Store:
         except BaseException:
             self._abandon(key, build)
             raise
-        manifest = Manifest(key=key, build=build, files=files, summary=summary, created_at=time.time())
-        standing = self._commit(manifest)  # if this fails, the manifest may still have arrived
-        if standing.build == build:
-            self._cache.adopt(manifest, folder)
-        else:
-            self._abandon(key, build)
-        shutil.rmtree(folder, ignore_errors=True)
+        return Manifest(key=key, build=build, files=files, summary=summary, created_at=time.time())
+
+    def seal(self, staged: Manifest) -> Manifest:
+        standing = self._commit(staged)  # if this fails, the manifest may still have arrived
+        if standing.build != staged.build:
+            self._abandon(staged.key, staged.build)
         return standing
 
     def open(self, manifest: Manifest, reporter: Reporter = SILENT, user: Path | None = None) -> Path:

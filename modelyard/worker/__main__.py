@@ -1,90 +1,15 @@
-"""`python -P -m modelyard.worker ASSIGNMENT.json`. Pipes messages go to standard output, and nothing else."""
+"""`python -P -m modelyard.worker ASSIGNMENT.json`."""
 
-import math
 import os
-import shutil
 import signal
 import sys
 import threading
 import time
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
-from dagster_pipes import (
-    PipesContext,
-    PipesMessageWriter,
-    PipesMessageWriterChannel,
-    PipesParams,
-    PipesStreamMessageWriterChannel,
-    open_dagster_pipes,
-)
-
-from modelyard.errors import InputError, ModelyardError
-from modelyard.faults import is_transient
-from modelyard.redaction import describe, redact
-from modelyard.reporting import Reporter
-from modelyard.schema import Section
-from modelyard.worker.job import Job
-from modelyard.worker.protocol import Assignment, Outcome, Progress
-
-
-class _PipesReporter(Reporter):
-    def __init__(self, pipes: PipesContext) -> None:
-        self._pipes = pipes
-
-    def info(self, message: str) -> None:
-        self._pipes.log.info("%s", redact(message))
-
-    def warn(self, message: str) -> None:
-        self._pipes.log.warning("%s", redact(message))
-
-    def progress(self, activity: str, done: int, total: int | None, **figures: float) -> None:
-        finite = {name: value for name, value in figures.items() if math.isfinite(value)}
-        progress = Progress(activity=activity, done=done, total=total, figures=finite)
-        self._pipes.report_custom_message({"progress": progress.model_dump()})
-
-
-class _PrivateOutput(PipesMessageWriter[PipesMessageWriterChannel]):
-    """Keeps standard output for messages, and sends what libraries print there to standard error."""
-
-    @contextmanager
-    def open(self, params: PipesParams) -> Iterator[PipesMessageWriterChannel]:
-        with os.fdopen(os.dup(1), "w", buffering=1, encoding="utf-8") as stream:
-            os.dup2(2, 1)
-            yield PipesStreamMessageWriterChannel(stream)
-
-
-def _work(assignment: Assignment, reporter: Reporter) -> Section:
-    inputs = {name: Path(folder) for name, folder in assignment.inputs.items()}
-    job = Job(inputs, Path(assignment.output), Path(assignment.resume), reporter)
-    if (free := shutil.disk_usage(job.output).free) < assignment.room_bytes:
-        raise ModelyardError(
-            f"{job.output} has {free / 1e9:.1f} GB free, and this needs about {assignment.room_bytes / 1e9:.1f} GB. "
-            "Run `modelyard gc`, or give the compute profile another `scratch` folder; then retry."
-        )
-    if assignment.kind == "measure":
-        from modelyard.worker import measure
-
-        return measure.run(job)
-    if assignment.kind == "train":
-        from modelyard.training import task as training
-
-        return training.run(training.TrainTask.model_validate(assignment.task), job)
-    from modelyard.checkpoints import task as checkpoints
-
-    return checkpoints.run(checkpoints.ConvertTask.model_validate(assignment.task), job)
-
-
-def _outcome(assignment: Assignment, reporter: Reporter) -> Outcome:
-    try:
-        return Outcome(summary=_work(assignment, reporter).model_dump(mode="json"))
-    except InputError as error:
-        return Outcome(fault="input", message=describe(error))
-    except Exception as error:
-        print(redact(traceback.format_exc()), file=sys.stderr)
-        return Outcome(fault="transient" if is_transient(error) else "work", message=describe(error))
+from modelyard.worker.execution import report_and_exit, work
+from modelyard.worker.protocol import Assignment
 
 
 def _end_with(parent_pid: int) -> None:
@@ -93,15 +18,22 @@ def _end_with(parent_pid: int) -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
+def _end_if_abandoned(file: Path, seconds: float) -> None:
+    touched = None
+    with suppress(FileNotFoundError):
+        while touched != (touched := file.stat().st_mtime_ns):
+            time.sleep(seconds)
+    print(f"No run watched this worker for {seconds:g} s, so it ended.", file=sys.stderr, flush=True)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
 def main() -> None:
-    assignment = Assignment.read(Path(sys.argv[1]))
+    assignment = Assignment.read(file := Path(sys.argv[1]))
+    if seconds := assignment.abandon_seconds:
+        threading.Thread(target=_end_if_abandoned, args=[file, seconds], daemon=True).start()
     if assignment.parent_pid:
         threading.Thread(target=_end_with, args=[assignment.parent_pid], daemon=True).start()
-    with open_dagster_pipes(message_writer=_PrivateOutput()) as pipes:
-        outcome = _outcome(assignment, _PipesReporter(pipes))
-        pipes.report_custom_message({"outcome": outcome.model_dump()})
-    sys.stderr.flush()
-    os._exit(1 if outcome.fault else 0)  # unloading torch takes a second, and a stray thread could block
+    report_and_exit(partial(work, assignment))
 
 
 if __name__ == "__main__":

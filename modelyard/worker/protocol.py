@@ -2,10 +2,22 @@
 
 from typing import Any, Literal
 
+from modelyard.errors import InputError, ModelyardError, TransientError
+from modelyard.faults import is_transient
 from modelyard.formats import Stored
 from modelyard.schema import Section
 
 TaskKind = Literal["train", "convert", "measure"]
+Fault = Literal["input", "work", "transient"]
+ERRORS: dict[Fault, type[ModelyardError]] = {
+    "input": InputError,
+    "work": ModelyardError,
+    "transient": TransientError,
+}
+
+
+def fault_of(error: Exception) -> Fault:
+    return "input" if isinstance(error, InputError) else "transient" if is_transient(error) else "work"
 
 
 class Assignment(Stored):
@@ -20,6 +32,8 @@ class Assignment(Stored):
     """The worker refuses to start with less free space than this."""
     parent_pid: int | None = None
     """The worker ends when this process does."""
+    abandon_seconds: float | None = None
+    """The worker ends if the assignment's file, which a watcher keeps touching, is untouched for this long."""
 
 
 class Progress(Section):
@@ -31,5 +45,5 @@ class Progress(Section):
 
 class Outcome(Section):
     summary: dict[str, Any] | None = None
-    fault: Literal["input", "work", "transient"] | None = None
+    fault: Fault | None = None
     message: str = ""
