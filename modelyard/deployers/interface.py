@@ -1,7 +1,7 @@
 """What every place that runs endpoints offers."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
 
 from modelyard.reporting import Reporter
 
@@ -21,6 +21,11 @@ class Label:
 
     def __str__(self) -> str:
         return f"{self.submission}.{self.attempt}.{self.role}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Label":
+        submission, attempt, role = text.rsplit(".", 2)
+        return cls(submission, int(attempt), cast(Role, role))
 
 
 class Deployer(Protocol):

@@ -19,6 +19,7 @@ COMMAND_MODULES = (
     "actions",
     "promotion",
     "export",
+    "render",
     "services",
     "doctor",
     "dataset",

@@ -1,0 +1,156 @@
+"""Workers as Kubernetes Jobs: one for each artifact, which gets its inputs and leaves its output in S3."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, cast
+
+from modelyard.compute.interface import Order
+from modelyard.errors import TransientError
+from modelyard.kubernetes.api import Cluster, Object, new_object
+from modelyard.kubernetes.briefs import JOB_BRIEF_FILE, JobBrief
+from modelyard.kubernetes.config import KubernetesComputeProfile, Volume
+from modelyard.kubernetes.locker import Locker, locker_keys
+from modelyard.kubernetes.logs import LogReader
+from modelyard.kubernetes.names import SUBJECT, Names
+from modelyard.kubernetes.pods import PIPES_MESSAGE, POLL_SECONDS, Pods
+from modelyard.kubernetes.templates import pod_spec, shared_store
+from modelyard.reporting import SILENT, Reporter
+from modelyard.site import Site
+from modelyard.sources.pinned import PinnedSource
+from modelyard.store.manifest import Manifest
+from modelyard.store.s3 import S3Store
+
+_GRACE_SECONDS = 30  # for a cancelled worker to save its resume folder
+_FORGET_SECONDS = 86_400  # for a finished Job whose run has died
+
+
+class KubernetesCompute:
+    def __init__(self, profile: KubernetesComputeProfile, site: Site) -> None:
+        self._profile = profile
+        self._site = site
+        self._cluster = Cluster(profile)
+        self._names = Names(site.id, "job", profile.namespace)
+        self._last_lines: dict[str, str] = {}
+
+    def start(self, order: Order, environment: Mapping[str, str], reporter: Reporter = SILENT) -> None:
+        brief = JobBrief(
+            key=order.key,
+            kind=order.kind,
+            task=order.task,
+            inputs=dict(order.inputs),
+            room_bytes=order.room_bytes,
+            store=shared_store(self._site),
+            environment={**_hub_access(order), **environment},
+        )
+        job = self._job(order.key)
+        if job is None or not self._is_worth_joining(job, order.key):
+            self.cancel(order.key)
+            self._last_lines.pop(order.key, None)
+            self._cluster.create(self.render(order.key))
+            job = self._job(order.key)
+        if job:  # also for an old one, whose run may have died just here
+            self._cluster.create(self._secret(brief, job))
+        reporter.info(f"The worker is the Job {self._profile.namespace}/{self._names.of(order.key)}.")
+
+    def attach(self, key: str) -> Iterator[str | None]:
+        pods, log, is_over = self._pods(key), LogReader(self._cluster), False
+        while not is_over:
+            lines: list[str] = []
+            fault = None
+            with suppress(TransientError):  # the pod works on while the cluster cannot be asked
+                job, pod = self._job(key), next(iter(pods.current()), None)
+                lines = (
+                    log.new_lines(pod) if pod else []
+                )  # after its state, so that no last message is missed
+                fault = pods.fault(pod) if pod else pods.stuck(job) if job else None
+                is_over = (
+                    pod["status"]["phase"] in ("Succeeded", "Failed") if pod else not job or _has_ended(job)
+                )
+            yield from (line for line in lines if line.startswith(PIPES_MESSAGE))
+            if fault:
+                raise type(fault)(f"{fault}\n{pods.report()}")
+            for _ in range(0 if is_over else 2):
+                yield None
+                time.sleep(POLL_SECONDS / 2)
+
+    def diagnostics(self, key: str) -> str:
+        pods = self._pods(key)
+        with suppress(TransientError):
+            for pod in pods.current():
+                self._last_lines[key] = pods.last_lines(pod)
+        return self._last_lines.get(key, "")
+
+    def publish(self, key: str, summary: dict[str, Any], reporter: Reporter = SILENT) -> Manifest:
+        staged, store = self._locker(key).build(), cast(S3Store, self._site.folders.store)
+        if staged is None or store.damaged_files(staged):
+            raise TransientError(f"The worker's upload of {key} is no longer whole. Try again.")
+        return store.seal(staged.model_copy(update={"summary": summary}))
+
+    def cancel(self, key: str) -> None:
+        self.diagnostics(key)  # the log goes with the pod
+        self._cluster.delete("Job", self._names.of(key))
+        self._cluster.delete("Secret", self._names.of(key))
+        self._pods(key).wait_until_gone(_GRACE_SECONDS + 30)
+
+    def discard(self, key: str) -> None:
+        self.cancel(key)
+        self._last_lines.pop(key, None)
+        if self._site.store_settings.url:
+            self._locker(key).clear()
+
+    def all_keys(self) -> list[str]:
+        jobs, store = self._cluster.find("Job", self._names.labels()), self._site.store_settings
+        keys = {job["metadata"]["annotations"][SUBJECT] for job in jobs}
+        return sorted(keys.union(locker_keys(store) if store.url else ()))
+
+    def render(self, key: str) -> Object:
+        brief = Volume(
+            path=str(JOB_BRIEF_FILE.parent),
+            source={"secret": {"secretName": self._names.of(key)}},
+            read_only=True,
+        )
+        pod = pod_spec(self._profile, "modelyard.kubernetes.job_main", {"name": "worker"}, {}, [brief])
+        pod |= {"restartPolicy": "Never", "terminationGracePeriodSeconds": _GRACE_SECONDS}
+        spec = {
+            "backoffLimit": 0,  # the run retries, since it knows which faults may pass
+            "ttlSecondsAfterFinished": _FORGET_SECONDS,
+            "template": {"metadata": {"labels": self._names.labels(key)}, "spec": pod},
+        }
+        return new_object("Job", self._names.metadata(key), spec=spec)
+
+    def _secret(self, brief: JobBrief, job: Object) -> Object:
+        owner = {name: job[name] for name in ("apiVersion", "kind")}
+        owner |= {name: job["metadata"][name] for name in ("name", "uid")}
+        metadata = self._names.metadata(brief.key) | {"ownerReferences": [owner]}
+        return new_object("Secret", metadata, stringData={JOB_BRIEF_FILE.name: brief.model_dump_json()})
+
+    def _is_worth_joining(self, job: Object, key: str) -> bool:
+        """It still works, or it finished after its run had died."""
+        phases = {pod["status"]["phase"] for pod in self._pods(key).current()}
+        return "Succeeded" in phases or not ("Failed" in phases or _has_ended(job))
+
+    def _job(self, key: str) -> Object | None:
+        return self._cluster.get("Job", self._names.of(key))
+
+    def _pods(self, key: str) -> Pods:
+        return Pods(self._cluster, self._profile, self._names.labels(key))
+
+    def _locker(self, key: str) -> Locker:
+        return Locker(shared_store(self._site), key)
+
+
+def _has_ended(job: Object) -> bool:
+    return bool(job["status"].get("failed") or job["status"].get("succeeded"))
+
+
+def _hub_access(order: Order) -> dict[str, str]:
+    """Only a pod that downloads from the Hub gets the token, along with the address that it is for."""
+    addresses = [each.address for each in order.inputs.values() if isinstance(each, PinnedSource)]
+    if all(address.startswith("s3://") for address in addresses):
+        return {}
+    from huggingface_hub import get_token
+
+    access = {"HF_TOKEN": get_token(), "HF_ENDPOINT": os.getenv("HF_ENDPOINT")}
+    return {name: value for name, value in access.items() if value}

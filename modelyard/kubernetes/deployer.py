@@ -1,0 +1,165 @@
+"""Endpoints in a cluster. Each attempt of a model has objects of its own, so none is ever updated."""
+
+import hashlib
+import json
+import time
+from contextlib import suppress
+
+from modelyard.deployers.deployment import Deployment
+from modelyard.deployers.interface import Label
+from modelyard.errors import ModelyardError, TransientError
+from modelyard.kubernetes.api import Cluster, Object
+from modelyard.kubernetes.briefs import ENDPOINT_BRIEF_VARIABLE, ENDPOINT_PORT, EndpointBrief
+from modelyard.kubernetes.config import KubernetesServingProfile
+from modelyard.kubernetes.forms import DeploymentForm, Form, KServeForm
+from modelyard.kubernetes.names import SUBJECT, Names
+from modelyard.kubernetes.pods import POLL_SECONDS, Pods, ending
+from modelyard.kubernetes.templates import pod_spec, shared_store
+from modelyard.probing import ask
+from modelyard.redaction import describe
+from modelyard.reporting import Reporter
+from modelyard.site import Site
+
+_DIGEST = "modelyard/digest"
+_REMOVAL_SECONDS = 90
+
+
+class KubernetesDeployer:
+    def __init__(self, profile: KubernetesServingProfile, site: Site) -> None:
+        self._profile = profile
+        self._site = site
+        self._cluster = Cluster(profile)
+        self._form: Form = KServeForm(profile) if profile.kind == "kserve" else DeploymentForm(profile)
+        self._names = Names(site.id, self._form.name, profile.namespace)
+
+    def start(self, label: Label, deployment: Deployment, ready_seconds: float, reporter: Reporter) -> str:
+        manifests, standing = self.render(label, deployment), self._workload(label)
+        if standing and _digest_of(standing) != _digest_of(manifests[0]):
+            self.stop(label)
+        try:
+            for manifest in manifests:
+                self._cluster.create(manifest)
+            return self._wait_until_ready(label, ready_seconds, reporter)
+        except BaseException:
+            try:
+                self.stop(label)
+            except ModelyardError as second:  # the reconciler removes what is left
+                with suppress(ModelyardError):
+                    reporter.warn(f"The endpoint {label} could not be removed yet: {describe(second)}")
+            raise
+
+    def probe(self, label: Label) -> str | None:
+        url = self._url(label)
+        health = ask(f"{url}/health", timeout=3) if url else None
+        is_this_version = health and (health.get("model"), health.get("attempt")) == (
+            label.submission,
+            label.attempt,
+        )
+        return url if is_this_version else None
+
+    def is_running(self, label: Label) -> bool:
+        return self._workload(label) is not None
+
+    def stop(self, label: Label) -> None:
+        """The Service goes last, so that `labels` shows the endpoint for as long as its pods drain."""
+        workload, *others = self._form.kinds
+        self._cluster.delete(workload, self._names.of(str(label)))
+        self._pods(label).wait_until_gone(_REMOVAL_SECONDS)
+        for kind in others:
+            self._cluster.delete(kind, self._names.of(str(label)))
+
+    def labels(self) -> list[Label]:
+        objects = (
+            each for kind in self._form.kinds for each in self._cluster.find(kind, self._names.labels())
+        )
+        subjects = {each["metadata"].get("annotations", {}).get(SUBJECT) for each in objects}
+        return [Label.parse(subject) for subject in sorted(subjects - {None})]
+
+    def render(self, label: Label, deployment: Deployment) -> list[Object]:
+        is_live = label.role == "live"
+        single = self._profile.model_copy(update={"replicas": 1, "max_replicas": None})
+        form = self._form if is_live else type(self._form)(single)
+        health = {"httpGet": {"path": "/health", "port": ENDPOINT_PORT}, "timeoutSeconds": 5}
+        container = {
+            "name": form.container,
+            "ports": [{"containerPort": ENDPOINT_PORT, "protocol": "TCP"}],
+            "readinessProbe": health | {"periodSeconds": 1, "failureThreshold": 5},
+        }
+        brief = {ENDPOINT_BRIEF_VARIABLE: self._brief(deployment)}
+        pod = pod_spec(self._profile, "modelyard.kubernetes.endpoint_main", container, brief)
+        pod["terminationGracePeriodSeconds"] = round(deployment.bundle.drain_seconds) + 10 if is_live else 2
+        metadata = self._names.metadata(str(label))
+        content = json.dumps(form.render(metadata, pod), sort_keys=True)
+        metadata["annotations"][_DIGEST] = hashlib.sha256(content.encode()).hexdigest()[:16]
+        return form.render(metadata, pod)
+
+    def _brief(self, deployment: Deployment) -> str:
+        needed = Deployment(
+            bundle=deployment.bundle.model_copy(update={"gpus": self._profile.gpus or 1}),
+            folders={
+                name: each.model_copy(update={"summary": {}}) for name, each in deployment.folders.items()
+            },
+        )
+        text = EndpointBrief(deployment=needed, store=shared_store(self._site)).model_dump_json()
+        return text.replace(
+            "$", "\\u0024"
+        )  # or Kubernetes would put a secret in place of a stop word $(NAME)
+
+    def _wait_until_ready(self, label: Label, seconds: float, reporter: Reporter) -> str:
+        pods, deadline = self._pods(label), time.monotonic() + seconds
+        while not (url := self.probe(label)):
+            workload = self._workload(label)
+            if workload is None:
+                raise TransientError(f"Someone deleted {self._describe(label)} before it was ready.")
+            fault = self._fault(workload, pods)
+            if fault is None and time.monotonic() > deadline:
+                fault = self._lateness(label, seconds)
+            if fault:
+                raise type(fault)(f"{fault}\n{pods.report([workload])}")
+            reporter.pulse()
+            time.sleep(POLL_SECONDS)
+        return url
+
+    def _fault(self, workload: Object, pods: Pods) -> ModelyardError | None:
+        """One pod that may yet serve is enough."""
+        faults = [pods.fault(pod) or _crash(pod) for pod in pods.current()]
+        return faults[0] if faults and all(faults) else self._form.fault(workload)
+
+    def _lateness(self, label: Label, seconds: float) -> TransientError:
+        url = self._url(label)
+        silence = (
+            f" {url} does not answer as {label.submission}; if it runs, check the profile's url."
+            if url
+            else ""
+        )
+        return TransientError(
+            f"The endpoint was not ready within {seconds:g} s ({self._describe(label)}).{silence} "
+            "If the model is only slow to load, raise serving.ready_seconds in the settings."
+        )
+
+    def _url(self, label: Label) -> str | None:
+        addressed = self._cluster.get(self._form.kinds[-1], self._names.of(str(label)))
+        return self._form.url(addressed) if addressed else None
+
+    def _workload(self, label: Label) -> Object | None:
+        return self._cluster.get(self._form.kinds[0], self._names.of(str(label)))
+
+    def _pods(self, label: Label) -> Pods:
+        return Pods(self._cluster, self._profile, self._names.labels(str(label)))
+
+    def _describe(self, label: Label) -> str:
+        return f"the {self._form.kinds[0]} {self._profile.namespace}/{self._names.of(str(label))}"
+
+
+def _digest_of(workload: Object) -> str | None:
+    digest: str | None = workload["metadata"].get("annotations", {}).get(_DIGEST)
+    return digest
+
+
+def _crash(pod: Object) -> TransientError | None:
+    ended = ending(pod)
+    return (
+        TransientError(f"The endpoint ended with code {ended['exitCode']} before it was ready.")
+        if ended
+        else None
+    )
