@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
-.PHONY: install demo test test-slow lint lock
+.PHONY: install demo test test-slow test-cluster lint docs lock
 
 install: .venv/.installed
 
@@ -21,11 +21,18 @@ test: install
 test-slow: install
 	$(PYTEST) -m 'slow and not cluster'
 
+test-cluster: install
+	tests/cluster/install-servers
+	$(PYTEST) -m cluster
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python -m docs.generate
 
 # Keeps the pins that still fit pyproject.toml. To move one: make lock LOCK_FLAGS='--upgrade-package trl'
 lock:

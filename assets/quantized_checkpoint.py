@@ -26,6 +26,7 @@ def _gate(summary: dict[str, Any]) -> Verdict:
     group="build",
     kinds={"gguf"},
     retry_policy=WORKER,
+    with_card=True,
     checks=[
         Check(
             "gate",

@@ -1,6 +1,7 @@
 """The shape that every per-submission asset has."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +9,13 @@ from typing import Any
 import dagster as dg
 
 from assets.partitions import models
+from modelyard.exports.card import model_card
 from modelyard.pipeline.step import Product, Step
 from resources.pipeline import PipelineResource
+
+# Partitioned checks are a preview. Dagster's version is bounded, and users can do nothing about the notices.
+for _notice in (dg.PreviewWarning, dg.BetaWarning):
+    warnings.filterwarnings("ignore", category=_notice)
 
 Metadata = Mapping[str, Any]
 
@@ -41,6 +47,7 @@ def stage_asset(
     when_empty: str = "",
     checks: Sequence[Check] = (),
     priority: int = 0,
+    with_card: bool = False,
 ) -> Callable[[Callable[[Product], Metadata]], dg.AssetsDefinition]:
     """Makes an asset of a function that gives a product's metadata. Its name and docstring are the asset's."""
 
@@ -86,6 +93,9 @@ def stage_asset(
                 metadata = (
                     {**describe(product), "reused": product.cached} if product.key else {"note": when_empty}
                 )
+                if with_card:
+                    card = model_card(pipeline.home.yard, context.partition_key)
+                    metadata["model_card"] = dg.MetadataValue.md(card)
                 version = dg.DataVersion(product.key or "none")
                 yield dg.MaterializeResult(
                     asset_key=name, metadata=_without_gaps(metadata), data_version=version

@@ -1,0 +1,52 @@
+from modelyard import doctor
+from modelyard.home import Home
+from modelyard.yard import Yard
+from tests.release.conftest import record
+
+
+def by_part(findings):
+    return {finding["part"]: (finding["verdict"], finding["detail"]) for finding in findings}
+
+
+def test_each_part_is_tried_and_a_broken_one_holds_up_no_other(installation):
+    (installation.folder / "file").touch()
+    odd = {"kind": "local", "scratch": str(installation.folder / "file")}
+    installation.configure({"compute": {"profiles": {"odd": odd}}})
+    record(installation.yard, "deployed", name="dead")
+    waiting = record(installation.yard, name="waiting")
+
+    found = by_part(installation.json("doctor", expect=1))
+
+    assert [found[part][0] for part in ("settings", "registry", "store")] == ["ok"] * 3
+    assert float(found["compute local"][1].partition(" TFLOP/s")[0]) > 0
+    assert found["compute odd"][0] == "failed"
+    assert odd["scratch"] in found["compute odd"][1]
+    assert found["serving local"] == ("warning", "Not answering: dead-v1. `modelyard up` starts them again.")
+    assert found["services"][0] == "warning"
+    assert waiting.id in found["services"][1]
+    assert installation.yard.store.all_keys() == installation.yard.compute("local").all_keys() == []
+
+
+def test_wrong_settings_are_the_only_finding(installation):
+    installation.configure({"compute": {"default": "gpu"}})
+    printed = installation.run("doctor", expect=2).stdout
+    assert printed.startswith("failed   settings")
+    assert "modelyard.yaml: compute.default: The settings have no compute profile 'gpu'" in printed
+    assert len(printed.splitlines()) == 1
+
+
+def test_a_damaged_registry_is_named(home_path):
+    Yard().database.close()
+    (home_path / "registry.db").write_bytes(b"not a database" * 100)
+    *_, last = doctor.examine(Home(home_path), {})
+    assert (last.part, last.verdict) == ("registry", "failed")
+    assert "registry.db" in last.detail
+
+
+def test_a_judge_without_its_key_is_a_warning(installation, monkeypatch):
+    monkeypatch.delenv("JUDGE_KEY", raising=False)
+    judge = {"url": "http://127.0.0.1:1/v1", "model": "judge", "api_key_variable": "JUDGE_KEY"}
+    installation.configure({"judge": judge})
+    finding = next(doctor.examine(Home(installation.path), {}))
+    assert finding.verdict == "warning"
+    assert "JUDGE_KEY is not set" in finding.detail
