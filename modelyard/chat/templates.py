@@ -90,7 +90,7 @@ def _own_source(folder: Path, vocabulary: Vocabulary) -> str | None:
 
 def _from_formatter(formatter: Formatter) -> str:
     values = {name: _literal(getattr(formatter, name)) for name in ("bot_name", "user_name", "prompt")}
-    values |= {"memory": "memory", "message": "message.content"}
+    values |= {"memory": "known.memory", "message": "message.content"}
 
     def fill(template: str, only_with: str | None = None) -> str:
         parts, condition = ["''"], "true"
@@ -102,8 +102,11 @@ def _from_formatter(formatter: Formatter) -> str:
 
     return "\n".join(
         [
-            "{%- set system = messages | selectattr('role', '==', 'system') | map(attribute='content') %}",
-            f"{{%- set memory = ([{_literal(formatter.memory)}] + system | list) | select | join('\\n') %}}",
+            # Loops, not filters: plain llama.cpp reads this from the GGUF file, and knows only part of Jinja.
+            f"{{%- set known = namespace(memory={_literal(formatter.memory)}) %}}",
+            "{%- for message in messages if message.role == 'system' and message.content %}",
+            "{%- set known.memory = known.memory ~ ('\\n' if known.memory else '') ~ message.content %}",
+            "{%- endfor %}",
             fill(formatter.memory_template, only_with="memory"),
             fill(formatter.prompt_template, only_with="prompt"),
             "{%- for message in messages if message.role != 'system' %}",

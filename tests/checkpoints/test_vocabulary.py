@@ -170,12 +170,21 @@ def test_a_tokenizer_that_llama_cpp_would_garble_goes_to_transformers(tiny_llama
 
 
 @pytest.mark.parametrize(
-    "chat_format", [{}, {"template": "chatml"}, {"template": "alpaca"}, {"formatter": {}}], ids=str
+    "chat_format",
+    [
+        {},
+        {"template": "chatml"},
+        {"template": "alpaca"},
+        {"formatter": {}},
+        {"formatter": {"memory": "A cat."}},
+    ],
+    ids=str,
 )
 def test_plain_llama_cpp_renders_modelyards_own_templates(tiny_llama, tmp_path, chat_format):
     folder = tiny.write_tokenizer(shutil.copytree(tiny_llama, tmp_path / "model"), template=None)
     convert(folder, tmp_path / "out", chat_format=ChatFormat(**chat_format))
     encoder = ChatEncoder.load(tmp_path / "out")
     with PlainLlamaCpp(tmp_path / "out" / "model.gguf") as server:
-        prompt = server.post("apply-template", messages=CHAT)["prompt"]
-        assert server.post("tokenize", content=prompt)["tokens"] == encoder.prompt(CHAT)
+        for chat in (CHAT, [{"role": "system", "content": "Be brief."}, *CHAT]):
+            prompt = server.post("apply-template", messages=chat)["prompt"]
+            assert server.post("tokenize", content=prompt)["tokens"] == encoder.prompt(chat)
