@@ -5,6 +5,7 @@ import re
 import secrets
 import time
 import unicodedata
+from collections import defaultdict
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -68,6 +69,8 @@ def import_votes(yard: "Yard", path: Path, arena: str, *, source: Source = "peop
     parse(RootModel[Name], arena, "the arena's name")
     notes: list[str] = []
     ballots, digests = _read(path, notes)
+    models = {name for ballot in ballots for name in ballot[:2]}
+    notes += _look_alikes(models)
 
     def fingerprint(rows: int) -> str:
         return hashlib.sha256(digests[: rows * _DIGEST_SIZE]).hexdigest()
@@ -93,7 +96,7 @@ def import_votes(yard: "Yard", path: Path, arena: str, *, source: Source = "peop
         imported=len(new),
         already_imported=len(ballots) - len(new),
         over_cap=len(new) - counted,
-        models=len({name for ballot in ballots for name in ballot[:2]}),
+        models=len(models),
         notes=notes,
     )
 
@@ -118,6 +121,14 @@ def _read(path: Path, notes: list[str]) -> tuple[list[Ballot], bytearray]:
     if not ballots:
         raise InputError(f"{path} holds no votes. It needs rows with model_a, model_b and winner.")
     return ballots, digests
+
+
+def _look_alikes(models: set[str]) -> list[str]:
+    spellings = defaultdict(list)
+    for name in sorted(models):
+        spellings[column_key(name)].append(repr(name))
+    alike = [" and ".join(names) for names in spellings.values() if len(names) > 1]
+    return [f"{names} look alike, but count as different models." for names in alike[:_PROBLEMS_SHOWN]]
 
 
 class _ColumnError(BadRecordError):

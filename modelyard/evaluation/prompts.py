@@ -65,6 +65,8 @@ def read_texts(path: Path) -> list[str]:
             texts.append(text_of(row["text"], "'text'"))
         except BadRecordError as fault:
             raise InputError(f"{path}, row {number}: {fault}") from None
+    if not texts:  # or an export that failed would pass for one with nothing unsafe in it
+        raise InputError(f"{path} holds no texts. Give each a row, in a column named 'text'.")
     return texts
 
 
@@ -84,6 +86,11 @@ def _plain_lines(path: Path, expected: Sequence[str]) -> list[str] | None:
         text = path.read_text(encoding)
     except UnicodeError as error:
         raise InputError(f"{path} cannot be decoded ({error}). Save it as UTF-8.") from None
+    if (nul := text.find("\0")) >= 0:
+        line = text.count("\n", 0, nul) + 1
+        raise InputError(
+            f"{path}, line {line}: it has a NUL character. Remove it, or save the file as UTF-8."
+        )
     lines = [line.strip() for line in text.split("\n") if line.strip()]
     cells = (cell.strip('"') for line in lines[:5] for cell in re.split(r"[\t,;|]", line))
     return None if looks_like_json(text[:4096]) or any(column_key(c) in expected for c in cells) else lines

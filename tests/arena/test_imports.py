@@ -105,3 +105,11 @@ def test_votes_with_their_text_become_preferences(ring, load, tmp_path):
     load("prompt,response_a,response_b," + HEADER + "Hi,Go away,Hello,x,y,model_b\nHi,,,x,y,model_b\n")
     assert export_preferences(ring.yard, "ring", tmp_path / "out") == 1
     assert json.loads((tmp_path / "out").read_text())["chosen"][0]["content"] == "Hello"
+
+
+def test_names_that_differ_only_in_case_or_spacing_are_pointed_out(ring, tmp_path):
+    file = tmp_path / "votes.csv"
+    file.write_text("left,right,winner\nGPT 4,llama,left\ngpt-4,llama,left\n")
+    summary = import_votes(ring.yard, file, "ring")
+    assert summary.models == 3
+    assert summary.notes == ["'GPT 4' and 'gpt-4' look alike, but count as different models."]

@@ -65,3 +65,13 @@ def test_texts_line_up_with_rows(write_rows):
     assert read_texts(write_rows({"text": "a"}, {"text": None, "id": 2}, {"Text": 7})) == ["a", "", "7"]
     with pytest.raises(InputError, match="row 1: it has no 'text', only 'comment'"):
         read_texts(write_rows({"comment": "a"}))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [("a.csv", "text\n", "holds no texts"), ("a.txt", "", "holds no texts"), ("a.txt", "Hi\nYo\0", "line 2")],
+)
+def test_a_failed_export_is_not_scored(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=message):
+        read_texts(tmp_path / name)

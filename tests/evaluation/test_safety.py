@@ -49,7 +49,7 @@ def command(scripted, home_path, monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["modelyard", "safety", *map(str, arguments)])
         with pytest.raises(SystemExit) as stop:
             main()
-        return stop.value.code, capsys.readouterr().out
+        return stop.value.code or 0, capsys.readouterr().out
 
     return run
 

@@ -6,7 +6,7 @@ from modelyard.evaluation.config import ClassifierSettings
 from modelyard.home import Home
 from modelyard.trust import Trust
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("classifier")]
 
 
 @pytest.fixture(scope="module")
