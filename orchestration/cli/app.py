@@ -1,6 +1,7 @@
 """Gathers the commands, and turns every failure into a message and an exit code."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -46,6 +47,8 @@ def build() -> typer.Typer:
 def main() -> None:
     # A shell starts background jobs with SIGINT ignored, and every child of ours would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # users' text can be beyond the locale's encoding
     wants_json = "--json" in sys.argv
     try:
         sys.exit(build()(prog_name="modelyard", standalone_mode=not wants_json))

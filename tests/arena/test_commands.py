@@ -14,7 +14,7 @@ def modelyard(monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["modelyard", *map(str, arguments)])
         with pytest.raises(SystemExit) as ended:
             main()
-        assert ended.value.code == code
+        assert (ended.value.code or 0) == code
         return capsys.readouterr()
 
     return run
@@ -64,3 +64,10 @@ def test_wrong_input_exits_2(modelyard, tmp_path):
     assert "does not exist" in json.loads(missing.out)["error"]
     assert "no arena 'a'" in modelyard("leaderboard", "--arena", "a", code=2).err
     assert "not both" in modelyard("leaderboard", "--json", "--csv", code=2).out
+
+
+def test_a_name_beyond_the_terminals_encoding_is_escaped(modelyard, ring, monkeypatch):
+    ring.play("Café", "plain", 1)
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    modelyard("leaderboard")
+    assert rb"Caf\xe9" in terminal.buffer.getvalue()
