@@ -23,8 +23,8 @@ class Bundle(Stored):
     """The defaults for requests."""
     trust: Trust = Field(default_factory=Trust)
     """What the models' files may do."""
-    slots: int | None = Field(default=None, ge=1, le=256)
-    """Replies decoded at once. Left out, 16, or 128 on vLLM."""
+    slots: int | None = Field(default=None, ge=1, le=1024)
+    """Replies decoded at once. Left out, 16, or 128 on vLLM. Only vLLM takes more than 256."""
     threads: int | None = Field(default=None, ge=1, le=1024)
     """Threads of the engine. Left out, the CPUs that the process may really use."""
     gpus: int = Field(default=1, ge=1, le=64)

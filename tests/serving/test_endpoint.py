@@ -4,6 +4,8 @@ from modelyard.serving.config import GenerationConfig
 from tests.serving.running import QUESTION, running
 from tests.serving.test_reward import rescore
 
+pytestmark = pytest.mark.xdist_group("best-of")
+
 
 @pytest.fixture(scope="module")
 def ranking(checkpoint, reward_model, tmp_path_factory):

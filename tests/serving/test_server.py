@@ -19,6 +19,8 @@ from modelyard.serving.bundle import Bundle
 from modelyard.serving.config import GenerationConfig
 from tests.serving.running import PATIENCE, QUESTION, command, running, wait_until
 
+pytestmark = pytest.mark.xdist_group("endpoint-process")
+
 
 @pytest.fixture(scope="module")
 def narrow(checkpoint, tmp_path_factory):

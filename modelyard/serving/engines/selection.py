@@ -11,6 +11,7 @@ from modelyard.serving.bundle import Bundle
 from modelyard.serving.config import MAX_REPLIES
 from modelyard.serving.engines.interface import Capacity, Engine
 
+_MOST_SLOTS = 256  # llama.cpp's limit, where the settings allow what vLLM takes
 _TOKENS_PER_SLOT = 1024
 _CACHE_SHARE = 0.25  # of the memory that the weights leave
 _CACHE_BYTES_OF_8B_MODEL = 2**17
@@ -27,9 +28,8 @@ def select_engine(bundle: Bundle, checkpoint: Checkpoint, window: int) -> Engine
 
         return VllmEngine(bundle, window)
     threads = bundle.threads or usable_cpus()
-    capacity = size_cache(
-        folder, bundle.slots or MAX_REPLIES, window, usable_memory() - checkpoint.size_bytes
-    )
+    slots = min(bundle.slots or MAX_REPLIES, _MOST_SLOTS)
+    capacity = size_cache(folder, slots, window, usable_memory() - checkpoint.size_bytes)
     if checkpoint.engine == "llama.cpp":
         from modelyard.serving.engines.llama_cpp import LlamaCppEngine
 

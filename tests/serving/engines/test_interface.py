@@ -9,6 +9,8 @@ import transformers
 from modelyard.checkpoints.conversion import convert
 from tests.serving.running import running
 
+pytestmark = pytest.mark.xdist_group("engines")
+
 PROMPT = [40, 300, 310, 77]
 FREE = {"temperature": 2, "top_k": 0, "ignore_eos": True}
 

@@ -14,6 +14,8 @@ from modelyard.serving.engines.vllm import VllmEngine
 from tests.serving.running import QUESTION, running, wait_until
 from tests.serving.test_tool_calls import TOOLS
 
+pytestmark = pytest.mark.xdist_group("vllm")
+
 
 @pytest.fixture(scope="module")
 def stand_in(tmp_path_factory):
