@@ -42,7 +42,7 @@ def enable_fast_head(model: PreTrainedModel) -> bool:
             is_top1=zeros.bool(),
         )
 
-    model.forward = forward  # type: ignore[method-assign]
+    model.forward = forward
     return True
 
 

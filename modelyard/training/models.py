@@ -10,7 +10,7 @@ import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from modelyard.chat.encoder import ChatEncoder
@@ -44,7 +44,7 @@ def load_model(
         model = get_peft_model(base, _lora_config(base, config, new_ids))
     # Trained embeddings are float32, which the 16-bit layers after them may not take.
     base.get_input_embeddings().register_forward_hook(lambda _, __, embedded: embedded.to(dtype))
-    return model.eval()  # type: ignore[return-value]
+    return model.eval()
 
 
 def trained_weights(model: torch.nn.Module) -> dict[str, Tensor]:
@@ -87,8 +87,9 @@ def save_reward_model(
 
 def _load_base(task: TrainTask, folder: Path, encoder: ChatEncoder, **options: Any) -> PreTrainedModel:
     scores = task.training.method == "reward"
-    loader = transformers.AutoModelForSequenceClassification if scores else transformers.AutoModelForCausalLM
+    loader: Any = AutoModelForSequenceClassification if scores else AutoModelForCausalLM
     try:
+        model: PreTrainedModel
         model, report = loader.from_pretrained(
             folder,
             trust_remote_code=task.trust.allow_remote_code,

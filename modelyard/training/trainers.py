@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import trl
 from datasets import Dataset
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
@@ -15,6 +14,14 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast, PrinterCallback, Trainer
+from trl.trainer.dpo_config import DPOConfig
+from trl.trainer.dpo_trainer import DPOTrainer
+from trl.trainer.kto_config import KTOConfig
+from trl.trainer.kto_trainer import KTOTrainer
+from trl.trainer.reward_config import RewardConfig
+from trl.trainer.reward_trainer import RewardTrainer
+from trl.trainer.sft_config import SFTConfig
+from trl.trainer.sft_trainer import SFTTrainer
 
 from modelyard.reporting import Reporter
 from modelyard.training import batches
@@ -33,7 +40,7 @@ class AdapterTrainer(Trainer):
 
     model: Any
     data_collator: Any
-    _metrics: dict[str, dict[str, list[float]]]
+    _metrics: Any
     accuracy_metric: str | None = None
     packed = False
     tokens_seen: Tensor | int = 0
@@ -92,7 +99,7 @@ class AdapterTrainer(Trainer):
         pass
 
 
-class _SFT(AdapterTrainer, trl.SFTTrainer):  # type: ignore[misc]
+class _SFT(AdapterTrainer, SFTTrainer):
     """A batch is a whole step. Its loss is the mean over every label on every device."""
 
     def training_step(
@@ -108,22 +115,22 @@ class _SFT(AdapterTrainer, trl.SFTTrainer):  # type: ignore[misc]
                 loss = _summed_loss(model, batch) / labels
                 self.accelerator.backward(loss)
             total += loss.detach()
-        return total  # type: ignore[no-any-return]
+        return total
 
     def _measure_batch(self, batch: batches.Batch) -> tuple[float, int]:
         labels = int(batch["label_count"])
         return sum(float(_summed_loss(self.model, one)) for one in batch["passes"]) / labels, labels
 
 
-class _DPO(AdapterTrainer, trl.DPOTrainer):  # type: ignore[misc]
+class _DPO(AdapterTrainer, DPOTrainer):
     accuracy_metric = "rewards/accuracies"
 
 
-class _KTO(AdapterTrainer, trl.KTOTrainer):  # type: ignore[misc]
+class _KTO(AdapterTrainer, KTOTrainer):
     pass
 
 
-class _Reward(AdapterTrainer, trl.RewardTrainer):  # type: ignore[misc]
+class _Reward(AdapterTrainer, RewardTrainer):
     accuracy_metric = "accuracy"
 
 
@@ -161,15 +168,15 @@ def make_arguments(config: TrainingConfig, plan: Plan, good_share: float, folder
     causal = {**common, "router_aux_loss_coef": 0.0}
     match config.method:
         case "sft":
-            return trl.SFTConfig(**causal)
+            return SFTConfig(**causal)
         case "dpo":
-            return trl.DPOConfig(**causal, beta=config.beta)
+            return DPOConfig(**causal, beta=config.beta)
         case "kto":
             # Good and bad replies weigh the same in total, as the KTO paper advises.
             good, bad = (0.5 / share if 0 < share < 1 else 1.0 for share in (good_share, 1 - good_share))
-            return trl.KTOConfig(**causal, beta=config.beta, desirable_weight=good, undesirable_weight=bad)
+            return KTOConfig(**causal, beta=config.beta, desirable_weight=good, undesirable_weight=bad)
         case "reward":
-            return trl.RewardConfig(**common)
+            return RewardConfig(**common)
 
 
 def make_trainer(
@@ -178,7 +185,7 @@ def make_trainer(
     if plan.processes == 1:
         # Or the trainer would spread one process over every GPU.
         arguments._n_gpu = min(arguments.n_gpu, 1)
-    base = model.get_base_model()
+    base: Any = model.get_base_model()
     # Text never reaches the vision layers of a model that has them.
     arguments.ddp_find_unused_parameters = base.config.get_text_config() is not base.config
     packed = enable_packing(base, plan.longest)
