@@ -11,7 +11,7 @@ from modelyard.arena.votes import Votes
 from modelyard.gateway.keys import Keys, Role
 from tests.gateway.rig import eventually
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]
 MARKUP = '<img src="static/icon.svg" onload="document.title=1"><script>document.title=2</script><b>&amp;</b>'
 
 

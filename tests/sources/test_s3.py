@@ -10,6 +10,8 @@ from modelyard.sources.models import fetch_model, pin_model
 from modelyard.trust import Trust
 from tests.sources.stand_in import sharded_model
 
+pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("s3-sources")]
+
 
 def upload(bucket, files, prefix=""):
     for name, data in files.items():
