@@ -1,6 +1,6 @@
 """Memory and time to merge an adapter into a generated 5 GB Llama, beside peft; then each profile's cost.
 
-python benchmarks/conversion.py [--gigabytes 5] [--skip-peer] [--skip-profiles]
+python -m benchmarks.conversion [--gigabytes 5] [--skip-peer] [--skip-profiles]
 """
 
 import argparse

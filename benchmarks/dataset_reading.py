@@ -1,6 +1,6 @@
 """Time and memory to prepare a dataset, beside Hugging Face `datasets` doing its share of the same work.
 
-    python benchmarks/dataset_reading.py [--rows 1000000] [--formats jsonl json csv parquet]
+    python -m benchmarks.dataset_reading [--rows 1000000] [--formats jsonl json csv parquet]
 
 The peer loads the file, maps Alpaca rows to messages and splits them. It checks nothing, and looks for
 neither duplicates nor leaks. Each run is a fresh process, so both include their imports.
