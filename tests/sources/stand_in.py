@@ -10,9 +10,9 @@ SIGNATURE = "s1gn4ture0fTheF1leServer"
 
 
 class StandIn(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+    def __init__(self, address="127.0.0.1"):
+        super().__init__((address, 0), Handler)
+        self.url = f"http://{address}:{self.server_port}"
         self.files = {}
         self.faults = {}
         """File name, or "listing", to a status, "drop" or "corrupt"."""

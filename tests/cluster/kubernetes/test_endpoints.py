@@ -1,0 +1,167 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from modelyard.checkpoints.conversion import convert
+from modelyard.deployers.interface import Label
+from modelyard.errors import InputError, ModelyardError, TransientError
+from modelyard.kubernetes.api import Cluster
+from modelyard.kubernetes.config import KubernetesServingProfile
+from modelyard.kubernetes.deployer import KubernetesDeployer
+from modelyard.reporting import SILENT, Reporter
+from tests.cluster.kubernetes.conftest import KSERVE_SCHEMA
+from tests.contracts.deployer import LABEL, DeployerContract, chat, deployment_of
+from tests.contracts.sites import PATIENCE, eventually, publish_copy
+
+pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("kubernetes")]
+
+NEVER_READY = "echo 'loading shard 4 of 25'; sleep 600 & wait"
+_SCALING = {"labels", "minReplicas", "maxReplicas", "scaleMetric", "scaleTarget"}
+
+
+class Meanwhile(Reporter):
+    """Acts once, while the deployer waits."""
+
+    def __init__(self, action):
+        self._actions = [action]
+        self.warnings = []
+
+    def pulse(self):
+        while self._actions:
+            self._actions.pop()()
+
+    def warn(self, message):
+        self.warnings.append(message)
+
+
+@pytest.fixture
+def deployer_with(namespace, site):
+    def make(site=site, **fields):
+        return KubernetesDeployer(KubernetesServingProfile(**namespace.profile(**fields)), site)
+
+    return make
+
+
+@pytest.fixture
+def deployer(deployer_with):
+    return deployer_with()
+
+
+@pytest.fixture
+def deployment(site, tiny_llama):
+    folder = site.home.folder("checkpoint")
+    convert(tiny_llama, folder, "none")
+    return deployment_of(LABEL, publish_copy(site, folder, "quantized_checkpoint"))
+
+
+class TestDeployments(DeployerContract):
+    pass
+
+
+def test_never_ready_three_times_and_then_a_404(deployer_with, deployment, namespace, monkeypatch):
+    deployer, errors = deployer_with(**namespace.program(NEVER_READY)), []
+    stop, workload = deployer.stop, deployer.render(LABEL, deployment)
+
+    def stop_after_someone_else(label):
+        namespace.kubectl("delete", "deployments,services", "--all", "--wait=false")
+        stop(label)
+
+    for number in (1, 2, 3):
+        if number == 3:  # this pod is known to have started, however slow the machine is
+            monkeypatch.setattr(deployer, "stop", stop_after_someone_else)
+            namespace.apply(*workload)
+            eventually(lambda: "Unhealthy" in namespace.kubectl("get", "events"))
+        with pytest.raises(TransientError, match="not ready within 0.1 s") as caught:
+            deployer.start(LABEL, deployment, 0.1, SILENT)
+        errors.append(str(caught.value))
+        assert namespace.objects() == []
+    assert "Readiness probe failed" in errors[-1]
+    assert errors[-1].endswith("loading shard 4 of 25")
+
+
+def test_a_failed_clean_up_hides_nothing_and_is_found_later(deployer_with, deployment, namespace, site):
+    deployer = deployer_with(gpus=1, schedule_seconds=1)
+    neighbour = deployer_with(site=replace(site, id="0" * 12), gpus=1)
+    namespace.apply(*neighbour.render(LABEL, deployment))
+    namespace.kubectl("create", "service", "clusterip", "not-ours", "--tcp", "80")
+    rules = namespace.kubectl("get", "role", "modelyard", "--output", "jsonpath={.rules}")
+
+    def grant(rules):
+        namespace.kubectl("patch", "role", "modelyard", "--patch", f'{{"rules": {rules}}}')
+
+    reporter = Meanwhile(lambda: grant(rules.replace(',"delete"', "")))
+    with pytest.raises(ModelyardError, match="^Unschedulable"):
+        deployer.start(LABEL, deployment, PATIENCE, reporter)
+    assert "could not be removed yet" in reporter.warnings[0]
+
+    grant(rules)
+    assert deployer.labels() == [LABEL]
+    deployer.stop(LABEL)
+    assert (deployer.labels(), neighbour.labels()) == ([], [LABEL])
+    assert len(namespace.objects("services")) == 2
+
+
+def test_an_inference_service_is_valid_and_goes_through_every_state(deployer_with, deployment, namespace):
+    """KServe's controller cannot run here, so the test starts the predictor and writes the status."""
+    if not KSERVE_SCHEMA.exists():
+        pytest.skip("KSERVE IS NOT TESTED: its schema is not in ../shared/cluster")
+    fields = {"kind": "kserve", "max_replicas": 3, "scale_metric": "cpu", "scale_target": 70, "memory": "2Gi"}
+    deployer = deployer_with(tolerations=[{"key": "gpu", "operator": "Exists"}], **fields)
+    (manifest,) = deployer.render(LABEL, deployment)
+    name, predictor = manifest["metadata"]["name"], manifest["spec"]["predictor"]
+
+    def write_status(**status):
+        patch = json.dumps({"status": status})
+        namespace.kubectl("patch", "isvc", name, "--subresource=status", "--type=merge", "--patch", patch)
+
+    def run_predictor():
+        (stored,) = namespace.objects("isvc")
+        assert stored["spec"]["predictor"].items() >= predictor.items()
+        owner = {
+            key: stored.get(key) or stored["metadata"][key] for key in ("apiVersion", "kind", "name", "uid")
+        }
+        metadata = {"name": f"{name}-predictor", "labels": predictor["labels"], "ownerReferences": [owner]}
+        pod = {key: value for key, value in predictor.items() if key not in _SCALING}
+        namespace.apply({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod})
+        ip = eventually(lambda: namespace.objects("pods")[0]["status"].get("podIP"))
+        write_status(
+            address={"url": f"http://{ip}:8080"},
+            conditions=[{"type": "Ready", "status": "True"}],
+            modelStatus={"transitionStatus": "UpToDate", "lastFailureInfo": {"reason": "ModelLoadFailed"}},
+        )
+
+    url = deployer.start(LABEL, deployment, PATIENCE, Meanwhile(run_predictor))
+    assert chat(url)["model"] == LABEL.submission
+    assert (deployer.labels(), deployer_with().labels()) == ([LABEL], [])
+
+    # KServe says Ready, but what answers is the attempt before.
+    later = Label(LABEL.submission, LABEL.attempt + 1)
+    name = deployer.render(later, deployment)[0]["metadata"]["name"]
+    stale = Meanwhile(
+        lambda: write_status(address={"url": url}, conditions=[{"type": "Ready", "status": "True"}])
+    )
+    with pytest.raises(TransientError, match="not ready within 3 s.*does not answer as"):
+        deployer.start(later, deployment, 3, stale)
+
+    with pytest.raises(TransientError, match="not ready within 1 s"):
+        deployer.start(later, deployment, 1, SILENT)
+
+    failure = {"reason": "ModelLoadFailed", "message": "shard 4 is cut short"}
+    blocked = {"transitionStatus": "BlockedByFailedLoad", "lastFailureInfo": failure}
+    with pytest.raises(TransientError, match="BlockedByFailedLoad.*shard 4 is cut short"):
+        deployer.start(later, deployment, PATIENCE, Meanwhile(lambda: write_status(modelStatus=blocked)))
+
+    with pytest.raises(TransientError, match="Someone deleted the InferenceService"):
+        deployer.start(
+            later, deployment, PATIENCE, Meanwhile(lambda: namespace.kubectl("delete", "isvc", name))
+        )
+
+    assert deployer.labels() == [LABEL]
+    deployer.stop(LABEL)
+    deployer.stop(LABEL)
+    assert namespace.objects("isvc,pods") == []
+
+    predictor["minReplica"] = 1
+    with pytest.raises(InputError, match='unknown field "spec.predictor.minReplica"'):
+        Cluster(KubernetesServingProfile(**namespace.profile())).create(manifest)

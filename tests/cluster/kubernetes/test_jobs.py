@@ -1,0 +1,111 @@
+import base64
+import json
+import threading
+
+import pytest
+
+from modelyard.compute.interface import Order
+from modelyard.errors import InputError, ModelyardError
+from modelyard.kubernetes.compute import KubernetesCompute
+from modelyard.kubernetes.config import KubernetesComputeProfile
+from modelyard.sources.pinned import PinnedSource, RemoteFile
+from tests.cluster.kubernetes.node import ADDRESS
+from tests.contracts.compute import (
+    PIPES,
+    ComputeContract,
+    ResumingContract,
+    broken_order,
+    messages_of,
+    outcome_of,
+)
+from tests.contracts.sites import eventually, new_key
+from tests.sources.stand_in import StandIn
+
+pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("kubernetes")]
+
+
+@pytest.fixture
+def compute_with(namespace, site):
+    return lambda **fields: KubernetesCompute(KubernetesComputeProfile(**namespace.profile(**fields)), site)
+
+
+@pytest.fixture
+def compute(compute_with):
+    return compute_with()
+
+
+class TestJobs(ComputeContract, ResumingContract):
+    pass
+
+
+def test_what_keeps_a_pod_from_working_is_named(compute_with, namespace):
+    greedy = namespace.program("echo loading; head -c 300m /dev/zero | tail")
+    soon = {"schedule_seconds": 1}
+    lost_volume = {"path": "/data", "source": {"configMap": {"name": "lost"}}}
+    faults = {
+        r"(?s)OOMKilled.*64Mi.*loading": compute_with(memory="64Mi", **greedy),
+        r"(?s)Unschedulable.*Insufficient nvidia.com/gpu.*FailedScheduling": compute_with(gpus=8, **soon),
+        r"ErrImageNeverPull: the image localhost/absent:1": compute_with(image="localhost/absent:1"),
+        r"(ErrImagePull|ImagePullBackOff): the image": compute_with(
+            image="localhost/b:1", image_pull_policy="Always"
+        ),
+        r'CreateContainerConfigError: secret "absent" not found': compute_with(secrets=["absent"]),
+        r"StartError.*/no/python": compute_with(python="/no/python"),
+        r'FailedCreate.*serviceaccount "nobody"': compute_with(service_account="nobody", **soon),
+        r'FailedMount.*configmap "lost"': compute_with(volumes=[lost_volume], schedule_seconds=3),
+    }
+    orders = {cause: broken_order() for cause in faults}
+    for cause, compute in faults.items():
+        compute.start(orders[cause], PIPES)
+    for cause, compute in faults.items():
+        with pytest.raises(ModelyardError, match=cause) as caught:
+            list(messages_of(compute, orders[cause].key))
+        assert type(caught.value) is ModelyardError  # another try would only delay the news
+    namespace.kubectl("delete", "jobs", "--all")
+    eventually(lambda: namespace.objects() == [])  # a Secret goes with its Job
+
+
+def test_cancelling_deletes_the_job_and_keeps_its_last_lines(compute_with, namespace):
+    compute, order = compute_with(**namespace.program("echo shard 4; sleep 600 & wait")), broken_order()
+    compute.start(order, PIPES)
+    eventually(lambda: compute.diagnostics(order.key))
+    assert {each["kind"] for each in namespace.objects()} == {"Job", "Pod", "Secret"}
+
+    compute.cancel(order.key)
+    assert namespace.objects() == []
+    assert list(compute.attach(order.key)) == []
+    assert compute.diagnostics(order.key) == "shard 4"
+
+
+def test_a_pod_downloads_from_the_hub_with_a_token_that_only_a_secret_holds(compute, namespace, monkeypatch):
+    token = "hf_" + "k" * 30
+    with StandIn(ADDRESS) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        hub.files = {"config.json": b"{}", "model.safetensors": b"weights"}
+        monkeypatch.setenv("HF_TOKEN", token)
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        model = PinnedSource(
+            address="owner/gated", revision=hub.commit, files=dict.fromkeys(hub.files, RemoteFile())
+        )
+        order, other = broken_order(inputs={"base_model": model}), Order(new_key("adapter"), "train", {}, {})
+        compute.start(order, PIPES)
+        compute.start(other, PIPES)
+        try:
+            assert "nonsense" in outcome_of(compute, order.key).message  # it got as far as its task
+        finally:
+            hub.shutdown()
+    assert sorted(hub.sent) == sorted(hub.files)
+    assert f"Bearer {token}" in {value for headers in hub.headers_seen for value in headers.values()}
+    assert token not in json.dumps(namespace.objects("jobs,pods,events")) + compute.diagnostics(order.key)
+    briefs = [base64.b64decode(each["data"]["job.json"]).decode() for each in namespace.objects("secrets")]
+    assert sorted(token in brief for brief in briefs) == [False, True]
+
+
+def test_a_refusal_names_its_mend(compute_with, namespace):
+    with pytest.raises(
+        InputError, match=r'unknown field "spec.template.spec.tolerations\[0\].efect".*profile'
+    ):
+        compute_with(tolerations=[{"key": "gpu", "efect": "NoSchedule"}]).start(broken_order(), PIPES)
+    with pytest.raises(ModelyardError, match=r"cannot .* \"jobs\".*deploy/rbac\.yaml"):
+        compute_with(namespace="default").start(broken_order(), PIPES)
+    assert namespace.objects() == []
