@@ -30,7 +30,10 @@ PROGRAMS = [
     *("containerd", "ctr", "runc", "busybox", "ip", "iptables", "mount", "openssl", "unshare"),
 ]
 _PODS, _SERVICES, _API = "10.77.0.0/24", "10.77.1.0/24", "https://127.0.0.1:6443"
-_CONTROLLERS = "deployment,replicaset,job,garbagecollector,endpointslice,serviceaccount,namespace,resourcequota,nodelifecycle"
+_CONTROLLERS = (
+    "deployment,replicaset,job,garbagecollector,endpointslice,"
+    "serviceaccount,namespace,resourcequota,nodelifecycle"
+)
 # No namespace covers these, and kubelet writes each that differs from what it wants.
 _KUBELET_SYSCTLS = {
     "vm/overcommit_memory": 1,

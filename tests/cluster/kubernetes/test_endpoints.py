@@ -72,7 +72,7 @@ def test_never_ready_three_times_and_then_a_404(deployer_with, deployment, names
             monkeypatch.setattr(deployer, "stop", stop_after_someone_else)
             namespace.apply(*workload)
             eventually(lambda: "Unhealthy" in namespace.kubectl("get", "events"))
-        with pytest.raises(TransientError, match="not ready within 0.1 s") as caught:
+        with pytest.raises(TransientError, match=r"not ready within 0.1 s") as caught:
             deployer.start(LABEL, deployment, 0.1, SILENT)
         errors.append(str(caught.value))
         assert namespace.objects() == []
@@ -91,7 +91,7 @@ def test_a_failed_clean_up_hides_nothing_and_is_found_later(deployer_with, deplo
         namespace.kubectl("patch", "role", "modelyard", "--patch", f'{{"rules": {rules}}}')
 
     reporter = Meanwhile(lambda: grant(rules.replace(',"delete"', "")))
-    with pytest.raises(ModelyardError, match="^Unschedulable"):
+    with pytest.raises(ModelyardError, match=r"^Unschedulable"):
         deployer.start(LABEL, deployment, PATIENCE, reporter)
     assert "could not be removed yet" in reporter.warnings[0]
 
@@ -141,7 +141,7 @@ def test_an_inference_service_is_valid_and_goes_through_every_state(deployer_wit
     stale = Meanwhile(
         lambda: write_status(address={"url": url}, conditions=[{"type": "Ready", "status": "True"}])
     )
-    with pytest.raises(TransientError, match="not ready within 3 s.*does not answer as"):
+    with pytest.raises(TransientError, match=r"not ready within 3 s.*does not answer as"):
         deployer.start(later, deployment, 3, stale)
 
     with pytest.raises(TransientError, match="not ready within 1 s"):
@@ -149,7 +149,7 @@ def test_an_inference_service_is_valid_and_goes_through_every_state(deployer_wit
 
     failure = {"reason": "ModelLoadFailed", "message": "shard 4 is cut short"}
     blocked = {"transitionStatus": "BlockedByFailedLoad", "lastFailureInfo": failure}
-    with pytest.raises(TransientError, match="BlockedByFailedLoad.*shard 4 is cut short"):
+    with pytest.raises(TransientError, match=r"BlockedByFailedLoad.*shard 4 is cut short"):
         deployer.start(later, deployment, PATIENCE, Meanwhile(lambda: write_status(modelStatus=blocked)))
 
     with pytest.raises(TransientError, match="Someone deleted the InferenceService"):
