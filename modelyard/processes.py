@@ -49,6 +49,7 @@ class Process(Stored):
         *,
         output: Path | None = None,
         environment: Mapping[str, str] | None = None,
+        descriptors: Sequence[int] = (),
     ) -> "Process":
         """In a session of its own, so that the starter's Ctrl-C does not reach it."""
         mark = uuid.uuid4().hex
@@ -61,6 +62,7 @@ class Process(Stored):
                 cwd=record.parent,
                 env={**os.environ, "PYTHONUNBUFFERED": "1", **(environment or {}), _MARK_VARIABLE: mark},
                 start_new_session=True,
+                pass_fds=descriptors,
             )
         process = cls(pid=child.pid, started_at=psutil.Process(child.pid).create_time(), mark=mark)
         try:

@@ -21,11 +21,16 @@ class ServingProfile(Section):
     """Threads of each engine. Left out, as `serving` says."""
 
 
-class LocalComputeProfile(ComputeProfile):
+class MachineComputeProfile(ComputeProfile):
+    scratch: str | None = None
+    """Where workers write, such as `/dev/shm`. Left out, in the home, or in a node's `folder`."""
+    gpus: int | None = Field(default=1, ge=1, le=64)
+    """GPUs that a worker gets to itself, unless its spec sets `training.processes`. With null, all are shared."""
+
+
+class LocalComputeProfile(MachineComputeProfile):
     kind: Literal["local"] = "local"
     """Subprocesses on this machine."""
-    scratch: str | None = None
-    """Where workers write, such as `/dev/shm`. Left out, in the home."""
 
 
 class LocalServingProfile(ServingProfile):

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from modelyard.errors import TransientError
 from modelyard.reporting import SILENT, Reporter
 from modelyard.store.folders import FolderReference
 from modelyard.store.manifest import Manifest
@@ -20,6 +21,12 @@ class Order:
     """Compute brings them to the worker."""
     room_bytes: int = 0
     """About how much the worker will write."""
+    gpus: int | None = None
+    """How many it needs, if the task itself says."""
+
+
+class UnreachableError(TransientError):
+    """The place cannot be reached just now. What runs there may well go on, so it is left to be picked up."""
 
 
 class Compute(Protocol):

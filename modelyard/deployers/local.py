@@ -6,8 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from modelyard.checkpoints.description import CHECKPOINT_FILE, Checkpoint
+from modelyard.compute.gpus import claim_gpus
 from modelyard.deployers.interface import Label, Role
-from modelyard.errors import TransientError
+from modelyard.errors import DamagedError, TransientError
 from modelyard.probing import ask
 from modelyard.processes import Process, last_lines, python_module
 from modelyard.reporting import Reporter
@@ -19,14 +21,26 @@ if TYPE_CHECKING:
 _DRAIN_SECONDS = 60
 
 
+def answers_as(url: str, label: Label) -> bool:
+    health = ask(f"{url}/health") or {}
+    return (health.get("model"), health.get("attempt")) == (label.submission, label.attempt)
+
+
+def labels_in(root: Path) -> list[Label]:
+    """Of the folders that are named after one."""
+    names = (folder.name.rsplit(".", 2) for folder in sorted(root.glob("*.*.*")))
+    return [Label(id, int(attempt), cast(Role, role)) for id, attempt, role in names if attempt.isdigit()]
+
+
 class LocalDeployer:
-    def __init__(self, site: "Site") -> None:
+    def __init__(self, site: "Site", host: str = "127.0.0.1") -> None:
+        self._host = host
         self._root = site.home.folder("endpoints")
         self._folders = site.folders
 
     def start(self, label: Label, deployment: "Deployment", ready_seconds: float, reporter: Reporter) -> str:
         folder = self._folder(label)
-        if (url := self.probe(label)) and type(deployment).read(folder / "deployment.json") == deployment:
+        if (url := self.probe(label)) and self.deployment(label) == deployment:
             return url
         self.stop(label)
         try:
@@ -35,12 +49,7 @@ class LocalDeployer:
             deployment.bundle.write(folder / "bundle.json")
             for name, manifest in deployment.folders.items():
                 (folder / name).symlink_to(self._folders.open(manifest, reporter, user=folder))
-            command = python_module(
-                "modelyard.serving", folder / "bundle.json", "--address-file", folder / "address"
-            )
-            if label.role != "live":
-                command = ["nice", *command]  # a throwaway copy gives way to real traffic
-            Process.start(command, folder / "process.json", folder / "endpoint.log")
+            self._launch(label, deployment, ready_seconds, reporter)
             return self._wait_until_ready(label, ready_seconds, reporter)
         except BaseException:
             self._remove(label, grace_seconds=0)
@@ -50,9 +59,7 @@ class LocalDeployer:
         with suppress(FileNotFoundError):
             if self.is_running(label):
                 url = (self._folder(label) / "address").read_text().strip()
-                health = ask(f"{url}/health") or {}
-                if (health.get("model"), health.get("attempt")) == (label.submission, label.attempt):
-                    return url
+                return url if answers_as(url, label) else None
         return None
 
     def is_running(self, label: Label) -> bool:
@@ -63,11 +70,41 @@ class LocalDeployer:
         self._remove(label, _DRAIN_SECONDS if label.role == "live" else 0)
 
     def labels(self) -> list[Label]:
-        names = (folder.name.rsplit(".", 2) for folder in sorted(self._root.glob("*.*.*")))
-        return [Label(id, int(attempt), cast(Role, role)) for id, attempt, role in names if attempt.isdigit()]
+        return labels_in(self._root)
 
     def render(self, label: Label, deployment: "Deployment") -> list[dict[str, Any]]:
         return []
+
+    def deployment(self, label: Label) -> "Deployment | None":
+        from modelyard.deployers.deployment import Deployment
+
+        with suppress(FileNotFoundError, DamagedError):
+            return Deployment.read(self._folder(label) / "deployment.json")
+        return None
+
+    def _launch(self, label: Label, deployment: "Deployment", seconds: float, reporter: Reporter) -> None:
+        folder, bundle, deadline = self._folder(label), deployment.bundle, time.monotonic() + seconds
+        options = ("--host", self._host, "--address-file", folder / "address")
+        command = python_module("modelyard.serving", folder / "bundle.json", *options)
+        if label.role != "live":
+            command = ["nice", *command]  # a throwaway copy gives way to real traffic
+
+        def waiting() -> None:
+            reporter.progress("waiting for a free GPU", 0, None)
+            if time.monotonic() > deadline:
+                raise TransientError(
+                    f"No GPU came free within {seconds:g} s. Tear down a model that holds one, or wait longer "
+                    "with serving.ready_seconds in the settings."
+                )
+
+        with claim_gpus(bundle.gpus if _needs_gpus(folder / bundle.checkpoint) else None, waiting) as gpus:
+            Process.start(
+                command,
+                folder / "process.json",
+                folder / "endpoint.log",
+                environment=gpus.environment,
+                descriptors=gpus.descriptors,
+            )
 
     def _wait_until_ready(self, label: Label, seconds: float, reporter: Reporter) -> str:
         log, deadline = self._folder(label) / "endpoint.log", time.monotonic() + seconds
@@ -92,3 +129,9 @@ class LocalDeployer:
 
     def _folder(self, label: Label) -> Path:
         return self._root / str(label)
+
+
+def _needs_gpus(checkpoint: Path) -> bool:
+    with suppress(OSError, DamagedError):  # the endpoint says what is wrong with it
+        return Checkpoint.read(checkpoint / CHECKPOINT_FILE).engine == "vllm"
+    return False

@@ -12,7 +12,7 @@ from modelyard.errors import InputError
 from modelyard.lifecycle.addresses import ADAPTER
 from modelyard.pipeline.base_model import fetch_model
 from modelyard.pipeline.dataset import prepare_data
-from modelyard.pipeline.inputs import model_folder, model_input
+from modelyard.pipeline.inputs import model_folder, model_input, model_outline
 from modelyard.pipeline.step import Product, Step
 from modelyard.pipeline.workers import build_in_worker
 from modelyard.store.folders import FolderReference
@@ -75,13 +75,19 @@ def _train(
     def build() -> Manifest:
         inputs: dict[str, FolderReference] = {"base_model": model_input(step, address).reference}
         inputs |= {name: step.manifest_of(key) for name, key in keys.items() if key and name not in inputs}
-        if (
-            step.yard.settings.compute.profile(step.compute_profile).kind == "local"
-        ):  # elsewhere the worker checks
+        if step.computes_here:  # elsewhere the worker checks
             check_fits(model_folder(step, address), training, longest)
-        return build_in_worker(step, Order(key, "train", task.model_dump(mode="json"), inputs))
+        room = _room_to_train(inputs["base_model"], inputs["dataset"])
+        order = Order(key, "train", task.model_dump(mode="json"), inputs, room, training.processes)
+        return build_in_worker(step, order)
 
     return step.obtain(key, build)
+
+
+def _room_to_train(model: FolderReference, dataset: FolderReference) -> int:
+    """A rough figure: the tokenized rows, and two checkpoints of an adapter with its optimizer."""
+    weights, rows = (sum(file.size or 0 for file in each.files.values()) for each in (model, dataset))
+    return weights // 10 + 3 * rows
 
 
 def _parent_adapter(step: Step) -> Product:
@@ -101,8 +107,8 @@ def _parent_adapter(step: Step) -> Product:
         return step.obtain(source["key"], gone)
     if spec.adapter is None:
         return Product()
-    folders = model_folder(step, spec.adapter), model_folder(step, spec.base_model)
-    info = inspect_adapter(*folders, step.yard.settings.trust)
+    with model_outline(step, spec.base_model) as model:
+        info = inspect_adapter(model_folder(step, spec.adapter), model, step.yard.settings.trust)
     key = artifact_key("adapter", CODE_VERSION, files=model_input(step, spec.adapter).identity)
     return _copy(
         step, key, spec.adapter, {"address": spec.adapter, "peft_type": info.method, "rank": info.rank}

@@ -1,8 +1,8 @@
-"""Pins a model, fetches the files that it needs, and looks at what it is."""
+"""Pins a model, fetches what this machine needs of it, and looks at what it is."""
 
 from modelyard.checkpoints.inspection import Head, inspect_model
 from modelyard.errors import InputError
-from modelyard.pipeline.inputs import model_input
+from modelyard.pipeline.inputs import model_input, model_outline
 from modelyard.pipeline.step import Product, Step
 from modelyard.store.manifest import artifact_key
 
@@ -26,12 +26,12 @@ def fetch_base_model(step: Step) -> Product:
 def fetch_model(step: Step, address: str, head: Head | None) -> Product:
     """The artifact is only a record, since the files are in a cache or a snapshot."""
     model = model_input(step, address)
-    folder = step.yard.site.folders.open(model.reference, step.reporter)
     if "adapter_config.json" in model.files and "config.json" not in model.files:
         raise InputError(
             f"{address} is a PEFT adapter. Give it as `adapter`, with its model as `base_model`."
         )
-    info = inspect_model(folder, step.yard.settings.trust)
+    with model_outline(step, address) as folder:
+        info = inspect_model(folder, step.yard.settings.trust)
     if head and info.head != head:
         raise InputError(f"{address} is not {_HEADS[head]}. Choose one that is.")
     summary = info.model_dump(mode="json") | {
@@ -42,4 +42,4 @@ def fetch_model(step: Step, address: str, head: Head | None) -> Product:
     record = step.obtain_here(
         artifact_key("base_model", CODE_VERSION, model=model.identity), lambda *_: summary
     )
-    return Product(record.key, summary, record.cached, str(folder))
+    return Product(record.key, summary, record.cached, str(folder) if folder.exists() else address)

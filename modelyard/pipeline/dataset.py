@@ -8,7 +8,7 @@ from modelyard.datasets.config import DatasetConfig
 from modelyard.datasets.lengths import token_lengths
 from modelyard.datasets.prepare import DatasetSummary, prepare
 from modelyard.lifecycle.addresses import VOTES, as_list
-from modelyard.pipeline.inputs import Input, data_folder, data_input, model_folder
+from modelyard.pipeline.inputs import Input, data_folder, data_input, model_outline
 from modelyard.pipeline.step import Product, Step
 from modelyard.store.manifest import artifact_key
 from modelyard.training.config import check_method
@@ -24,7 +24,8 @@ def build_dataset(step: Step) -> Product:
     check_method(spec.training, product.summary["kind"])
 
     def measure(*_: Path) -> dict[str, object]:
-        encoder = ChatEncoder.load(model_folder(step, spec.base_model), spec.chat_format)
+        with model_outline(step, spec.base_model) as folder:
+            encoder = ChatEncoder.load(folder, spec.chat_format)
         lengths = token_lengths(step.folder_of(str(product.key)), encoder, spec.training.max_length)
         return lengths.model_dump(mode="json")
 

@@ -1,7 +1,8 @@
 """From an address in a stored spec to files on this machine."""
 
-from collections.abc import Callable
-from contextlib import suppress
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,10 +12,10 @@ from modelyard.lifecycle.addresses import Content, is_local
 from modelyard.lifecycle.scratch import scratch_space
 from modelyard.pipeline.step import Step
 from modelyard.sources.datasets import fetch_dataset, pin_dataset
-from modelyard.sources.models import pin_model
+from modelyard.sources.models import outline_model, pin_model
 from modelyard.sources.pinned import PinnedSource
 from modelyard.store.folders import FolderReference
-from modelyard.store.manifest import Manifest
+from modelyard.store.manifest import Manifest, artifact_key
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,8 @@ class Input:
     reference: FolderReference
     identity: object
     """Equal for equal content. For data that leaves out the files' names."""
-
-    @property
-    def revision(self) -> str:
-        """A commit, or the key of the copy in the store."""
-        return self.reference.key if isinstance(self.reference, Manifest) else self.reference.revision
+    revision: str
+    """A commit, or the key of the copy in the store."""
 
     @property
     def files(self) -> list[str]:
@@ -36,12 +34,27 @@ class Input:
 def model_input(step: Step, address: str) -> Input:
     source = _source(step, address, lambda: pin_model(address, step.yard.settings.trust))
     if isinstance(source, str):
-        return Input(_copy_in_store(step, address, source, "model"), source)
-    return Input(source, [source.revision, sorted(source.files)])
+        return Input(_copy_in_store(step, address, source, "model"), source, source)
+    identity = [source.revision, sorted(source.files)]
+    if step.yard.settings.store.archive_base_models:
+        return Input(_archived(step, source, identity), identity, source.revision)
+    return Input(source, identity, source.revision)
 
 
 def model_folder(step: Step, address: str) -> Path:
     return step.yard.site.folders.open(model_input(step, address).reference, step.reporter)
+
+
+@contextmanager
+def model_outline(step: Step, address: str) -> Iterator[Path]:
+    """Its configuration, tokenizer and headers. Weights that another machine will use are not downloaded."""
+    reference = model_input(step, address).reference
+    if step.computes_here or isinstance(reference, Manifest):
+        yield step.yard.site.folders.open(reference, step.reporter)
+        return
+    with scratch_space(step.yard) as scratch:
+        outline_model(reference, step.yard.home.folder("models"), scratch.folder, step.reporter)
+        yield scratch.folder
 
 
 def data_input(step: Step, address: str) -> Input:
@@ -49,8 +62,8 @@ def data_input(step: Step, address: str) -> Input:
     if isinstance(source, str):
         manifest = _copy_in_store(step, address, source, "data")
         identity = [(Path(name).suffixes[-2:], entry.sha256) for name, entry in manifest.files.items()]
-        return Input(manifest, identity)
-    return Input(source, [source.revision, sorted(source.files)])
+        return Input(manifest, identity, source)
+    return Input(source, [source.revision, sorted(source.files)], source.revision)
 
 
 def data_folder(step: Step, data: Input, downloads: Path) -> Path:
@@ -65,6 +78,22 @@ def _source(step: Step, address: str, pin: Callable[[], PinnedSource]) -> str | 
     if source is None:
         source = step.yard.submissions.pin_source(step.submission.id, address, {"pinned": pin().model_dump()})
     return str(source["key"]) if "key" in source else PinnedSource.model_validate(source["pinned"])
+
+
+def _archived(step: Step, source: PinnedSource, identity: object) -> Manifest:
+    """Once a model is in the store, its source is asked for nothing more."""
+
+    def copy(output: Path, _resume: Path) -> dict[str, str]:
+        folder = step.yard.site.folders.open(source, step.reporter)
+        for done, name in enumerate(source.files):
+            step.reporter.progress("archiving", done, len(source.files))
+            (output / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(folder / name, output / name)
+        return {"address": source.address, "revision": source.revision}
+
+    key = artifact_key("archived_model", "1", model=identity)
+    step.obtain_here(key, copy)
+    return step.manifest_of(key)
 
 
 def _copy_in_store(step: Step, address: str, key: str, content: Content) -> Manifest:

@@ -51,6 +51,10 @@ class Step:
     def compute_profile(self) -> str:
         return self.submission.spec.compute or self.yard.settings.compute.default
 
+    @property
+    def computes_here(self) -> bool:
+        return self.yard.settings.compute.profile(self.compute_profile).kind == "local"
+
     def upstream(self, name: str) -> Stage:
         stages = self.yard.journal.stages(self.submission.id)
         if name not in stages:

@@ -2,15 +2,17 @@
 
 import json
 import time
+from collections.abc import Callable
 
-from modelyard.compute.interface import Compute, Order
-from modelyard.errors import InputError, ModelyardError, TransientError
+from modelyard.compute.interface import Compute, Order, UnreachableError
+from modelyard.errors import ModelyardError, TransientError
 from modelyard.pipeline.step import PipesLink, Step
+from modelyard.redaction import describe
 from modelyard.reporting import Reporter
+from modelyard.sources.models import check_access
+from modelyard.sources.pinned import PinnedSource
 from modelyard.store.manifest import Manifest
-from modelyard.worker.protocol import Outcome, Progress
-
-_ERRORS = {"input": InputError, "work": ModelyardError, "transient": TransientError}
+from modelyard.worker.protocol import ERRORS, Outcome, Progress
 
 
 def build_in_worker(step: Step, order: Order) -> Manifest:
@@ -19,24 +21,40 @@ def build_in_worker(step: Step, order: Order) -> Manifest:
     slots = settings.profile(profile).slots or (
         settings.training_slots if order.kind == "train" else settings.converting_slots
     )
+    for reference in order.inputs.values():
+        if isinstance(reference, PinnedSource) and not step.computes_here:
+            check_access(reference)
     waiting = step.waiting_for("a training slot" if order.kind == "train" else "a converting slot")
     with step.yard.leases.hold(f"slots:{profile}:{order.kind}", slots, waiting), step.open_pipes() as pipes:
         try:
             step.reporter.progress("starting the worker", 0, None)
             compute.start(order, pipes.environment, step.reporter)
             outcome = follow(compute, order.key, pipes, step.reporter, settings.stall_seconds)
-        finally:
-            compute.cancel(order.key)
+        except UnreachableError:
+            raise  # the worker may be well, and the next try picks it up
+        except BaseException:
+            _tidy(compute.cancel, order.key, step.reporter)
+            raise
+        if outcome is None or outcome.fault:
+            _tidy(compute.cancel, order.key, step.reporter)
     if outcome is None:
         raise TransientError(
             "The worker ended without a result; it may have been killed for lack of memory. "
             f"Its last lines:\n{compute.diagnostics(order.key) or '(none)'}"
         )
     if outcome.fault:
-        raise _ERRORS[outcome.fault](outcome.message)
+        raise ERRORS[outcome.fault](outcome.message)
     manifest = compute.publish(order.key, outcome.summary or {}, step.reporter)
-    compute.discard(order.key)
+    _tidy(compute.discard, order.key, step.reporter)
     return manifest
+
+
+def _tidy(action: Callable[[str], None], key: str, reporter: Reporter) -> None:
+    """A failure here must hide neither the result nor the first error."""
+    try:
+        action(key)
+    except ModelyardError as error:
+        reporter.warn(f"The worker of {key} could not be cleared away: {describe(error)}")
 
 
 def follow(

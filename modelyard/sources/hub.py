@@ -5,8 +5,9 @@ import re
 from pathlib import Path
 from typing import Any, Literal
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download
+from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_download, hf_hub_url
 from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from modelyard.errors import InputError, ModelyardError, NotFoundError, TransientError
@@ -52,6 +53,19 @@ class Hub(Remote):
         # The cache names a blob by its sum, which is how a file is checked when the listing gave none.
         pointer = Path(cached)
         target.symlink_to(pointer.parent / pointer.readlink() if pointer.is_symlink() else pointer)
+
+    def read_start(self, name: str, file: RemoteFile, revision: str, count: int) -> tuple[int, bytes]:
+        url = hf_hub_url(self._repository, name, repo_type=self._kind, revision=revision)
+        headers = build_hf_headers() | {"Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"}
+        start = bytearray()
+        with get_session().stream("GET", url, headers=headers, timeout=TIMEOUT_SECONDS) as response:
+            hf_raise_for_status(response)
+            for chunk in response.iter_bytes():
+                start += chunk
+                if len(start) >= count:  # a mirror may ignore the range
+                    break
+        size = response.headers.get("Content-Range") or response.headers.get("Content-Length", "")
+        return file.size or int(size.rpartition("/")[2]), bytes(start[:count])
 
     def discard(self, target: Path) -> None:
         target.resolve().unlink(missing_ok=True)

@@ -2,12 +2,14 @@
 
 import hashlib
 import re
+from contextlib import suppress
 from pathlib import Path
 
-from modelyard.errors import InputError
+from modelyard.errors import InputError, TransientError
 from modelyard.redaction import redact
 from modelyard.reporting import Reporter
 from modelyard.sources.model_files import check_index, choose_files
+from modelyard.sources.outlines import read_start, write_outline
 from modelyard.sources.pinned import PinnedSource
 from modelyard.sources.remote import Remote
 from modelyard.sources.transfer import fetch_files
@@ -40,11 +42,29 @@ def pin_model(address: str, trust: Trust) -> PinnedSource:
 
 def fetch_model(pinned: PinnedSource, cache: Path, reporter: Reporter) -> Path:
     """A folder under `cache` with just the pinned files. A Hub model's are links into the Hub cache."""
-    identity = "\n".join([pinned.revision, *sorted(pinned.files)])
-    folder = cache / hashlib.sha256(identity.encode()).hexdigest()[:32]
+    folder = cache / _folder_name(pinned)
     fetch_files(_remote(pinned.address), pinned, folder, reporter, links=True)
     check_index(folder, pinned.address)
     return folder
+
+
+def outline_model(pinned: PinnedSource, cache: Path, folder: Path, reporter: Reporter) -> None:
+    """Fill `folder` as `fetch_model` would, but download no more of the weights than their headers."""
+    write_outline(
+        _remote(pinned.address), pinned, cache / f"{_folder_name(pinned)}-outline", folder, reporter
+    )
+    check_index(folder, pinned.address)
+
+
+def check_access(pinned: PinnedSource) -> None:
+    """Refuses weights that these credentials may not read. An outage is no refusal."""
+    with suppress(TransientError):
+        read_start(_remote(pinned.address), pinned, [*pinned.files][-1], 1)
+
+
+def _folder_name(pinned: PinnedSource) -> str:
+    identity = "\n".join([pinned.revision, *sorted(pinned.files)])
+    return hashlib.sha256(identity.encode()).hexdigest()[:32]
 
 
 def _remote(address: str) -> Remote:

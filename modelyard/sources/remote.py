@@ -37,6 +37,10 @@ class Remote(ABC):
     def explain(self, error: Exception, subject: str) -> ModelyardError | None:
         """The meaning of one of this source's own exceptions."""
 
+    def read_start(self, name: str, file: RemoteFile, revision: str, count: int) -> tuple[int, bytes]:
+        """The file's size, and its first `count` bytes. Only sources of models can."""
+        raise NotImplementedError
+
     def discard(self, target: Path) -> None:
         """Drop a damaged download, so that the next one starts afresh."""
         target.unlink()

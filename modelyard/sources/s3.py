@@ -38,6 +38,13 @@ class S3(Remote):
                 output.write(chunk)
                 advance(output.tell(), file.size)
 
+    def read_start(self, name: str, file: RemoteFile, revision: str, count: int) -> tuple[int, bytes]:
+        response = self._client.get_object(
+            Bucket=self._bucket, Key=file.key, IfMatch=file.version, Range=f"bytes=0-{count - 1}"
+        )
+        with response["Body"] as body:
+            return file.size or 0, body.read()
+
     def explain(self, error: Exception, subject: str) -> ModelyardError | None:
         if isinstance(error, exceptions.ClientError):
             status = error.response["ResponseMetadata"]["HTTPStatusCode"]

@@ -20,10 +20,12 @@ def _end_with(parent_pid: int) -> None:
 
 
 def _end_if_abandoned(file: Path, seconds: float) -> None:
-    touched = None
+    touched, seen_at = None, time.monotonic()  # a file server's clock may differ from ours
     with suppress(FileNotFoundError):
-        while touched != (touched := file.stat().st_mtime_ns):
-            time.sleep(seconds)
+        while time.monotonic() - seen_at < seconds:
+            time.sleep(seconds / 10)
+            if touched != (touched := file.stat().st_mtime_ns):
+                seen_at = time.monotonic()
     print(f"No run watched this worker for {seconds:g} s, so it ended.", file=sys.stderr, flush=True)
     os.killpg(os.getpid(), signal.SIGKILL)
 

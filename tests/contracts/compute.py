@@ -7,6 +7,7 @@ import pytest
 from dagster_pipes import DAGSTER_PIPES_CONTEXT_ENV_VAR, DAGSTER_PIPES_MESSAGES_ENV_VAR, encode_param
 
 from modelyard.compute.interface import Order
+from modelyard.errors import ModelyardError
 from modelyard.worker.protocol import Outcome
 from tests.contracts.sites import PATIENCE, new_key, publish_copy
 
@@ -93,14 +94,23 @@ class ComputeContract(_Tidy):
         compute.start(order, PIPES)
         messages = messages_of(compute, order.key)
         assert next(messages)["method"] == "opened"
-        too_big = broken_order(order.key, room_bytes=10**17)
 
-        compute.start(too_big, PIPES)
+        compute.start(broken_order(order.key), PIPES)
         compute.cancel(order.key)
         assert list(payloads(messages, "outcome")) == []
 
-        compute.start(too_big, PIPES)
-        assert "GB free" in outcome_of(compute, order.key).message
+        compute.start(broken_order(order.key), PIPES)
+        assert "nonsense" in outcome_of(compute, order.key).message
+
+    def test_work_that_has_no_room_is_refused(self, compute):
+        order = broken_order(room_bytes=10**17)
+        try:
+            compute.start(order, PIPES)
+        except ModelyardError as error:
+            refusal = str(error)
+        else:  # only the worker can tell
+            refusal = outcome_of(compute, order.key).message
+        assert "GB free" in refusal
 
     def test_what_is_not_there_can_be_cancelled_and_discarded(self, compute):
         compute.cancel(new_key("adapter"))
