@@ -10,7 +10,7 @@ kind: Role
 metadata:
   name: modelyard
 rules:
-  # Workers, and the runs that Dagster's K8sRunLauncher starts.
+  # Workers.
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [create, get, list, delete]
@@ -34,10 +34,6 @@ rules:
     verbs: [list]
   - apiGroups: [""]
     resources: [pods/log]
-    verbs: [get]
-  # Only for Dagster's run monitoring.
-  - apiGroups: [batch]
-    resources: [jobs/status]
     verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

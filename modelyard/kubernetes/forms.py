@@ -8,6 +8,8 @@ from modelyard.kubernetes.api import Object, new_object, present
 from modelyard.kubernetes.briefs import ENDPOINT_PORT
 from modelyard.kubernetes.config import KubernetesServingProfile
 
+_VISIBILITY = ("networking.kserve.io/visibility", "networking.knative.dev/visibility")
+
 
 class Form(Protocol):
     name: ClassVar[str]
@@ -87,7 +89,7 @@ class KServeForm:
             "annotations": metadata["annotations"] | {"serving.kserve.io/deploymentMode": profile.mode}
         }
         if profile.url is None:  # or KServe would open it, with no key, on the cluster's ingress
-            metadata["labels"] = metadata["labels"] | {"networking.kserve.io/visibility": "cluster-local"}
+            metadata["labels"] = metadata["labels"] | dict.fromkeys(_VISIBILITY, "cluster-local")
         return [new_object("InferenceService", metadata, spec={"predictor": predictor})]
 
     def url(self, addressed: Object) -> str | None:

@@ -163,5 +163,5 @@ def test_an_inference_service_is_valid_and_goes_through_every_state(deployer_wit
     assert namespace.objects("isvc,pods") == []
 
     predictor["minReplica"] = 1
-    with pytest.raises(InputError, match='unknown field "spec.predictor.minReplica"'):
+    with pytest.raises(InputError, match=r'unknown field "spec.predictor.minReplica"'):
         Cluster(KubernetesServingProfile(**namespace.profile())).create(manifest)
