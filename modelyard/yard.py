@@ -24,9 +24,9 @@ if TYPE_CHECKING:
 
 
 class Yard:
-    def __init__(self, home: Home | None = None) -> None:
+    def __init__(self, home: Home | None = None, database: Database | None = None) -> None:
         self.home = home or Home.default()
-        self.database = Database.in_folder(self.home.folder())
+        self.database = database or Database.of(self.home)
         self.submissions = Submissions(self.database)
         self.statuses = Statuses(self.database)
         self.aliases = Aliases(self.database)

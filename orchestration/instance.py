@@ -1,12 +1,16 @@
-"""Dagster's own storage, inside the home."""
+"""Dagster's own storage: in the home, or in the PostgreSQL and S3 that the settings name."""
 
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import yaml
 from filelock import FileLock
 
+from modelyard.errors import ModelyardError, TransientError
 from modelyard.formats import write_atomically
+from modelyard.registry.dialects import driver_url
 from modelyard.yard import Yard
 
 if TYPE_CHECKING:
@@ -26,6 +30,7 @@ def dagster_home(yard: Yard) -> Path:
         if rule["value"] == "submission":
             rule["limit"] = yard.settings.compute.max_runs
     folder = yard.home.folder("dagster")
+    config |= _storage(yard) | _compute_logs(yard)
     text = "# Generated. Edit modelyard.yaml instead.\n" + yaml.safe_dump(config)
     write_atomically(folder / "dagster.yaml", text)
     return folder
@@ -35,7 +40,46 @@ def open_instance(yard: Yard) -> "dg.DagsterInstance":
     import dagster as dg
 
     folder = dagster_home(yard)
+    if yard.settings.store.compute_logs:
+        with suppress(TransientError):  # a run can do without its logs
+            yard.store.claim(yard.site.id)  # which makes the bucket
     with FileLock(
         folder / "setup.lock"
     ):  # the first to open it makes the tables, which is not safe twice at once
         return dg.DagsterInstance.from_config(str(folder))
+
+
+def _storage(yard: Yard) -> dict[str, Any]:
+    """The address holds no password: the driver reads that from the environment."""
+    if yard.settings.registry.url is None:
+        return {}
+    _require("dagster_postgres", "registry.url")
+    url = driver_url(yard.settings.registry.url).render_as_string()
+    return {"storage": {"postgres": {"postgres_url": url}}}
+
+
+def _compute_logs(yard: Yard) -> dict[str, Any]:
+    store = yard.settings.store
+    if not store.compute_logs:
+        return {}
+    _require("dagster_aws", "store.compute_logs")
+    config = {
+        "bucket": store.bucket,
+        "prefix": store.prefix("logs"),
+        "endpoint_url": store.endpoint_url,
+        "region": store.region,
+        "local_dir": str(yard.home.folder("dagster", "storage")),
+        "upload_interval": 30,
+    }
+    return {
+        "compute_logs": {
+            "module": "dagster_aws.s3.compute_log_manager",
+            "class": "S3ComputeLogManager",
+            "config": {name: value for name, value in config.items() if value},
+        }
+    }
+
+
+def _require(module: str, setting: str) -> None:
+    if find_spec(module) is None:
+        raise ModelyardError(f"{setting} needs more packages: pip install 'modelyard[cluster]'")

@@ -1,6 +1,7 @@
 """The reasons to retire a model that need no rival: safety, errors and latency."""
 
 from functools import cached_property
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -65,9 +66,10 @@ class Health:
 
     @cached_property
     def _safety(self) -> dict[str, float | None]:
-        query = sa.select(stages.c.submission, stages.c.summary["score"].as_float()).join(submissions)
+        # Not picked out in SQL: PostgreSQL cannot look into JSON that quotes a reply with a NUL.
+        query = sa.select(stages.c.submission, stages.c.summary).join(submissions)
         current = (stages.c.name == "safety_score") & (stages.c.attempt == submissions.c.attempt)
-        return self._of_deployed(query.where(current))
+        return {id: summary.get("score") for id, summary in self._of_deployed(query.where(current)).items()}
 
     @cached_property
     def _last_call(self) -> dict[str, float | None]:
@@ -75,7 +77,7 @@ class Health:
         last = sa.select(sa.func.max(calls.c.at)).where(calls.c.submission == submissions.c.id)
         return self._of_deployed(sa.select(submissions.c.id, last.scalar_subquery()))
 
-    def _of_deployed(self, query: sa.Select[str, float]) -> dict[str, float | None]:
+    def _of_deployed(self, query: sa.Select[str, Any]) -> dict[str, Any]:
         with self._database.read() as connection:
             rows = connection.execute(query.where(submissions.c.status == Status.DEPLOYED))
             return dict(rows.all())

@@ -3,13 +3,12 @@
 import sqlalchemy as sa
 
 from modelyard.registry.database import metadata
-
-_SERIAL = sa.BigInteger().with_variant(sa.Integer, "sqlite")
+from modelyard.registry.tables import SERIAL
 
 calls = sa.Table(
     "calls",
     metadata,
-    sa.Column("id", _SERIAL, primary_key=True),
+    sa.Column("id", SERIAL, primary_key=True),
     sa.Column("submission", sa.String, nullable=False),
     sa.Column("at", sa.Double, nullable=False, index=True),
     sa.Column("seconds", sa.Double, nullable=False),
@@ -20,7 +19,7 @@ calls = sa.Table(
 authors = sa.Table(
     "authors",
     metadata,
-    sa.Column("id", _SERIAL, primary_key=True),
+    sa.Column("id", SERIAL, primary_key=True),
     sa.Column("mark", sa.String, nullable=False, index=True),
     sa.Column("submission", sa.String, nullable=False),
     sa.Column("at", sa.Double, nullable=False, index=True),

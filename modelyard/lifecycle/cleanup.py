@@ -70,6 +70,7 @@ def _delete_if_unheld(yard: Yard, key: str, computes: Iterable[Compute] = ()) ->
     builds: list[str] = []
     if yard.leases.is_held(key):
         return 0
+    yard.store.claim(yard.site.id)  # a store that is away fails here, and not while every writer waits
     with yard.leases.hold(key):  # keeps a new builder waiting until the old files are gone
         if not yard.holds.if_unheld(key, lambda: builds.extend(yard.store.withdraw(key))):
             return 0

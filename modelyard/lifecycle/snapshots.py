@@ -39,6 +39,7 @@ def snapshot(yard: Yard, scratch: Scratch, files: Mapping[str, Path]) -> Manifes
 
 def intact(yard: Yard, key: str) -> Manifest | None:
     """The artifact if its sums are right. A damaged one is removed, so call this under the key's lease."""
+    yard.store.claim(yard.site.id)
     manifest = yard.store.find(key)
     if manifest and yard.store.damaged_files(manifest):
         yard.store.erase(key, yard.store.withdraw(key))

@@ -1,25 +1,43 @@
 """Connections, transactions and schema upgrades."""
 
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
 
 import sqlalchemy as sa
 
-from modelyard.errors import ModelyardError, TransientError
+from modelyard.errors import ConflictError, ModelyardError, TransientError
+from modelyard.home import Home
+from modelyard.registry.dialects import Dialect, Postgresql, Sqlite
 
 metadata = sa.MetaData()
+SQLITE_FILE = "registry.db"
 _MIGRATIONS = Path(__file__).parent / "migrations"
 
 
 class Database:
     """Opens the registry and brings its schema up to date. Safe to share between threads."""
 
-    def __init__(self, url: str) -> None:
-        self._engine = sa.create_engine(url, hide_parameters=True, max_overflow=64)
-        sa.event.listen(self._engine, "connect", _configure_sqlite)
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+        self._has_answered = False
         self._upgrade()
+
+    @classmethod
+    def of(cls, home: Home) -> "Database":
+        """The one that the settings choose."""
+        url = _configured_url(home)
+        if url is None:
+            return cls.in_folder(home.folder())
+        if (home.root / SQLITE_FILE).exists():
+            with closing(cls.in_folder(home.root)) as embedded, embedded.read() as connection:
+                if records_in(connection):
+                    raise ConflictError(
+                        f"{home.settings_file} names PostgreSQL, but this home's records are in {SQLITE_FILE}. "
+                        "Run `modelyard migrate` to move them, or remove registry.url."
+                    )
+        return cls(Postgresql(url))
 
     @classmethod
     def in_folder(cls, folder: Path) -> "Database":
@@ -27,33 +45,56 @@ class Database:
 
         # Switching a new file to write-ahead logging fails, without waiting, if another process does too.
         with FileLock(folder / "registry.lock"):
-            return cls(sa.URL.create("sqlite", database=str(folder / "registry.db")).render_as_string())
+            return cls(Sqlite(folder / SQLITE_FILE))
+
+    @property
+    def name(self) -> str:
+        return self._dialect.name
 
     @contextmanager
     def read(self) -> Iterator[sa.Connection]:
         """One consistent view, which never waits for a writer."""
-        with self._transaction("BEGIN") as connection:
+        with self._transaction(self._dialect.begin_read) as connection:
             yield connection
 
     @contextmanager
     def write(self) -> Iterator[sa.Connection]:
         """Writers run one at a time, so what one has read stays true until it commits. Do not nest."""
-        with self._transaction("BEGIN IMMEDIATE") as connection:
+        with self._transaction(self._dialect.begin_write) as connection:
             yield connection
 
+    def now(self) -> sa.ColumnElement[float]:
+        """For times that other machines compare with their own."""
+        return self._dialect.now()
+
     def close(self) -> None:
-        self._engine.dispose()
+        self._dialect.engine.dispose()
 
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[sa.Connection]:
         try:
-            with self._engine.begin() as connection:
+            with self._connect() as connection, connection.begin():
                 connection.exec_driver_sql(begin)
                 yield connection
-        except sa.exc.OperationalError as error:
-            raise TransientError(
-                f"The registry at {self._engine.url.database} failed: {error.orig}"
-            ) from error
+        except sa.exc.DBAPIError as error:
+            raise self._dialect.explain(error) or error from None
+        except sa.exc.TimeoutError:
+            raise TransientError(f"Every connection to the registry at {self.name} is busy.") from None
+
+    def _connect(self) -> sa.Connection:
+        """Rides out a server's restart. Only connecting is repeated, so nothing is ever written twice."""
+        deadline = time.monotonic() + (self._dialect.reconnect_seconds if self._has_answered else 0)
+        while True:
+            try:
+                connection = self._dialect.engine.connect()
+            except sa.exc.OperationalError:
+                if time.monotonic() >= deadline:
+                    self._has_answered = False  # so that each step of a clean-up does not wait again
+                    raise
+                time.sleep(0.25)
+            else:
+                self._has_answered = True
+                return connection
 
     def _upgrade(self) -> None:
         # Alembic takes a third of a second to import, so first see whether it has anything to do.
@@ -63,7 +104,7 @@ class Database:
             if sa.inspect(connection).has_table("alembic_version"):
                 current = connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar() or ""
         if current > latest:
-            raise ModelyardError(f"{self._engine.url.database} was written by a newer modelyard. Upgrade.")
+            raise ModelyardError(f"{self.name} was written by a newer modelyard. Upgrade.")
         if current < latest:
             from alembic import command
             from alembic.config import Config
@@ -71,10 +112,23 @@ class Database:
             config = Config()
             config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
             with self.write() as config.attributes["connection"]:
+                self._dialect.prepare(config.attributes["connection"])
                 command.upgrade(config, "head")
 
 
-def _configure_sqlite(connection: Any, _record: object) -> None:
-    connection.isolation_level = None  # transactions are begun by hand, to choose their kind
-    for pragma in ("busy_timeout = 60000", "journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
-        connection.execute(f"PRAGMA {pragma}")
+def records_in(connection: sa.Connection) -> dict[str, int]:
+    """The rows of each table that has any, without those that a registry has of itself or for a moment."""
+    names = set(sa.inspect(connection).get_table_names()) - {"alembic_version", "installation", "leases"}
+    counts = {
+        name: connection.scalar(sa.select(sa.func.count()).select_from(sa.table(name))) for name in names
+    }
+    return {name: count for name, count in sorted(counts.items()) if count}
+
+
+def _configured_url(home: Home) -> str | None:
+    # Most homes have no such block, and `status` is quicker without importing what parses one.
+    if not home.settings_file.is_file() or b"registry" not in home.settings_file.read_bytes():
+        return None
+    from modelyard.registry.config import load_registry_settings
+
+    return load_registry_settings(home).url

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import sqlalchemy as sa
 
+from modelyard.errors import TransientError
 from modelyard.periodic import every
 from modelyard.registry.database import Database
 from modelyard.registry.tables import leases
@@ -22,7 +23,7 @@ class Leases:
     ) -> Iterator[None]:
         """Wait for one of `capacity` places. `waiting` hears the place in the queue, and may raise to leave."""
         with self._database.write() as connection:
-            join = leases.insert().values(resource=resource, expires_at=time.time() + self._lifetime)
+            join = leases.insert().values(resource=resource, expires_at=self._expiry())
             ticket = connection.execute(join.returning(leases.c.ticket)).scalar_one()
         try:
             with every(self._lifetime / 5, lambda: self._renew(ticket)):
@@ -32,8 +33,9 @@ class Leases:
                     time.sleep(0.2)
                 yield
         finally:
-            with self._database.write() as connection:
-                long_dead = leases.c.expires_at < time.time() - 86400
+            # A place that cannot be given up expires, and an error here would hide the block's own.
+            with suppress(TransientError), self._database.write() as connection:
+                long_dead = leases.c.expires_at < self._database.now() - 86400
                 connection.execute(leases.delete().where((leases.c.ticket == ticket) | long_dead))
 
     def is_held(self, resource: str) -> bool:
@@ -44,12 +46,15 @@ class Leases:
 
     def _live(self, resource: str) -> list[int]:
         query = sa.select(leases.c.ticket).where(
-            leases.c.resource == resource, leases.c.expires_at > time.time()
+            leases.c.resource == resource, leases.c.expires_at > self._database.now()
         )
         with self._database.read() as connection:
             return list(connection.scalars(query))
 
+    def _expiry(self) -> sa.ColumnElement[float]:
+        return self._database.now() + self._lifetime
+
     def _renew(self, ticket: int) -> None:
         with self._database.write() as connection:
-            renewal = leases.update().values(expires_at=time.time() + self._lifetime)
+            renewal = leases.update().values(expires_at=self._expiry())
             connection.execute(renewal.where(leases.c.ticket == ticket))

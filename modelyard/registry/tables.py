@@ -4,6 +4,9 @@ import sqlalchemy as sa
 
 from modelyard.registry.database import metadata
 
+SERIAL = sa.BigInteger().with_variant(sa.Integer, "sqlite")
+"""For tables that could outrun 32 bits. SQLite numbers only an INTEGER, which has 64 there."""
+
 submissions = sa.Table(
     "submissions",
     metadata,
@@ -61,7 +64,7 @@ stages = sa.Table(
 log_lines = sa.Table(
     "log_lines",
     metadata,
-    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("id", SERIAL, primary_key=True),
     sa.Column("submission", sa.String, sa.ForeignKey("submissions.id"), nullable=False, index=True),
     sa.Column("stage", sa.String, nullable=False),
     sa.Column("level", sa.String, nullable=False),
@@ -80,7 +83,7 @@ holds = sa.Table(
 leases = sa.Table(
     "leases",
     metadata,
-    sa.Column("ticket", sa.Integer, primary_key=True),
+    sa.Column("ticket", SERIAL, primary_key=True),
     sa.Column("resource", sa.String, nullable=False, index=True),
     sa.Column("expires_at", sa.Double, nullable=False),
     sqlite_autoincrement=True,

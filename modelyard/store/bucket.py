@@ -33,7 +33,7 @@ class Listed:
 
 
 class Bucket:
-    """Names are relative to the prefix. A bucket that does not exist is empty, until `put` makes it."""
+    """Names are relative to the prefix. A bucket that does not exist is empty, until `put` or `swap` makes it."""
 
     def __init__(self, settings: StoreSettings, part: str) -> None:
         self._settings = settings
@@ -63,17 +63,13 @@ class Bucket:
 
     def put(self, name: str, content: bytes) -> None:
         with self._explained():
-            with _ignoring({"NoSuchBucket"}):
-                self._client.put_object(**self._object(name), Body=content)
-                return
-            self._create()
-            self._client.put_object(**self._object(name), Body=content)
+            self._put(name, content)
 
     def swap(self, name: str, content: bytes, etag: str | None) -> bool:
         """Write only if the object still has this ETag, or with None, if there is no such object."""
         condition = {"IfMatch": etag} if etag else {"IfNoneMatch": "*"}
         with self._explained(), _ignoring(_LOST_RACE):
-            self._client.put_object(**self._object(name), Body=content, **condition)
+            self._put(name, content, **condition)
             return True
         return False
 
@@ -134,6 +130,13 @@ class Bucket:
         with self._explained(), _ignoring(_ABSENT):
             return list(self._client.get_paginator(operation).paginate(Bucket=self._name, **arguments))
         return []
+
+    def _put(self, name: str, content: bytes, **condition: str) -> None:
+        with _ignoring({"NoSuchBucket"}):
+            self._client.put_object(**self._object(name), Body=content, **condition)
+            return
+        self._create()
+        self._client.put_object(**self._object(name), Body=content, **condition)
 
     def _create(self) -> None:
         region = self._client.meta.region_name

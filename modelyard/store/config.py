@@ -1,8 +1,9 @@
 """The `store` block of the settings."""
 
 import re
+from typing import Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from modelyard.schema import Section
 
@@ -53,3 +54,9 @@ class StoreSettings(Section):
                 "write it as https://host:port. Keys go in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
             )
         return url
+
+    @model_validator(mode="after")
+    def _has_bucket_if_needed(self) -> Self:
+        if self.url is None and (self.endpoint_url or self.compute_logs):
+            raise ValueError("endpoint_url and compute_logs are for S3. Also give url: s3://bucket/prefix.")
+        return self

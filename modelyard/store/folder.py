@@ -11,11 +11,18 @@ from typing import Any
 from modelyard.errors import DamagedError
 from modelyard.reporting import SILENT, Reporter
 from modelyard.store.manifest import FileEntry, Manifest, entries_of, files_in
+from modelyard.store.ownership import OWNER_FILE, Owner, require_owner
 
 
 class FolderStore:
     def __init__(self, root: Path) -> None:
         self._root = root
+
+    def claim(self, installation: str) -> None:
+        path = self._root / OWNER_FILE
+        if not path.exists():
+            Owner(installation=installation).write(path)
+        require_owner(path.read_bytes(), str(path), installation)
 
     def find(self, key: str) -> Manifest | None:
         try:

@@ -8,6 +8,9 @@ from modelyard.store.manifest import Manifest
 
 
 class Store(Protocol):
+    def claim(self, installation: str) -> None:
+        """Raises unless the store can be reached and is this installation's. A new store becomes so."""
+
     def find(self, key: str) -> Manifest | None: ...
 
     def publish(

@@ -10,6 +10,7 @@ down_revision = None
 
 
 def upgrade() -> None:
+    serial = sa.BigInteger().with_variant(sa.Integer, "sqlite")
     installation = op.create_table("installation", sa.Column("id", sa.String(), primary_key=True))
     op.bulk_insert(installation, [{"id": uuid.uuid4().hex[:12]}])
     op.create_table(
@@ -22,7 +23,7 @@ def upgrade() -> None:
     op.create_index(op.f("ix_holds_holder"), "holds", ["holder"], unique=False)
     op.create_table(
         "leases",
-        sa.Column("ticket", sa.Integer(), nullable=False),
+        sa.Column("ticket", serial, nullable=False),
         sa.Column("resource", sa.String(), nullable=False),
         sa.Column("expires_at", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("ticket"),
@@ -97,7 +98,7 @@ def upgrade() -> None:
     )
     op.create_table(
         "log_lines",
-        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("id", serial, nullable=False),
         sa.Column("submission", sa.String(), nullable=False),
         sa.Column("stage", sa.String(), nullable=False),
         sa.Column("level", sa.String(), nullable=False),

@@ -1,0 +1,31 @@
+"""Copies artifacts from one store into another."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from modelyard.reporting import Reporter
+from modelyard.store.interface import Store
+
+
+def copy_artifacts(
+    source: Store, target: Store, keys: Iterable[str], scratch: Path, reporter: Reporter
+) -> int:
+    """Those that `target` lacks. Returns how many. `scratch` must be on the same disk as the source."""
+    copied = 0
+    for key in sorted(keys):
+        manifest = source.find(key)
+        if manifest is None or target.find(key):
+            continue
+        if damaged := source.damaged_files(manifest):
+            reporter.warn(f"{key} is left out, since {', '.join(damaged)} is damaged.")
+            continue
+        reporter.info(f"Copying {key} ({manifest.size_bytes / 1e6:,.1f} MB)")
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            # `publish` takes its folder away, so it is given links.
+            links = shutil.copytree(source.open(manifest), Path(folder, key), copy_function=os.link)
+            target.publish(key, links, manifest.summary, reporter)
+        copied += 1
+    return copied

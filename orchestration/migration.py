@@ -1,0 +1,79 @@
+"""Moves a home that has outgrown SQLite or its folder into the PostgreSQL and S3 that its settings now name."""
+
+import time
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelyard.errors import ConflictError, InputError
+from modelyard.home import Home
+from modelyard.lifecycle.runs import is_abandoned
+from modelyard.registry.database import SQLITE_FILE, Database
+from modelyard.registry.dialects import Postgresql
+from modelyard.registry.moving import copy_registry
+from modelyard.registry.records import Status
+from modelyard.reporting import Reporter
+from modelyard.settings import load_settings
+from modelyard.store.copying import copy_artifacts
+from modelyard.store.folder import FolderStore
+from modelyard.yard import Yard
+from orchestration.instance import open_instance
+from orchestration.services import Services
+
+
+@dataclass(frozen=True)
+class Moved:
+    records: dict[str, int]
+    """Rows, by table."""
+    artifacts: int
+    backup: str | None
+    """The folder that the SQLite file is in now."""
+
+
+def migrate(home: Home, reporter: Reporter) -> Moved:
+    """Nothing is deleted, and after any failure it can be run again."""
+    settings = load_settings(home)
+    if not settings.registry.url and not settings.store.url:
+        raise InputError(f"{home.settings_file}: set registry.url, store.url or both to say where to move.")
+    url = settings.registry.url if (home.root / SQLITE_FILE).exists() else None
+    with ExitStack() as stack:
+        target = stack.enter_context(closing(Database(Postgresql(url)))) if url else None
+        yard = Yard(home, Database.in_folder(home.root) if target else None)
+        stack.callback(yard.database.close)
+        yard.store.claim(yard.site.id)
+        _come_to_rest(yard)
+        folder_store = FolderStore(home.folder("store"))
+        artifacts = copy_artifacts(folder_store, yard.store, yard.holds.held(), home.root, reporter)
+        if target is None:
+            return Moved({}, artifacts, None)
+        records = copy_registry(yard.database, target)
+        _carry_automation_over(yard)
+    return Moved(records, artifacts, str(_set_sqlite_aside(home)))
+
+
+def _come_to_rest(yard: Yard) -> None:
+    for submission in yard.submissions.find(Status.PENDING, launcher="command"):
+        if not is_abandoned(yard, submission):
+            raise ConflictError(f"{submission.id} is being built. Run this again when it has finished.")
+    Services(yard).stop(keep_endpoints=False)
+
+
+def _carry_automation_over(yard: Yard) -> None:
+    """Without their cursors the sensors would announce old news, and stopped schedules would start."""
+    from dagster._core.storage.schedules import SqliteScheduleStorage
+
+    from assets.partitions import models
+
+    old = SqliteScheduleStorage.from_local(str(yard.home.folder("dagster", "schedules")))
+    with open_instance(yard) as instance:
+        instance.add_dynamic_partitions(str(models.name), [each.id for each in yard.submissions.find()])
+        for state in old.all_instigator_state():
+            if instance.get_instigator_state(state.instigator_origin_id, state.selector_id) is None:
+                instance.add_instigator_state(state)
+
+
+def _set_sqlite_aside(home: Home) -> Path:
+    backup = home.folder(time.strftime("moved-%Y%m%d-%H%M%S"))
+    for file in sorted(home.root.glob(f"{SQLITE_FILE}*")):
+        file.rename(backup / file.name)
+    return backup
