@@ -24,10 +24,10 @@ def python_command(node: NodeSettings, home: Home, *arguments: str) -> list[str]
     return [*_ssh(node, home, "ClearAllForwardings=yes"), "--", node.host, remote]
 
 
-def tunnel_command(node: NodeSettings, home: Home, port: int, node_port: int) -> list[str]:
+def tunnel_command(node: NodeSettings, home: Home, port: int, target: str) -> list[str]:
     # Through a shared connection, the forwarding would outlast this process.
     ssh = _ssh(node, home, "ExitOnForwardFailure=yes", "ControlPath=none")
-    return [*ssh, "-N", "-L", f"127.0.0.1:{port}:127.0.0.1:{node_port}", "--", node.host]
+    return [*ssh, "-N", "-L", f"127.0.0.1:{port}:{target}", "--", node.host]
 
 
 def lasting_fault(node: NodeSettings, said: str) -> ModelyardError | None:

@@ -43,7 +43,7 @@ class Tunnels:
             port = _free_port(port)
             folder.mkdir()
             (folder / "port").write_text(str(port))
-            command = tunnel_command(self._node, self._home, port, urlsplit(node_url).port or 80)
+            command = tunnel_command(self._node, self._home, port, urlsplit(node_url).netloc)
             tunnel = Process.start(command, folder / "process.json", folder / "log")
             deadline = time.monotonic() + _OPENING_SECONDS
             while tunnel.is_running() and time.monotonic() < deadline:

@@ -1,0 +1,173 @@
+import os
+from contextlib import nullcontext
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from modelyard.compute.interface import UnreachableError
+from modelyard.errors import CancelledError, InputError
+from modelyard.pipeline.step import PipesLink, Step
+from modelyard.pipeline.workers import build_in_worker
+from modelyard.reporting import Reporter
+from modelyard.sources.pinned import PinnedSource
+from modelyard.ssh.compute import SshCompute
+from modelyard.ssh.config import SshComputeProfile
+from tests.compute.stand_ins import facts_of, puppet_order, with_puppets
+from tests.contracts.compute import PIPES, broken_order, messages_of, payloads
+from tests.contracts.sites import eventually, publish_copy
+from tests.sources.conftest import hub as hub
+
+pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("ssh")]
+
+
+class Recorder(Reporter):
+    def __init__(self):
+        self.lines, self.transfers = [], []
+
+    def info(self, message):
+        self.lines.append(message)
+
+    warn = info
+
+    def progress(self, activity, done, total, **figures):
+        if activity.startswith(("Sending", "Fetching")) and done == total:
+            self.transfers.append(activity.split()[1])
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.fixture
+def connect(sshd, site, tmp_path):
+    opened = []
+
+    def connect(**fields):
+        profile = SshComputeProfile(**sshd.profile(environment=with_puppets(tmp_path), **fields))
+        opened.append(SshCompute(profile, site))
+        return opened[-1]
+
+    yield connect
+    for key in opened[-1].all_keys():
+        opened[-1].discard(key)
+
+
+def test_code_and_inputs_are_sent_only_when_they_have_changed(connect, sshd, site, tmp_path):
+    data, node = site.home.folder("data"), tmp_path / "node"
+    for name in ("a.bin", "b.bin"):
+        (data / name).write_bytes(os.urandom(3_000_000))
+    compute, inputs = connect(folder=str(node)), {"dataset": publish_copy(site, data)}
+
+    def start():
+        compute.start(broken_order(inputs=inputs), PIPES, recorder := Recorder())
+        return recorder
+
+    sshd.relay.drop_after_bytes = 5_000_000
+    first = start()
+    assert ["Sent this version" in line for line in first.lines] == [True, False]
+    assert "was lost" in first.lines[1]
+    assert first.transfers.count("dataset/a.bin") == 1
+
+    carried, second = sshd.relay.carried, start()
+    assert (second.lines, second.transfers) == ([], [])
+    assert sshd.relay.carried - carried < 100_000
+
+    (copy,) = node.rglob("b.bin")
+    copy.write_bytes(bytes(3_000_000))
+    assert start().transfers == ["dataset/b.bin"]
+    assert copy.read_bytes() == (data / "b.bin").read_bytes()
+
+
+def test_a_job_has_its_own_folder_and_the_variables_that_are_passed(connect, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRACKER_API_KEY", "it's $(private)")
+    compute = connect(scratch=str(tmp_path / "fast"), pass_variables=["TRACKER_API_KEY", "UNSET"])
+    compute.start(order := puppet_order(), PIPES)
+    facts = facts_of(compute, order.key)  # so messages come while it runs, not when it ends
+    assert Path(facts["folder"]).relative_to(tmp_path / "fast").name == order.key
+    assert facts["environment"]["TRACKER_API_KEY"] == "it's $(private)"
+
+
+def test_after_a_dropped_connection_no_message_is_lost_or_repeated(connect, sshd, site):
+    compute = connect()
+    compute.start(order := puppet_order(), PIPES)
+    messages = messages_of(compute, order.key)
+    facts = next(payloads(messages, "facts"))
+    with sshd.relay.outage():
+        assert "was lost" in next(messages)["params"]["message"]
+        Path(facts["folder"], "finish").touch()
+    finishing, outcome = messages
+    assert finishing["params"]["message"] == "finishing"
+    assert outcome["params"]["payload"]["outcome"]["summary"] == {"pid": facts["pids"][0]}
+
+    sshd.relay.drop_after_bytes = 3_500_000  # within the second file
+    manifest = compute.publish(order.key, {}, recorder := Recorder())
+    assert recorder.transfers == ["deep/second.bin", "first.bin"]
+    assert "was lost" in recorder.lines[0]
+    for name in recorder.transfers:
+        assert site.folders.store.read(manifest, name) == name.encode() * 200_000
+
+
+def test_a_worker_that_nobody_watches_ends_itself(connect):
+    compute = connect(abandon_seconds=0.5)
+    compute.start(order := puppet_order(), PIPES)
+    eventually(lambda: "No run watched" in compute.diagnostics(order.key))
+    assert list(payloads(messages_of(compute, order.key), "outcome")) == []
+
+
+class Stage:
+    """Builds one puppet's order as the pipeline does, with no reconnecting."""
+
+    def __init__(self, yard):
+        self.yard, self.order, self.facts = yard, puppet_order(), None
+
+    def build(self, once_running=lambda: None):
+        def deliver(message):
+            for self.facts in payloads([message], "facts"):
+                once_running()
+
+        submission = SimpleNamespace(spec=SimpleNamespace(compute="box"))
+        step = Step(self.yard, submission, Reporter(), lambda: nullcontext(PipesLink(PIPES, deliver)))
+        return build_in_worker(step, self.order)
+
+
+@pytest.fixture
+def stage(installation, sshd, tmp_path):
+    profile = sshd.profile(environment=with_puppets(tmp_path), reconnect_seconds=0)
+    installation.configure({"compute": {"profiles": {"box": profile}}})
+    yield (stage := Stage(installation.yard))
+    installation.yard.compute("box").discard(stage.order.key)
+
+
+def test_a_try_that_lost_its_node_leaves_the_worker_for_the_next(stage, sshd):
+    with pytest.raises(UnreachableError):
+        stage.build(once_running=sshd.relay.drop)
+    worker, folder = stage.facts["pids"][0], Path(stage.facts["folder"])
+    assert not has_ended(worker)
+    (folder / "finish").touch()
+    eventually(lambda: has_ended(worker))
+    assert stage.build().summary == {"pid": worker}
+    assert not folder.exists()
+
+
+def test_cancelling_a_try_ends_the_workers_whole_tree(stage):
+    def cancel():
+        assert not any(map(has_ended, stage.facts["pids"]))
+        raise CancelledError
+
+    with pytest.raises(CancelledError):
+        stage.build(once_running=cancel)
+    eventually(lambda: all(map(has_ended, stage.facts["pids"])))
+
+
+def test_a_model_that_may_not_be_read_is_refused_before_the_queue(stage, hub, monkeypatch):
+    hub.files, hub.faults = {"model.safetensors": b"weights"}, {"model.safetensors": 403}
+    pinned = PinnedSource(address="acme/gated", revision=hub.commit, files={"model.safetensors": {}})
+    stage.order = puppet_order(base_model=pinned)
+    monkeypatch.setattr(stage.yard.leases, "hold", lambda *_: pytest.fail("it queued"))
+    with pytest.raises(InputError, match="HF_TOKEN"):
+        stage.build()

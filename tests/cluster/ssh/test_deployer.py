@@ -1,0 +1,49 @@
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+import pytest
+
+from modelyard.checkpoints.conversion import convert
+from modelyard.compute.interface import UnreachableError
+from modelyard.reporting import SILENT
+from modelyard.ssh.config import SshServingProfile
+from modelyard.ssh.deployer import SshDeployer
+from tests.contracts.deployer import LABEL, chat, deployment_of, replies_served
+from tests.contracts.sites import PATIENCE, publish_copy
+
+pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("ssh")]
+
+
+@pytest.fixture
+def deploy(sshd, site, tiny_llama):
+    convert(tiny_llama, folder := site.home.folder("checkpoint"), "none")
+    deployment, opened = deployment_of(LABEL, publish_copy(site, folder)), []
+
+    def deploy(**fields):
+        opened.append(deployer := SshDeployer(SshServingProfile(**sshd.profile(**fields)), site))
+        return deployer, deployer.start(LABEL, deployment, PATIENCE, SILENT)
+
+    yield deploy
+    opened[0].stop(LABEL)
+    assert not list(Path(sshd.profile()["folder"], site.id).rglob("*.gguf"))
+
+
+def test_a_lost_tunnel_is_opened_again_to_the_same_endpoint_at_the_same_url(deploy, sshd, site):
+    deployer, url = deploy()
+    chat(url)
+    (address,) = Path(sshd.profile()["folder"], site.id).glob("endpoints/*/address")
+    ports = {urlsplit(url).port, urlsplit(address.read_text()).port}
+    listening = [each.laddr for each in psutil.net_connections() if each.status == psutil.CONN_LISTEN]
+    assert sorted(each.ip for each in listening if each.port in ports) == ["127.0.0.1"] * 2
+
+    with sshd.relay.outage(), pytest.raises(UnreachableError):
+        deployer.probe(LABEL)
+    assert deployer.probe(LABEL) == url
+    assert replies_served(url) == 1
+
+
+def test_with_an_address_to_listen_on_no_tunnel_is_needed(deploy, sshd):
+    _, url = deploy(listen="127.0.0.1")
+    with sshd.relay.outage():
+        assert chat(url)["model"] == LABEL.submission

@@ -1,0 +1,23 @@
+import pytest
+
+from modelyard.compute.local import LocalCompute
+from modelyard.errors import ModelyardError
+from modelyard.profiles import LocalComputeProfile
+from modelyard.sources.pinned import PinnedSource
+from tests.contracts.compute import PIPES, broken_order
+from tests.contracts.sites import make_site
+
+
+def test_the_scratch_folder_is_checked_before_any_input_is_fetched(home_path, tmp_path):
+    compute = LocalCompute(LocalComputeProfile(scratch=str(tmp_path / "fast")), make_site(home_path))
+    unfetchable = PinnedSource(address="not an address", revision="0", files={})
+    with pytest.raises(ModelyardError, match=r"fast/modelyard-\w+ has [\d.]+ GB free"):
+        compute.start(broken_order(inputs={"base_model": unfetchable}, room_bytes=10**17), PIPES)
+
+
+def test_a_scratch_folder_that_cannot_be_made_is_named_and_does_not_stop_gc(home_path, tmp_path):
+    (tmp_path / "file").touch()
+    compute = LocalCompute(LocalComputeProfile(scratch=str(tmp_path / "file")), make_site(home_path))
+    with pytest.raises(ModelyardError, match=r"Cannot make .*file.*another `scratch`"):
+        compute.start(broken_order(), PIPES)
+    assert compute.all_keys() == []
