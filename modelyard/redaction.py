@@ -1,5 +1,6 @@
 """Keeps secrets out of text that is about to be logged, stored or shown."""
 
+import errno
 import os
 import re
 
@@ -28,6 +29,9 @@ def redact(text: str) -> str:
 def describe(error: BaseException) -> str:
     """An error as one safe message that is never empty."""
     message = str(error).strip()
-    if not isinstance(error, ModelyardError) or not message:
-        message = f"{type(error).__name__}: {message}".removesuffix(": ")
-    return redact(message)
+    if isinstance(error, ModelyardError) and message:
+        return redact(message)
+    # By its text, since shutil and libraries in other languages wrap the error and lose its number.
+    if any(os.strerror(number) in message for number in (errno.ENOSPC, errno.EDQUOT)):
+        return redact(f"The disk is full: {message}. Make room, as with `modelyard gc`, and retry.")
+    return redact(f"{type(error).__name__}: {message}".removesuffix(": "))

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from datetime import datetime
 
-from modelyard.lifecycle.runs import is_abandoned
+from modelyard.lifecycle.runs import is_abandoned, runner_lease
 from modelyard.registry.records import LogLine, Status
 from modelyard.yard import Yard
 from orchestration.launch import runs_have_ended
@@ -16,12 +16,13 @@ def line_text(line: LogLine) -> str:
 
 
 def read_log(yard: Yard, id: str, *, follow: bool) -> Iterator[str]:
-    """With `follow`, until its run has ended."""
+    """With `follow`, until its run has ended, and the scoring that the command line began."""
     last_line = last_change = 0
     while True:
         submission = yard.submissions.get(id)
         is_building = submission.status is Status.PENDING and not is_abandoned(yard, submission)
-        is_over = not follow or (not is_building and runs_have_ended(yard, [submission]))
+        is_at_work = yard.leases.is_held(runner_lease(id)) or not runs_have_ended(yard, [submission])
+        is_over = not (follow and (is_building or is_at_work))
         lines = yard.journal.lines(id, last_line)
         changes = [change for change in yard.submissions.history(id) if change.id > last_change]
         entries = [(line.at, line_text(line)) for line in lines]

@@ -8,8 +8,16 @@ from modelyard.chores.chore import Chore
 from modelyard.deployers.interface import Deployer, Label
 from modelyard.errors import DamagedError, TransientError
 from modelyard.lifecycle.cleanup import CHECKPOINT_PREFIX, release
-from modelyard.lifecycle.endpoints import ensure_running, lease_of, live_label, put_to_sleep
+from modelyard.lifecycle.endpoints import (
+    awaits_rebuilding,
+    ensure_running,
+    lease_of,
+    live_label,
+    put_to_sleep,
+    served_keys,
+)
 from modelyard.lifecycle.runs import fail_abandoned, is_abandoned
+from modelyard.lifecycle.snapshots import intact
 from modelyard.probing import ask
 from modelyard.registry.records import SERVING, Status, Submission
 from modelyard.yard import Yard
@@ -38,6 +46,8 @@ def dead_endpoints(yard: Yard) -> Iterator[Chore]:
         if yard.leases.is_held(lease_of(label)):
             continue
         with suppress(TransientError):  # a cluster that cannot be reached holds up no other
+            if awaits_rebuilding(yard, submission):
+                continue
             if submission.url is None or yard.deployer_of(submission).probe(label) != submission.url:
                 yield Chore(f"Start the endpoint of {submission.id}.", partial(_revive, yard, submission))
 
@@ -56,9 +66,8 @@ def idle_endpoints(yard: Yard) -> Iterator[Chore]:
 
 
 def _orphans(yard: Yard) -> Iterator[Chore]:
-    found: dict[
-        Label, Deployer
-    ] = {}  # before the statuses, so that a new endpoint is never taken for an orphan
+    # Listed before the statuses, so that a new endpoint is never taken for an orphan.
+    found: dict[Label, Deployer] = {}
     for profile in {"local", *yard.settings.serving.profiles}:
         with suppress(TransientError):
             found |= dict.fromkeys(yard.deployer(profile).labels(), yard.deployer(profile))
@@ -83,8 +92,9 @@ def _revive(yard: Yard, submission: Submission) -> None:
     try:
         ensure_running(yard, submission.id)
     except DamagedError as error:
-        if submission.status is Status.DEPLOYED and submission.id not in yard.aliases.protected():
-            inactive = yard.statuses.move(submission, Status.INACTIVE, _ACTOR, str(error))
-            yard.statuses.reopen(inactive, _ACTOR, "rebuilding its damaged files", "sensor", "endpoint")
-        else:
-            raise DamagedError(f"{error} Materialize the partition {submission.id} to rebuild it.") from None
+        # No status changes, so that it keeps its alias and its evidence. A sensor launches the rebuild.
+        for key in served_keys(yard, submission):
+            with yard.leases.hold(key):
+                intact(yard, key)
+        yard.submissions.set_endpoint(submission, None)
+        yard.journal.log(submission.id, "endpoint", str(error), "warning")

@@ -18,6 +18,8 @@ from modelyard.yard import Yard
 if TYPE_CHECKING:
     from modelyard.deployers.deployment import Deployment
 
+_SERVED_STAGES = ("quantized_checkpoint", "reward_model")
+
 
 def live_label(submission: Submission) -> Label:
     return Label(submission.id, submission.attempt)
@@ -32,8 +34,20 @@ def verified(yard: Yard, key: str) -> Manifest:
     manifest = yard.store.find(key)
     damaged = yard.store.damaged_files(manifest) if manifest else ["its manifest"]
     if manifest is None or damaged:
-        raise DamagedError(f"The stored {key} is damaged or missing: {', '.join(damaged)}.")
+        raise DamagedError(
+            f"The stored {key} is damaged or missing: {', '.join(damaged)}. Under `modelyard up` it is rebuilt."
+        )
     return manifest
+
+
+def served_keys(yard: Yard, submission: Submission) -> list[str]:
+    stages = yard.journal.stages(submission.id)
+    return [key for name in _SERVED_STAGES if name in stages and (key := stages[name].key)]
+
+
+def awaits_rebuilding(yard: Yard, submission: Submission) -> bool:
+    """Whether it cannot start, because one of its artifacts was damaged and has been removed."""
+    return submission.url is None and not all(map(yard.store.find, served_keys(yard, submission)))
 
 
 def verified_folder(yard: Yard, key: str) -> Path:
@@ -46,7 +60,7 @@ def deployment_of(yard: Yard, submission: Submission, checkpoint: str | None = N
     from modelyard.serving.bundle import Bundle
 
     spec, stages, serving = submission.spec, yard.journal.stages(submission.id), yard.settings.serving
-    if not {"quantized_checkpoint", "reward_model"} <= set(stages):
+    if not set(_SERVED_STAGES) <= set(stages):
         raise ConflictError(f"{submission.id} is {submission.status}, and has no checkpoint yet.")
     keys = {
         "checkpoint": checkpoint or stages["quantized_checkpoint"].key,

@@ -33,7 +33,7 @@ def status(
 def logs(
     id: SubmissionId,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Keep printing while it is pending.")
+        bool, typer.Option("--follow", "-f", help="Keep printing while it is built or scored.")
     ] = False,
 ) -> None:
     """Print a submission's log."""

@@ -87,9 +87,8 @@ def _overrides(assignments: list[str]) -> dict[str, Any]:
             raise InputError(f"--set {assignment}: expected FIELD=VALUE, as in --set training.epochs=2.")
         value = parse_document(f"value: {text}", f"--set {field}").data["value"]
         given = with_fields({}, {field.strip(): value})
-        with suppress(
-            InputError
-        ):  # a path typed in a shell is tried from that folder first, then from the spec's
+        # A path typed in a shell is tried from that folder first, then from the spec's.
+        with suppress(InputError):
             given = resolve_paths(given, Path.cwd(), "--set")
         overrides |= dotted_fields(given)
     return overrides

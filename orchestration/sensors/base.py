@@ -17,9 +17,8 @@ Look = Callable[[Yard, dg.SensorEvaluationContext], dg.SensorResult]
 
 
 def intervals() -> AutomationSettings:
-    with suppress(
-        InputError
-    ):  # wrong settings should fail runs with a clear error, not hide every definition
+    # Wrong settings should fail runs with a clear error, not hide every definition.
+    with suppress(InputError):
         return load_settings(Home.default()).automation
     return AutomationSettings()
 

@@ -7,6 +7,7 @@ import dagster as dg
 
 from assets.partitions import models
 from modelyard.errors import ConflictError
+from modelyard.lifecycle.endpoints import awaits_rebuilding
 from modelyard.lifecycle.runs import run_lease, runner_lease
 from modelyard.lifecycle.views import SCORE_STAGES
 from modelyard.registry.records import Status, Submission
@@ -15,8 +16,9 @@ from orchestration.jobs.pipeline import JOB_UNTIL, deploy, score, train
 from orchestration.sensors.base import intervals, latest_run, running_sensor
 
 _RUN_KEY = "dagster/run_key"
+_PARTITION = "dagster/partition"
 _STARTUP_SECONDS = 120
-_SCORING_PAUSE_SECONDS = 3600
+_PAUSE_AFTER_FAILURE_SECONDS = 3600
 
 
 def _launch_submissions(yard: Yard, context: dg.SensorEvaluationContext) -> dg.SensorResult:
@@ -43,9 +45,20 @@ def _launch_scores(yard: Yard, context: dg.SensorEvaluationContext) -> dg.Sensor
             continue
         if submission.run_id and yard.leases.is_held(run_lease(submission.run_id)):
             continue
-        last = latest_run(context.instance, job_name=score.name, tags={"dagster/partition": submission.id})
+        last = latest_run(context.instance, job_name=score.name, tags={_PARTITION: submission.id})
         if last is None or _is_due_again(last, submission):
             requests.append(dg.RunRequest(partition_key=submission.id))
+    return _with_partitions(requests)
+
+
+def _launch_rebuilds(yard: Yard, context: dg.SensorEvaluationContext) -> dg.SensorResult:
+    """Build again the files of each deployed model that cannot start because they were damaged."""
+    requests = []
+    for submission in yard.submissions.find(Status.DEPLOYED, url=None):
+        if awaits_rebuilding(yard, submission):
+            last = latest_run(context.instance, job_name=deploy.name, tags={_PARTITION: submission.id})
+            if last is None or last.dagster_run.is_success or _is_due_again(last, submission):
+                requests.append(dg.RunRequest(partition_key=submission.id))
     return _with_partitions(requests)
 
 
@@ -64,7 +77,7 @@ def _is_due_again(last: dg.RunRecord, submission: Submission) -> bool:
     was_stopped = run.status == dg.DagsterRunStatus.CANCELED
     return run.is_finished and (
         began < submission.changed_at
-        or time.time() - began > (_STARTUP_SECONDS if was_stopped else _SCORING_PAUSE_SECONDS)
+        or time.time() - began > (_STARTUP_SECONDS if was_stopped else _PAUSE_AFTER_FAILURE_SECONDS)
     )
 
 
@@ -89,5 +102,6 @@ SENSORS = [
         "launch_submissions", _launch_submissions, [deploy, train], min(3, intervals().sensor_seconds)
     ),
     running_sensor("launch_scores", _launch_scores, [score]),
+    running_sensor("launch_rebuilds", _launch_rebuilds, [deploy]),
     running_sensor("close_dead_runs", _close_dead_runs, seconds=30),
 ]
