@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from modelyard.yard import Yard
 from tests import tiny
 from tests.installation import Installation
 
@@ -25,6 +26,13 @@ def home_path(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture
+def yard(home_path):
+    yard = Yard()
+    yield yard
+    yard.database.close()
 
 
 @pytest.fixture

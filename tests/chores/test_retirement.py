@@ -1,0 +1,41 @@
+from modelyard.arena.ballots import Ballot
+from modelyard.arena.votes import Votes
+from modelyard.chores.chore import do_all
+from modelyard.chores.retirement import expired_models, underperformers
+from modelyard.lifecycle import actions
+from modelyard.reporting import SILENT
+from tests.records import configure, deployed, status_of
+
+
+def outvoted(yard):
+    winner, loser = deployed(yard, arena="ring"), deployed(yard, arena="ring")
+    Votes.of(yard).add("ring", [Ballot(winner.id, loser.id, "a")] * 30)
+    return loser
+
+
+def test_a_loser_is_deactivated_and_after_its_grace_period_torn_down_with_the_reason(yard):
+    loser = outvoted(yard)
+    do_all(underperformers(yard), SILENT)
+    do_all(expired_models(yard), SILENT)
+    assert status_of(yard, loser) == "inactive"
+
+    configure(yard, {"automation": {"teardown_grace_seconds": 0}})
+    do_all(expired_models(yard), SILENT)
+    assert status_of(yard, loser) == "torndown"
+    assert "30" in yard.submissions.get(loser.id).reason
+
+
+def test_a_dry_run_only_reports(yard):
+    configure(yard, {"arena_defaults": {"retirement": {"dry_run": True}}})
+    loser = outvoted(yard)
+    [chore] = underperformers(yard)
+    do_all([chore], SILENT)
+    assert (loser.id in chore.description, status_of(yard, loser)) == (True, "deployed")
+
+
+def test_a_pin_that_comes_after_the_verdict_still_holds(yard):
+    loser = outvoted(yard)
+    due = list(underperformers(yard))
+    actions.pin(yard, loser.id, "ann")
+    assert do_all(due, SILENT) == []
+    assert (len(due), status_of(yard, loser)) == (1, "deployed")

@@ -1,0 +1,88 @@
+import time
+
+import pytest
+
+from modelyard.chores import submitting
+from modelyard.chores.chore import do_all
+from modelyard.documents import Document
+from modelyard.lifecycle.intake import submit
+from modelyard.registry.records import Status
+from modelyard.reporting import SILENT
+from tests.installation import write_chats
+from tests.records import record_stage
+
+SPEC = {"name": "bot", "base_model": "org/base", "dataset": "chats.jsonl"}
+
+
+@pytest.fixture
+def later(yard, monkeypatch):
+    """Does a finder's chores as if some seconds had passed, and returns all ids."""
+    now = time.time
+
+    def later(find, seconds=10):
+        with monkeypatch.context() as clock:
+            clock.setattr(time, "time", lambda: now() + seconds)
+            due = list(find(yard))
+        assert do_all(due, SILENT) == []
+        return [submission.id for submission in yard.submissions.find()]
+
+    return later
+
+
+@pytest.fixture
+def deploy(yard, tmp_path):
+    write_chats(tmp_path / "chats.jsonl")
+
+    def deploy(status=Status.DEPLOYED, **fields):
+        created = submit(yard, Document(SPEC | fields, "spec"), "test", folder=tmp_path)
+        return [yard.statuses.move(each, status, "test", "") for each in created]
+
+    return deploy
+
+
+def test_a_spec_in_the_inbox_is_submitted_once_it_is_whole_and_only_once(yard, later):
+    spec = yard.home.folder("inbox") / "bot.yaml"
+    spec.write_text("name: bot\nbase_model: org/base\n")
+    assert later(submitting.inbox_specs, seconds=-10) == []
+    assert later(submitting.inbox_specs) == ["bot-v1"]
+
+    spec.with_name("bot.yaml.receipt").unlink()  # as after a crash before the receipt was written
+    assert later(submitting.inbox_specs) == ["bot-v1"]
+    assert spec.with_name("bot.yaml.receipt").read_text() == "submitted as bot-v1\n"
+
+
+def test_a_wrong_spec_in_the_inbox_gets_its_error_and_holds_up_no_other(yard, later):
+    inbox = yard.home.folder("inbox")
+    (inbox / "a.yaml").write_text("name: bad\nbase_modle: org/base\n")
+    (inbox / "b.yml").write_text("name: good\nbase_model: org/base\n")
+    assert later(submitting.inbox_specs) == ["good-v1"]
+    assert "Did you mean 'base_model'?" in (inbox / "a.yaml.receipt").read_text()
+
+
+def test_a_changed_dataset_makes_one_new_version(yard, deploy, later, tmp_path):
+    [first] = deploy(resubmit={"on_change": True})
+    assert later(submitting.stale_versions) == ["bot-v1"]
+    write_chats(tmp_path / "chats.jsonl", "Another answer.")
+    assert later(submitting.stale_versions) == ["bot-v1", "bot-v2"]
+
+    second = yard.statuses.move(yard.submissions.get("bot-v2"), Status.FAILED, "test", "")
+    assert second.sources != first.sources
+    assert later(submitting.stale_versions) == ["bot-v1", "bot-v2"]
+
+
+def test_a_cron_schedule_makes_a_new_version_when_it_is_due(deploy, later):
+    deploy(resubmit={"cron": "0 3 * * 1"})
+    assert later(submitting.stale_versions, seconds=-10) == ["bot-v1"]
+    assert later(submitting.stale_versions, seconds=8 * 86_400) == ["bot-v1", "bot-v2"]
+
+
+def test_the_best_of_a_finished_sweep_is_deployed_once(yard, deploy, later):
+    members = deploy(Status.TRAINED, sweep={"training.seed": [1, 2, 3], "deploy_best": True})
+    for member, loss in zip(members, (2.0, 1.0, 3.0), strict=True):
+        record_stage(yard, member, "adapter", held_out_loss_after=loss)
+    later(submitting.finished_sweeps)
+
+    [best] = yard.submissions.find(Status.PENDING)
+    assert (best.id, best.until) == ("bot-v2", "endpoint")
+    yard.statuses.move(best, Status.FAILED, "test", "")
+    assert list(submitting.finished_sweeps(yard)) == []

@@ -1,0 +1,44 @@
+"""What a user, or an operator, can see of an installation."""
+
+from openai import OpenAI
+
+from orchestration.instance import open_instance
+
+QUESTION = [{"role": "user", "content": "What is your name?"}]
+TEACHING = {"epochs": 20, "learning_rate": 0.01}
+"""Enough for the tiny model to learn one answer."""
+ENDLESS = {"epochs": 1000, "batch_size": 1, "checkpoint_seconds": 0}
+
+
+def client(url):
+    return OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+
+
+def reply(url, model):
+    with client(url) as openai:
+        answer = openai.chat.completions.create(model=model, messages=QUESTION, temperature=0, max_tokens=16)
+    return answer.choices[0].message.content
+
+
+def cached(status):
+    return {stage["name"]: stage["cached"] for stage in status["stages"]}
+
+
+def checkpoints(installation):
+    return [key for key in installation.yard.store.all_keys() if key.startswith("quantized_checkpoint")]
+
+
+def log_of(installation, id):
+    return "\n".join(line.message for line in installation.yard.journal.lines(id))
+
+
+def trained_steps(installation, id):
+    found = installation.yard.submissions.find(id=id)
+    assert not found or found[0].status != "failed", found[0].reason
+    now = found and found[0].progress
+    return now["done"] if now and now["activity"] == "training" else 0
+
+
+def runs(installation, job):
+    with open_instance(installation.yard) as instance:
+        return [run for run in instance.get_runs() if run.job_name == job]

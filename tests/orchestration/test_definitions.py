@@ -1,0 +1,59 @@
+import subprocess
+import sys
+
+import dagster as dg
+import pytest
+
+from orchestration.definitions import definitions
+
+PER_SUBMISSION = {
+    "base_model": set(),
+    "dataset": {"base_model"},
+    "adapter": {"base_model", "dataset"},
+    "quantized_checkpoint": {"adapter"},
+    "endpoint": {"quantized_checkpoint", "reward_model"},
+    "safety_score": {"endpoint"},
+    "profile": {"endpoint"},
+    "evaluation": {"endpoint"},
+}
+
+
+def imported_by(code):
+    script = f"{code}\nimport sys; print(*sys.modules)"
+    return set(
+        subprocess.run(
+            [sys.executable, "-c", script], capture_output=True, text=True, check=True
+        ).stdout.split()
+    )
+
+
+def test_the_whole_graph_loads_without_torch():
+    code = "from orchestration.definitions import definitions as d; d.validate_loadable(d)"
+    assert not {"torch", "transformers"} & imported_by(code)
+
+
+def test_the_command_line_starts_without_heavy_imports():
+    modules = imported_by("from orchestration.cli.app import build; build()")
+    assert not {"dagster", "torch", "sqlalchemy", "pydantic", "numpy"} & modules
+
+
+@pytest.mark.parametrize(("name", "parents"), PER_SUBMISSION.items())
+def test_each_asset_has_its_lineage_partitions_description_and_version(name, parents):
+    node = definitions.resolve_asset_graph().get(dg.AssetKey(name))
+    assert parents <= {key.path[-1] for key in node.parent_keys}
+    assert node.partitions_def.name == "models"
+    assert node.description
+    assert node.code_version
+
+
+def test_every_op_retries_with_backoff_and_jitter():
+    ops = [op for job in definitions.resolve_all_job_defs() for op in job.graph.iterate_op_defs()]
+    policies = {op.name: op.retry_policy for op in ops}
+    assert [
+        name for name, policy in policies.items() if not (policy and policy.backoff and policy.jitter)
+    ] == []
+
+
+def test_sensors_and_schedules_run_by_default():
+    automations = [*definitions.sensors, *definitions.schedules]
+    assert {each.default_status.value for each in automations} == {"RUNNING"}
