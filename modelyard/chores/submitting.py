@@ -2,7 +2,6 @@
 
 import hashlib
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -40,11 +39,8 @@ def inbox_specs(yard: Yard) -> Iterator[Chore]:
 
 
 def finished_sweeps(yard: Yard) -> Iterator[Chore]:
-    members: dict[str, list[Submission]] = defaultdict(list)
-    for submission in yard.submissions.find():
-        if submission.sweep:
-            members[submission.sweep].append(submission)
-    for sweep, group in members.items():
+    for sweep in sorted({each.sweep for each in yard.submissions.find(Status.TRAINED) if each.sweep}):
+        group = yard.submissions.find(sweep=sweep)
         if (choice := undeployed_best(yard, group)) and not yard.leases.is_held(runner_lease(sweep)):
             yield Chore(
                 f"Deploy {choice[0].id}, the best of its sweep.",

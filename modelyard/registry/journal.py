@@ -54,11 +54,10 @@ class Journal:
     def _stages(
         self, condition: sa.ColumnElement[bool], summaries: bool = True
     ) -> dict[str, dict[str, Stage]]:
-        columns = [column for column in stages.c if summaries or column.name != "summary"]
+        columns = [column if summaries or column.name != "summary" else sa.null() for column in stages.c]
+        query = sa.select(*columns).where(condition).order_by(stages.c.at)
         found: dict[str, dict[str, Stage]] = defaultdict(dict)
         with self._database.read() as connection:
-            for row in connection.execute(
-                sa.select(*columns).where(condition).order_by(stages.c.at)
-            ).mappings():
-                found[row["submission"]][row["name"]] = Stage(**{"summary": {}, **row})
+            for id, name, attempt, key, seconds, cached, summary, at in connection.execute(query).all():
+                found[id][name] = Stage(id, name, attempt, key, seconds, cached, summary or {}, at)
         return found

@@ -23,11 +23,14 @@ def load(connection: sa.Connection, id: str) -> Submission:
     return found[0]
 
 
-def select(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Submission]:
-    query = submissions.select().where(*conditions).order_by(submissions.c.created_at, submissions.c.version)
-    return [
-        Submission(**{**row, "status": Status(row["status"])}) for row in connection.execute(query).mappings()
-    ]
+def select(
+    connection: sa.Connection, *conditions: sa.ColumnElement[bool], documents: bool = True
+) -> list[Submission]:
+    left_out: dict[str, Any] = {} if documents else {"document": {}, "sources": {}}
+    columns = [column for column in submissions.c if column.name not in left_out]
+    query = sa.select(*columns).where(*conditions).order_by(submissions.c.created_at, submissions.c.version)
+    rows = (row._asdict() for row in connection.execute(query).all())
+    return [Submission(**row | left_out | {"status": Status(row["status"])}) for row in rows]
 
 
 def update(connection: sa.Connection, id: str, *conditions: sa.ColumnElement[bool], **values: Any) -> bool:
@@ -44,16 +47,19 @@ class Submissions:
             return load(connection, id)
 
     def find(
-        self, *statuses: Status, ids: Collection[str] | None = None, **columns: object
+        self, *statuses: Status, ids: Collection[str] | None = None, documents: bool = True, **columns: object
     ) -> list[Submission]:
-        """Oldest first. `find(Status.DEPLOYED, arena="support")`; no arguments find all."""
+        """Oldest first. `find(Status.DEPLOYED, arena="support")`; no arguments find all.
+
+        For a long list, leaving out the `documents` (each spec and its sources) is much quicker.
+        """
         conditions = [submissions.c[name] == value for name, value in columns.items()]
         if ids is not None:
             conditions.append(submissions.c.id.in_(ids))
         if statuses:
             conditions.append(submissions.c.status.in_(statuses))
         with self._database.read() as connection:
-            return select(connection, *conditions)
+            return select(connection, *conditions, documents=documents)
 
     def history(self, id: str) -> list[Transition]:
         return self._transitions(transitions.c.submission == id)

@@ -16,6 +16,8 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value and
 
 # Users' text must not be able to move the cursor or retitle the terminal.
 _CONTROL_CHARACTERS = {code: "\ufffd" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
+# Folding cells to the terminal's width takes half a second for each thousand rows.
+_MOST_FOLDED_ROWS = 200
 
 
 def printable(text: str) -> str:
@@ -50,9 +52,18 @@ def print_json(value: object) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
+    if len(cells) > _MOST_FOLDED_ROWS:
+        _print_unfolded([header, *cells])
+        return
     from rich.table import Column, Table
 
     table = Table(*(Column(name, overflow="fold") for name in header), box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*("-" if cell is None else printable(str(cell)) for cell in row))
+    for row in cells:
+        table.add_row(*row)
     console().print(table)
+
+
+def _print_unfolded(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), flush=True)
