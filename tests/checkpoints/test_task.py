@@ -167,7 +167,7 @@ def test_a_gguf_model_is_taken_as_it_is(submit, tiny_llama, tmp_path, output):
         submit(tmp_path / "model", engine="vllm")
 
 
-def test_vllm_without_llm_compressor_serves_safetensors(submit, tiny_llama, monkeypatch):
+def test_vllm_without_the_extra_serves_safetensors(submit, tiny_llama, monkeypatch):
     monkeypatch.setattr(compression, "is_installed", lambda: False)
     summary = submit(tiny_llama, engine="vllm", quantization="auto", hardware="sm90")
     assert (summary.checkpoint.engine, summary.checkpoint.profile, summary.hardware) == (
@@ -176,12 +176,12 @@ def test_vllm_without_llm_compressor_serves_safetensors(submit, tiny_llama, monk
         "sm90",
     )
     assert summary.gate.passed
-    for quantization, message in (("q8", "needs llm-compressor"), ("q5", "no 5-bit")):
+    for quantization, message in (("q8", "needs compressed-tensors"), ("q5", "no 5-bit")):
         with pytest.raises(InputError, match=message):
             submit(tiny_llama, engine="vllm", quantization=quantization)
 
 
-@pytest.mark.skipif(not compression.is_installed(), reason="llm-compressor is an optional extra")
+@pytest.mark.skipif(not compression.is_installed(), reason="compressed-tensors is an optional extra")
 @pytest.mark.parametrize(
     ("quantization", "hardware", "kind"),
     [("q8", "sm90", ("float", 8)), ("q8", "sm80", ("int", 8)), ("q4", "sm80", ("int", 4))],
@@ -197,6 +197,16 @@ def test_vllm_gets_compressed_tensors_for_its_hardware(
     assert (config["quant_method"], weights["type"], weights["num_bits"]) == ("compressed-tensors", *kind)
     assert summary.checkpoint.size_bytes < summary.source_bytes * 0.6
     assert 1e-4 < summary.gate.kl_divergence < 2
+
+
+@pytest.mark.skipif(not compression.is_installed(), reason="compressed-tensors is an optional extra")
+def test_layers_too_narrow_for_a_group_stay_exact_and_experts_are_refused(submit, tmp_path, output):
+    options = {"engine": "vllm", "quantization": "q8", "hardware": "sm80"}
+    assert submit(tiny.write_model(tmp_path / "narrow", intermediate_size=128), **options).gate.passed
+    ignored = json.loads((output / "config.json").read_text())["quantization_config"]["ignore"]
+    assert ["q_proj" in str(ignored), "down_proj" in str(ignored)] == [True, False]
+    with pytest.raises(InputError, match="cannot be compressed"):
+        submit(tiny.write_model(tmp_path / "experts", "mixtral", hidden_size=128), **options)
 
 
 @pytest.mark.slow
