@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 
+from modelyard.chores.abandoned_jobs import abandoned_jobs
 from modelyard.chores.chore import Chore
 from modelyard.deployers.interface import Deployer, Label
 from modelyard.errors import DamagedError, TransientError
@@ -28,6 +29,7 @@ _ACTOR = "reconciler"
 def reconcile(yard: Yard) -> Iterator[Chore]:
     yield from dead_runs(yard)
     yield from _orphans(yard)
+    yield from abandoned_jobs(yard)
     yield from _unfinished_teardowns(yard)
     yield from dead_endpoints(yard)
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from modelyard.compute.interface import UnreachableError
 from modelyard.errors import InputError, ModelyardError, TransientError
 from modelyard.kubernetes.config import PodSettings
 from modelyard.redaction import describe
@@ -37,24 +38,23 @@ class Cluster:
     def __init__(self, settings: PodSettings) -> None:
         self._settings = settings
 
-    def create(self, manifest: Object) -> bool:
-        """False if there is one of that name. A field that the cluster does not know is an error."""
+    def create(self, manifest: Object) -> None:
+        """Unless there is one of that name. A field that the cluster does not know is an error."""
         kind = manifest["kind"]
         try:
             self._request("POST", kind, body=manifest, fieldValidation="Strict")
         except _Refusal as refusal:
             if refusal.status == 409:
-                return False
+                return
             if refusal.status == 404 and "namespace" not in str(refusal):
                 mend = "Install KServe, or give the profile kind: kubernetes."
                 raise InputError(f"The cluster does not know what an {kind} is. {mend}") from None
             raise InputError(
                 f"The cluster refused the {kind}: {refusal}. Mend the profile in the settings."
             ) from None
-        return True
 
     def get(self, kind: str, name: str) -> Object | None:
-        found = self._unless(404, "GET", kind, name)
+        found = self._unless_absent("GET", kind, name)
         return json.loads(found) if found else None
 
     def find(self, kind: str, labels: Mapping[str, str]) -> list[Object]:
@@ -62,7 +62,7 @@ class Cluster:
 
     def delete(self, kind: str, name: str) -> None:
         """Along with what it owns. Deleting what is gone succeeds."""
-        self._unless(404, "DELETE", kind, name, propagationPolicy="Background")
+        self._unless_absent("DELETE", kind, name, propagationPolicy="Background")
 
     def events(self, subject: Object) -> list[Object]:
         """Oldest first."""
@@ -77,14 +77,14 @@ class Cluster:
         return ""
 
     def _items(self, kind: str, **query: str) -> list[Object]:
-        found = self._unless(404, "GET", kind, "", **query)
+        found = self._unless_absent("GET", kind, "", **query)
         return json.loads(found)["items"] if found else []
 
-    def _unless(self, harmless: int, method: str, kind: str, name: str, **query: str) -> str | None:
+    def _unless_absent(self, method: str, kind: str, name: str, **query: str) -> str | None:
         try:
             return self._request(method, kind, name, None, **query)
         except _Refusal as refusal:
-            if refusal.status != harmless:
+            if refusal.status != 404:
                 raise
         return None
 
@@ -112,7 +112,7 @@ class Cluster:
         except ApiException as error:
             raise _explain(error.status, error.body or error.reason) from None
         except HTTPError as error:
-            raise TransientError(
+            raise UnreachableError(
                 f"Could not reach the cluster at {client.configuration.host} "
                 f"({describe(getattr(error, 'reason', error))}). Check the profile's kubeconfig and context."
             ) from None

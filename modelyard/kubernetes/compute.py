@@ -23,7 +23,8 @@ from modelyard.store.manifest import Manifest
 from modelyard.store.s3 import S3Store
 
 _GRACE_SECONDS = 30  # for a cancelled worker to save its resume folder
-_FORGET_SECONDS = 86_400  # for a finished Job whose run has died
+_FORGET_SECONDS = 86_400  # for a finished Job that nobody removes
+_POD_LOST = "The worker's pod was deleted, as happens when its node is drained or taken back."
 
 
 class KubernetesCompute:
@@ -48,7 +49,7 @@ class KubernetesCompute:
         if job is None or not self._is_worth_joining(job, order.key):
             self.cancel(order.key)
             self._last_lines.pop(order.key, None)
-            self._cluster.create(self.render(order.key))
+            self._cluster.create(self.render(order.key, order.gpus))
             job = self._job(order.key)
         if job:  # also for an old one, whose run may have died just here
             self._cluster.create(self._secret(brief, job))
@@ -60,17 +61,16 @@ class KubernetesCompute:
             lines: list[str] = []
             fault = None
             with suppress(TransientError):  # the pod works on while the cluster cannot be asked
-                job, pod = self._job(key), next(iter(pods.current()), None)
-                lines = (
-                    log.new_lines(pod) if pod else []
-                )  # after its state, so that no last message is missed
-                fault = pods.fault(pod) if pod else pods.stuck(job) if job else None
-                is_over = (
-                    pod["status"]["phase"] in ("Succeeded", "Failed") if pod else not job or _has_ended(job)
-                )
+                if pod := next(iter(pods.current()), None):
+                    lines = log.new_lines(pod)  # after its state, so that no last message is missed
+                    fault, is_over = pods.fault(pod), pod["status"]["phase"] in ("Succeeded", "Failed")
+                elif job := self._job(key):
+                    fault = TransientError(_POD_LOST) if _has_ended(job) else pods.stuck(job)
+                else:
+                    is_over = True
             yield from (line for line in lines if line.startswith(PIPES_MESSAGE))
             if fault:
-                raise type(fault)(f"{fault}\n{pods.report()}")
+                raise type(fault)(f"{fault}\n{pods.report()}".strip())
             for _ in range(0 if is_over else 2):
                 yield None
                 time.sleep(POLL_SECONDS / 2)
@@ -101,17 +101,24 @@ class KubernetesCompute:
             self._locker(key).clear()
 
     def all_keys(self) -> list[str]:
-        jobs, store = self._cluster.find("Job", self._names.labels()), self._site.store_settings
-        keys = {job["metadata"]["annotations"][SUBJECT] for job in jobs}
-        return sorted(keys.union(locker_keys(store) if store.url else ()))
+        store = self._site.store_settings
+        return sorted({*self.job_keys(), *(locker_keys(store) if store.url else ())})
 
-    def render(self, key: str) -> Object:
+    def job_keys(self) -> list[str]:
+        """Of the Jobs that are in the cluster, working or not."""
+        return [
+            job["metadata"]["annotations"][SUBJECT] for job in self._cluster.find("Job", self._names.labels())
+        ]
+
+    def render(self, key: str, gpus: int | None = None) -> Object:
+        """A task that needs fewer GPUs than the profile has leaves the rest to others."""
+        profile = self._profile.model_copy(update={"gpus": min(self._profile.gpus, gpus)} if gpus else {})
         brief = Volume(
             path=str(JOB_BRIEF_FILE.parent),
             source={"secret": {"secretName": self._names.of(key)}},
             read_only=True,
         )
-        pod = pod_spec(self._profile, "modelyard.kubernetes.job_main", {"name": "worker"}, {}, [brief])
+        pod = pod_spec(profile, "modelyard.kubernetes.job_main", {"name": "worker"}, {}, [brief])
         pod |= {"restartPolicy": "Never", "terminationGracePeriodSeconds": _GRACE_SECONDS}
         spec = {
             "backoffLimit": 0,  # the run retries, since it knows which faults may pass

@@ -36,9 +36,13 @@ class KubernetesDeployer:
         manifests, standing = self.render(label, deployment), self._workload(label)
         if standing and _digest_of(standing) != _digest_of(manifests[0]):
             self.stop(label)
+        elif url := self.probe(label):
+            return url
         try:
             for manifest in manifests:
-                self._cluster.create(manifest)
+                # Asked first: a full quota refuses to make even what is there already.
+                if self._cluster.get(manifest["kind"], manifest["metadata"]["name"]) is None:
+                    self._cluster.create(manifest)
             return self._wait_until_ready(label, ready_seconds, reporter)
         except BaseException:
             try:
@@ -50,7 +54,7 @@ class KubernetesDeployer:
 
     def probe(self, label: Label) -> str | None:
         url = self._url(label)
-        health = ask(f"{url}/health", timeout=3) if url else None
+        health = ask(f"{url}/health") if url else None
         is_this_version = health and (health.get("model"), health.get("attempt")) == (
             label.submission,
             label.attempt,
@@ -128,9 +132,7 @@ class KubernetesDeployer:
     def _lateness(self, label: Label, seconds: float) -> TransientError:
         url = self._url(label)
         silence = (
-            f" {url} does not answer as {label.submission}; if it runs, check the profile's url."
-            if url
-            else ""
+            f" It runs, but {url} does not answer as this version. Check the profile's url." if url else ""
         )
         return TransientError(
             f"The endpoint was not ready within {seconds:g} s ({self._describe(label)}).{silence} "
@@ -138,8 +140,9 @@ class KubernetesDeployer:
         )
 
     def _url(self, label: Label) -> str | None:
-        addressed = self._cluster.get(self._form.kinds[-1], self._names.of(str(label)))
-        return self._form.url(addressed) if addressed else None
+        objects = [self._cluster.get(kind, self._names.of(str(label))) for kind in self._form.kinds]
+        found = [each for each in objects if each]
+        return self._form.url(found) if found == objects else None
 
     def _workload(self, label: Label) -> Object | None:
         return self._cluster.get(self._form.kinds[0], self._names.of(str(label)))

@@ -1,5 +1,6 @@
 """The two forms of an endpoint: a Deployment with a Service, and a KServe InferenceService."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
@@ -15,11 +16,12 @@ class Form(Protocol):
     name: ClassVar[str]
     container: ClassVar[str]
     kinds: ClassVar[tuple[str, ...]]
-    """Of its objects. The first runs the pods, and the last has the address."""
+    """Of its objects. The first runs the pods."""
 
     def render(self, metadata: Object, pod: Object) -> list[Object]: ...
 
-    def url(self, addressed: Object) -> str | None: ...
+    def url(self, objects: Sequence[Object]) -> str | None:
+        """Once the cluster calls it ready."""
 
     def fault(self, workload: Object) -> ModelyardError | None:
         """What its controller has given up on."""
@@ -46,18 +48,21 @@ class DeploymentForm:
             new_object("Service", metadata, spec=service),
         ]
 
-    def url(self, addressed: Object) -> str | None:
-        spec = addressed["spec"]
+    def url(self, objects: Sequence[Object]) -> str | None:
+        deployment, service = objects
+        if not deployment["status"].get("readyReplicas"):
+            return None
+        spec = service["spec"]
         ip = spec["clusterIP"]
         if spec["type"] == "LoadBalancer":
-            balancer = next(iter(addressed["status"].get("loadBalancer", {}).get("ingress", [])), None)
+            balancer = next(iter(service["status"].get("loadBalancer", {}).get("ingress", [])), None)
             if balancer is None:
                 return None
             ip = balancer.get("ip") or balancer["hostname"]
         return (self.profile.url or "http://{ip}").format(
             ip=f"[{ip}]" if ":" in ip else ip,
             node_port=spec["ports"][0].get("nodePort"),
-            **addressed["metadata"],
+            **service["metadata"],
         )
 
     def fault(self, workload: Object) -> ModelyardError | None:
@@ -92,12 +97,13 @@ class KServeForm:
             metadata["labels"] = metadata["labels"] | dict.fromkeys(_VISIBILITY, "cluster-local")
         return [new_object("InferenceService", metadata, spec={"predictor": predictor})]
 
-    def url(self, addressed: Object) -> str | None:
-        if _condition(addressed, "Ready").get("status") != "True":
+    def url(self, objects: Sequence[Object]) -> str | None:
+        (service,) = objects
+        if _condition(service, "Ready").get("status") != "True":
             return None
         if self.profile.url:
-            return self.profile.url.format(**addressed["metadata"])
-        url: str | None = addressed["status"].get("address", {}).get("url") or addressed["status"].get("url")
+            return self.profile.url.format(**service["metadata"])
+        url: str | None = service["status"].get("address", {}).get("url") or service["status"].get("url")
         return url
 
     def fault(self, workload: Object) -> ModelyardError | None:

@@ -1,8 +1,10 @@
 """What a Job keeps in S3, since its pod may vanish: its resume folder, and the build that it uploaded."""
 
+import shutil
 import threading
 from pathlib import Path
 
+from modelyard.errors import DamagedError
 from modelyard.formats import Stored
 from modelyard.store.bucket import Bucket
 from modelyard.store.config import StoreSettings
@@ -30,11 +32,16 @@ class Locker:
         self._saving = threading.Lock()
 
     def restore(self, folder: Path) -> None:
+        """Into an empty folder. A damaged state only costs the work that it would have saved."""
         found = self._bucket.get(self._index)
-        names = _Index.from_bytes(found[0], self._bucket.address(self._index)).files if found else []
-        for name in names:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        self._bucket.download({f"{self._files}/{name}": folder / name for name in names}, _unwatched)
+        try:
+            names = _Index.from_bytes(found[0], self._bucket.address(self._index)).files if found else []
+            for name in names:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            self._bucket.download({f"{self._files}/{name}": folder / name for name in names}, _unwatched)
+        except DamagedError:
+            shutil.rmtree(folder)
+            folder.mkdir()
         self._saved = _state(folder)
 
     def save(self, folder: Path) -> None:

@@ -65,6 +65,7 @@ def pod_spec(
             "serviceAccountName": settings.service_account,
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
+            "shareProcessNamespace": True,  # as process 1, Python would ignore SIGTERM while it starts
             "securityContext": {
                 "seccompProfile": {"type": "RuntimeDefault"},
                 **(identity if settings.user else {}),

@@ -16,7 +16,6 @@ class Workspace:
         self.path = Path(scratch, socket.gethostname())
         self.remove()  # what a restarted container left
         self.path.mkdir(parents=True)
-        # A container's first process ignores every signal that it has no handler for.
         signal.signal(signal.SIGTERM, self.remove_and_exit)
 
     def check_room(self, sizes: Iterable[int]) -> None:

@@ -89,7 +89,7 @@ def test_a_service_is_reached_as_the_profile_says(fields, balancers, url):
         "spec": {"type": profile.service_type, "clusterIP": "fd00::7", "ports": [{"nodePort": 30080}]},
         "status": {"loadBalancer": {"ingress": balancers}},
     }
-    assert DeploymentForm(profile).url(service) == url
+    assert DeploymentForm(profile).url([{"status": {"readyReplicas": 1}}, service]) == url
 
 
 def test_pods_need_a_store_that_they_can_reach(site, deployment):

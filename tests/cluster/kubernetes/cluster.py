@@ -93,7 +93,7 @@ class Namespace:
     def program(self, script):
         """Fields for a profile whose pods run a shell script in place of modelyard."""
         path = self._cluster.folder / f"program-{secrets.token_hex(4)}"
-        path.write_text(f"#!/bin/sh\ntrap exit TERM\n{script}\n")
+        path.write_text(f"#!/bin/sh\n{script}\n")
         path.chmod(0o755)
         return {"python": str(path), "volumes": [mounted(path)]}
 

@@ -16,15 +16,15 @@ from tests.contracts.sites import PATIENCE, eventually, publish_copy
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("kubernetes")]
 
-NEVER_READY = "echo 'loading shard 4 of 25'; sleep 600 & wait"
+NEVER_READY = "echo 'loading shard 4 of 25'; exec sleep 600"
 _SCALING = {"labels", "minReplicas", "maxReplicas", "scaleMetric", "scaleTarget"}
 
 
 class Meanwhile(Reporter):
     """Acts once, while the deployer waits."""
 
-    def __init__(self, action):
-        self._actions = [action]
+    def __init__(self, *actions):
+        self._actions = list(actions)
         self.warnings = []
 
     def pulse(self):
@@ -60,24 +60,32 @@ class TestDeployments(DeployerContract):
 
 
 def test_never_ready_three_times_and_then_a_404(deployer_with, deployment, namespace, monkeypatch):
-    deployer, errors = deployer_with(**namespace.program(NEVER_READY)), []
-    stop, workload = deployer.stop, deployer.render(LABEL, deployment)
+    deployer = deployer_with(**namespace.program(NEVER_READY))
+    stop = deployer.stop
 
     def stop_after_someone_else(label):
         namespace.kubectl("delete", "deployments,services", "--all", "--wait=false")
         stop(label)
 
-    for number in (1, 2, 3):
-        if number == 3:  # this pod is known to have started, however slow the machine is
-            monkeypatch.setattr(deployer, "stop", stop_after_someone_else)
-            namespace.apply(*workload)
-            eventually(lambda: "Unhealthy" in namespace.kubectl("get", "events"))
-        with pytest.raises(TransientError, match=r"not ready within 0.1 s") as caught:
-            deployer.start(LABEL, deployment, 0.1, SILENT)
-        errors.append(str(caught.value))
+    def wait_for_a_failed_probe():
+        (pod,) = eventually(lambda: namespace.objects("pods"))
+        eventually(
+            lambda: "Unhealthy" in namespace.kubectl("events", "--for", f"pod/{pod['metadata']['name']}")
+        )
+
+    for _ in range(2):
+        with pytest.raises(TransientError, match="not ready within 1 s"):
+            deployer.start(LABEL, deployment, 1, SILENT)
         assert namespace.objects() == []
-    assert "Readiness probe failed" in errors[-1]
-    assert errors[-1].endswith("loading shard 4 of 25")
+
+    namespace.apply(*deployer.render(LABEL, deployment))  # so that this try has more to tell, on any machine
+    wait_for_a_failed_probe()
+    monkeypatch.setattr(deployer, "stop", stop_after_someone_else)
+    with pytest.raises(
+        TransientError, match=r"(?s)not ready within 1 s.*Readiness probe failed.*shard 4 of 25$"
+    ):
+        deployer.start(LABEL, deployment, 1, SILENT)
+    assert namespace.objects() == []
 
 
 def test_a_failed_clean_up_hides_nothing_and_is_found_later(deployer_with, deployment, namespace, site):
@@ -90,7 +98,8 @@ def test_a_failed_clean_up_hides_nothing_and_is_found_later(deployer_with, deplo
     def grant(rules):
         namespace.kubectl("patch", "role", "modelyard", "--patch", f'{{"rules": {rules}}}')
 
-    reporter = Meanwhile(lambda: grant(rules.replace(',"delete"', "")))
+    grant(rules.replace(',"delete"', ""))
+    reporter = Meanwhile()
     with pytest.raises(ModelyardError, match=r"^Unschedulable"):
         deployer.start(LABEL, deployment, PATIENCE, reporter)
     assert "could not be removed yet" in reporter.warnings[0]
@@ -137,15 +146,14 @@ def test_an_inference_service_is_valid_and_goes_through_every_state(deployer_wit
 
     # KServe says Ready, but what answers is the attempt before.
     later = Label(LABEL.submission, LABEL.attempt + 1)
+    namespace.apply(*deployer.render(later, deployment))
     name = deployer.render(later, deployment)[0]["metadata"]["name"]
-    stale = Meanwhile(
-        lambda: write_status(address={"url": url}, conditions=[{"type": "Ready", "status": "True"}])
-    )
-    with pytest.raises(TransientError, match=r"not ready within 3 s.*does not answer as"):
-        deployer.start(later, deployment, 3, stale)
+    write_status(address={"url": url}, conditions=[{"type": "Ready", "status": "True"}])
+    with pytest.raises(TransientError, match=r"not ready within 0\.5 s.*does not answer as this version"):
+        deployer.start(later, deployment, 0.5, SILENT)
 
-    with pytest.raises(TransientError, match="not ready within 1 s"):
-        deployer.start(later, deployment, 1, SILENT)
+    with pytest.raises(TransientError, match=r"not ready within 0\.5 s \(the InferenceService \S+\)\. If"):
+        deployer.start(later, deployment, 0.5, SILENT)
 
     failure = {"reason": "ModelLoadFailed", "message": "shard 4 is cut short"}
     blocked = {"transitionStatus": "BlockedByFailedLoad", "lastFailureInfo": failure}

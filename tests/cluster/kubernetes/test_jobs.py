@@ -4,11 +4,16 @@ import threading
 
 import pytest
 
+from modelyard.chores.chore import do_all
+from modelyard.chores.reconcile import reconcile
 from modelyard.compute.interface import Order
-from modelyard.errors import InputError, ModelyardError
+from modelyard.errors import InputError, ModelyardError, TransientError
 from modelyard.kubernetes.compute import KubernetesCompute
 from modelyard.kubernetes.config import KubernetesComputeProfile
+from modelyard.registry.records import Status
+from modelyard.reporting import SILENT
 from modelyard.sources.pinned import PinnedSource, RemoteFile
+from modelyard.yard import Yard
 from tests.cluster.kubernetes.node import ADDRESS
 from tests.contracts.compute import (
     PIPES,
@@ -19,6 +24,7 @@ from tests.contracts.compute import (
     outcome_of,
 )
 from tests.contracts.sites import eventually, new_key
+from tests.records import configure, pending
 from tests.sources.stand_in import StandIn
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("kubernetes")]
@@ -66,7 +72,7 @@ def test_what_keeps_a_pod_from_working_is_named(compute_with, namespace):
 
 
 def test_cancelling_deletes_the_job_and_keeps_its_last_lines(compute_with, namespace):
-    compute, order = compute_with(**namespace.program("echo shard 4; sleep 600 & wait")), broken_order()
+    compute, order = compute_with(**namespace.program("echo shard 4; exec sleep 600")), broken_order()
     compute.start(order, PIPES)
     eventually(lambda: compute.diagnostics(order.key))
     assert {each["kind"] for each in namespace.objects()} == {"Job", "Pod", "Secret"}
@@ -77,7 +83,39 @@ def test_cancelling_deletes_the_job_and_keeps_its_last_lines(compute_with, names
     assert compute.diagnostics(order.key) == "shard 4"
 
 
-def test_a_pod_downloads_from_the_hub_with_a_token_that_only_a_secret_holds(compute, namespace, monkeypatch):
+def test_the_reconciler_deletes_a_job_once_nobody_waits_for_it(namespace, minio):
+    yard, order = Yard(), broken_order()
+    profile = namespace.profile(**namespace.program("exec sleep 600"))
+    configure(yard, {"store": minio.settings(), "compute": {"profiles": {"pods": profile}}})
+    submission = pending(yard)
+    yard.holds.add(order.key, submission.id)
+    yard.compute("pods").start(order, PIPES)
+    namespace.kubectl("create", "job", "not-ours", "--image", "localhost/absent:1")
+    assert list(reconcile(yard)) == []
+
+    yard.statuses.move(submission, Status.FAILED, "test", "Its run died.")
+    with yard.leases.hold(order.key):
+        assert list(reconcile(yard)) == []
+    assert do_all(reconcile(yard), SILENT) == []
+    assert [job["metadata"]["name"] for job in namespace.objects("jobs")] == ["not-ours"]
+    yard.database.close()
+
+
+def test_a_pod_that_is_taken_away_is_worth_another_try(compute_with, namespace):
+    compute, order = compute_with(gpus=1), broken_order()
+    compute.start(order, PIPES)
+    (first,) = eventually(lambda: namespace.objects("pods"))
+    namespace.kubectl("delete", "pods", "--all")
+    with pytest.raises(TransientError, match="pod was deleted"):
+        list(messages_of(compute, order.key))
+    compute.start(order, PIPES)
+    (second,) = eventually(lambda: namespace.objects("pods"))
+    assert second["metadata"]["uid"] != first["metadata"]["uid"]
+
+
+def test_a_pod_downloads_from_the_hub_with_a_token_that_only_a_secret_holds(
+    compute, compute_with, namespace, monkeypatch
+):
     token = "hf_" + "k" * 30
     with StandIn(ADDRESS) as hub:
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
@@ -89,7 +127,7 @@ def test_a_pod_downloads_from_the_hub_with_a_token_that_only_a_secret_holds(comp
         )
         order, other = broken_order(inputs={"base_model": model}), Order(new_key("adapter"), "train", {}, {})
         compute.start(order, PIPES)
-        compute.start(other, PIPES)
+        compute_with(gpus=1).start(other, PIPES)
         try:
             assert "nonsense" in outcome_of(compute, order.key).message  # it got as far as its task
         finally:

@@ -21,6 +21,9 @@ def test_a_spec_is_trained_served_and_retired_in_pods(installation, namespace, m
             "automation": {"sensor_seconds": 5, "teardown_grace_seconds": 0},
         }
     )
+    rival = installation.start(
+        "submit", installation.spec(name="rival", arena="support", compute="local", serving="local")
+    )
     chats = write_chats(installation.folder / "chats.jsonl")
     deployed = installation.submit(dataset=chats, training={"max_steps": 2}, arena="support")
     assert deployed["status"] == "deployed"
@@ -44,7 +47,7 @@ def test_a_spec_is_trained_served_and_retired_in_pods(installation, namespace, m
         )
     assert minio.environment["AWS_SECRET_ACCESS_KEY"] not in json.dumps(manifests)
 
-    installation.submit(name="rival", arena="support", compute="local", serving="local")
+    installation.finish(rival)
     gateway = installation.up()["gateway"]
     body = {"model": "tiny-v1", "messages": [{"role": "user", "content": "What is your name?"}]}
     reply = (
