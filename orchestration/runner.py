@@ -37,7 +37,7 @@ def run_submission(yard: Yard, id: str) -> None:
     submission = yard.submissions.get(id)
     if submission.status is Status.PENDING:
         launch(JOB_UNTIL[submission.until])
-    if yard.submissions.get(id).status is Status.DEPLOYED:
+    if submission.scores and yard.submissions.get(id).status is Status.DEPLOYED:
         os.nice(10)  # nobody waits for the scores, so they give way to whatever is submitted next
         launch(score.name)
 

@@ -38,7 +38,11 @@ def _once(due: object = True) -> list[dg.RunRequest]:
 
 def _rescore(yard: Yard) -> list[dg.RunRequest]:
     awake = yard.submissions.find(Status.DEPLOYED, asleep=False)
-    return [dg.RunRequest(each.id, partition_key=each.id, tags={FRESH_TAG: "true"}) for each in awake]
+    return [
+        dg.RunRequest(each.id, partition_key=each.id, tags={FRESH_TAG: "true"})
+        for each in awake
+        if each.scores
+    ]
 
 
 _crons = intervals().schedules

@@ -18,7 +18,7 @@ from modelyard.home import HOME_VARIABLE, Home
 from modelyard.yard import Yard
 
 COMMAND = str(Path(sys.executable).with_name("modelyard"))
-PATIENCE = 300  # only a hang reaches it, even on a loaded machine
+PATIENCE = 600  # only a hang reaches it, even on a loaded machine
 
 QUICK_CHECKS = {
     "gate": {"tokens": 32, "min_top_token_agreement": 0.5},

@@ -67,6 +67,16 @@ class Submission:
         return Spec.model_validate(self.document)
 
     @property
+    def scores(self) -> set[str]:
+        """The assets that its spec asks to follow deployment."""
+        asked = {
+            "safety_score": self.spec.safety.enabled,
+            "profile": self.spec.profile.enabled,
+            "evaluation": self.spec.evaluation is not None,
+        }
+        return {name for name, is_asked in asked.items() if is_asked}
+
+    @property
     def takes_traffic(self) -> bool:
         return self.status is Status.DEPLOYED and not self.awaiting
 

@@ -40,8 +40,8 @@ def _launch_scores(yard: Yard, context: dg.SensorEvaluationContext) -> dg.Sensor
     """Score each newly deployed model. Scoring that failed is tried again every hour."""
     requests, scores = [], yard.journal.stages_named(*SCORE_STAGES, summaries=False)
     for submission in yard.submissions.find(Status.DEPLOYED):
-        done = [stage for stage in scores[submission.id].values() if stage.attempt == submission.attempt]
-        if len(done) == len(SCORE_STAGES) or yard.leases.is_held(runner_lease(submission.id)):
+        done = {name for name, stage in scores[submission.id].items() if stage.attempt == submission.attempt}
+        if submission.scores <= done or yard.leases.is_held(runner_lease(submission.id)):
             continue
         if submission.run_id and yard.leases.is_held(run_lease(submission.run_id)):
             continue

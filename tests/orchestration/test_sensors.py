@@ -67,7 +67,8 @@ def test_a_run_that_is_terminated_in_the_queue_cancels_its_submission(yard, tick
 
 def test_a_new_model_is_scored_and_a_scored_one_is_left(yard, tick):
     scored, _ = deployed(yard), deployed(yard)
-    for stage in ("safety_score", "profile", "evaluation"):
+    deployed(yard, safety={"enabled": False}, profile={"enabled": False})
+    for stage in ("safety_score", "profile"):
         record_stage(yard, scored, stage)
     assert partitions(tick("launch_scores")) == ["bot-v2"]
 
