@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 
 from modelyard.compute.interface import Order
-from tests.contracts.compute import messages_of, payloads
 from tests.contracts.sites import new_key
 
 # The `measure` task imports this in place of torch. It runs in the job's folder, and ends when told to.
@@ -50,7 +49,3 @@ def with_puppets(folder):
 
 def puppet_order(**inputs):
     return Order(new_key("adapter"), "measure", {}, inputs)
-
-
-def facts_of(compute, key):
-    return next(payloads(messages_of(compute, key), "facts"))

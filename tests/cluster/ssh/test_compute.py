@@ -10,11 +10,12 @@ from modelyard.compute.interface import UnreachableError
 from modelyard.errors import CancelledError, InputError
 from modelyard.pipeline.step import PipesLink, Step
 from modelyard.pipeline.workers import build_in_worker
+from modelyard.processes import Process
 from modelyard.reporting import Reporter
 from modelyard.sources.pinned import PinnedSource
 from modelyard.ssh.compute import SshCompute
 from modelyard.ssh.config import SshComputeProfile
-from tests.compute.stand_ins import facts_of, puppet_order, with_puppets
+from tests.compute.stand_ins import puppet_order, with_puppets
 from tests.contracts.compute import PIPES, broken_order, messages_of, payloads
 from tests.contracts.sites import eventually, publish_copy
 from tests.sources.conftest import hub as hub
@@ -45,16 +46,11 @@ def has_ended(pid):
 
 @pytest.fixture
 def connect(sshd, site, tmp_path):
-    opened = []
-
     def connect(**fields):
-        profile = SshComputeProfile(**sshd.profile(environment=with_puppets(tmp_path), **fields))
-        opened.append(SshCompute(profile, site))
-        return opened[-1]
+        fields = {"environment": with_puppets(tmp_path), "abandon_seconds": 120} | fields
+        return SshCompute(SshComputeProfile(**sshd.profile(**fields)), site)
 
-    yield connect
-    for key in opened[-1].all_keys():
-        opened[-1].discard(key)
+    return connect
 
 
 def test_code_and_inputs_are_sent_only_when_they_have_changed(connect, sshd, site, tmp_path):
@@ -83,15 +79,6 @@ def test_code_and_inputs_are_sent_only_when_they_have_changed(connect, sshd, sit
     assert copy.read_bytes() == (data / "b.bin").read_bytes()
 
 
-def test_a_job_has_its_own_folder_and_the_variables_that_are_passed(connect, tmp_path, monkeypatch):
-    monkeypatch.setenv("TRACKER_API_KEY", "it's $(private)")
-    compute = connect(scratch=str(tmp_path / "fast"), pass_variables=["TRACKER_API_KEY", "UNSET"])
-    compute.start(order := puppet_order(), PIPES)
-    facts = facts_of(compute, order.key)  # so messages come while it runs, not when it ends
-    assert Path(facts["folder"]).relative_to(tmp_path / "fast").name == order.key
-    assert facts["environment"]["TRACKER_API_KEY"] == "it's $(private)"
-
-
 def test_after_a_dropped_connection_no_message_is_lost_or_repeated(connect, sshd, site):
     compute = connect()
     compute.start(order := puppet_order(), PIPES)
@@ -112,11 +99,15 @@ def test_after_a_dropped_connection_no_message_is_lost_or_repeated(connect, sshd
         assert site.folders.store.read(manifest, name) == name.encode() * 200_000
 
 
-def test_a_worker_that_nobody_watches_ends_itself(connect):
+def test_a_worker_that_nobody_watches_ends_itself(connect, sshd, site):
     compute = connect(abandon_seconds=0.5)
     compute.start(order := puppet_order(), PIPES)
-    eventually(lambda: "No run watched" in compute.diagnostics(order.key))
-    assert list(payloads(messages_of(compute, order.key), "outcome")) == []
+    (record,) = Path(sshd.profile()["folder"], site.id).glob("jobs/*/process.json")
+    try:
+        eventually(lambda: not Process.read(record).is_running())
+        assert "No run watched" in compute.diagnostics(order.key)
+    finally:
+        Process.read(record).stop(grace_seconds=0)
 
 
 class Stage:
@@ -138,6 +129,7 @@ class Stage:
 @pytest.fixture
 def stage(installation, sshd, tmp_path):
     profile = sshd.profile(environment=with_puppets(tmp_path), reconnect_seconds=0)
+    profile |= {"scratch": str(tmp_path / "fast"), "pass_variables": ["TRACKER_API_KEY", "UNSET"]}
     installation.configure({"compute": {"profiles": {"box": profile}}})
     yield (stage := Stage(installation.yard))
     installation.yard.compute("box").discard(stage.order.key)
@@ -154,7 +146,9 @@ def test_a_try_that_lost_its_node_leaves_the_worker_for_the_next(stage, sshd):
     assert not folder.exists()
 
 
-def test_cancelling_a_try_ends_the_workers_whole_tree(stage):
+def test_a_job_has_its_own_folder_and_cancelling_ends_its_whole_tree(stage, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRACKER_API_KEY", "it's $(private)")
+
     def cancel():
         assert not any(map(has_ended, stage.facts["pids"]))
         raise CancelledError
@@ -162,6 +156,8 @@ def test_cancelling_a_try_ends_the_workers_whole_tree(stage):
     with pytest.raises(CancelledError):
         stage.build(once_running=cancel)
     eventually(lambda: all(map(has_ended, stage.facts["pids"])))
+    assert Path(stage.facts["folder"]).relative_to(tmp_path / "fast").name == stage.order.key
+    assert stage.facts["environment"]["TRACKER_API_KEY"] == "it's $(private)"
 
 
 def test_a_model_that_may_not_be_read_is_refused_before_the_queue(stage, hub, monkeypatch):

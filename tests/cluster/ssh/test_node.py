@@ -2,7 +2,6 @@
 
 import shlex
 import venv
-from pathlib import Path
 
 import pytest
 
@@ -75,14 +74,9 @@ def test_work_runs_in_the_named_container(sshd, site, refusal):
         'shift 3; printf "Welcome!"; touch "$HOME/entered"; exec "$@"',
     )
     assert "No such container: other" in refusal(container="other")
-    compute = SshCompute(SshComputeProfile(**sshd.profile(container="trainer")), site)
+    compute = SshCompute(SshComputeProfile(**sshd.profile(container="trainer", folder="~/short")), site)
     compute.start(order := broken_order(), PIPES)
     assert "nonsense" in outcome_of(compute, order.key).message
     assert (sshd.folder / "entered").exists()
-
-
-def test_paths_may_start_in_the_nodes_home(sshd, site):
-    profile = SshComputeProfile(**sshd.profile(folder="~/short"))
-    assert SshCompute(profile, site).all_keys() == []
-    assert Path(sshd.folder, "short", site.id).is_dir()
-    assert Path(sshd.folder, "short").stat().st_mode & 0o777 == 0o700
+    assert (sshd.folder / "short" / site.id).is_dir()
+    assert (sshd.folder / "short").stat().st_mode & 0o777 == 0o700
