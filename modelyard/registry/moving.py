@@ -31,7 +31,7 @@ def _copy_table(table: sa.Table, old: sa.Connection, new: sa.Connection) -> None
         if isinstance(column.type, sa.JSON):
             column.type = sa.JSON(none_as_null=bool(column.nullable))
     for rows in old.execute(table.select()).mappings().partitions(_BATCH):
-        new.execute(table.insert(), rows)
+        new.execute(table.insert(), [dict(row) for row in rows])
     if (serial := table.autoincrement_column) is not None:  # new rows must be numbered after the copied ones
         sequence = sa.func.pg_get_serial_sequence(table.name, serial.name)
         new.execute(sa.select(sa.func.setval(sequence, sa.func.max(serial))))

@@ -16,7 +16,7 @@ from s3transfer.exceptions import RetriesExceededError
 from modelyard.errors import DamagedError, ModelyardError, TransientError
 from modelyard.redaction import describe
 from modelyard.store.config import StoreSettings
-from modelyard.store.transfers import Advance, transfers
+from modelyard.store.transfers import Advance, Arrival, transfers
 
 _KEYS_MEND = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
 _ADDRESS_MEND = "Check store.url, store.endpoint_url and store.region in the settings."
@@ -79,11 +79,14 @@ class Bucket:
                 batch.upload(path, self._name, self._prefix + name)
             batch.wait()
 
-    def download(self, files: Mapping[str, Path], advance: Advance) -> None:
+    def download(self, files: Mapping[str, Path], advance: Advance) -> dict[str, str]:
+        """Returns the SHA-256 of each."""
+        arrivals = {name: Arrival(path) for name, path in files.items()}
         with self._explained(), transfers(self._client, self._settings.connections, advance) as batch:
-            for name, path in files.items():
-                batch.download(self._name, self._prefix + name, path)
+            for name, arrival in arrivals.items():
+                batch.download(self._name, self._prefix + name, arrival)
             batch.wait()
+        return {name: arrival.sha256 for name, arrival in arrivals.items()}
 
     def objects(self, folder: str) -> dict[str, Listed]:
         """All that lies under `folder/`, by its name there."""
@@ -151,6 +154,9 @@ class Bucket:
             connect_timeout=10,
             read_timeout=60,
             retries={"mode": "standard"},
+            # The server checks each part's CRC, and readers our SHA-256. Over plain HTTP, a signed body
+            # would have both ends hash everything once more.
+            s3={"payload_signing_enabled": False},
             max_pool_connections=self._settings.connections + 2,
         )
         return boto3.Session().client(

@@ -76,7 +76,7 @@ class Cache:
         copies = []
         for copy in self._root.glob("*.*/"):
             with suppress(FileNotFoundError):  # another process is making room too
-                size = sum(file.stat().st_size for file in files_in(copy / "files").values())
+                size = sum(file.stat().st_size for file in files_in(copy).values() if not file.is_symlink())
                 copies.append((copy.stat().st_mtime, size, copy))
         excess = needed + sum(size for _, size, _ in copies) - self._limit_bytes
         for _, size, copy in sorted(copies):

@@ -149,17 +149,13 @@ class S3Store:
             self.erase(key, [build])
 
     def _download(self, manifest: Manifest, reporter: Reporter, names: list[str], target: Path) -> None:
-        total = sum(manifest.files[name].size for name in names)
-        for name in names:
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
+        folder, total = _folder(manifest), sum(manifest.files[name].size for name in names)
         for _ in range(2):  # the first copy may have been damaged on its way
-            self._bucket.download(
-                {f"{_folder(manifest)}/{name}": target / name for name in names},
+            sums = self._bucket.download(
+                {f"{folder}/{name}": target / name for name in names},
                 lambda done: reporter.progress("downloading", done, total),
             )
-            with ThreadPoolExecutor(4) as pool:
-                found = zip(names, pool.map(FileEntry.of, [target / name for name in names]), strict=True)
-                names = [name for name, entry in found if entry != manifest.files[name]]
+            names = [name for name in names if sums[f"{folder}/{name}"] != manifest.files[name].sha256]
             if not names:
                 return
         raise self._damage(manifest, names)

@@ -1,5 +1,6 @@
 """Many files on their way to or from S3, in parallel parts, watched from the calling thread."""
 
+import hashlib
 import queue
 import threading
 from collections.abc import Callable, Iterator
@@ -12,6 +13,25 @@ from s3transfer.manager import TransferConfig, TransferManager
 Advance = Callable[[int], None]
 """Told the bytes moved so far. It may raise to stop the transfers."""
 PART_BYTES = 16 * 2**20
+
+
+class Arrival:
+    """A file that is summed as it is written. It cannot seek, so its parts are handed to it in order."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._digest = hashlib.sha256()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"")
+
+    def write(self, chunk: bytes) -> None:
+        self._digest.update(chunk)
+        with self._path.open("ab") as file:  # thousands may be waiting, too many to keep open
+            file.write(chunk)
+
+    @property
+    def sha256(self) -> str:
+        return self._digest.hexdigest()
 
 
 class Batch:
@@ -29,8 +49,8 @@ class Batch:
         self._manager.upload(str(path), bucket, key, subscribers=[self])
         self._unfinished += 1
 
-    def download(self, bucket: str, key: str, path: Path) -> None:
-        self._manager.download(bucket, key, str(path), subscribers=[self])
+    def download(self, bucket: str, key: str, arrival: Arrival) -> None:
+        self._manager.download(bucket, key, arrival, subscribers=[self])
         self._unfinished += 1
 
     def wait(self) -> None:
@@ -59,6 +79,7 @@ def transfers(client: Any, connections: int, advance: Advance) -> Iterator[Batch
         max_submission_concurrency=connections,
         io_chunksize=2**20,
         max_io_queue_size=64,
+        max_in_memory_download_chunks=connections,
     )
     with TransferManager(client, config) as manager:
         yield Batch(manager, advance)

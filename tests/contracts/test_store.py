@@ -1,6 +1,7 @@
 """What the folder and S3 both promise."""
 
 import hashlib
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -36,6 +37,10 @@ class Place:
         manifest = self.store.publish(key, draft, summary or {})
         assert not draft.exists()
         return manifest
+
+    def forget_cache(self):
+        if self.settings.url:
+            shutil.rmtree(self.folder / "local")
 
     def content(self, manifest):
         return {name: path.read_bytes() for name, path in files_in(self.store.open(manifest)).items()}
@@ -90,6 +95,7 @@ def test_what_is_published_is_found_with_its_sums(place, files):
         name: hashlib.sha256(content).hexdigest() for name, content in files.items()
     }
     assert place.store.open(manifest).is_dir()
+    place.forget_cache()
     assert place.content(manifest) == {name: place.store.read(manifest, name) for name in files} == files
     assert (place.store.all_keys(), place.store.damaged_files(manifest)) == (["v1"], [])
     assert Path(place.store.location(manifest)).parts[-2:] == ("v1", manifest.build)
