@@ -7,7 +7,7 @@ from functools import partial
 from modelyard.chores.abandoned_jobs import abandoned_jobs
 from modelyard.chores.chore import Chore
 from modelyard.deployers.interface import Deployer, Label
-from modelyard.errors import DamagedError, TransientError
+from modelyard.errors import DamagedError, ModelyardError
 from modelyard.lifecycle.cleanup import CHECKPOINT_PREFIX, release
 from modelyard.lifecycle.endpoints import (
     awaits_rebuilding,
@@ -47,7 +47,7 @@ def dead_endpoints(yard: Yard) -> Iterator[Chore]:
         label = live_label(submission)
         if yard.leases.is_held(lease_of(label)):
             continue
-        with suppress(TransientError):  # a cluster that cannot be reached holds up no other
+        with suppress(ModelyardError):  # a cluster that is away, or refuses, holds up no other
             if awaits_rebuilding(yard, submission):
                 continue
             if submission.url is None or yard.deployer_of(submission).probe(label) != submission.url:
@@ -71,7 +71,7 @@ def _orphans(yard: Yard) -> Iterator[Chore]:
     # Listed before the statuses, so that a new endpoint is never taken for an orphan.
     found: dict[Label, Deployer] = {}
     for profile in {"local", *yard.settings.serving.profiles}:
-        with suppress(TransientError):
+        with suppress(ModelyardError):
             found |= dict.fromkeys(yard.deployer(profile).labels(), yard.deployer(profile))
     wanted = {live_label(each) for each in yard.submissions.find(Status.PENDING, *SERVING)}
     for label, deployer in found.items():
