@@ -73,7 +73,7 @@ class Cluster:
         """Empty while its container is yet to start, and once it is gone."""
         path, container = f"{pod['metadata']['name']}/log", pod["spec"]["containers"][0]["name"]
         with suppress(_Refusal):
-            return self._request("GET", "Pod", path, container=container, **options)
+            return self._request("GET", "Pod", path, None, container=container, **options)
         return ""
 
     def _items(self, kind: str, **query: str) -> list[Object]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, cast
 
 from modelyard.compute.interface import Order
-from modelyard.errors import TransientError
+from modelyard.errors import ModelyardError, TransientError
 from modelyard.kubernetes.api import Cluster, Object, new_object
 from modelyard.kubernetes.briefs import JOB_BRIEF_FILE, JobBrief
 from modelyard.kubernetes.config import KubernetesComputeProfile, Volume
@@ -24,6 +24,7 @@ from modelyard.store.s3 import S3Store
 
 _GRACE_SECONDS = 30  # for a cancelled worker to save its resume folder
 _FORGET_SECONDS = 86_400  # for a finished Job that nobody removes
+_OUTAGE_SECONDS = 300  # of the API server, while the pod works on
 _POD_LOST = "The worker's pod was deleted, as happens when its node is drained or taken back."
 
 
@@ -56,22 +57,21 @@ class KubernetesCompute:
         reporter.info(f"The worker is the Job {self._profile.namespace}/{self._names.of(order.key)}.")
 
     def attach(self, key: str) -> Iterator[str | None]:
-        pods, log, is_over = self._pods(key), LogReader(self._cluster), False
-        while not is_over:
-            lines: list[str] = []
-            fault = None
-            with suppress(TransientError):  # the pod works on while the cluster cannot be asked
-                if pod := next(iter(pods.current()), None):
-                    lines = log.new_lines(pod)  # after its state, so that no last message is missed
-                    fault, is_over = pods.fault(pod), pod["status"]["phase"] in ("Succeeded", "Failed")
-                elif job := self._job(key):
-                    fault = TransientError(_POD_LOST) if _has_ended(job) else pods.stuck(job)
-                else:
-                    is_over = True
+        pods, log, answered_at = self._pods(key), LogReader(self._cluster), time.monotonic()
+        while True:
+            try:
+                lines, fault, is_over = self._look(key, pods, log)
+                answered_at = time.monotonic()
+            except TransientError:
+                if time.monotonic() - answered_at > _OUTAGE_SECONDS:
+                    raise
+                lines, fault, is_over = [], None, False
             yield from (line for line in lines if line.startswith(PIPES_MESSAGE))
             if fault:
                 raise type(fault)(f"{fault}\n{pods.report()}".strip())
-            for _ in range(0 if is_over else 2):
+            if is_over:
+                return
+            for _ in range(2):
                 yield None
                 time.sleep(POLL_SECONDS / 2)
 
@@ -126,6 +126,15 @@ class KubernetesCompute:
             "template": {"metadata": {"labels": self._names.labels(key)}, "spec": pod},
         }
         return new_object("Job", self._names.metadata(key), spec=spec)
+
+    def _look(self, key: str, pods: Pods, log: LogReader) -> tuple[list[str], ModelyardError | None, bool]:
+        """The new lines, the fault if there is one, and whether the worker has ended."""
+        for pod in pods.current():
+            fault = pods.fault(pod)  # the log comes last, so that no line is missed or read and then dropped
+            return log.new_lines(pod), fault, pod["status"]["phase"] in ("Succeeded", "Failed")
+        if job := self._job(key):
+            return [], TransientError(_POD_LOST) if _has_ended(job) else pods.stuck(job), False
+        return [], None, True
 
     def _secret(self, brief: JobBrief, job: Object) -> Object:
         owner = {name: job[name] for name in ("apiVersion", "kind")}

@@ -11,7 +11,7 @@ from modelyard.errors import ModelyardError, TransientError
 from modelyard.kubernetes.api import Cluster, Object
 from modelyard.kubernetes.briefs import ENDPOINT_BRIEF_VARIABLE, ENDPOINT_PORT, EndpointBrief
 from modelyard.kubernetes.config import KubernetesServingProfile
-from modelyard.kubernetes.forms import DeploymentForm, Form, KServeForm
+from modelyard.kubernetes.forms import form_of
 from modelyard.kubernetes.names import SUBJECT, Names
 from modelyard.kubernetes.pods import POLL_SECONDS, Pods, ending
 from modelyard.kubernetes.templates import pod_spec, shared_store
@@ -29,7 +29,7 @@ class KubernetesDeployer:
         self._profile = profile
         self._site = site
         self._cluster = Cluster(profile)
-        self._form: Form = KServeForm(profile) if profile.kind == "kserve" else DeploymentForm(profile)
+        self._form = form_of(profile)
         self._names = Names(site.id, self._form.name, profile.namespace)
 
     def start(self, label: Label, deployment: Deployment, ready_seconds: float, reporter: Reporter) -> str:
@@ -82,7 +82,7 @@ class KubernetesDeployer:
     def render(self, label: Label, deployment: Deployment) -> list[Object]:
         is_live = label.role == "live"
         single = self._profile.model_copy(update={"replicas": 1, "max_replicas": None})
-        form = self._form if is_live else type(self._form)(single)
+        form = self._form if is_live else form_of(single)
         health = {"httpGet": {"path": "/health", "port": ENDPOINT_PORT}, "timeoutSeconds": 5}
         container = {
             "name": form.container,

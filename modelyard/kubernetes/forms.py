@@ -116,6 +116,10 @@ class KServeForm:
         return error(f"KServe reports {transition} ({failure.get('reason')}): {failure.get('message')}")
 
 
+def form_of(profile: KubernetesServingProfile) -> Form:
+    return KServeForm(profile) if profile.kind == "kserve" else DeploymentForm(profile)
+
+
 def _condition(subject: Object, kind: str) -> Object:
     return next(
         (each for each in subject.get("status", {}).get("conditions", []) if each["type"] == kind), {}
