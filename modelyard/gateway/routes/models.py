@@ -1,6 +1,6 @@
 """Submissions and their life cycle. Each route only reads or writes the registry; sensors do the work."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query
 from pydantic import Field
@@ -35,7 +35,7 @@ def list_models(
 ) -> list[Json]:
     """What `modelyard status --json` prints."""
     given = {"status": status, "name": name, "arena": arena, "sweep": sweep}
-    conditions = {column: value for column, value in given.items() if value is not None}
+    conditions: dict[str, Any] = {column: value for column, value in given.items() if value is not None}
     return status_views(gateway.yard, gateway.yard.submissions.find(**conditions))
 
 
