@@ -116,7 +116,9 @@ def webserver(yard: Yard) -> Iterator[str]:
         port = trial.getsockname()[1]
     workspace = Path(__file__).parents[1] / "workspace.yaml"
     server = subprocess.Popen(
-        python_module("dagster_webserver", "--workspace", workspace, "--port", port, "--log-level", "error"),
+        python_module(
+            "orchestration.webserver", "--workspace", workspace, "--port", port, "--log-level", "error"
+        ),
         env=os.environ | {"DAGSTER_HOME": str(yard.home.folder("dagster"))},
         stdout=subprocess.DEVNULL,
     )

@@ -114,7 +114,9 @@ class Services:
             self._wait("code", lambda: "Started Dagster code server" in last_lines(self.log("code"), 100))
         if "ui" in names:
             host, port = settings.ui.host, self._port("ui", settings.ui.host, settings.ui.port)
-            self._launch("ui", "dagster_webserver", "--workspace", workspace, "--host", host, "--port", port)
+            self._launch(
+                "ui", "orchestration.webserver", "--workspace", workspace, "--host", host, "--port", port
+            )
             write_atomically(
                 self._folder("ui") / "address", f"http://{f'[{host}]' if ':' in host else host}:{port}"
             )
