@@ -90,7 +90,7 @@ def stage_asset(
                 return
             if spec.key in context.selected_asset_keys:
                 # A skipped asset would skip all after it, so a stage with nothing to do passes through.
-                metadata = (
+                metadata: dict[str, Any] = (
                     {**describe(product), "reused": product.cached} if product.key else {"note": when_empty}
                 )
                 if with_card:

@@ -234,7 +234,7 @@ def _launch(yard: "Yard", submissions: list[records.Submission], wait: bool) -> 
 def _seen(yard: "Yard", submission: records.Submission) -> Submission:
     from modelyard.lifecycle.views import status_view
 
-    view = status_view(yard, submission) | {"status": submission.status}
+    view: dict[str, Any] = {**status_view(yard, submission), "status": submission.status}
     return Submission(**{field.name: view[field.name] for field in fields(Submission)})
 
 

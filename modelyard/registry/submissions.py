@@ -30,7 +30,7 @@ def select(
     columns = [column for column in submissions.c if column.name not in left_out]
     query = sa.select(*columns).where(*conditions).order_by(submissions.c.created_at, submissions.c.version)
     rows = (row._asdict() for row in connection.execute(query).all())
-    return [Submission(**row | left_out | {"status": Status(row["status"])}) for row in rows]
+    return [Submission(**{**row, **left_out, "status": Status(row["status"])}) for row in rows]
 
 
 def update(connection: sa.Connection, id: str, *conditions: sa.ColumnElement[bool], **values: Any) -> bool:
