@@ -109,3 +109,18 @@ def test_two_gateways_lose_no_vote_and_give_no_version_twice(postgres, minio, tm
         assert sorted(row.battle for row in one.rows(votes)) == sorted(battles)
     assert [row["battles"] for board in boards for row in board] == [60] * 4
     assert set(ids) == {f"bot-v{version}" for version in range(1, 17)}
+
+
+def test_without_its_database_a_gateway_chats_on_and_acknowledges_no_vote(postgres, tmp_path):
+    def vote():
+        return rig.http.post(f"/api/v1/battles/{battle}/vote", json={"winner": "a"})
+
+    (tmp_path / "modelyard.yaml").write_text(yaml.safe_dump({"registry": postgres.settings()}))
+    with Rig(tmp_path) as rig:
+        model, _ = rig.deploy("x", "a"), rig.deploy("y", "a")
+        battle = rig.serve().battle("a").json()["id"]
+        postgres.stop()
+        assert rig.answerers(model.id, 2) == [model.id] * 2
+        assert vote().status_code == 503
+        postgres.start()
+        assert vote().json()["counted"]

@@ -148,8 +148,9 @@ def test_an_alias_never_points_at_a_model_that_was_retired_meanwhile(yard):
             return yard.aliases.promote(model.id, "test", "", 0).current
         return yard.statuses.retire(model, "test", "").id
 
-    models = [deployed(yard, f"bot{number}") for number in range(RACERS // 2)]
-    assert race(yard, promote_or_retire) == [model.id for model in models]
+    for round in range(5):
+        models = [deployed(yard, f"bot{round}{number}") for number in range(RACERS // 2)]
+        assert race(yard, promote_or_retire) == [model.id for model in models]
 
 
 def test_an_alias_that_was_read_back_compares_as_unchanged(yard):
