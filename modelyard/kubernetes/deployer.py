@@ -54,12 +54,9 @@ class KubernetesDeployer:
 
     def probe(self, label: Label) -> str | None:
         url = self._url(label)
-        health = ask(f"{url}/health") if url else None
-        is_this_version = health and (health.get("model"), health.get("attempt")) == (
-            label.submission,
-            label.attempt,
-        )
-        return url if is_this_version else None
+        health = (url and ask(f"{url}/health")) or {}
+        answers_as = health.get("model"), health.get("attempt")
+        return url if answers_as == (label.submission, label.attempt) else None
 
     def is_running(self, label: Label) -> bool:
         return self._workload(label) is not None
@@ -105,9 +102,8 @@ class KubernetesDeployer:
             },
         )
         text = EndpointBrief(deployment=needed, store=shared_store(self._site)).model_dump_json()
-        return text.replace(
-            "$", "\\u0024"
-        )  # or Kubernetes would put a secret in place of a stop word $(NAME)
+        # Kubernetes would put a secret in place of a stop word such as $(NAME).
+        return text.replace("$", "\\u0024")
 
     def _wait_until_ready(self, label: Label, seconds: float, reporter: Reporter) -> str:
         pods, deadline = self._pods(label), time.monotonic() + seconds
@@ -130,13 +126,11 @@ class KubernetesDeployer:
         return faults[0] if faults and all(faults) else self._form.fault(workload)
 
     def _lateness(self, label: Label, seconds: float) -> TransientError:
-        url = self._url(label)
-        silence = (
-            f" It runs, but {url} does not answer as this version. Check the profile's url." if url else ""
-        )
+        mend = "If the model is only slow to load, raise serving.ready_seconds in the settings."
+        if url := self._url(label):
+            mend = f"It runs, but {url} does not answer as this version. Check the profile's url. {mend}"
         return TransientError(
-            f"The endpoint was not ready within {seconds:g} s ({self._describe(label)}).{silence} "
-            "If the model is only slow to load, raise serving.ready_seconds in the settings."
+            f"The endpoint was not ready within {seconds:g} s ({self._describe(label)}). {mend}"
         )
 
     def _url(self, label: Label) -> str | None:
@@ -160,9 +154,6 @@ def _digest_of(workload: Object) -> str | None:
 
 
 def _crash(pod: Object) -> TransientError | None:
-    ended = ending(pod)
-    return (
-        TransientError(f"The endpoint ended with code {ended['exitCode']} before it was ready.")
-        if ended
-        else None
-    )
+    if ended := ending(pod):
+        return TransientError(f"The endpoint ended with code {ended['exitCode']} before it was ready.")
+    return None

@@ -6,11 +6,12 @@ import pytest
 from modelyard.checkpoints.conversion import convert
 from modelyard.deployers.interface import Label
 from modelyard.errors import InputError, ModelyardError, TransientError
-from modelyard.kubernetes.api import Cluster
+from modelyard.kubernetes import api
 from modelyard.kubernetes.config import KubernetesServingProfile
 from modelyard.kubernetes.deployer import KubernetesDeployer
 from modelyard.reporting import SILENT, Reporter
 from tests.cluster.kubernetes.conftest import KSERVE_SCHEMA
+from tests.cluster.kubernetes.node import ADDRESS
 from tests.contracts.deployer import LABEL, DeployerContract, chat, deployment_of
 from tests.contracts.sites import PATIENCE, eventually, publish_copy
 
@@ -45,7 +46,8 @@ def deployer_with(namespace, site):
 
 @pytest.fixture
 def deployer(deployer_with):
-    return deployer_with()
+    """The whole life cycle goes by the Service's own IP, so this goes by a node port."""
+    return deployer_with(service_type="NodePort", url=f"http://{ADDRESS}:{{node_port}}")
 
 
 @pytest.fixture
@@ -111,6 +113,17 @@ def test_a_failed_clean_up_hides_nothing_and_is_found_later(deployer_with, deplo
     assert len(namespace.objects("services")) == 2
 
 
+def test_pods_that_cannot_be_made_and_a_missing_kserve_are_named(
+    deployer_with, deployment, namespace, monkeypatch
+):
+    with pytest.raises(ModelyardError, match=r'^FailedCreate.*serviceaccount "nobody"'):
+        deployer_with(service_account="nobody").start(LABEL, deployment, PATIENCE, SILENT)
+    monkeypatch.setitem(api._VERSIONS, "InferenceService", "serving.kserve.io/v0")
+    with pytest.raises(InputError, match="Install KServe"):
+        deployer_with(kind="kserve").start(LABEL, deployment, PATIENCE, SILENT)
+    eventually(lambda: namespace.objects() == [])
+
+
 def test_an_inference_service_is_valid_and_goes_through_every_state(deployer_with, deployment, namespace):
     """KServe's controller cannot run here, so the test starts the predictor and writes the status."""
     if not KSERVE_SCHEMA.exists():
@@ -172,4 +185,4 @@ def test_an_inference_service_is_valid_and_goes_through_every_state(deployer_wit
 
     predictor["minReplica"] = 1
     with pytest.raises(InputError, match=r'unknown field "spec.predictor.minReplica"'):
-        Cluster(KubernetesServingProfile(**namespace.profile())).create(manifest)
+        api.Cluster(KubernetesServingProfile(**namespace.profile())).create(manifest)
