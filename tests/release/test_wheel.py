@@ -1,0 +1,100 @@
+"""The built wheel, in a venv of its own that borrows this one's dependencies but cannot see the checkout."""
+
+import shutil
+import site
+import subprocess
+import sys
+import venv
+import zipfile
+from pathlib import Path
+
+import httpx
+import pytest
+
+from tests import installation as harness
+from tests.release.conftest import add_rival_packages
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("wheel")]
+ROOT = Path(__file__).parents[2]
+PACKAGES = ("modelyard", "orchestration", "assets", "resources")
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=harness.PATIENCE, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A copy, so that what earlier builds left in the checkout cannot make up for a missing rule."""
+    folder = tmp_path_factory.mktemp("source")
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    for name in PACKAGES:
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", ".*"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(source, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, source)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture
+def installed(wheel, tmp_path, monkeypatch):
+    """The venv's `bin`. The harness runs its `modelyard`."""
+    folder = tmp_path / "venv"
+    venv.create(folder, symlinks=True)
+    python = folder / "bin/python"
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        python,
+        "install",
+        "--no-deps",
+        "--no-index",
+        "--no-compile",
+        wheel,
+    )
+    # A folder that a .pth file names is searched, but its own .pth files, such as an editable install's, are not.
+    next(folder.glob("lib/*/site-packages")).joinpath("dependencies.pth").write_text(
+        "\n".join(site.getsitepackages())
+    )
+    monkeypatch.setattr(harness, "COMMAND", str(folder / "bin/modelyard"))
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    return folder / "bin"
+
+
+def test_it_holds_every_file_of_the_packages_and_nothing_else(source, wheel):
+    files = (path for name in PACKAGES for path in (source / name).rglob("*") if path.is_file())
+    with zipfile.ZipFile(wheel) as archive:
+        shipped = {name for name in archive.namelist() if ".dist-info/" not in name}
+    assert shipped == {path.relative_to(source).as_posix() for path in files}
+    assert {"modelyard/py.typed", "orchestration/py.typed", "orchestration/dagster.yaml"} <= shipped
+
+
+def test_it_serves_a_model_from_a_folder_whose_packages_have_our_names(installed, installation):
+    add_rival_packages(installation.folder)
+    where = run(installed / "python", "-P", "-c", "import assets; print(assets.__file__)", cwd=ROOT)
+    assert Path(where).is_relative_to(installed.parent)
+
+    installation.run("init")
+    addresses = installation.up()
+    id = installation.submit("--no-wait")["id"]
+    assert installation.wait_for(id, "deployed").launcher == "sensor"
+
+    with httpx.Client(trust_env=False, timeout=harness.PATIENCE) as client:
+        assert client.get(f"{addresses['gateway']}/static/main.js").status_code == 200
+        chat = {"model": id, "messages": [{"role": "user", "content": "Hello"}]}
+        assert client.post(f"{addresses['gateway']}/v1/chat/completions", json=chat).json()["choices"]
+    verdicts = {finding["part"]: finding["verdict"] for finding in installation.json("doctor")}
+    assert verdicts["services"] == verdicts["serving local"] == "ok"
+
+    for process in installation.processes("modelyard.gateway"):
+        process.kill()
+    assert "Stopped: gateway. Run `modelyard up`" in installation.run("doctor", expect=1).stdout
