@@ -106,6 +106,7 @@ def _registry(home: Home) -> str:
 
 def _store(yard: Yard) -> str:
     key = _new_key()
+    yard.store.claim(yard.site.id)
     with scratch_space(yard) as scratch:
         yard.holds.add(key, scratch.holder)
         folder = scratch.new_folder()

@@ -33,6 +33,11 @@ class LocalComputeProfile(MachineComputeProfile):
     """Subprocesses on this machine."""
 
 
-class LocalServingProfile(ServingProfile):
+class MachineServingProfile(ServingProfile):
+    gpus: int = Field(default=1, ge=1, le=64)
+    """GPUs that a vLLM endpoint gets to itself, and spreads its model over."""
+
+
+class LocalServingProfile(MachineServingProfile):
     kind: Literal["local"] = "local"
     """Processes on this machine."""

@@ -77,6 +77,7 @@ def deployment_of(yard: Yard, submission: Submission, checkpoint: str | None = N
         trust=yard.settings.trust,
         slots=profile.slots or serving.slots,
         threads=profile.threads or serving.threads,
+        gpus=profile.gpus or 1,
     )
     return Deployment(bundle=bundle, folders={name: verified(yard, key) for name, key in keys.items() if key})
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from modelyard.profiles import MachineComputeProfile, ServingProfile
+from modelyard.profiles import MachineComputeProfile, MachineServingProfile
 from modelyard.schema import Section
 
 _Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
@@ -48,7 +48,7 @@ class SshComputeProfile(NodeSettings, MachineComputeProfile):
     """A worker that no run has watched for this long ends itself. A retry resumes from its checkpoint."""
 
 
-class SshServingProfile(NodeSettings, ServingProfile):
+class SshServingProfile(NodeSettings, MachineServingProfile):
     listen: str | None = None
     """An IP address of the node to serve on, with no authentication. Left out, SSH tunnels are used."""
 

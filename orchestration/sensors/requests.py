@@ -12,7 +12,7 @@ from modelyard.lifecycle.runs import run_lease, runner_lease
 from modelyard.lifecycle.views import SCORE_STAGES
 from modelyard.registry.records import Status, Submission
 from modelyard.yard import Yard
-from orchestration.jobs.pipeline import JOB_UNTIL, deploy, score, train
+from orchestration.jobs.pipeline import JOB_UNTIL, deploy, refresh_leaderboard, score, train
 from orchestration.sensors.base import intervals, latest_run, running_sensor
 
 _RUN_KEY = "dagster/run_key"
@@ -62,6 +62,11 @@ def _launch_rebuilds(yard: Yard, context: dg.SensorEvaluationContext) -> dg.Sens
     return _with_partitions(requests)
 
 
+def _launch_first_leaderboard(_yard: Yard, _context: dg.SensorEvaluationContext) -> dg.SensorResult:
+    """Refresh the leaderboard once, ahead of its schedule. Until then Materialize warns of a missing upstream."""
+    return dg.SensorResult([dg.RunRequest("first")])
+
+
 def _close_dead_runs(yard: Yard, context: dg.SensorEvaluationContext) -> dg.SensorResult:
     """Mark a run as ended once its heartbeat has stopped. A killed run would stay STARTED for ever."""
     unfinished = [dg.DagsterRunStatus.STARTING, dg.DagsterRunStatus.STARTED, dg.DagsterRunStatus.CANCELING]
@@ -103,5 +108,6 @@ SENSORS = [
     ),
     running_sensor("launch_scores", _launch_scores, [score]),
     running_sensor("launch_rebuilds", _launch_rebuilds, [deploy]),
+    running_sensor("launch_first_leaderboard", _launch_first_leaderboard, [refresh_leaderboard], 86_400),
     running_sensor("close_dead_runs", _close_dead_runs, seconds=30),
 ]
