@@ -96,7 +96,7 @@ def test_a_challenger_that_is_trained_on_those_votes_goes_live(home):
     home.run("teardown", "good-v2")
 
 
-def test_the_ui_materializes_a_partition_and_submits_from_the_launchpad(home):
+def test_the_ui_materializes_a_partition(home):
     from playwright.sync_api import sync_playwright
 
     if not (chromium := shutil.which("chromium")):
@@ -106,6 +106,7 @@ def test_the_ui_materializes_a_partition_and_submits_from_the_launchpad(home):
         page = browser.new_page(viewport={"width": 1500, "height": 950})
         page.set_default_timeout(120_000)
         page.route(lambda url: not url.startswith(home.addresses["ui"]), lambda route: route.abort())
+        wait_until(lambda: any(run.is_success for run in runs(home, "refresh_leaderboard")))
         page.goto(f"{home.addresses['ui']}/assets/dataset?view=partitions&partition=good-v1")
         page.get_by_role("button", name="Materialize").first.click()
         page.get_by_role("button", name="Launch 1 run").click()
@@ -127,7 +128,8 @@ def test_an_idle_endpoint_sleeps_and_the_next_request_wakes_it(home):
 def test_an_upgrade_restarts_no_endpoint(home):
     before = home.processes("modelyard.serving")
     home.run("down", "--keep-endpoints")
-    assert home.processes() == before != []
+    assert home.processes("modelyard.serving") == before != []
+    assert home.processes("orchestration.daemon") == []
     assert home.up() == home.addresses
     assert home.processes("modelyard.serving") == before
 

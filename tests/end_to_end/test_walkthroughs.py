@@ -1,4 +1,4 @@
-"""Runs the tutorial's own commands, on a tiny model, under a steady stream of requests."""
+"""Runs the commands of the quickstart and the tutorial as they stand, on a tiny model."""
 
 import json
 import re
@@ -18,8 +18,8 @@ from tests.installation import QUICK_CHECKS, write_chats
 CHECKOUT = Path(__file__).parents[2]
 
 
-def tutorial_commands():
-    blocks = re.findall(r"```sh\n(.*?)```", (CHECKOUT / "docs/tutorial.md").read_text(), re.S)
+def commands_in(page):
+    blocks = re.findall(r"```sh\n(.*?)```", (CHECKOUT / "docs" / page).read_text(), re.S)
     return [shlex.split(line)[1:] for block in blocks for line in block.splitlines()]
 
 
@@ -39,6 +39,20 @@ def shrink_the_examples(installation):
 
 
 @pytest.mark.slow
+def test_the_quickstart(installation):
+    installation.run("init")
+    spec = yaml.safe_load((installation.folder / "model.yaml").read_text())
+    smaller = QUICK_CHECKS | {"base_model": str(installation.base_model)}
+    (installation.folder / "model.yaml").write_text(yaml.safe_dump(overlay(spec, smaller)))
+
+    printed = {command[0]: installation.run(*command).stdout for command in commands_in("quickstart.md")}
+
+    assert printed["chat"].strip()
+    assert "my-model-v3" in printed["leaderboard"]
+    assert [each["status"] for each in installation.json("status")] == ["torndown", "deployed", "deployed"]
+
+
+@pytest.mark.slow
 def test_sweep_evaluate_promote_and_roll_back_with_no_request_lost(installation):
     shrink_the_examples(installation)
     answered_by, failures, printed = [], [], {}
@@ -52,7 +66,7 @@ def test_sweep_evaluate_promote_and_roll_back_with_no_request_lost(installation)
             failures.append(error)
 
     with ExitStack() as traffic:
-        for command in tutorial_commands():
+        for command in commands_in("tutorial.md"):
             if command == ["down"]:
                 traffic.close()
             printed[" ".join(command[:2])] = installation.run(*command).stdout
