@@ -25,3 +25,10 @@ class Home:
         path = self.root.joinpath(*parts)
         path.mkdir(parents=True, exist_ok=True)
         return path
+
+
+def shared_folder(name: str) -> Path:
+    """For locks on what all of this user's homes share, such as GPUs and ports."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "modelyard", name)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

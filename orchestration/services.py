@@ -12,8 +12,9 @@ from filelock import FileLock
 
 from modelyard.errors import InputError, ModelyardError
 from modelyard.formats import write_atomically
-from modelyard.home import HOME_VARIABLE
+from modelyard.home import HOME_VARIABLE, shared_folder
 from modelyard.lifecycle.endpoints import stop_local_endpoints
+from modelyard.listening import announce
 from modelyard.probing import ask
 from modelyard.processes import Process, last_lines, python_module
 from modelyard.yard import Yard
@@ -54,7 +55,9 @@ class Services:
                 self._stop_dagster()
                 stopped = [name for name in NAMES if not self.is_running(name)]
             try:
-                self._start(stopped)
+                # Another home must not choose a port between our choosing it and listening on it.
+                with FileLock(shared_folder("ports") / "lock"):
+                    self._start(stopped)
             except BaseException:
                 for name in stopped:
                     self._stop(name, 0)
@@ -96,19 +99,9 @@ class Services:
             port = self._port("code", "127.0.0.1", 0)
             server = {"host": "127.0.0.1", "port": port, "location_name": LOCATION}
             write_atomically(workspace, yaml.safe_dump({"load_from": [{"grpc_server": server}]}))
-            where = (
-                "--host",
-                "127.0.0.1",
-                "--port",
-                port,
-                "--location-name",
-                LOCATION,
-                "--working-directory",
-                dagster,
-            )
-            self._launch(
-                "code", "dagster", "api", "grpc", "--module-name", "orchestration.definitions", *where
-            )
+            what = ("--module-name", "orchestration.definitions", "--location-name", LOCATION)
+            where = ("--host", "127.0.0.1", "--port", port, "--working-directory", dagster)
+            self._launch("code", "dagster", "api", "grpc", *what, *where)
             with open_instance(self._yard) as instance:
                 close_runs(instance)
             self._wait("code", lambda: "Started Dagster code server" in last_lines(self.log("code"), 100))
@@ -117,9 +110,7 @@ class Services:
             self._launch(
                 "ui", "orchestration.webserver", "--workspace", workspace, "--host", host, "--port", port
             )
-            write_atomically(
-                self._folder("ui") / "address", f"http://{f'[{host}]' if ':' in host else host}:{port}"
-            )
+            announce(host, port, self._folder("ui") / "address")
         if "daemon" in names:
             self._launch("daemon", "orchestration.daemon", "run", "--workspace", workspace)
         self._wait("gateway", lambda: self.address("gateway"))

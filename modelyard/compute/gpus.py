@@ -10,7 +10,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+
+from modelyard.home import shared_folder
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
@@ -69,8 +70,6 @@ def _allowed(installed: list[_Gpu]) -> list[_Gpu]:
 
 @contextmanager
 def _locked(gpu: _Gpu) -> Iterator[int]:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "modelyard", "gpus")
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / gpu.uuid).open("ab") as file:
+    with (shared_folder("gpus") / gpu.uuid).open("ab") as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield file.fileno()

@@ -1,14 +1,12 @@
 """Serves the gateway of the home in MODELYARD_HOME, until SIGTERM."""
 
 import argparse
-import logging
 import sys
 from pathlib import Path
 
-from modelyard.errors import ModelyardError
 from modelyard.gateway.config import GatewaySettings
 from modelyard.gateway.server import serve
-from modelyard.redaction import describe
+from modelyard.listening import run_server
 from modelyard.schema import parse
 from modelyard.yard import Yard
 
@@ -20,16 +18,13 @@ def main() -> int:
     parser.add_argument("--address-file", type=Path, help="gets the gateway's URL once it is ready")
     arguments = parser.parse_args()
     given = {name: value for name in ("host", "port") if (value := getattr(arguments, name)) is not None}
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("modelyard").setLevel(logging.INFO)
-    try:
+
+    def start() -> None:
         yard = Yard()
         settings = parse(GatewaySettings, yard.settings.gateway.model_dump() | given, "the command line")
         serve(yard, settings, arguments.address_file)
-    except ModelyardError as error:
-        print(" ".join(describe(error).splitlines()), file=sys.stderr)
-        return error.exit_code
-    return 0
+
+    return run_server(start)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import uvicorn
 from modelyard.errors import InputError
 from modelyard.gateway.app import create_app
 from modelyard.gateway.config import GatewaySettings
+from modelyard.listening import announce
 from modelyard.yard import Yard
 
 _log = logging.getLogger(__name__)
@@ -37,7 +38,8 @@ def serve(yard: Yard, settings: GatewaySettings, address_file: Path | None) -> N
         signal.signal(number, server.handle_exit)
     gc.freeze()  # or a full collection would stall every open request while it walks the imported modules
     with _listen(settings.host, settings.port, config.backlog) as listener:
-        _announce(_LOOPBACK_OF.get(settings.host, settings.host), listener.getsockname()[1], address_file)
+        host, port = _LOOPBACK_OF.get(settings.host, settings.host), listener.getsockname()[1]
+        _log.info("The gateway is at %s", announce(host, port, address_file))
         server.run([listener])
 
 
@@ -50,15 +52,3 @@ def _listen(host: str, port: int, backlog: int) -> socket.socket:
         raise InputError(f"The gateway cannot listen on {host}:{port}: {error}. {mend}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
-
-
-def _announce(host: str, port: int, address_file: Path | None) -> None:
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    if address_file:
-        draft = address_file.with_name(f".{address_file.name}.draft")
-        try:
-            draft.write_text(url)
-            draft.replace(address_file)
-        except OSError as error:
-            raise InputError(f"Cannot write the address to {address_file}: {error.strerror}.") from None
-    _log.info("The gateway is at %s", url)

@@ -1,11 +1,11 @@
 """Workers as Kubernetes Jobs: one for each artifact, which gets its inputs and leaves its output in S3."""
 
-import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, cast
 
+from modelyard.compute.credentials import hub_credentials
 from modelyard.compute.interface import Order
 from modelyard.errors import ModelyardError, TransientError
 from modelyard.kubernetes.api import Cluster, Object, new_object
@@ -18,7 +18,6 @@ from modelyard.kubernetes.pods import PIPES_MESSAGE, POLL_SECONDS, Pods
 from modelyard.kubernetes.templates import pod_spec, shared_store
 from modelyard.reporting import SILENT, Reporter
 from modelyard.site import Site
-from modelyard.sources.pinned import PinnedSource
 from modelyard.store.manifest import Manifest
 from modelyard.store.s3 import S3Store
 
@@ -44,7 +43,7 @@ class KubernetesCompute:
             inputs=dict(order.inputs),
             room_bytes=order.room_bytes,
             store=shared_store(self._site),
-            environment={**_hub_access(order), **environment},
+            environment={**hub_credentials(order.inputs.values()), **environment},
         )
         job = self._job(order.key)
         if job is None or not self._is_worth_joining(job, order.key):
@@ -159,14 +158,3 @@ class KubernetesCompute:
 
 def _has_ended(job: Object) -> bool:
     return bool(job["status"].get("failed") or job["status"].get("succeeded"))
-
-
-def _hub_access(order: Order) -> dict[str, str]:
-    """Only a pod that downloads from the Hub gets the token, along with the address that it is for."""
-    addresses = [each.address for each in order.inputs.values() if isinstance(each, PinnedSource)]
-    if all(address.startswith("s3://") for address in addresses):
-        return {}
-    from huggingface_hub import get_token
-
-    access = {"HF_TOKEN": get_token(), "HF_ENDPOINT": os.getenv("HF_ENDPOINT")}
-    return {name: value for name, value in access.items() if value}

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from modelyard.compute.interface import Compute
-from modelyard.errors import TransientError
+from modelyard.errors import ModelyardError
 from modelyard.lifecycle.scratch import SCRATCH_PREFIX
 from modelyard.registry.records import Submission
 from modelyard.yard import Yard
@@ -52,7 +52,7 @@ def collect_garbage(yard: Yard) -> Freed:
     resumable = [folder.name for folder in yard.home.folder("resume").iterdir()]
     places: dict[str, list[Compute]] = {key: [] for key in (*yard.store.all_keys(), *resumable)}
     for profile in {"local", *yard.settings.compute.profiles}:
-        with suppress(TransientError):  # a node that is off is cleared another time
+        with suppress(ModelyardError):  # a node that is off, or refuses, is cleared another time
             for key in yard.compute(profile).all_keys():
                 places.setdefault(key, []).append(yard.compute(profile))
     held = yard.holds.held()

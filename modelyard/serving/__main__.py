@@ -2,12 +2,10 @@
 
 import argparse
 import asyncio
-import logging
 import sys
 from pathlib import Path
 
-from modelyard.errors import ModelyardError
-from modelyard.redaction import describe
+from modelyard.listening import run_server
 from modelyard.serving.server import serve
 
 
@@ -18,14 +16,8 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--port", type=int, default=0, help="the port to listen on (default: any free one)")
     parser.add_argument("--address-file", type=Path, help="gets the endpoint's URL once it is ready")
     arguments = parser.parse_args(argv)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("modelyard").setLevel(logging.INFO)
-    try:
-        asyncio.run(serve(arguments.bundle, arguments.host, arguments.port, arguments.address_file))
-    except ModelyardError as error:
-        print(" ".join(describe(error).splitlines()), file=sys.stderr)
-        return error.exit_code
-    return 0
+    where = arguments.host, arguments.port, arguments.address_file
+    return run_server(lambda: asyncio.run(serve(arguments.bundle, *where)))
 
 
 if __name__ == "__main__":

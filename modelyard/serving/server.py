@@ -16,6 +16,7 @@ from modelyard.chat.encoder import ChatEncoder
 from modelyard.checkpoints.description import CHECKPOINT_FILE, Checkpoint
 from modelyard.errors import InputError, ModelyardError
 from modelyard.hardware import usable_cpus
+from modelyard.listening import announce
 from modelyard.serving.admission import Admission
 from modelyard.serving.app import create_app
 from modelyard.serving.bundle import Bundle
@@ -61,7 +62,8 @@ async def serve(bundle_file: Path, host: str, port: int, address_file: Path | No
                 return
             server = _Server(_server_config(loading.result(), bundle))
             listener.listen(server.config.backlog)
-            _announce(bundle, host, listener.getsockname()[1], address_file)
+            url = announce(host, listener.getsockname()[1], address_file)
+            _log.info(f"Serving {bundle.model} at {url}")
             serving = asyncio.create_task(server.serve([listener]))
             died = asyncio.create_task(engine.died())
             await asyncio.wait((serving, stopped, died), return_when=asyncio.FIRST_COMPLETED)
@@ -153,15 +155,3 @@ def _server_config(app: Starlette, bundle: Bundle) -> uvicorn.Config:
     )
     config.load()
     return config
-
-
-def _announce(bundle: Bundle, host: str, port: int, address_file: Path | None) -> None:
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    if address_file:
-        draft = address_file.with_name(f".{address_file.name}.draft")
-        try:
-            draft.write_text(url)
-            draft.replace(address_file)
-        except OSError as error:
-            raise InputError(f"Cannot write the address to {address_file}: {error.strerror}.") from None
-    _log.info(f"Serving {bundle.model} at {url}")

@@ -121,7 +121,7 @@ def test_a_pod_downloads_from_the_hub_with_a_token_that_only_a_secret_holds(
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         hub.files = {"config.json": b"{}", "model.safetensors": b"weights"}
         monkeypatch.setenv("HF_TOKEN", token)
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
         model = PinnedSource(
             address="owner/gated", revision=hub.commit, files=dict.fromkeys(hub.files, RemoteFile())
         )
