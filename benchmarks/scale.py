@@ -4,6 +4,7 @@ python -m benchmarks.scale [--submissions 5000] [--votes 1000000] [--cpu]
 
 The history is copies of one real submission. Each figure is the best of three, except where it says "first".
 The page's queries are those that Chromium sends for it, sent again one after another.
+It takes some minutes, and 2 GB of scratch space.
 """
 
 import argparse

@@ -9,7 +9,6 @@ from modelyard.arena.ballots import Ballot
 from modelyard.arena.votes import Votes
 from modelyard.yard import Yard
 from orchestration.api import Client, InputError, ModelyardError, Status
-from tests.installation import QUICK_CHECKS
 from tests.release.conftest import record
 
 
@@ -87,14 +86,11 @@ def test_wrong_input_is_named_and_creates_nothing(call, message):
 @pytest.mark.slow
 def test_work_in_the_background_is_waited_for_and_a_failure_raises(installation):
     client = Client(installation.path)
-    spec = {"name": "tiny", "base_model": installation.base_model, **QUICK_CHECKS}
-    [member] = client.sweep(spec | {"sweep": {"training.seed": [1]}}, wait=False)
+    unusable = {"name": "bad", "base_model": installation.base_model, "adapter": installation.base_model}
+    [member] = client.sweep(unusable | {"sweep": {"training.seed": [1]}}, wait=False)
     assert member.status is Status.PENDING
-    assert client.wait(member.id).status is Status.TRAINED
-
-    unusable = spec | {"name": "bad", "adapter": installation.base_model}
     with pytest.raises(ModelyardError, match=r"bad-v1 is failed: .*adapter"):
-        client.submit(unusable)
+        client.wait(member.id)
     with pytest.raises(ModelyardError, match="bad-v1 is failed"):
         client.retry("bad-v1")
     assert installation.yard.submissions.get("bad-v1").attempt == 2

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from functools import cache
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -23,6 +24,7 @@ COMMAND = typer.main.get_command(build())
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
+@cache
 def tokens(page):
     blocks = MarkdownIt().enable("table").parse(page.read_text(encoding="utf-8"))
     return [token for block in blocks for token in (block, *(block.children or []))]
