@@ -42,7 +42,7 @@ VICTIMS = {
     "daemon": "orchestration.daemon",
 }
 HELLO = [{"role": "user", "content": "What is your name?"}]
-IN_FLIGHT, VERSIONS_PER_ADAPTER, PATIENCE = 4, 10, 900
+IN_FLIGHT, VERSIONS_PER_ADAPTER, PATIENCE = 6, 20, 900
 
 
 class Soak:
@@ -53,9 +53,13 @@ class Soak:
         self.requests: Counter[object] = Counter()
         self.votes: dict[str, str] = {}
         self.dataset = write_chats(home.folder / "chats.jsonl")
+        self.client = httpx.Client(timeout=120, trust_env=False)
         home.start("up")  # in the foreground, where it restarts a service that dies
+
+    def post(self, route: str, **body: object) -> httpx.Response:
+        """While the gateway is being restarted, this waits for it."""
         url = wait_until(lambda: Services(self.yard).address("gateway"))
-        self.gateway = httpx.Client(base_url=url, timeout=120, trust_env=False)
+        return self.client.post(url + route, json=body)
 
     def submit(self, number: int) -> None:
         wait_until(lambda: len(self.yard.submissions.find(Status.PENDING)) < IN_FLIGHT, PATIENCE)
@@ -79,15 +83,15 @@ class Soak:
 
     def chat_and_vote(self) -> None:
         try:
-            chat = self.gateway.post("/v1/chat/completions", json={"model": "soak", "messages": HELLO})
+            chat = self.post("/v1/chat/completions", model="soak", messages=HELLO)
             self.requests[chat.status_code] += 1
-            battle = self.gateway.post("/api/v1/battles", json={"arena": "soak", "messages": HELLO})
+            battle = self.post("/api/v1/battles", arena="soak", messages=HELLO)
             if battle.is_success:
                 id, winner = battle.json()["id"], "ab"[len(self.votes) % 2]
-                if self.gateway.post(f"/api/v1/battles/{id}/vote", json={"winner": winner}).is_success:
+                if self.post(f"/api/v1/battles/{id}/vote", winner=winner).is_success:
                     self.votes[id] = winner
         except httpx.TransportError:
-            self.requests["no gateway"] += 1
+            self.requests["cut off with the gateway"] += 1
 
     def settle(self) -> None:
         wait_until(lambda: not self.yard.submissions.find(Status.PENDING), PATIENCE)
@@ -107,8 +111,7 @@ class Soak:
         return [
             f"the vote on {id}"
             for id, winner in self.votes.items()
-            if self.gateway.post(f"/api/v1/battles/{id}/vote", json={"winner": "tie"}).json().get("winner")
-            != winner
+            if self.post(f"/api/v1/battles/{id}/vote", winner="tie").json().get("winner") != winner
         ]
 
     def leaks(self) -> list[str]:
@@ -131,9 +134,11 @@ def lasting(find: Callable[[], list[str]], seconds: float = 120) -> list[str]:
 
 def run(home: Installation, submissions: int, seed: int, kill_seconds: float) -> list[str]:
     soak = Soak(home, seed)
-    with every(0.5, soak.chat_and_vote):
+    soak.submit(0)
+    soak.settle()
+    with every(1, soak.chat_and_vote):
         with every(kill_seconds, soak.strike):
-            for number in range(submissions):
+            for number in range(1, submissions):
                 soak.submit(number)
             soak.settle()
         failed = home.yard.submissions.find(Status.FAILED)
