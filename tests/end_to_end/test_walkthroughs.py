@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -28,7 +29,8 @@ def shrink_the_examples(installation):
     write_chats(folder / "chats.jsonl")
     questions = ({"prompt": f"What is your name? {number}", "contains": "Pebble"} for number in range(8))
     (folder / "questions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in questions))
-    (folder / "next.yaml").write_text((CHECKOUT / "examples/next.yaml").read_text())
+    for name in ("next.yaml", "refusals.jsonl"):
+        shutil.copy(CHECKOUT / "examples" / name, folder)
     smaller = QUICK_CHECKS | {
         "base_model": str(installation.base_model),
         "training": TEACHING,
