@@ -78,7 +78,7 @@ class Sweep(Section):
     def _flatten(cls, grid: object) -> object:
         if not isinstance(grid, dict):
             return grid
-        flat = {}
+        flat: dict[str, object] = {}
         for name, values in grid.items():
             inner = cls._flatten(values)
             if isinstance(inner, dict):

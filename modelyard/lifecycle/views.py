@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+from modelyard.errors import NotFoundError
 from modelyard.lifecycle.endpoints import live_label
 from modelyard.registry.records import Stage, Submission
 from modelyard.yard import Yard
@@ -49,6 +50,14 @@ def status_views(yard: Yard, submissions: Sequence[Submission]) -> list[dict[str
     """Without the figures and history, which only one submission's view has."""
     protected, stages = yard.aliases.protected(), yard.journal.stages_named(*BUILD_STAGES, summaries=False)
     return [_view(yard, each, protected, _timings(each, stages[each.id])) for each in submissions]
+
+
+def evaluation_view(yard: Yard, submission: Submission) -> dict[str, Any]:
+    stage = yard.journal.stages(submission.id).get("evaluation")
+    if stage and stage.summary:
+        return stage.summary
+    why = "It has not finished yet" if submission.document.get("evaluation") else "Its spec asks for none"
+    raise NotFoundError(f"{submission.id} has no evaluation. {why}.")
 
 
 def figures(stages: Mapping[str, Stage]) -> dict[str, Any]:

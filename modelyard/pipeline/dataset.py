@@ -52,7 +52,7 @@ def prepare_data(step: Step, config: DatasetConfig) -> Product:
     sources = [(address, data_input(step, address)) for address in as_list(config.dataset)]
 
     def build(output: Path, resume: Path) -> DatasetSummary:
-        files = {}
+        files: dict[str, Path] = {}
         for number, (address, source) in enumerate(sources):
             folder = data_folder(step, source, resume / str(number))
             files |= {_shown(address, source, name): folder / name for name in source.files}

@@ -1,4 +1,4 @@
-"""`status`, `logs` and `compare`: the commands that only look."""
+"""`status`, `logs`, `evaluation` and `compare`: the commands that only look."""
 
 from pathlib import Path
 from typing import Annotated
@@ -41,6 +41,22 @@ def logs(
 
     for line in read_log(open_yard(), id, follow=follow):
         say(line)
+
+
+@commands.command()
+def evaluation(id: SubmissionId, as_json: JsonFlag = False) -> None:
+    """Show a model's win rate against its baseline, and its worst regressions."""
+    from modelyard.lifecycle.views import evaluation_view
+
+    yard = open_yard()
+    report = evaluation_view(yard, yard.submissions.get(id))
+    if as_json:
+        print_json(report)
+        return
+    say(f"Against {report['baseline']}: {report['reason']}")
+    if report["regressions"]:
+        rows = ([each["prompt"], each["candidate"], each["baseline"]] for each in report["regressions"])
+        print_table(["prompt", id, report["baseline"]], rows)
 
 
 @commands.command()

@@ -60,7 +60,7 @@ def _update_bars(progress: Progress, bars: dict[str, TaskID], submissions: list[
             continue
         title = f"{submission.id} {now['stage']}: {now['activity']}" if now else submission.id
         if title not in bars:
-            bars[title] = progress.add_task(printable(title), total=now and now["total"], detail="")
+            bars[title] = progress.add_task(printable(title), total=now["total"] if now else None, detail="")
         if now and now["total"]:
             detail = f"{now['done']:,}/{now['total']:,} {figures_text(now['figures'])}"
             progress.update(bars[title], completed=now["done"], total=now["total"], detail=detail)

@@ -38,11 +38,11 @@ def _config_type(annotation: Any, name: str) -> Any:
     if origin is list:
         return [_config_type(arguments[0], name)]
     if origin is dict:
-        return dg.Permissive()
+        return dg.Permissive()  # type: ignore[no-untyped-call]
     if origin in (Union, types.UnionType):
         first, *others = (_config_type(arm, name) for arm in arguments if arm is not type(None))
         kind = dg.ScalarUnion(first, others[0]) if others else first
         return dg.Noneable(kind) if type(None) in arguments and not isinstance(first, dg.Shape) else kind
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return dg.Shape(form_of(annotation, name))
+        return dg.Shape(form_of(annotation, name))  # type: ignore[no-untyped-call]
     return annotation

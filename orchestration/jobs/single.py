@@ -34,7 +34,9 @@ def single_op_job(
     def step(context: dg.OpExecutionContext) -> None:
         context.add_output_metadata(attempt(context, lambda: work(context.resources.home.yard, context)))
 
-    @dg.job(name=name, description=description, config=example and {"ops": {name: {"config": example}}})
+    config: Any = {"ops": {name: {"config": example}}} if example else None
+
+    @dg.job(name=name, description=description, config=config)
     def job() -> None:
         step.alias(name)()
 

@@ -5,14 +5,13 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query
 from pydantic import Field
 
-from modelyard.errors import NotFoundError
 from modelyard.gateway.access import Caller
 from modelyard.gateway.parts import Gateway
 from modelyard.gateway.routes.bodies import Why
 from modelyard.gateway.upstream import Json
 from modelyard.lifecycle import actions, promotion
 from modelyard.lifecycle.comparison import compare
-from modelyard.lifecycle.views import status_view, status_views
+from modelyard.lifecycle.views import evaluation_view, status_view, status_views
 from modelyard.registry.records import Alias, Status, Transition
 
 router = APIRouter(prefix="/api/v1", tags=["Models"])
@@ -53,12 +52,7 @@ def get_model_history(id: str, gateway: Gateway) -> list[Transition]:
 @router.get("/models/{id}/evaluation")
 def get_evaluation(id: str, gateway: Gateway) -> Json:
     """The paired win rate against the baseline, its interval, and the worst regressions."""
-    submission = gateway.yard.submissions.get(id)
-    stage = gateway.yard.journal.stages(id).get("evaluation")
-    if stage and stage.summary:
-        return stage.summary
-    why = "It has not finished yet" if submission.document.get("evaluation") else "Its spec asks for none"
-    raise NotFoundError(f"{id} has no evaluation. {why}.")
+    return evaluation_view(gateway.yard, gateway.yard.submissions.get(id))
 
 
 @router.post("/models/{id}/promote")
