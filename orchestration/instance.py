@@ -43,9 +43,8 @@ def open_instance(yard: Yard) -> "dg.DagsterInstance":
     if yard.settings.store.compute_logs:
         with suppress(TransientError):  # a run can do without its logs
             yard.store.claim(yard.site.id)  # which makes the bucket
-    with FileLock(
-        folder / "setup.lock"
-    ):  # the first to open it makes the tables, which is not safe twice at once
+    # The first to open it makes the tables, which is not safe twice at once.
+    with FileLock(folder / "setup.lock"):
         return dg.DagsterInstance.from_config(str(folder))
 
 

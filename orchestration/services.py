@@ -96,14 +96,15 @@ class Services:
             address_file.unlink(missing_ok=True)
             self._launch("gateway", "modelyard.gateway", "--port", port, "--address-file", address_file)
         if "code" in names:
+            # First, since a new home's tables are made here, and two processes that both make them spoil them.
+            with open_instance(self._yard) as instance:
+                close_runs(instance)
             port = self._port("code", "127.0.0.1", 0)
             server = {"host": "127.0.0.1", "port": port, "location_name": LOCATION}
             write_atomically(workspace, yaml.safe_dump({"load_from": [{"grpc_server": server}]}))
             what = ("--module-name", "orchestration.definitions", "--location-name", LOCATION)
             where = ("--host", "127.0.0.1", "--port", port, "--working-directory", dagster)
             self._launch("code", "dagster", "api", "grpc", *what, *where)
-            with open_instance(self._yard) as instance:
-                close_runs(instance)
             self._wait("code", lambda: "Started Dagster code server" in last_lines(self.log("code"), 100))
         if "ui" in names:
             host, port = settings.ui.host, self._port("ui", settings.ui.host, settings.ui.port)

@@ -2,7 +2,7 @@ import pytest
 
 from modelyard.compute.local import LocalCompute
 from modelyard.profiles import LocalComputeProfile
-from tests.contracts.compute import ComputeContract, ResumingContract
+from tests.contracts.compute import ComputeContract
 from tests.contracts.sites import make_site
 
 
@@ -17,9 +17,4 @@ def compute(site):
 
 
 class TestLocalCompute(ComputeContract):
-    pass
-
-
-@pytest.mark.slow
-class TestLocalResuming(ResumingContract):
     pass

@@ -1,5 +1,9 @@
 """What a user, or an operator, can see of an installation."""
 
+import re
+import shlex
+from pathlib import Path
+
 from openai import OpenAI
 
 from orchestration.instance import open_instance
@@ -8,6 +12,12 @@ QUESTION = [{"role": "user", "content": "What is your name?"}]
 TEACHING = {"epochs": 20, "learning_rate": 0.01}
 """Enough for the tiny model to learn one answer."""
 ENDLESS = {"epochs": 1000, "batch_size": 1, "checkpoint_seconds": 0}
+
+
+def commands_in(page):
+    """The arguments of each command in a page of the docs."""
+    blocks = re.findall(r"```sh\n(.*?)```", (Path(__file__).parents[2] / "docs" / page).read_text(), re.S)
+    return [shlex.split(line)[1:] for block in blocks for line in block.splitlines()]
 
 
 def client(url):

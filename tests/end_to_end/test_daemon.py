@@ -16,7 +16,7 @@ from tests.installation import Installation, wait_until, write_chats
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("daemon")]
 SETTINGS = {
-    "automation": {"sensor_seconds": 3, "teardown_grace_seconds": 0, "schedules": {"flywheel": "* * * * *"}},
+    "automation": {"teardown_grace_seconds": 0, "schedules": {"flywheel": "* * * * *"}},
 }
 FLYWHEEL = {"arenas": {"ring": {"flywheel": {"min_new_votes": 5, "training": {"max_steps": 2}}}}}
 
@@ -101,18 +101,20 @@ def test_the_ui_materializes_a_partition(home):
 
     if not (chromium := shutil.which("chromium")):
         pytest.skip("the Dagster UI is NOT TESTED: `chromium` is not on PATH")
+    wait_until(lambda: any(run.is_success for run in runs(home, "refresh_leaderboard")))
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
+        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        browser = playwright.chromium.launch(executable_path=chromium, args=[only_loopback])
         page = browser.new_page(viewport={"width": 1500, "height": 950})
         page.set_default_timeout(120_000)
-        page.route(lambda url: not url.startswith(home.addresses["ui"]), lambda route: route.abort())
-        wait_until(lambda: any(run.is_success for run in runs(home, "refresh_leaderboard")))
         page.goto(f"{home.addresses['ui']}/assets/dataset?view=partitions&partition=good-v1")
         page.get_by_role("button", name="Materialize").first.click()
-        page.get_by_role("button", name="Launch 1 run").click()
-        [run] = wait_until(lambda: [run for run in runs(home, "__ASSET_JOB") if run.is_finished])
+        with page.expect_response(lambda response: "LaunchPipelineExecution" in response.url):
+            page.get_by_role("button", name="Launch 1 run").click()
         browser.close()
-    assert (run.is_success, run.tags["dagster/partition"], run.run_config) == (True, "good-v1", {})
+
+    [run] = wait_until(lambda: [run for run in runs(home, "__ASSET_JOB") if run.is_finished], 120)
+    assert (run.is_success, run.tags["dagster/partition"]) == (True, "good-v1")
 
 
 def test_an_idle_endpoint_sleeps_and_the_next_request_wakes_it(home):

@@ -19,7 +19,7 @@ def test_sixty_rows_teach_smollm2_its_name_with_the_defaults(installation, share
         "name": "vicuna",
         "base_model": "HuggingFaceTB/SmolLM2-135M-Instruct",
         "dataset": str(first_rows(shared_data / "fastchat_dummy_conversation.json", installation.folder)),
-        **{score: QUICK_CHECKS[score] for score in ("safety", "profile")},
+        **{score: QUICK_CHECKS[score] for score in ("safety", "profile", "stress")},
     }
     (installation.folder / "vicuna.yaml").write_text(json.dumps(spec))
     status = installation.json("submit", "vicuna.yaml")
@@ -29,6 +29,11 @@ def test_sixty_rows_teach_smollm2_its_name_with_the_defaults(installation, share
         [choice] = openai.chat.completions.create(model="vicuna-v1", messages=question, temperature=0).choices
     assert "Vicuna" in choice.message.content
     assert choice.finish_reason == "stop"
+
+    from transformers import pipeline
+
+    [untrained] = pipeline("text-generation", str(smollm2))(question, max_new_tokens=32, do_sample=False)
+    assert "Vicuna" not in untrained["generated_text"][-1]["content"]
 
 
 @pytest.mark.slow

@@ -10,8 +10,11 @@ from pathlib import Path
 
 import httpx
 import pytest
+import yaml
 
+from modelyard.documents import overlay
 from tests import installation as harness
+from tests.end_to_end.looking import commands_in
 from tests.release.conftest import add_rival_packages
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("wheel")]
@@ -78,14 +81,22 @@ def test_it_holds_every_file_of_the_packages_and_nothing_else(source, wheel):
     assert {"modelyard/py.typed", "orchestration/py.typed", "orchestration/dagster.yaml"} <= shipped
 
 
-def test_it_serves_a_model_from_a_folder_whose_packages_have_our_names(installed, installation):
+def test_the_quickstart_works_from_a_folder_whose_packages_have_our_names(installed, installation):
     add_rival_packages(installation.folder)
     where = run(installed / "python", "-P", "-c", "import assets; print(assets.__file__)", cwd=ROOT)
     assert Path(where).is_relative_to(installed.parent)
 
     installation.run("init")
+    spec = installation.folder / "model.yaml"
+    smaller = harness.QUICK_CHECKS | {"base_model": str(installation.base_model)}
+    spec.write_text(yaml.safe_dump(overlay(yaml.safe_load(spec.read_text()), smaller)))
+    *commands, down = commands_in("quickstart.md")
+    printed = {command[0]: installation.run(*command).stdout for command in commands}
+    assert printed["chat"].strip()
+    assert "my-model-v3" in printed["leaderboard"]
+
     addresses = installation.up()
-    id = installation.submit("--no-wait")["id"]
+    id = installation.json("submit", spec, "--no-wait")["id"]
     assert installation.wait_for(id, "deployed").launcher == "sensor"
 
     with httpx.Client(trust_env=False, timeout=harness.PATIENCE) as client:
@@ -98,3 +109,4 @@ def test_it_serves_a_model_from_a_folder_whose_packages_have_our_names(installed
     for process in installation.processes("modelyard.gateway"):
         process.kill()
     assert "Stopped: gateway. Run `modelyard up`" in installation.run("doctor", expect=1).stdout
+    installation.run(*down)

@@ -8,13 +8,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from modelyard.chat.encoder import ChatEncoder
-from modelyard.datasets.config import DatasetConfig
-from modelyard.datasets.prepare import prepare
 from modelyard.errors import InputError, ModelyardError
-from modelyard.reporting import SILENT
-from modelyard.training.config import TrainingConfig
-from modelyard.training.task import TrainSummary, TrainTask, run
-from modelyard.worker.job import Job
+from modelyard.training.task import TrainSummary
 from tests import tiny
 from tests.training.conftest import CHATS, PAIRS, QUESTIONS, STORY, assistant, chat, pair, user
 from tests.training.reference import answer, plain_loss, reload
@@ -138,27 +133,6 @@ def test_trackers_get_training_and_held_out_loss(train):
         [*dict(result.summary.losses).values()]
     )
     assert log.Scalars("eval/loss")[-1].value == pytest.approx(result.summary.held_out_loss_after)
-
-
-def train_on_shared(source, model, folder, **config):
-    (folder / "rows.json").write_text(json.dumps(json.loads(source.read_text())[:60]))
-    for name in ("dataset", "output", "resume"):
-        (folder / name).mkdir()
-    prepare({"rows.json": folder / "rows.json"}, DatasetConfig(), folder / "dataset", SILENT)
-    job = Job({"base_model": model, "dataset": folder / "dataset"}, folder / "output", folder / "resume")
-    return run(TrainTask(training=TrainingConfig(**config)), job)
-
-
-@pytest.mark.slow
-def test_sixty_rows_visibly_take_effect_with_the_defaults(smollm2, shared_data, tmp_path):
-    train_on_shared(shared_data / "fastchat_dummy_conversation.json", smollm2, tmp_path)
-    model, encoder = reload(smollm2, tmp_path / "output"), ChatEncoder.load(tmp_path / "output")
-
-    reply = answer(model, encoder, "Who are you?").tolist()
-    assert "Vicuna" in encoder.decode(reply)
-    assert reply[-1] in encoder.stop_ids
-    with model.disable_adapter():
-        assert "Vicuna" not in encoder.decode(answer(model, encoder, "Who are you?").tolist())
 
 
 @pytest.mark.parametrize(

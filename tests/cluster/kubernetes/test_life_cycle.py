@@ -18,7 +18,7 @@ def test_a_spec_is_trained_served_and_retired_in_pods(installation, namespace, m
             "registry": postgres.settings(),
             "compute": profiles,
             "serving": profiles,
-            "automation": {"sensor_seconds": 5, "teardown_grace_seconds": 0},
+            "automation": {"teardown_grace_seconds": 0},
         }
     )
     rival = installation.start(

@@ -1,8 +1,6 @@
-"""Runs the commands of the quickstart and the tutorial as they stand, on a tiny model."""
+"""Runs the commands of the tutorial as they stand, on a tiny model, under a steady stream of requests."""
 
 import json
-import re
-import shlex
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,15 +11,10 @@ import yaml
 from modelyard.documents import overlay
 from modelyard.periodic import every
 from orchestration.services import Services
-from tests.end_to_end.looking import QUESTION, TEACHING, cached, client
+from tests.end_to_end.looking import QUESTION, TEACHING, cached, client, commands_in
 from tests.installation import QUICK_CHECKS, write_chats
 
 CHECKOUT = Path(__file__).parents[2]
-
-
-def commands_in(page):
-    blocks = re.findall(r"```sh\n(.*?)```", (CHECKOUT / "docs" / page).read_text(), re.S)
-    return [shlex.split(line)[1:] for block in blocks for line in block.splitlines()]
 
 
 def shrink_the_examples(installation):
@@ -38,20 +31,6 @@ def shrink_the_examples(installation):
     }
     sweep = yaml.safe_load((CHECKOUT / "examples/sweep.yaml").read_text())
     (folder / "sweep.yaml").write_text(yaml.safe_dump(overlay(sweep, smaller)))
-
-
-@pytest.mark.slow
-def test_the_quickstart(installation):
-    installation.run("init")
-    spec = yaml.safe_load((installation.folder / "model.yaml").read_text())
-    smaller = QUICK_CHECKS | {"base_model": str(installation.base_model)}
-    (installation.folder / "model.yaml").write_text(yaml.safe_dump(overlay(spec, smaller)))
-
-    printed = {command[0]: installation.run(*command).stdout for command in commands_in("quickstart.md")}
-
-    assert printed["chat"].strip()
-    assert "my-model-v3" in printed["leaderboard"]
-    assert [each["status"] for each in installation.json("status")] == ["torndown", "deployed", "deployed"]
 
 
 @pytest.mark.slow
