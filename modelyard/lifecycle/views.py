@@ -46,10 +46,13 @@ def status_view(yard: Yard, submission: Submission) -> dict[str, Any]:
     return view | {"figures": figures(stages), "history": history}
 
 
-def status_views(yard: Yard, submissions: Sequence[Submission]) -> list[dict[str, Any]]:
-    """Without the figures and history, which only one submission's view has."""
-    protected, stages = yard.aliases.protected(), yard.journal.stages_named(*BUILD_STAGES, summaries=False)
-    return [_view(yard, each, protected, _timings(each, stages[each.id])) for each in submissions]
+def status_views(
+    yard: Yard, submissions: Sequence[Submission], *, timings: bool = True
+) -> list[dict[str, Any]]:
+    """Without the figures and history, which only one submission's view has. `timings` are slow to read."""
+    protected = yard.aliases.protected()
+    stages = yard.journal.stages_named(*BUILD_STAGES, summaries=False) if timings else {}
+    return [_view(yard, each, protected, _timings(each, stages.get(each.id, {}))) for each in submissions]
 
 
 def evaluation_view(yard: Yard, submission: Submission) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def status(
     yard = open_yard()
     if id is not None:
         (print_json if as_json else print_status)(status_view(yard, yard.submissions.get(id)))
-    elif (views := status_views(yard, yard.submissions.find(documents=False))) or as_json:
+    elif (views := status_views(yard, yard.submissions.find(documents=False), timings=as_json)) or as_json:
         (print_json if as_json else print_statuses)(views)
     else:
         say(f"There are no submissions in {yard.home.root}. Try `modelyard demo`, or `modelyard init`.")
