@@ -10,7 +10,6 @@ from modelyard.training.task import LOSS_PICTURE
     build_adapter,
     code_version=CODE_VERSION,
     deps=["base_model", "dataset"],
-    group="build",
     kinds={"pytorch"},
     retry_policy=WORKER,
     when_empty="The spec has no dataset, so its base model is served as it is.",

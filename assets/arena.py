@@ -4,6 +4,7 @@ import dagster as dg
 
 from assets.metadata import table
 from assets.retries import BOOKKEEPING
+from assets.stages import GROUP
 from modelyard.arena import leaderboard as ranking
 from modelyard.lifecycle.snapshots import keep_preferences
 from modelyard.store.manifest import artifact_key
@@ -31,14 +32,12 @@ _COLUMNS = (
 votes = dg.AssetSpec(
     "votes",
     description="Votes from battles on the gateway, and imported ones. Model-labelled votes are kept apart.",
-    group_name="arena",
+    group_name=GROUP,
     kinds={"sql"},
 )
 
 
-@dg.asset(
-    deps=[votes], group_name="arena", kinds={"json"}, code_version=CODE_VERSION, retry_policy=BOOKKEEPING
-)
+@dg.asset(deps=[votes], group_name=GROUP, kinds={"json"}, code_version=CODE_VERSION, retry_policy=BOOKKEEPING)
 def preference_dataset(context: dg.AssetExecutionContext, home: YardResource) -> dg.MaterializeResult[None]:
     """Each arena's decisive votes as chosen and rejected replies. A spec names one as `votes://ARENA`."""
     yard = home.yard
@@ -58,7 +57,7 @@ def preference_dataset(context: dg.AssetExecutionContext, home: YardResource) ->
 
 @dg.asset(
     deps=[votes, "evaluation", "profile", "safety_score"],
-    group_name="arena",
+    group_name=GROUP,
     kinds={"python"},
     code_version=CODE_VERSION,
     retry_policy=BOOKKEEPING,

@@ -9,7 +9,6 @@ from modelyard.pipeline.step import Product
     fetch_base_model,
     code_version=CODE_VERSION,
     deps=[],
-    group="build",
     kinds={"huggingface"},
     retry_policy=DOWNLOAD,
 )

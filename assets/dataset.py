@@ -34,7 +34,6 @@ def _truncation(data: dict[str, Any]) -> Verdict:
     build_dataset,
     code_version=CODE_VERSION,
     deps=["base_model", "preference_dataset"],
-    group="build",
     kinds={"json"},
     retry_policy=DOWNLOAD,
     when_empty="The spec has no dataset.",

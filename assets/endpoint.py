@@ -22,7 +22,6 @@ def _stress(summary: dict[str, Any]) -> Verdict:
     deploy,
     code_version=CODE_VERSION,
     deps=["quantized_checkpoint", "reward_model"],
-    group="serve",
     kinds={"openai"},
     retry_policy=ENDPOINT,
     checks=[

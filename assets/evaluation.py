@@ -17,7 +17,6 @@ def _win_rate(report: dict[str, Any]) -> Verdict:
     evaluate,
     code_version=CODE_VERSION,
     deps=["endpoint"],
-    group="score",
     kinds={"python"},
     retry_policy=ENDPOINT,
     when_empty="The spec has no evaluation.",

@@ -10,7 +10,6 @@ from modelyard.pipeline.step import Product
     profile_speed,
     code_version=CODE_VERSION,
     deps=["endpoint"],
-    group="score",
     kinds={"python"},
     retry_policy=ENDPOINT,
     when_empty="The spec turns the profile off.",

@@ -23,7 +23,6 @@ def _gate(summary: dict[str, Any]) -> Verdict:
     build_checkpoint,
     code_version=CODE_VERSION,
     deps=["adapter"],
-    group="build",
     kinds={"gguf"},
     retry_policy=WORKER,
     with_card=True,

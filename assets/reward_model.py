@@ -10,7 +10,6 @@ from modelyard.pipeline.step import Product
     build_reward_model,
     code_version=CODE_VERSION,
     deps=["preference_dataset"],
-    group="build",
     kinds={"pytorch"},
     retry_policy=WORKER,
     when_empty="The spec has no reward model.",

@@ -15,7 +15,6 @@ def _floor(report: dict[str, Any]) -> Verdict:
     score_safety,
     code_version=CODE_VERSION,
     deps=["endpoint"],
-    group="score",
     kinds={"pytorch"},
     retry_policy=DOWNLOAD,
     when_empty="The spec turns the safety score off.",

@@ -17,6 +17,8 @@ from resources.pipeline import PipelineResource
 for _notice in (dg.PreviewWarning, dg.BetaWarning):
     warnings.filterwarnings("ignore", category=_notice)
 
+GROUP = "life_cycle"
+"""One for all assets: the UI folds several groups shut, and votes would join them in a ring."""
 Metadata = Mapping[str, Any]
 
 
@@ -41,7 +43,6 @@ def stage_asset(
     *,
     code_version: str,
     deps: Sequence[str],
-    group: str,
     kinds: set[str],
     retry_policy: dg.RetryPolicy,
     when_empty: str = "",
@@ -57,7 +58,7 @@ def stage_asset(
             name,
             deps=deps,
             description=inspect.getdoc(describe),
-            group_name=group,
+            group_name=GROUP,
             kinds=kinds,
             code_version=code_version,
             partitions_def=models,
