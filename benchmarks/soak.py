@@ -101,7 +101,7 @@ class Soak:
         return [
             f"{each.id} is {each.status}"
             for each in self.yard.submissions.find()
-            if each.status in (Status.PENDING, Status.FAILED)
+            if each.status in (Status.PENDING, Status.FAILED, Status.CANCELLED)
             or (each.status in SERVING) != bool(each.url)
             or deployer.probe(live_label(each)) != each.url
         ]

@@ -72,7 +72,12 @@ def _close_dead_runs(yard: Yard, context: dg.SensorEvaluationContext) -> dg.Sens
     unfinished = [dg.DagsterRunStatus.STARTING, dg.DagsterRunStatus.STARTED, dg.DagsterRunStatus.CANCELING]
     for record in context.instance.get_run_records(dg.RunsFilter(statuses=unfinished)):
         run, quiet_for = record.dagster_run, time.time() - record.update_timestamp.timestamp()
-        if quiet_for > _STARTUP_SECONDS and not yard.leases.is_held(run_lease(run.run_id)):
+        if quiet_for <= _STARTUP_SECONDS or yard.leases.is_held(run_lease(run.run_id)):
+            continue
+        # A cancelled run would cancel a submission that it had not yet claimed, although nobody asked for that.
+        if run.job_name in JOB_UNTIL.values() and run.status != dg.DagsterRunStatus.CANCELING:
+            context.instance.report_run_failed(run, "Its process is gone.")
+        else:
             context.instance.report_run_canceled(run, "Its process is gone.")
     return dg.SensorResult(skip_reason="This sensor launches nothing.")
 

@@ -1,5 +1,6 @@
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import dagster as dg
@@ -63,6 +64,18 @@ def test_a_run_that_is_terminated_in_the_queue_cancels_its_submission(yard, tick
     instance.add_run(dg.DagsterRun("deploy", status=dg.DagsterRunStatus.CANCELED, tags=tags))
     assert partitions(tick("launch_submissions")) == []
     assert status_of(yard, submission) == "cancelled"
+
+
+def test_a_run_that_dies_before_it_begins_fails_its_submission(yard, tick, instance, monkeypatch):
+    submission = pending(yard)
+    [request] = tick("launch_submissions").run_requests
+    tags = {"dagster/run_key": request.run_key}
+    instance.add_run(dg.DagsterRun("deploy", status=dg.DagsterRunStatus.STARTING, tags=tags))
+    much_later = time.time() + 2 * 86_400
+    monkeypatch.setattr(time, "time", lambda: much_later)
+    tick("close_dead_runs")
+    tick("launch_submissions")
+    assert status_of(yard, submission) == "failed"
 
 
 def test_a_new_model_is_scored_and_a_scored_one_is_left(yard, tick):
