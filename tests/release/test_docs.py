@@ -113,6 +113,7 @@ def test_commands_are_real(page):
 
 @each_page
 def test_specs_and_settings_are_valid(page):
+    """`check_yaml` fails on a block that is neither."""
     for token in tokens(page):
         if token.type == "fence" and token.info == "yaml":
             for document in token.content.split("\n---\n"):
