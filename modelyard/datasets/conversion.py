@@ -14,12 +14,14 @@ from modelyard.datasets.rows import Row
 from modelyard.datasets.turns import (
     history_of,
     is_blank,
+    looks_like_list,
     messages_of,
     structured,
     text_of,
     tools_of,
     transcript_of,
     turns_of,
+    with_input,
 )
 
 MAX_RANKED_REPLIES = 32
@@ -39,7 +41,7 @@ def rows_of(layout: Layout, fields: Mapping[str, Any], columns: Mapping[str, str
             record.need("messages")
             messages = record.context()
             if messages and messages[-1]["role"] != "assistant" and "completion" in columns:
-                messages += record.turns("completion", "assistant")
+                messages = _continued(messages, record.turns("completion", "assistant"))
             rows = [{"messages": _answered(messages)}]
         case "chosen_rejected":
             rows = [_pair(record.context(), record.reply("chosen"), record.reply("rejected"))]
@@ -55,7 +57,7 @@ def rows_of(layout: Layout, fields: Mapping[str, Any], columns: Mapping[str, str
             if is_blank(record.get("input")):
                 record.need("prompt")
             reply = record.turns("completion", "assistant")
-            rows = [{"messages": _answered(record.context() + reply)}]
+            rows = [{"messages": _answered(_continued(record.context(), reply))}]
     rows = [row for row in rows if row]
     if not is_blank(record.get("tools")) and (tools := tools_of(record.get("tools"), record.what("tools"))):
         for row in rows:
@@ -71,6 +73,9 @@ class _Parts:
 
     def get(self, part: str) -> Any:
         return self._fields[self.columns[part]] if part in self.columns else None
+
+    def unused(self) -> dict[str, Any]:
+        return {key: value for key, value in self._fields.items() if key not in self.columns.values()}
 
     def what(self, part: str) -> str:
         return repr(self.columns.get(part, part))
@@ -115,8 +120,19 @@ class _Parts:
             return messages_of(prompt["messages"], self.what("prompt"))
         if is_blank(extra):
             return [] if is_blank(prompt) else turns_of(prompt, "user", self.what("prompt"))
-        texts = (text_of(prompt, self.what("prompt")), text_of(extra, self.what("input")))
-        return [{"role": "user", "content": "\n\n".join(text for text in texts if not is_blank(text))}]
+        content = with_input(text_of(prompt, self.what("prompt")), text_of(extra, self.what("input")))
+        return [{"role": "user", "content": content}]
+
+
+def _continued(context: list[Message], reply: list[Message]) -> list[Message]:
+    """A reply may be the whole conversation, which repeats the prompt."""
+    if not context or context[-1] not in reply or reply[0]["role"] == "assistant":
+        return context + reply
+    if reply[: len(context)] == context:
+        return reply
+    if reply[0] == context[-1]:
+        return context + reply[1:]
+    return [turn for turn in context[:1] if turn["role"] == "system" != reply[0]["role"]] + reply
 
 
 def _answered(messages: list[Message]) -> list[Message]:
@@ -173,16 +189,32 @@ def _ranked(record: _Parts) -> list[Row | None]:
 
 
 def _scores(record: _Parts, count: int) -> list[float]:
-    if "scores" not in record.columns:
-        return [-place for place in range(count)]
-    listed = structured(record.need("scores"), record.what("scores"))
+    """Higher is better."""
+    for part, sign in (("scores", 1), ("ranks", -1)):
+        if part in record.columns:
+            numbers = _numbers(record.need(part))
+            if len(numbers) != count or not all(map(math.isfinite, numbers)):
+                raise BadRecordError(
+                    f"{record.what(part)} should list a number for each of the {count} replies."
+                )
+            return [sign * number for number in numbers]
+    for column, value in record.unused().items():
+        if looks_like_list(value) and len(_numbers(value)) == count:
+            raise BadRecordError(
+                f"{column[:40]!r} has a number for each reply, so they may not be listed best first. If higher "
+                f"is better, set `columns: {{scores: {column[:40]}}}`; if lower is, rename it to `rank`; "
+                "otherwise remove it."
+            )
+    return [-place for place in range(count)]
+
+
+def _numbers(value: Any) -> list[float]:
+    """Empty, unless it lists only numbers."""
     try:
-        scores = [float(score) for score in listed]
-    except (TypeError, ValueError, OverflowError):
-        scores = []
-    if len(scores) != count or not all(map(math.isfinite, scores)):
-        raise BadRecordError(f"{record.what('scores')} should list a number for each of the {count} replies.")
-    return scores
+        listed = structured(value, "it")
+        return [float(number) for number in listed] if isinstance(listed, list) else []
+    except (BadRecordError, TypeError, ValueError, OverflowError):
+        return []
 
 
 def _compared(record: _Parts) -> list[Row | None]:

@@ -8,9 +8,10 @@ from modelyard.datasets.config import Columns, Layout
 from modelyard.datasets.record import BadRecordError
 from modelyard.datasets.records import column_key
 from modelyard.datasets.rows import Kind
-from modelyard.datasets.turns import is_blank
+from modelyard.datasets.turns import is_blank, looks_like_list
 
 _LISTS_OF_REPLIES = ("responses", "replies", "outputs", "completions")
+_SINGULAR_MARKS = ("score", "rating", "reward", "rank")
 _USUAL_NAMES = {
     "messages": ("messages", "conversations", "conversation", "dialogue", "dialog", "chat"),
     "system": ("system", "system_prompt", "system_message"),
@@ -24,7 +25,8 @@ _USUAL_NAMES = {
     "text": ("text", "content"),
     "chosen": ("chosen", "chosen_response", "response_chosen", "preferred_output"),
     "rejected": ("rejected", "rejected_response", "response_rejected", "non_preferred_output"),
-    "scores": ("scores", "ratings", "rewards"),
+    "scores": ("scores", "ratings", "rewards", "score", "rating", "reward"),
+    "ranks": ("ranks", "rank"),
     "winner": (
         "winner",
         "label",
@@ -51,7 +53,7 @@ _PARTS: dict[Layout, tuple[str, ...]] = {
     "openai": ("system", "messages", "completion", "tools"),
     "text": ("text",),
     "chosen_rejected": (*_CONTEXT, "chosen", "rejected"),
-    "ranked": (*_CONTEXT, "completion", "scores"),
+    "ranked": (*_CONTEXT, "completion", "scores", "ranks"),
     "comparison": (*_CONTEXT, "reply_a", "reply_b", "winner"),
     "labelled": (*_CONTEXT, "completion", "label"),
 }
@@ -86,7 +88,15 @@ class ColumnFinder:
             if len(self._found) > 1000:
                 self._found.clear()
             self._found[keys] = self._match(keys)
-        return self._found[keys]
+        found = self._found[keys]
+        for part in ("scores", "ranks"):
+            if part in found and part not in self.named:
+                # One number is about the whole row, and orders no replies.
+                lists = [
+                    key for key in found[part] if key not in _SINGULAR_MARKS or not _is_number(fields[key])
+                ]
+                found = {name: columns for name, columns in (found | {part: lists}).items() if columns}
+        return found
 
     def _match(self, keys: tuple[str, ...]) -> dict[str, list[str]]:
         free = {key: column_key(key) for key in keys if column_key(key) not in self.named.values()}
@@ -96,9 +106,14 @@ class ColumnFinder:
         found["reply_b"] = [key for _, key in numbered[1:]]
         for part, name in self.named.items():
             found[part] = [key for key in keys if column_key(key) == name]
-        if not found["prompt"] and "prompt" not in self.named and "input" not in self.named:
+        # With a `c`, they are the options of a quiz.
+        if found["winner"] and not found["reply_b"] and free.keys() & {"a", "b", "c"} == {"a", "b"}:
+            found["reply_a"], found["reply_b"] = ["a"], ["b"]
+        if "prompt" not in self.named and "input" not in self.named:
             inputs = sorted(found["input"], key=lambda key: free[key] != "input")
-            found["prompt"], found["input"] = inputs[:1], inputs[1:]
+            # Beside `input`, `user` may be who asked, so both are candidates.
+            if not found["prompt"] or ("input" in inputs and set(found["prompt"]) <= {"user", "human"}):
+                found["prompt"], found["input"] = inputs[:1] + found["prompt"], inputs[1:]
         return {part: columns for part, columns in found.items() if columns}
 
     def layout_of(self, fields: Mapping[str, Any]) -> Layout | None:
@@ -142,7 +157,9 @@ def _layouts_of(found: dict[str, list[str]], fields: Mapping[str, Any]) -> list[
     if "completion" in found and (exchange or "messages" in found):
         column = found["completion"][0]
         is_list = isinstance(fields[column], list) and fields[column] and isinstance(fields[column][0], str)
-        if is_list or "scores" in found or column in _LISTS_OF_REPLIES:
+        marks = (*found.get("scores", ()), *found.get("ranks", ()))
+        is_marked = any(key not in _SINGULAR_MARKS or looks_like_list(fields[key]) for key in marks)
+        if is_list or column in _LISTS_OF_REPLIES or (is_marked and looks_like_list(fields[column])):
             layouts.append("ranked")
     if "label" in found and (exchange or "messages" in found):
         layouts.append("labelled")
@@ -158,6 +175,14 @@ def _layouts_of(found: dict[str, list[str]], fields: Mapping[str, Any]) -> list[
     if "text" in found:
         layouts.append("text")
     return layouts
+
+
+def _is_number(value: Any) -> bool:
+    try:
+        float(value)
+    except (TypeError, ValueError, OverflowError):
+        return False
+    return True
 
 
 def _is_sharegpt(turns: object) -> bool:

@@ -13,6 +13,7 @@ from modelyard.datasets.layouts import ColumnFinder, kind_of
 from modelyard.datasets.record import BadRecordError, Record
 from modelyard.datasets.records import place, scan_records
 from modelyard.datasets.rows import Kind, Row
+from modelyard.datasets.turns import is_message
 from modelyard.errors import InputError
 from modelyard.schema import Section, suggest
 
@@ -103,6 +104,12 @@ class DatasetReader:
         layout = self._config.layout
         if layout == "auto":
             votes = Counter(filter(None, map(self._finder.layout_of, sample)))
+            if set(votes) <= {"text"} and not self._finder.named and any(map(is_message, sample)):
+                raise InputError(
+                    f"{name}: each row is one message, not a conversation. Put each conversation's messages "
+                    "in one row, as a list under `messages`, or set `layout: text` to train on them as plain "
+                    "text."
+                )
             if not votes:
                 shown = ", ".join(repr(column[:40]) for column in columns[:20]) or "none"
                 raise InputError(

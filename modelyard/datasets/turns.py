@@ -4,9 +4,10 @@ import ast
 import json
 import re
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
-from modelyard.chat.messages import Message, Role, Tool, ToolCall
+from modelyard.chat.messages import Message, Role, Tool, ToolCall, is_empty_system, join_parts
 from modelyard.datasets.json_records import parse_json
 from modelyard.datasets.record import BadRecordError, check_value
 
@@ -32,6 +33,10 @@ def is_blank(value: object) -> bool:
     return value is None or value == [] or value != value
 
 
+def looks_like_list(value: object) -> bool:
+    return isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith("["))
+
+
 def text_of(value: object, what: str) -> str:
     """Text as it is, a number as it was written, and nothing for a missing value."""
     if isinstance(value, str):
@@ -43,6 +48,16 @@ def text_of(value: object, what: str) -> str:
     if isinstance(value, list | dict | bytes):
         raise BadRecordError(f"{what} should be text, but is {str(value)[:60]}.")
     return str(value)
+
+
+def with_input(prompt: str, extra: str) -> str:
+    """An instruction and the text that it is about, as in Alpaca."""
+    return "\n\n".join(text for text in (prompt, extra) if not is_blank(text))
+
+
+def is_message(fields: Mapping[str, Any]) -> bool:
+    """Whether a record is a single turn of a conversation."""
+    return any(str(fields.get(key)).strip().lower() in _ROLES for key in ("role", "from", "speaker"))
 
 
 def structured(value: Any, what: str) -> Any:
@@ -151,9 +166,9 @@ def _messages_of_turn(turn: object) -> list[Message]:
             raise BadRecordError(f"a {role} turn cannot call a tool.")
         calls = structured(calls, "its call")
         message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    elif is_empty_system(role, message["content"]):
+        return []
     elif role != "tool" and is_blank(message["content"]):
-        if role == "system":
-            return []
         raise BadRecordError(f"the {role} says nothing. Fill it in or remove the turn.")
     if role == "assistant" and fields.get("weight") == 0:
         raise BadRecordError("it has weight 0, but every assistant turn is trained. Remove it or its weight.")
@@ -175,7 +190,7 @@ def _content(content: Any, role: Role) -> str:
             raise BadRecordError(
                 f"it has a part of type {str(part['type'])[:40]!r}. Only text can be trained."
             )
-    return "".join(text_of(part.get("text"), "its text") for part in content)
+    return join_parts(text_of(part.get("text"), "its text") for part in content)
 
 
 def _tool_call(call: Any) -> ToolCall:

@@ -12,12 +12,22 @@ from modelyard.datasets.charsets import detect_encoding
 from modelyard.datasets.json_records import looks_like_json
 from modelyard.datasets.record import BadRecordError
 from modelyard.datasets.records import column_key, read_records
-from modelyard.datasets.turns import history_of, is_blank, messages_of, structured, text_of, turns_of
+from modelyard.datasets.turns import (
+    history_of,
+    is_blank,
+    messages_of,
+    structured,
+    text_of,
+    turns_of,
+    with_input,
+)
 from modelyard.errors import InputError
 from modelyard.evaluation.assertions import Assertion, assertions_in
 
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
-_PROMPT_COLUMNS = (*_CHAT_COLUMNS, "turns", "prompt", "question", "instruction", "query", "input", "text")
+_ASKING_COLUMNS = ("prompt", "question", "instruction", "query", "input")
+_PROMPT_COLUMNS = (*_CHAT_COLUMNS, "turns", *_ASKING_COLUMNS, "text")
+_INPUT_COLUMNS = ("input", "context")
 _LIST_IN_A_CELL = re.compile(r"""\s*\[\s*["']""")
 
 
@@ -109,8 +119,9 @@ def _prompt(number: int, row: dict[str, Any]) -> Prompt:
         if any(map(is_blank, value)):
             raise BadRecordError(f"{what} has an empty turn. Fill it in or remove it.")
         value, *follow_ups = value
-    if column == "instruction" and not is_blank(row.get("input")):
-        value = text_of(value, what) + "\n" + text_of(row["input"], "'input'")
+    extra = next((name for name in _INPUT_COLUMNS if name != column and not is_blank(row.get(name))), None)
+    if extra and column in _ASKING_COLUMNS:
+        value = with_input(text_of(value, what), text_of(row[extra], f"'{extra}'"))
     messages = messages_of(value, what) if column in _CHAT_COLUMNS else turns_of(value, "user", what)
     if not is_blank(row.get("history")):
         messages = history_of(row["history"], "'history'") + messages

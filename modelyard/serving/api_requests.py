@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
-from modelyard.chat.messages import Message, Tool
+from modelyard.chat.messages import Message, Tool, is_empty_system, join_parts
 from modelyard.errors import InputError
 from modelyard.schema import parse
 from modelyard.serving import config
@@ -132,7 +132,7 @@ class _Message(Body):
                 raise ValueError(
                     f'only {{"type": "text", "text": ...}} parts are supported, got {kind!r:.40}.'
                 )
-        return "\n".join(part["text"] for part in content)
+        return join_parts(part["text"] for part in content)
 
     @model_validator(mode="after")
     def _says_something(self) -> "_Message":
@@ -152,6 +152,14 @@ class ChatRequest(GenerationRequest):
     tools: list[Tool] = Field(default_factory=list, max_length=128)
     tool_choice: Literal["auto", "none"] = "auto"
     parallel_tool_calls: bool = True
+
+    @field_validator("messages")
+    @classmethod
+    def _drop_empty_system(cls, messages: list[_Message]) -> list[_Message]:
+        kept = [message for message in messages if not is_empty_system(message.role, message.content)]
+        if not kept:
+            raise ValueError("there is only an empty system message. Add one from the user.")
+        return kept
 
     @field_validator("tools")
     @classmethod

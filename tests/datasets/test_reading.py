@@ -77,6 +77,11 @@ LAYOUTS = [
     ),
     ("ranked", {"prompt": "Q", "responses": ["good", "bad", "good"]}, PAIR),
     ("ranked", {"prompt": "Q", "responses": ["bad", "good"], "scores": [1, 2.5]}, PAIR),
+    ("ranked", {"prompt": "Q", "responses": ["bad", "good"], "score": [0.1, 0.9]}, PAIR),
+    ("ranked", {"prompt": "Q", "output": ["bad", "good"], "rank": [2, 1]}, PAIR),
+    ("ranked", {"prompt": "Q", "responses": ["good", "bad"], "rating": 4}, PAIR),
+    ("prompt_completion", {"prompt": "Q", "completion": [GOOD], "score": 4, "rank": ""}, CHAT),
+    ("comparison", {"prompt": "Q", "a": "bad", "b": "good", "winner": "b"}, PAIR),
     ("comparison", {"input": "Q", "output_1": "good", "output_2": "bad", "label": 1}, PAIR),
     ("comparison", {"prompt": "Q", "response_0": "bad", "response_1": "good", "better_response_id": 1}, PAIR),
     ("comparison", {"prompt": "Q", "Response A": "bad", "Response B": "good", "Winner": "Model B"}, PAIR),
@@ -140,6 +145,42 @@ def test_columns_override_what_would_be_detected(tmp_path):
         read(path, columns={"prompt": "Frag"})
 
 
+def test_a_user_column_beside_input_may_be_a_name_or_the_prompt(tmp_path):
+    path = save(tmp_path, "a.csv", "user,input,output\nalice@example.com,Q,good\n")
+    _, rows, problems = read(path)
+    assert not rows
+    assert "both 'input' and 'user' could be the prompt" in problems[0].message
+    assert read(path, columns={"prompt": "input"})[1] == [CHAT]
+
+
+@pytest.mark.parametrize(
+    ("context", "chosen", "messages"),
+    [
+        ({}, [Q, GOOD], [Q, GOOD]),
+        ({}, [system("S"), Q, GOOD], [system("S"), Q, GOOD]),
+        ({"system": "S"}, [user("A"), BAD, Q, GOOD], [system("S"), user("A"), BAD, Q, GOOD]),
+        ({"history": [["A", "bad"]]}, [Q, GOOD], [user("A"), BAD, Q, GOOD]),
+    ],
+)
+def test_a_completion_that_repeats_its_prompt_does_not_double_it(tmp_path, context, chosen, messages):
+    path = save(tmp_path, "a.jsonl", as_jsonl([{"prompt": "Q", "chosen": chosen, **context}]))
+    assert read(path, columns={"completion": "chosen"})[1] == [{"messages": messages}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "conversation_id,role,content\n1,user,Q\n1,assistant,good\n"),
+        ("a.json", json.dumps([Q, GOOD])),
+    ],
+)
+def test_a_row_for_each_message_is_not_taken_for_plain_text(tmp_path, name, content):
+    path = save(tmp_path, name, content)
+    with pytest.raises(InputError, match=r"each row is one message.*`messages`"):
+        read(path)
+    assert read(path, layout="text")[1] == [{"text": "Q"}, {"text": "good"}]
+
+
 def test_unknown_columns_are_listed_with_the_mend(tmp_path):
     with pytest.raises(InputError, match=r"'frage', 'antwort'.*columns:"):
         read(save(tmp_path, "a.csv", "Frage;Antwort\na;b\n"))
@@ -147,6 +188,7 @@ def test_unknown_columns_are_listed_with_the_mend(tmp_path):
 
 ALPACA = {"instruction": "Q", "output": "good"}
 COMPARISON = {"prompt": "Q", "output_1": "a", "output_2": "b", "label": 1}
+RANKED = {"prompt": "Q", "responses": ["a", "b"]}
 LABELLED = {"prompt": "Q", "completion": "a", "label": 1}
 
 
@@ -173,6 +215,9 @@ LABELLED = {"prompt": "Q", "completion": "a", "label": 1}
         (PAIR, {"chosen": [Q, GOOD], "rejected": [user("other"), BAD]}, "both replies share"),
         (PAIR, {"chosen": "a", "rejected": "b"}, "no prompt"),
         (COMPARISON, COMPARISON | {"label": 0}, "Write 1, 2 or tie"),
+        (RANKED, RANKED | {"votes": [1, 7]}, "'votes' has a number for each reply"),
+        (RANKED, RANKED | {"votes": "[1, 7]"}, "'votes' has a number for each reply"),
+        (RANKED, RANKED | {"rank": [1]}, "'rank' should list a number for each"),
         (LABELLED, LABELLED | {"label": 4}, "neither good nor bad"),
     ],
 )

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from modelyard.datasets.turns import messages_of
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.api_requests import ChatRequest, CompletionRequest, json_object, read_request
 from modelyard.serving.config import GenerationConfig
@@ -65,6 +66,18 @@ def test_messages_become_plain_text():
 
 
 @pytest.mark.parametrize(
+    "messages",
+    [
+        [{"role": "user", "content": [{"type": "text", "text": "Who"}, {"type": "text", "text": "else?"}]}],
+        [{"role": "system", "content": ""}, *QUESTION],
+        [{"role": "developer", "content": " \n"}, *QUESTION],
+    ],
+)
+def test_a_request_reads_as_the_same_messages_in_a_dataset_do(messages):
+    assert [message.plain() for message in chat(messages=messages).messages] == messages_of(messages, "it")
+
+
+@pytest.mark.parametrize(
     ("fields", "said"),
     [
         ({"temprature": 1}, "Did you mean 'temperature'"),
@@ -74,6 +87,7 @@ def test_messages_become_plain_text():
         ),
         ({"messages": [{"role": "user"}]}, "needs 'content'"),
         ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "'strict'"),
+        ({"messages": [{"role": "system", "content": ""}]}, "only an empty system"),
         ({"best_of": 17}, "best_of.*16"),
         ({"max_tokens": True}, "max_tokens"),
     ],
