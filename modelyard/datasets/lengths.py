@@ -28,7 +28,7 @@ class LengthSummary(Section):
     """`p50`, `p90`, `p95`, `p99` and `max`."""
     truncated_rows: int
     truncated_share: float
-    """The share of rows that are longer than `max_length`."""
+    """The share of rows that are cut to `max_length`."""
     lost_token_share: float
     """The share of tokens that lie beyond it."""
 
@@ -37,10 +37,12 @@ def token_lengths(folder: Path, encoder: "ChatEncoder", max_length: int) -> Leng
     """A row's length is that of its longest sequence: of a pair, the longer side."""
     with (folder / TRAIN_FILE).open("rb") as file:
         rows = sum(1 for _ in file)
-    lengths = sorted(_length(row, number, encoder) for number, row in _sample(folder / TRAIN_FILE, rows))
+    measured = [(_length(row, at, encoder), "text" in row) for at, row in _sample(folder / TRAIN_FILE, rows)]
+    lengths = sorted(length for length, _ in measured)
     if not lengths:
         raise InputError("The dataset has no training rows.")
-    truncated = [length - max_length for length in lengths if length > max_length]
+    # Plain text is split into windows, and loses nothing.
+    truncated = [length - max_length for length, is_text in measured if length > max_length and not is_text]
     ranks = {f"p{share}": math.ceil(len(lengths) * share / 100) for share in (50, 90, 95, 99)}
     return LengthSummary(
         rows=rows,

@@ -5,15 +5,17 @@ from pathlib import Path
 
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.datasets.config import DatasetConfig
-from modelyard.datasets.lengths import token_lengths
+from modelyard.datasets.lengths import LengthSummary, token_lengths
 from modelyard.datasets.prepare import DatasetSummary, prepare
 from modelyard.lifecycle.addresses import VOTES, as_list
 from modelyard.pipeline.inputs import Input, data_folder, data_input, model_outline
 from modelyard.pipeline.step import Product, Step
+from modelyard.spec import Spec
 from modelyard.store.manifest import artifact_key
 from modelyard.training.config import check_method
+from modelyard.training.shape import ModelShape
 
-CODE_VERSION = "1"
+CODE_VERSION = "2"
 
 
 def build_dataset(step: Step) -> Product:
@@ -25,9 +27,7 @@ def build_dataset(step: Step) -> Product:
 
     def measure(*_: Path) -> dict[str, object]:
         with model_outline(step, spec.base_model) as folder:
-            encoder = ChatEncoder.load(folder, spec.chat_format)
-        lengths = token_lengths(step.folder_of(str(product.key)), encoder, spec.training.max_length)
-        return lengths.model_dump(mode="json")
+            return measure_lengths(step.folder_of(str(product.key)), folder, spec).model_dump(mode="json")
 
     # Apart from the rows, so that models with other tokenizers still share one dataset and one split.
     key = artifact_key(
@@ -46,6 +46,11 @@ def build_dataset(step: Step) -> Product:
         "vote_snapshot": ", ".join(votes) or None,
     }
     return replace(product, summary=product.summary | facts)
+
+
+def measure_lengths(dataset: Path, model: Path, spec: Spec) -> LengthSummary:
+    encoder, limit = ChatEncoder.load(model, spec.chat_format), spec.training.max_length
+    return token_lengths(dataset, encoder, min(limit, ModelShape.read(model).context_length or limit))
 
 
 def prepare_data(step: Step, config: DatasetConfig) -> Product:

@@ -1,5 +1,7 @@
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.datasets.lengths import token_lengths
+from modelyard.pipeline.dataset import measure_lengths
+from modelyard.spec import Spec
 from tests import tiny
 from tests.datasets.samples import as_jsonl, assistant, save, user
 
@@ -28,4 +30,17 @@ def test_a_pair_is_as_long_as_its_longer_side(tmp_path):
 def test_a_large_set_is_sampled_throughout(tmp_path):
     _, summary = measure(tmp_path, [{"text": "#"}] * 2500 + [{"text": "#" * 20}] * 2500, 10)
     assert (summary.rows, summary.measured_rows) == (5000, 2000)
-    assert 0.45 < summary.truncated_share < 0.55
+    assert 11 < summary.mean < 12
+
+
+def test_plain_text_is_split_into_windows_and_loses_nothing(tmp_path):
+    _, summary = measure(tmp_path, [{"text": "#" * 50}], 10)
+    assert (summary.truncated_rows, summary.lost_token_share, summary.percentiles["max"]) == (0, 0, 51)
+
+
+def test_a_short_context_cuts_rows_before_max_length_does(tmp_path):
+    model = tiny.write_tokenizer(tmp_path / "model")
+    save(model, "config.json", '{"max_position_embeddings": 32}')
+    save(tmp_path, "train.jsonl", as_jsonl([{"messages": [user("Q"), assistant("#" * 50)]}]))
+    summary = measure_lengths(tmp_path, model, Spec(name="bot", base_model="org/base"))
+    assert (summary.max_length, summary.truncated_rows) == (32, 1)
