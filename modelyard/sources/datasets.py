@@ -1,8 +1,10 @@
 """Finds the data files in a folder, a bucket or a dataset repository."""
 
+import logging
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 from modelyard.errors import InputError, NotFoundError
@@ -18,11 +20,12 @@ _REPOSITORY = re.compile(
 )
 _DATA_FILE = re.compile(r"\.(json|jsonl|ndjson|csv|tsv|xlsx|parquet)(\.gz)?$", re.IGNORECASE)
 _ABOUT_THE_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
-_TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
+_TRAIN = re.compile(r"(?<![a-z])train(ing)?(set)?(?![a-z])", re.IGNORECASE)
 _OTHER_SPLIT = re.compile(
-    r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval(uation)?)(?![a-z])", re.IGNORECASE
+    r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval(uation)?)(set)?(?![a-z])", re.IGNORECASE
 )
 _FORMATS = "JSON, JSON Lines, CSV, TSV, xlsx or Parquet"
+_log = logging.getLogger(__name__)
 
 
 def is_remote(address: str) -> bool:
@@ -35,7 +38,8 @@ def data_files(path: Path) -> list[Path]:
         raise NotFoundError(f"{path} does not exist. Check the spelling.")
     if not path.is_dir():
         return [path]
-    names = _training_data(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
+    inside = (file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
+    names = _training_data(inside, str(path))
     if not names:
         raise InputError(f"{path} holds no data file. Add {_FORMATS} files.")
     return [path / name for name in names]
@@ -45,9 +49,9 @@ def pin_dataset(address: str) -> PinnedSource:
     """Resolve `s3://bucket/path`, or `hf://` or `modelscope://` `owner/name[@revision][/path]`."""
     remote = _remote(address)
     revision, files = remote.list_files()
-    names = _selected(list(files), remote.selector.strip("/"))
+    names = _selected(list(files), remote.selector.strip("/"), address)
     if not names:
-        some = ", ".join(_training_data(files)[:10])
+        some = ", ".join(sorted(_data_among(files), key=lambda name: _split_of(name) is _OTHER_SPLIT)[:10])
         raise NotFoundError(
             f"{address} matches no {_FORMATS} file. "
             + (f"There are: {some}." if some else "A dataset that is only a loading script cannot be read.")
@@ -62,28 +66,49 @@ def fetch_dataset(pinned: PinnedSource, destination: Path, reporter: Reporter) -
     fetch_files(_remote(pinned.address), pinned, destination, reporter, links=False)
 
 
-def _selected(names: list[str], selector: str) -> list[str]:
+def _selected(names: list[str], selector: str, address: str) -> list[str]:
     if selector in names:
         return [selector]
     if any(wildcard in selector for wildcard in "*?["):
         return sorted(name for name in names if fnmatchcase(name, selector) and _DATA_FILE.search(name))
     folder = f"{selector}/".lstrip("/")
     inside = (name.removeprefix(folder) for name in names if name.startswith(folder))
-    return [folder + name for name in _training_data(inside)]
+    return [folder + name for name in _training_data(inside, address)]
 
 
-def _training_data(names: Iterable[str]) -> list[str]:
-    """Data files only. Where some are called `train`, those of the other splits are left out."""
-    data = sorted(
+def _data_among(names: Iterable[str]) -> list[str]:
+    return sorted(
         name
         for name in names
         if _DATA_FILE.search(name)
         and PurePosixPath(name).name not in _ABOUT_THE_DATA
         and not any(part.startswith((".", "~$", "__MACOSX")) for part in name.split("/"))
     )
-    if any(map(_TRAIN.search, data)):
-        return [name for name in data if _TRAIN.search(name) or not _OTHER_SPLIT.search(name)]
-    return data
+
+
+def _training_data(names: Iterable[str], source: str) -> list[str]:
+    """Data files only. Where some are called `train`, those of the other splits are left out."""
+    splits = {name: _split_of(name) for name in _data_among(names)}
+    if _TRAIN not in splits.values():
+        return list(splits)
+    if others := tuple(name for name, split in splits.items() if split is _OTHER_SPLIT):
+        _warn_left_out(source, others)
+    return [name for name, split in splits.items() if split is not _OTHER_SPLIT]
+
+
+def _split_of(name: str) -> re.Pattern[str] | None:
+    """The innermost part of the path that names a split decides."""
+    parts = reversed(name.split("/"))
+    return next((split for part in parts for split in (_TRAIN, _OTHER_SPLIT) if split.search(part)), None)
+
+
+@lru_cache(maxsize=256)  # said once, though a submission lists its folder several times
+def _warn_left_out(source: str, names: tuple[str, ...]) -> None:
+    more = f" and {len(names) - 10:,} more" if len(names) > 10 else ""
+    _log.warning(
+        f"{redact(source)}: these files are named as test or validation data, and are left out: "
+        f"{', '.join(names[:10])}{more}. To train on one, add it to `dataset` by name."
+    )
 
 
 def _refuse_several_subsets(names: list[str], address: str) -> None:

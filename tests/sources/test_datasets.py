@@ -24,6 +24,27 @@ def test_a_folder_gives_its_training_data_in_order(tmp_path):
     assert data_files(tmp_path / "test.csv") == [tmp_path / "test.csv"]
 
 
+@pytest.mark.parametrize(
+    ("kept", "left_out"),
+    [
+        (["trainset.jsonl"], ["testset.jsonl"]),
+        (["training/train.jsonl"], ["training/test.jsonl"]),
+        (["eval/train.jsonl", "train/1.jsonl"], ["eval/1.jsonl"]),
+        (["train.jsonl"], ["dev_tools.jsonl", "unit-testing.jsonl"]),
+        (["chats.jsonl", "dev_tools.jsonl"], []),
+    ],
+)
+def test_other_splits_are_left_out_by_name(hub, tmp_path, caplog, kept, left_out):
+    folder, hub.files = tmp_path / "data", {f"data/{name}": b"x" for name in kept + left_out}
+    for name in kept + left_out:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    assert data_files(folder) == data_files(folder) == [folder / name for name in kept]
+    assert list(pin_dataset("hf://owner/name/data").files) == [f"data/{name}" for name in kept]
+    told = [message for message in caplog.messages if "left out" in message]
+    assert [", ".join(left_out) in message for message in told] == ([True, True] if left_out else [])
+
+
 def test_a_missing_or_empty_folder_is_refused(tmp_path):
     with pytest.raises(InputError, match="no data file"):
         data_files(tmp_path)
