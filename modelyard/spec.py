@@ -155,6 +155,8 @@ class Spec(DatasetConfig):
             raise ValueError(
                 "training.method 'reward' makes no chat model. Move it into a `reward_model:` block."
             )
+        if self.engine == "vllm" and self.quantization == "q5":
+            raise ValueError("vLLM has no 5-bit format. Set `quantization` to q8, q4, none or auto.")
         if self.generation.best_of > 1 and not self.reward_model:
             raise ValueError(
                 "generation.best_of above 1 needs a `reward_model` to choose. Add one, or set it to 1."

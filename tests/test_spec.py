@@ -21,6 +21,7 @@ def read(text):
         ("training: {epochs: 0}", "training.epochs: must be greater than 0, got 0."),
         ("training: {learning_rate: .nan}", "training.learning_rate: must be a finite number"),
         ("quantization: Q8", "'Q8' is not allowed. Did you mean 'q8'?"),
+        ("engine: vllm\nquantization: q5", "vLLM has no 5-bit format"),
         ("training: 3", "expected a block"),
         ("generation: {best_of: 17}", "generation.best_of: must be less than or equal to 16"),
         ("generation: {best_of: 4}", "needs a `reward_model`"),
