@@ -10,6 +10,7 @@ _HIDDEN = "[redacted]"
 _SECRET_VARIABLE = re.compile(r"(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)$")
 _PATTERNS = (
     re.compile(r"(https?://[^\s?'\"]+\?)[^\s'\")]+"),  # signed addresses keep their secret in the query
+    re.compile(r"((?<![^\s'\"])/[^\s?'\"]*\?)[\w.-]+=[^\s'\")]+"),  # urllib3 quotes them without the host
     re.compile(r"(\b[a-z][a-z0-9+]*://[^\s/:@]*:)[^\s/@]+(?=@)"),
     re.compile(r"(?i)(\b(?:authorization|(?:set-)?cookie|x-api-key)['\"]?\s*[:=]\s*['\"]?)[^\r\n'\"]+"),
     re.compile(r"(\bBearer )[\w.~+/=-]{8,}"),
@@ -24,6 +25,11 @@ def redact(text: str) -> str:
     for pattern in _PATTERNS:
         text = pattern.sub(rf"\1{_HIDDEN}", text)
     return text
+
+
+def holds_secret(text: str) -> bool:
+    """By its form alone: a password in the environment may also be a bucket's name."""
+    return any(pattern.search(text) for pattern in _PATTERNS)
 
 
 def describe(error: BaseException) -> str:

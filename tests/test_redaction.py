@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modelyard.errors import TransientError
+from modelyard.lifecycle.addresses import resolve_paths
 from modelyard.redaction import describe, redact
 
 
@@ -10,6 +11,8 @@ from modelyard.redaction import describe, redact
     st.sampled_from(
         [
             "GET https://files.example/model.bin?Expires=1&Signature={} failed",
+            "Max retries exceeded with url: /xet/ab?X-Amz-Credential=a%2Fb&X-Amz-Signature={} (Caused by X)",
+            "Incremented Retry for (url='/model.bin?auth_key={}')",
             "postgresql+psycopg2://yard:{}@db.example/yard",
             "{{'Authorization': 'Basic {}'}}",
             "Set-Cookie: session={}; Secure",
@@ -30,8 +33,14 @@ def test_a_secret_in_the_environment_is_hidden_in_any_form(monkeypatch):
     assert redact("it was plain-looking") == "it was [redacted]"
 
 
+def test_an_address_may_share_a_word_with_a_password(monkeypatch):
+    monkeypatch.setenv("PGPASSWORD", "modelyard")
+    spec = {"dataset": "s3://modelyard/x"}
+    assert resolve_paths(spec, None, "bot.yaml") == spec
+
+
 def test_other_text_is_left_alone():
-    text = "Who are you? See https://example.org/docs, row 7: token ids 1, 2"
+    text = "Who are you? See https://example.org/docs, row 7: token ids 1, 2. Is it /data/a? Or hf://a/b?split=test"
     assert redact(text) == text
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from modelyard.documents import dotted_fields, with_fields
 from modelyard.errors import InputError
-from modelyard.redaction import redact
+from modelyard.redaction import holds_secret
 
 Content = Literal["model", "data"]
 UPLOAD, VOTES, ADAPTER = "upload://", "votes://", "adapter://"
@@ -69,7 +69,7 @@ def _resolve(address: str, content: Content, folder: Path | None, place: str) ->
             raise InputError(
                 f"{place}: this kind of address cannot be read. Use {', '.join(_SCHEMES[content])} or a path."
             )
-        if redact(address) != address:
+        if holds_secret(address):
             raise InputError(
                 f"{place}: the address holds a secret. Put credentials in the environment instead."
             )
