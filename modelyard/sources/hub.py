@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,7 +13,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from modelyard.errors import InputError, ModelyardError, NotFoundError, TransientError
 from modelyard.sources.pinned import RemoteFile
-from modelyard.sources.remote import TIMEOUT_SECONDS, Advance, Remote, interruption, redact_logs
+from modelyard.sources.remote import TIMEOUT_SECONDS, Advance, Destination, Remote, interruption, redact_logs
 
 
 class Hub(Remote):
@@ -43,13 +44,15 @@ class Hub(Remote):
         return snapshot.name, {path.relative_to(snapshot).as_posix(): RemoteFile() for path in paths}
 
     def download(self, name: str, file: RemoteFile, revision: str, target: Path, advance: Advance) -> None:
-        cached = hf_hub_download(
+        fetch = partial(
+            hf_hub_download,
             self._repository,
             name,
             repo_type=self._kind,
             revision=revision,
             tqdm_class=_bar_for(advance),
         )
+        cached = self.guarded(fetch, f"{name} of {self.address}", _hub_cache())
         # The cache names a blob by its sum, which is how a file is checked when the listing gave none.
         pointer = Path(cached)
         target.symlink_to(pointer.parent / pointer.readlink() if pointer.is_symlink() else pointer)
@@ -120,6 +123,15 @@ class Hub(Remote):
     def _cache(self) -> Path:
         folder = repo_folder_name(repo_id=self._repository, repo_type=self._kind)
         return Path(constants.HF_HUB_CACHE).expanduser() / folder
+
+
+def _hub_cache() -> Destination:
+    move = "or set HF_HUB_CACHE to another folder"
+    return Destination(
+        Path(constants.HF_HUB_CACHE).expanduser(),
+        room_mend=f"Make room there with `hf cache ls` and `hf cache rm`, {move}",
+        rights_mend=f"Give this user the right to write there, {move}",
+    )
 
 
 def _bar_for(advance: Advance) -> Any:

@@ -1,8 +1,11 @@
 """What every remote source can do, and how its failures become errors that are safe to show."""
 
+import errno
 import logging
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
@@ -15,6 +18,28 @@ Advance = Callable[[int, int | None], None]
 """Told the bytes of a file that have arrived, and its size where that is known."""
 CHUNK_BYTES = 2**20
 TIMEOUT_SECONDS = 30
+_FULL = {errno.ENOSPC, errno.EDQUOT}
+_DENIED = {errno.EACCES, errno.EPERM, errno.EROFS}
+
+
+@dataclass(frozen=True)
+class Destination:
+    """The folder that a download writes to."""
+
+    folder: Path
+    room_mend: str = "Make room there, as with `modelyard gc`"
+    rights_mend: str = "Give this user the right to write there"
+
+    def explain(self, error: Exception, subject: str) -> ModelyardError | None:
+        quoted = re.search(r"\(os error (\d+)\)", str(error))  # Xet, in Rust, passes on only the text
+        number = int(quoted[1]) if quoted else getattr(error, "errno", None)
+        if number in _FULL:
+            cause, mend = f"The disk is full: {self.folder} has no room for {subject}", self.room_mend
+        elif number in _DENIED:
+            cause, mend = f"{self.folder} may not be written, so {subject} has no place", self.rights_mend
+        else:
+            return None
+        return ModelyardError(f"{cause} ({redact(str(error))}). {mend}, and retry.")
 
 
 class Remote(ABC):
@@ -49,13 +74,17 @@ class Remote(ABC):
         revision, files = self.guarded(self.listing, self.address)
         return revision, {name: file for name, file in files.items() if _stays_inside(name)}
 
-    def guarded(self, work: Callable[[], T], subject: str) -> T:
+    def guarded(self, work: Callable[[], T], subject: str, destination: Destination | None = None) -> T:
         try:
             return work()
         except ModelyardError:
             raise
         except Exception as error:
-            failure = self.explain(error, subject) or interruption(error, subject)
+            failure = (
+                self.explain(error, subject)
+                or (destination and destination.explain(error, subject))
+                or interruption(error, subject)
+            )
         # Raised out here so that it has no __context__, in which a traceback would show a signed URL.
         raise failure
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from modelyard.errors import InputError
 from modelyard.reporting import Reporter
 from modelyard.sources.pinned import PinnedSource, RemoteFile
-from modelyard.sources.remote import CHUNK_BYTES, Advance, Remote
+from modelyard.sources.remote import CHUNK_BYTES, Advance, Destination, Remote
 
 _ABANDONED_AFTER_SECONDS = 3600
 
@@ -36,7 +36,7 @@ def fetch_files(
         try:
             # The first may be a damaged copy from a cache, or have been damaged on the way.
             for _ in range(2):
-                remote.guarded(download, subject)
+                remote.guarded(download, subject, Destination(folder))
                 fault = _fault(draft, file, partial(reporter.progress, f"Checking {step}"))
                 if fault is None:
                     break

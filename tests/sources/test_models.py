@@ -1,11 +1,14 @@
+import errno
 import json
 import logging
+import os
 import socket
 import traceback
+from pathlib import Path
 
 import pytest
 
-from modelyard.errors import CancelledError, InputError, TransientError
+from modelyard.errors import CancelledError, InputError, ModelyardError, TransientError
 from modelyard.reporting import SILENT, Reporter
 from modelyard.sources.models import fetch_model, pin_model
 from modelyard.sources.pinned import PinnedSource
@@ -45,6 +48,35 @@ def test_a_retry_fetches_only_what_is_missing(hub, tmp_path, fault):
     hub.faults, hub.sent = {}, []
     assert contents(fetch(tmp_path)) == hub.files
     assert hub.sent == [f"model-{n:05}-of-00025.safetensors" for n in range(4, 26)]
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), "The disk is full"),
+        (OSError(errno.EDQUOT, os.strerror(errno.EDQUOT)), "The disk is full"),
+        (OSError(errno.EACCES, os.strerror(errno.EACCES)), "may not be written"),
+        (RuntimeError("CAS service error : IO Error: No space left on device (os error 28)"), "disk is full"),
+    ],
+)
+def test_a_folder_that_takes_no_file_is_named_and_not_retried(hub, tmp_path, monkeypatch, error, cause):
+    def fail(*arguments, **options):
+        raise error
+
+    def message_when_failing(*target):
+        with monkeypatch.context() as patch:
+            patch.setattr(*target, fail)
+            with pytest.raises(ModelyardError, match=cause) as failure:
+                fetch(tmp_path)
+        assert failure.type is ModelyardError
+        return str(failure.value)
+
+    hub.files = sharded_model(1)
+    message = message_when_failing("huggingface_hub.file_download.http_get")
+    assert str(tmp_path / "hub-cache") in message
+    assert "HF_HUB_CACHE" in message
+    assert "modelyard gc" not in message
+    assert str(tmp_path / "cache") in message_when_failing(Path, "symlink_to")
 
 
 def test_a_failed_name_lookup_is_transient_even_with_half_a_model_cached(hub, tmp_path, monkeypatch):
