@@ -1,5 +1,6 @@
 """The built wheel, in a venv of its own that borrows this one's dependencies but cannot see the checkout."""
 
+import os
 import shutil
 import site
 import subprocess
@@ -30,19 +31,23 @@ def run(*command, **options):
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    """A copy, so that what earlier builds left in the checkout cannot make up for a missing rule."""
+    """A repository of its own, so that what earlier builds left in the checkout cannot make up for a missing rule."""
     folder = tmp_path_factory.mktemp("source")
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     for name in PACKAGES:
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", ".*"))
+    git = ("git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.org")
+    for command in (["init"], ["add", "."], ["commit", "--message", "Add all"]):
+        run(*git, *command, env={"PATH": os.environ["PATH"]})  # free of the user's hooks and signing
     return folder
 
 
 @pytest.fixture(scope="module")
 def wheel(source, tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, source)
+    offline = ("--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir")
+    run(sys.executable, "-m", "pip", "wheel", *offline, "--wheel-dir", folder, f"git+{source.as_uri()}")
     return next(folder.glob("*.whl"))
 
 
