@@ -47,11 +47,15 @@ class Cluster:
             if refusal.status == 409:
                 return
             if refusal.status == 404 and "namespace" not in str(refusal):
-                mend = "Install KServe, or give the profile kind: kubernetes."
-                raise InputError(f"The cluster does not know what an {kind} is. {mend}") from None
+                raise _unknown(kind) from None
             raise InputError(
                 f"The cluster refused the {kind}: {refusal}. Mend the profile in the settings."
             ) from None
+
+    def require(self, kind: str) -> None:
+        """Elsewhere, a kind that the cluster does not know just has no objects."""
+        if self._unless_absent("GET", kind, "", limit="1") is None:
+            raise _unknown(kind)
 
     def get(self, kind: str, name: str) -> Object | None:
         found = self._unless_absent("GET", kind, name)
@@ -143,6 +147,11 @@ class Cluster:
             2, backoff_factor=0.2, status_forcelist=(429, 500, 502, 503, 504), raise_on_status=False
         )
         return client.ApiClient(configuration)
+
+
+def _unknown(kind: str) -> InputError:
+    mend = "Install KServe, or give the profile kind: kubernetes."
+    return InputError(f"The cluster does not know what an {kind} is. {mend}")
 
 
 def _explain(status: int, body: str) -> ModelyardError:

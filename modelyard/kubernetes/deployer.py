@@ -3,6 +3,7 @@
 import hashlib
 import json
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 from modelyard.deployers.deployment import Deployment
@@ -22,6 +23,7 @@ from modelyard.site import Site
 
 _DIGEST = "modelyard/digest"
 _REMOVAL_SECONDS = 90
+_REACH_SECONDS = 30  # for routes to spread, or for the cluster to notice a pod that hangs
 
 
 class KubernetesDeployer:
@@ -33,20 +35,26 @@ class KubernetesDeployer:
         self._names = Names(site.id, self._form.name, profile.namespace)
 
     def start(self, label: Label, deployment: Deployment, ready_seconds: float, reporter: Reporter) -> str:
+        """A failure removes only what this call made: what stood before may be serving others."""
         manifests, standing = self.render(label, deployment), self._workload(label)
         if standing and _digest_of(standing) != _digest_of(manifests[0]):
+            if self._profile.service_type == "ClusterIP" and self._url(label):
+                # A caller that cannot reach this one would not reach its replacement either.
+                self._wait_until_ready(label, ready_seconds, reporter, is_new=False)
             self.stop(label)
         elif url := self.probe(label):
             return url
+        made: list[str] = []
         try:
             for manifest in manifests:
                 # Asked first: a full quota refuses to make even what is there already.
                 if self._cluster.get(manifest["kind"], manifest["metadata"]["name"]) is None:
+                    made.append(manifest["kind"])
                     self._cluster.create(manifest)
-            return self._wait_until_ready(label, ready_seconds, reporter)
+            return self._wait_until_ready(label, ready_seconds, reporter, is_new=bool(made))
         except BaseException:
             try:
-                self.stop(label)
+                self._remove(label, made)
             except ModelyardError as second:  # the reconciler removes what is left
                 with suppress(ModelyardError):
                     reporter.warn(f"The endpoint {label} could not be removed yet: {describe(second)}")
@@ -62,12 +70,12 @@ class KubernetesDeployer:
         return self._workload(label) is not None
 
     def stop(self, label: Label) -> None:
-        """The Service goes last, so that `labels` shows the endpoint for as long as its pods drain."""
-        workload, *others = self._form.kinds
-        self._cluster.delete(workload, self._names.of(str(label)))
-        self._pods(label).wait_until_gone(_REMOVAL_SECONDS)
-        for kind in others:
-            self._cluster.delete(kind, self._names.of(str(label)))
+        self._remove(label, self._form.kinds)
+
+    def check(self) -> None:
+        """Raises what would stop any endpoint from starting."""
+        shared_store(self._site)
+        self._cluster.require(self._form.kinds[0])
 
     def labels(self) -> list[Label]:
         objects = (
@@ -105,8 +113,18 @@ class KubernetesDeployer:
         # Kubernetes would put a secret in place of a stop word such as $(NAME).
         return text.replace("$", "\\u0024")
 
-    def _wait_until_ready(self, label: Label, seconds: float, reporter: Reporter) -> str:
+    def _remove(self, label: Label, kinds: Sequence[str]) -> None:
+        """The Service goes last, so that `labels` shows the endpoint for as long as its pods drain."""
+        for kind in kinds:
+            self._cluster.delete(kind, self._names.of(str(label)))
+            if kind == self._form.kinds[0]:
+                self._pods(label).wait_until_gone(_REMOVAL_SECONDS)
+
+    def _wait_until_ready(self, label: Label, seconds: float, reporter: Reporter, *, is_new: bool) -> str:
         pods, deadline = self._pods(label), time.monotonic() + seconds
+        # A new load balancer's name may take minutes to resolve.
+        reach_seconds = seconds if is_new and self._profile.service_type == "LoadBalancer" else _REACH_SECONDS
+        unready_at = time.monotonic()
         while not (url := self.probe(label)):
             workload = self._workload(label)
             if workload is None:
@@ -114,6 +132,10 @@ class KubernetesDeployer:
             fault = self._fault(workload, pods)
             if fault is None and time.monotonic() > deadline:
                 fault = self._lateness(label, seconds)
+            if (address := self._url(label)) is None:
+                unready_at = time.monotonic()
+            elif fault is None and time.monotonic() - unready_at > reach_seconds:
+                fault = self._out_of_reach(label, address, is_new=is_new)
             if fault:
                 raise type(fault)(f"{fault}\n{pods.report([workload])}")
             reporter.pulse()
@@ -131,6 +153,14 @@ class KubernetesDeployer:
             mend = f"It runs, but {url} does not answer as this version. Check the profile's url. {mend}"
         return TransientError(
             f"The endpoint was not ready within {seconds:g} s ({self._describe(label)}). {mend}"
+        )
+
+    def _out_of_reach(self, label: Label, url: str, *, is_new: bool) -> ModelyardError:
+        error = ModelyardError if is_new else TransientError  # an old one may have just lost its node
+        return error(
+            f"The cluster calls {self._describe(label)} ready, but its Service cannot be reached from here: "
+            f"{url} does not answer as this version. Run this in the cluster or go through the gateway, "
+            "or give the profile a url that this machine reaches, as with service_type: NodePort."
         )
 
     def _url(self, label: Label) -> str | None:

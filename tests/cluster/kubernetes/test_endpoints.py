@@ -61,13 +61,8 @@ class TestDeployments(DeployerContract):
     pass
 
 
-def test_never_ready_three_times_and_then_a_404(deployer_with, deployment, namespace, monkeypatch):
+def test_never_ready_three_times_and_then_a_404(deployer_with, deployment, namespace):
     deployer = deployer_with(**namespace.program(NEVER_READY))
-    stop = deployer.stop
-
-    def stop_after_someone_else(label):
-        namespace.kubectl("delete", "deployments,services", "--all", "--wait=false")
-        stop(label)
 
     def wait_for_a_failed_probe():
         (pod,) = eventually(lambda: namespace.objects("pods"))
@@ -82,11 +77,14 @@ def test_never_ready_three_times_and_then_a_404(deployer_with, deployment, names
 
     namespace.apply(*deployer.render(LABEL, deployment))  # so that this try has more to tell, on any machine
     wait_for_a_failed_probe()
-    monkeypatch.setattr(deployer, "stop", stop_after_someone_else)
     with pytest.raises(
         TransientError, match=r"(?s)not ready within 1 s.*Readiness probe failed.*shard 4 of 25$"
     ):
         deployer.start(LABEL, deployment, 1, SILENT)
+    assert len(namespace.objects("deployments,services")) == 2  # this try did not make them
+
+    namespace.kubectl("delete", "deployments,services", "--all", "--wait=false")
+    deployer.stop(LABEL)
     assert namespace.objects() == []
 
 
@@ -118,7 +116,10 @@ def test_pods_that_cannot_be_made_and_a_missing_kserve_are_named(
 ):
     with pytest.raises(ModelyardError, match=r'^FailedCreate.*serviceaccount "nobody"'):
         deployer_with(service_account="nobody").start(LABEL, deployment, PATIENCE, SILENT)
+    deployer_with().check()
     monkeypatch.setitem(api._VERSIONS, "InferenceService", "serving.kserve.io/v0")
+    with pytest.raises(InputError, match="Install KServe"):
+        deployer_with(kind="kserve").check()
     with pytest.raises(InputError, match="Install KServe"):
         deployer_with(kind="kserve").start(LABEL, deployment, PATIENCE, SILENT)
     eventually(lambda: namespace.objects() == [])
@@ -164,6 +165,8 @@ def test_an_inference_service_is_valid_and_goes_through_every_state(deployer_wit
     write_status(address={"url": url}, conditions=[{"type": "Ready", "status": "True"}])
     with pytest.raises(TransientError, match=r"not ready within 0\.5 s.*does not answer as this version"):
         deployer.start(later, deployment, 0.5, SILENT)
+    assert deployer.is_running(later)
+    deployer.stop(later)
 
     with pytest.raises(TransientError, match=r"not ready within 0\.5 s \(the InferenceService \S+\)\. If"):
         deployer.start(later, deployment, 0.5, SILENT)
