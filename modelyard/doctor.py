@@ -14,6 +14,7 @@ from typing import Literal
 from modelyard.compute.interface import Order
 from modelyard.errors import InputError, ModelyardError
 from modelyard.home import Home
+from modelyard.kubernetes.deployer import KubernetesDeployer
 from modelyard.lifecycle.endpoints import live_label
 from modelyard.lifecycle.scratch import scratch_space
 from modelyard.pipeline.detached import NO_RUN
@@ -26,7 +27,6 @@ from modelyard.worker.measure import Measurement
 from modelyard.yard import Yard
 
 _LOW_DISK_BYTES = 2e9
-_WORKER_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ def _compute(yard: Yard, profile: str) -> str:
     with yard.leases.hold(key):  # keeps `gc` away from it
         try:
             compute.start(Order(key, "measure", {}, {}), NO_RUN.environment)
-            outcome = follow(compute, key, NO_RUN, SILENT, _WORKER_SECONDS)
+            outcome = follow(compute, key, NO_RUN, SILENT, yard.settings.compute.stall_seconds)
             if outcome is None or outcome.fault:
                 cause = outcome.message if outcome else compute.diagnostics(key)
                 raise ModelyardError(
@@ -153,6 +153,8 @@ def _serving(yard: Yard, profile: str) -> str:
     deployer.labels()  # reaches the node or the cluster, even where nothing is deployed
     if yard.settings.serving.profile(profile).kind == "local":
         _load_llama_cpp()
+    elif isinstance(deployer, KubernetesDeployer):
+        deployer.check()
     awake = [
         each
         for each in yard.submissions.find(*SERVING, asleep=False)

@@ -1,5 +1,9 @@
+import pytest
+
 from modelyard import doctor
+from modelyard.errors import InputError, TransientError
 from modelyard.home import Home
+from modelyard.kubernetes import api
 from modelyard.yard import Yard
 from tests.release.conftest import record
 
@@ -25,6 +29,29 @@ def test_each_part_is_tried_and_a_broken_one_holds_up_no_other(installation):
     assert found["services"][0] == "warning"
     assert waiting.id in found["services"][1]
     assert installation.yard.store.all_keys() == installation.yard.compute("local").all_keys() == []
+
+
+def test_a_worker_gets_as_long_as_the_settings_say(installation):
+    installation.configure({"compute": {"stall_seconds": 0.001}})
+    with pytest.raises(TransientError, match=r"no progress for 0\.001 s"):
+        doctor._compute(installation.yard, "local")
+
+
+@pytest.mark.parametrize(
+    ("kind", "store", "mend"),
+    [("kubernetes", {}, "Set store.url"), ("kserve", {"url": "s3://bucket/yard"}, "Install KServe")],
+)
+def test_a_cluster_that_answers_but_could_not_serve_is_named(installation, monkeypatch, kind, store, mend):
+    def without_kserve(_, method, kind, *arguments, **query):
+        if kind == "InferenceService":
+            raise api._explain(404, "404 page not found")
+        return '{"items": []}'
+
+    monkeypatch.setattr(api.Cluster, "_request", without_kserve)
+    profiles = {"pods": {"kind": kind, "image": "yard:1"}}
+    installation.configure({"store": store, "serving": {"profiles": profiles}})
+    with pytest.raises(InputError, match=mend):
+        doctor._serving(installation.yard, "pods")
 
 
 def test_wrong_settings_are_the_only_finding(installation):
