@@ -21,7 +21,8 @@ def promotions(yard: Yard) -> Iterator[Chore]:
         if alias.canary:
             yield from _judge_canary(yard, alias, alias.canary)
         elif alias.warm_until and alias.warm_until <= time.time():
-            yield Chore(f"Stop keeping {alias.previous} warm.", partial(_cool, yard, alias))
+            yield Chore(f"Stop keeping {alias.previous} warm.", partial(yard.aliases.cool, alias))
+        yield from _let_go_of_replaced(yard, alias.name)
     for submission, reason in proven_challengers(yard):
         warm_seconds, seen = yard.settings.promotion.warm_seconds, aliases.get(submission.name)
         promote = partial(yard.aliases.promote, submission.id, _ACTOR, reason, warm_seconds, seen=seen)
@@ -54,8 +55,12 @@ def _judge_canary(yard: Yard, alias: Alias, id: str) -> Iterator[Chore]:
         yield Chore(f"Promote {id}: {reason}", promote)
 
 
-def _cool(yard: Yard, alias: Alias) -> None:
-    if yard.aliases.cool(alias) and alias.previous:
-        previous = yard.submissions.get(alias.previous)
-        if previous.status is Status.DEPLOYED and previous.arena is None:  # in an arena it competes on
-            yard.statuses.retire(previous, _ACTOR, f"{alias.current} replaced it, and its warm time is over.")
+def _let_go_of_replaced(yard: Yard, name: str) -> Iterator[Chore]:
+    """One in an arena competes on, and one that was redeployed since is wanted."""
+    protected, cold_before = yard.aliases.protected(), time.time() - yard.settings.promotion.warm_seconds
+    for version in yard.submissions.find(Status.DEPLOYED, name=name, arena=None, pinned=False):
+        move = None if version.id in protected else yard.aliases.replacements(name).get(version.id)
+        if move and version.changed_at <= move.at <= cold_before:
+            reason = f"{move.submission} replaced it, and its warm time is over."
+            retire = partial(yard.statuses.retire, version, _ACTOR, reason)
+            yield Chore(f"Deactivate {version.id}: {reason}", retire)

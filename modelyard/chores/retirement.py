@@ -35,4 +35,4 @@ def expired_models(yard: Yard) -> Iterator[Chore]:
 
 def _tear_down(yard: Yard, submission: Submission) -> None:
     # It keeps the reason why it was retired, which is what anyone who looks later wants to know.
-    release(yard, yard.statuses.move(submission, Status.TORNDOWN, "grace period", submission.reason))
+    release(yard, yard.statuses.retire(submission, "grace period", submission.reason, Status.TORNDOWN))

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import asdict, replace
+from itertools import pairwise
 
 import sqlalchemy as sa
 
@@ -34,6 +35,13 @@ class Aliases:
         with self._database.read() as connection:
             return [Promotion(**row) for row in connection.execute(query).mappings()]
 
+    def replacements(self, name: str) -> dict[str, Promotion]:
+        """For each version that the alias has moved away from, the last such move."""
+        moves = [entry for entry in self.history(name) if entry.action in ("promote", "rollback", "remove")]
+        return {
+            old.submission: new for old, new in pairwise(moves) if "remove" not in (old.action, new.action)
+        }
+
     def promote(
         self, id: str, actor: str, reason: str, warm_seconds: float, *, seen: Alias | None = None
     ) -> Alias:
@@ -45,6 +53,7 @@ class Aliases:
                 raise ConflictError(f"The alias '{seen.name}' has just changed.")
             if alias and alias.current == id:
                 return alias
+            update(connection, id, awaiting=[])  # promoting a model overrules its evaluation
             return _save(
                 connection, _pointed_at(submission, alias, warm_seconds), id, "promote", actor, reason
             )
@@ -81,6 +90,7 @@ class Aliases:
                     f"'{name}' has only ever pointed at {alias.current}: nothing to return to."
                 )
             previous = _promotable(connection, alias.previous)
+            update(connection, previous.id, awaiting=[])
             return _save(
                 connection, _pointed_at(previous, alias, warm_seconds), previous.id, "rollback", actor, reason
             )
@@ -90,11 +100,11 @@ class Aliases:
             _record(connection, name, _get(connection, name).current, "remove", actor, "")
             connection.execute(aliases.delete().where(aliases.c.name == name))
 
-    def cool(self, seen: Alias) -> bool:
+    def cool(self, seen: Alias) -> None:
         """Stop keeping the previous version warm, unless the alias has changed since it was `seen`."""
         unchanged = (aliases.c.name == seen.name) & (aliases.c.changed_at == seen.changed_at)
         with self._database.write() as connection:
-            return connection.execute(aliases.update().where(unchanged).values(warm_until=None)).rowcount == 1
+            connection.execute(aliases.update().where(unchanged).values(warm_until=None))
 
 
 def protected(connection: sa.Connection) -> set[str]:
@@ -124,7 +134,6 @@ def _promotable(connection: sa.Connection, id: str) -> Submission:
         raise ConflictError(f"{id} is {submission.status}, and an alias needs a deployed model. {mend}")
     if "safety_score" in submission.awaiting:
         raise ConflictError(f"{id} has not reached the safety score that its spec requires.")
-    update(connection, id, awaiting=[])  # promoting a model overrules its evaluation
     return submission
 
 

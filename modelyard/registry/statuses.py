@@ -97,12 +97,12 @@ class Statuses:
             seen, Status.PENDING, actor, reason, until=until, **_new_attempt(seen.attempt + 1, launcher)
         )
 
-    def retire(self, seen: Submission, actor: str, reason: str) -> Submission:
-        """Deactivate on a policy's word, which a pin or a warm alias overrules."""
+    def retire(self, seen: Submission, actor: str, reason: str, to: Status = Status.INACTIVE) -> Submission:
+        """Deactivate or tear down on a policy's word, which a pin or a warm alias overrules."""
         with self._database.write() as connection:
             if load(connection, seen.id).pinned or seen.id in aliases.protected(connection):
                 raise ConflictError(f"{seen.id} is pinned, so it is not retired.")
-            return _move(connection, seen, Status.INACTIVE, actor, reason, {})
+            return _move(connection, seen, to, actor, reason, {})
 
 
 def _move(

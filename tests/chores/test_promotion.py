@@ -8,8 +8,9 @@ from modelyard.errors import ConflictError
 from modelyard.gateway.traffic import Call, Traffic
 from modelyard.lifecycle import actions
 from modelyard.lifecycle.promotion import promote, rollback
+from modelyard.registry.records import Status
 from modelyard.reporting import SILENT
-from tests.records import configure, deployed, status_of
+from tests.records import configure, deployed, pending, status_of
 
 
 @pytest.fixture
@@ -69,6 +70,30 @@ def test_the_previous_version_stays_warm_for_its_time(yard, versions):
     with pytest.raises(ConflictError, match="modelyard redeploy bot-v1"):
         rollback(yard, "bot", "bob")
     assert [entry.actor for entry in yard.aliases.history("bot")] == ["ann", "ann", "bob", "ann"]
+
+
+def test_a_version_that_was_replaced_twice_over_is_let_go_too(yard, versions):
+    deployed(yard)
+    promote(yard, "bot-v2", "ann")
+    promote(yard, "bot-v3", "ann")
+    settle(yard)
+    assert status_of(yard, versions[0]) == "deployed"
+
+    configure(yard, {"promotion": {"warm_seconds": 0}})
+    settle(yard)
+    assert [status_of(yard, version) for version in versions] == ["inactive", "deployed"]
+    yard.statuses.move(actions.redeploy(yard, "bot-v1", "ann"), Status.DEPLOYED, "test", "")
+    settle(yard)
+    assert status_of(yard, versions[0]) == "deployed"
+
+
+def test_only_a_whole_promotion_overrules_an_evaluation(yard, versions):
+    held = yard.statuses.move(pending(yard), Status.DEPLOYED, "test", "", awaiting=["evaluation"])
+    promote(yard, held.id, "ann", canary=10)
+    rollback(yard, "bot", "ann")
+    assert not yard.submissions.get(held.id).takes_traffic
+    promote(yard, held.id, "ann")
+    assert yard.submissions.get(held.id).takes_traffic
 
 
 @pytest.mark.parametrize("action", [actions.deactivate, actions.teardown])

@@ -39,3 +39,11 @@ def test_a_pin_that_comes_after_the_verdict_still_holds(yard):
     actions.pin(yard, loser.id, "ann")
     assert do_all(due, SILENT) == []
     assert (len(due), status_of(yard, loser)) == (1, "deployed")
+
+
+def test_a_pin_saves_a_model_that_waits_for_its_teardown(yard):
+    model = actions.deactivate(yard, deployed(yard, grace_seconds=0).id, "ann")
+    due = list(expired_models(yard))
+    actions.pin(yard, model.id, "ann")
+    assert do_all(due, SILENT) == []
+    assert (len(due), status_of(yard, model)) == (1, "inactive")
