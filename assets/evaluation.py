@@ -10,7 +10,9 @@ _WIN_RATE = ("win_rate", "win_rate_low", "win_rate_high")
 
 
 def _win_rate(report: dict[str, Any]) -> Verdict:
-    return Verdict(report["passed"], report["reason"], pick(report, *_WIN_RATE))
+    return Verdict(
+        report["passed"], f"Against {report['baseline']}: {report['reason']}", pick(report, *_WIN_RATE)
+    )
 
 
 @stage_asset(

@@ -4,6 +4,8 @@ store:
   url: s3://my-bucket/modelyard
 registry:
   url: postgresql://modelyard@postgres/modelyard
+automation:
+  run_start_seconds: 900  # a run's pod may wait for a node, and then pull the image
 
 compute:
   default: small

@@ -31,3 +31,8 @@ def announce(host: str, port: int, address_file: Path | None) -> str:
         except OSError as error:
             raise InputError(f"Cannot write the address to {address_file}: {error.strerror}.") from None
     return url
+
+
+def refusal_file(address_file: Path) -> Path:
+    """Left by a server that ended on wrong input. Its starter need not be its parent, so has no exit code."""
+    return address_file.with_name(f"{address_file.name}.refused")

@@ -1,9 +1,11 @@
 """One home's parts, put together as its settings say. Each is opened when it is first used."""
 
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from modelyard.backends import open_compute, open_deployer
+from modelyard.errors import InputError
 from modelyard.home import Home
 from modelyard.registry.aliases import Aliases
 from modelyard.registry.database import Database
@@ -35,12 +37,28 @@ class Yard:
         self.leases = Leases(self.database)
         self._computes: dict[str, Compute] = {}
         self._deployers: dict[str, Deployer] = {}
+        self._settings_stamp: tuple[int, ...] | None = None
 
     @cached_property
     def settings(self) -> "Settings":
         from modelyard.settings import load_settings
 
         return load_settings(self.home)
+
+    def refresh_settings(self) -> None:
+        """For a process that lives long. A wrong edit raises once, and the last good settings stand."""
+        if (stamp := self._stamp_settings()) != self._settings_stamp:
+            from modelyard.settings import load_settings
+
+            self._settings_stamp = stamp
+            self.settings = load_settings(self.home)
+            self._computes, self._deployers = {}, {}
+
+    def _stamp_settings(self) -> tuple[int, ...]:
+        with suppress(OSError):
+            found = self.home.settings_file.stat()
+            return found.st_mtime_ns, found.st_size
+        return ()
 
     @cached_property
     def store(self) -> "Store":
@@ -72,7 +90,15 @@ class Yard:
         return submission.serving or submission.document.get("serving") or self.settings.serving.default
 
     def deployer_of(self, submission: Submission) -> "Deployer":
-        return self.deployer(self.serving_profile(submission))
+        profile = self.serving_profile(submission)
+        if profile not in ("local", *self.settings.serving.profiles):
+            raise InputError(
+                f"{self.home.settings_file}: has no serving profile '{profile}', which {submission.id} uses. "
+                "Put it back until that model is torn down."
+            )
+        return self.deployer(profile)
 
     def serves_locally(self, submission: Submission) -> bool:
-        return self.settings.serving.profile(self.serving_profile(submission)).kind == "local"
+        name = self.serving_profile(submission)
+        profile = self.settings.serving.profiles.get(name)
+        return profile.kind == "local" if profile else name == "local"

@@ -65,7 +65,7 @@ class Client:
 
     def sweep(self, spec: _Spec, *, wait: bool = True) -> list[Submission]:
         """Submit a spec that has a `sweep`. One member's failure raises nothing, so see their statuses."""
-        return self._submit(spec, "adapter", wait, is_sweep=True)
+        return self._submit(spec, "endpoint", wait, is_sweep=True)
 
     def wait(self, id: str, timeout: float | None = None) -> Submission:
         """Until it is no longer pending. Raises if it failed. TimeoutError and Ctrl-C leave it running."""
@@ -147,6 +147,27 @@ class Client:
 
         with self._yard() as yard:
             return rollback(yard, name, actor(), reason)
+
+    def unpromote(self, name: str) -> None:
+        """Remove an alias, so that its model can be retired."""
+        from modelyard.lifecycle.promotion import unpromote
+
+        with self._yard() as yard:
+            unpromote(yard, name, actor())
+
+    def aliases(self) -> list[Alias]:
+        with self._yard() as yard:
+            return yard.aliases.all()
+
+    def evaluation(self, id: str, *, again: bool = False) -> dict[str, Any]:
+        """The report of `modelyard evaluation --json`. With `again`, it waits for a new one."""
+        from modelyard.lifecycle.views import evaluation_view
+        from orchestration.launch import evaluate_now
+
+        with self._yard() as yard:
+            if again:
+                evaluate_now(yard, id, actor())
+            return evaluation_view(yard, yard.submissions.get(id))
 
     def compare(self, *ids: str) -> Comparison:
         from modelyard.lifecycle.comparison import compare

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from modelyard.lifecycle.runs import runner_lease
+from modelyard.lifecycle.runs import runner_lease, runs_elsewhere
 from modelyard.registry.records import Status
 from modelyard.yard import Yard
 from orchestration.instance import LAUNCHER_TAG
@@ -12,14 +12,16 @@ if TYPE_CHECKING:
 
 
 def requeue_submissions(yard: Yard) -> None:
-    """Those that the command line's runners look after are not affected."""
+    """Those that the command line's runners or another home look after are not affected."""
     for submission in yard.submissions.find(Status.PENDING):
+        if submission.run_id and runs_elsewhere(yard, submission.run_id):
+            continue
         was_the_daemons = submission.launcher == "sensor" or submission.run_id
         if was_the_daemons and not yard.leases.is_held(runner_lease(submission.id)):
             yard.submissions.requeue(submission)
 
 
-def close_runs(instance: "dg.DagsterInstance") -> None:
+def close_runs(yard: Yard, instance: "dg.DagsterInstance") -> None:
     """Runs that a person queued stay queued."""
     import dagster as dg
 
@@ -27,7 +29,9 @@ def close_runs(instance: "dg.DagsterInstance") -> None:
     for run in instance.get_runs(
         dg.RunsFilter(statuses=[state.QUEUED, state.STARTING, state.STARTED, state.CANCELING])
     ):
-        if LAUNCHER_TAG not in run.tags and (run.status != state.QUEUED or "dagster/sensor_name" in run.tags):
+        if LAUNCHER_TAG in run.tags or runs_elsewhere(yard, run.run_id):
+            continue
+        if run.status != state.QUEUED or "dagster/sensor_name" in run.tags:
             instance.report_run_canceled(
                 run, "modelyard was stopped. Unfinished work continues in a new run."
             )

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from modelyard.errors import ConflictError
-from modelyard.lifecycle.actions import cancel
-from modelyard.lifecycle.runs import fail_abandoned, is_abandoned, run_lease
-from modelyard.lifecycle.sweeps import undeployed_best
+from modelyard.lifecycle.actions import cancel, evaluate_again
+from modelyard.lifecycle.runs import abandoned, fail_abandoned, run_lease
+from modelyard.lifecycle.sweeps import INTERRUPTED, undeployed_best
 from modelyard.processes import last_lines
 from modelyard.registry.records import Launcher, Status, Submission
 from modelyard.yard import Yard
@@ -35,11 +35,12 @@ class Launch:
     def is_over(self, submissions: Sequence[Submission]) -> bool:
         """Also fails those whose run has died, since there may be no daemon to do it."""
         runner_died = self._runner is not None and not self._runner.process.is_running()
+        dead = abandoned(self._yard, submissions)
         for submission in submissions:
             was_the_runners = (
                 runner_died and submission.status is Status.PENDING and submission.launcher == "command"
             )
-            if was_the_runners or is_abandoned(self._yard, submission):
+            if was_the_runners or submission in dead:
                 detail = last_lines(self._runner.log, 3) if self._runner and submission.run_id is None else ""
                 with suppress(ConflictError):
                     fail_abandoned(self._yard, submission, "command line", detail)
@@ -58,8 +59,16 @@ class Launch:
     def cancel(self, actor: str) -> None:
         for id in self.ids:
             with suppress(ConflictError):
-                cancel(self._yard, id, actor, f"interrupted by {actor}")
+                cancel(self._yard, id, actor, INTERRUPTED + actor)
         wait_for_runs(self._yard, self._yard.submissions.find(ids=self.ids))
+
+
+def evaluate_now(yard: Yard, id: str, actor: str) -> None:
+    """Returns once the new evaluation is in, or has failed."""
+    evaluate_again(yard, id, actor)
+    runner = start_runner(yard, [id])
+    while runner.process.is_running() and not yard.journal.stages(id)["evaluation"].summary:
+        time.sleep(0.2)
 
 
 def runs_have_ended(yard: Yard, submissions: Sequence[Submission]) -> bool:

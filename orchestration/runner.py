@@ -13,6 +13,7 @@ from contextlib import ExitStack, suppress
 from modelyard.errors import ConflictError
 from modelyard.lifecycle.runs import runner_lease
 from modelyard.lifecycle.sweeps import deploy_best, undeployed_best
+from modelyard.lifecycle.views import unscored
 from modelyard.processes import python_module
 from modelyard.registry.records import Status
 from modelyard.yard import Yard
@@ -21,6 +22,8 @@ from orchestration.instance import LAUNCHER_TAG, LOCATION, open_instance
 
 def run_submission(yard: Yard, id: str) -> None:
     """To the end that its spec asks for, and then through the scores."""
+    import dagster as dg
+
     from assets.partitions import models
     from orchestration.definitions import definitions
     from orchestration.jobs.pipeline import JOB_UNTIL, score
@@ -28,18 +31,19 @@ def run_submission(yard: Yard, id: str) -> None:
     instance = open_instance(yard)
     instance.add_dynamic_partitions(str(models.name), [id])
 
-    def launch(job: str) -> None:
+    def launch(job: str, assets: list[dg.AssetKey] | None = None) -> None:
         tags = {".dagster/repository": f"__repository__@{LOCATION}", LAUNCHER_TAG: "command line"}
         definitions.resolve_job_def(job).execute_in_process(
-            instance=instance, partition_key=id, raise_on_error=False, tags=tags
+            instance=instance, partition_key=id, asset_selection=assets, raise_on_error=False, tags=tags
         )
 
     submission = yard.submissions.get(id)
     if submission.status is Status.PENDING:
         launch(JOB_UNTIL[submission.until])
-    if submission.scores and yard.submissions.get(id).status is Status.DEPLOYED:
+    missing = unscored(submission, yard.journal.stages(id))
+    if submission.scores & set(missing) and yard.submissions.get(id).status is Status.DEPLOYED:
         os.nice(10)  # nobody waits for the scores, so they give way to whatever is submitted next
-        launch(score.name)
+        launch(score.name, [dg.AssetKey(name) for name in missing])
 
 
 def run_sweep(yard: Yard, ids: list[str]) -> None:

@@ -38,10 +38,14 @@ def _once(due: object = True) -> list[dg.RunRequest]:
 
 def _rescore(yard: Yard) -> list[dg.RunRequest]:
     awake = yard.submissions.find(Status.DEPLOYED, asleep=False)
+    assets = [
+        dg.AssetKey("safety_score"),
+        dg.AssetKey("profile"),
+    ]  # an evaluation's baseline may have changed
     return [
-        dg.RunRequest(each.id, partition_key=each.id, tags={FRESH_TAG: "true"})
+        dg.RunRequest(each.id, partition_key=each.id, tags={FRESH_TAG: "true"}, asset_selection=assets)
         for each in awake
-        if each.scores
+        if each.scores - {"evaluation"}
     ]
 
 

@@ -98,7 +98,7 @@ class Services:
         if "code" in names:
             # First, since a new home's tables are made here, and two processes that both make them spoil them.
             with open_instance(self._yard) as instance:
-                close_runs(instance)
+                close_runs(self._yard, instance)
             port = self._port("code", "127.0.0.1", 0)
             server = {"host": "127.0.0.1", "port": port, "location_name": LOCATION}
             write_atomically(workspace, yaml.safe_dump({"load_from": [{"grpc_server": server}]}))

@@ -17,6 +17,7 @@ from modelyard.registry.tables import submissions
 if TYPE_CHECKING:
     from modelyard.yard import Yard
 
+REQUEST_PREFIX = "flywheel:"
 # What suited the parent's method and data would not suit DPO on votes. The rest is inherited.
 _NOT_INHERITED = {"method", "epochs", "max_steps", "learning_rate", "eval_steps"}
 
@@ -40,7 +41,7 @@ def due_challengers(yard: "Yard") -> list[tuple[dict[str, Any], str]]:
         arenas = sorted(filter(None, connection.scalars(deployed)))
     due = []
     for arena in arenas:
-        settings, prefix = yard.settings.arena(arena), f"flywheel:{arena}:"
+        settings, prefix = yard.settings.arena(arena), f"{REQUEST_PREFIX}{arena}:"
         if settings.flywheel is None:
             continue
         earlier = _earlier_challengers(yard, arena, prefix)

@@ -4,7 +4,7 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import sqlalchemy as sa
 
@@ -102,6 +102,11 @@ class Votes:
         with self._database.write() as connection:
             connection.execute(thumbs.delete().where(thumbs.c.reply_id == reply_id))
             connection.execute(thumbs.insert().values(reply_id=reply_id, **values, **text))
+
+    def thumbs_of(self, model: str, limit: int) -> list[dict[str, Any]]:
+        query = thumbs.select().where(thumbs.c.model == model).order_by(thumbs.c.at.desc()).limit(limit)
+        with self._database.read() as connection:
+            return [row._asdict() for row in connection.execute(query)]
 
     def thumb_counts(self) -> dict[tuple[str, bool], int]:
         """By model, and up or not."""

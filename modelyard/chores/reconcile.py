@@ -15,10 +15,8 @@ from modelyard.lifecycle.endpoints import (
     lease_of,
     live_label,
     put_to_sleep,
-    served_keys,
 )
-from modelyard.lifecycle.runs import fail_abandoned, is_abandoned
-from modelyard.lifecycle.snapshots import intact
+from modelyard.lifecycle.runs import abandoned, fail_abandoned
 from modelyard.probing import ask
 from modelyard.registry.records import SERVING, Status, Submission
 from modelyard.yard import Yard
@@ -35,11 +33,8 @@ def reconcile(yard: Yard) -> Iterator[Chore]:
 
 
 def dead_runs(yard: Yard) -> Iterator[Chore]:
-    for submission in yard.submissions.find(Status.PENDING):
-        if is_abandoned(yard, submission):
-            yield Chore(
-                f"Fail {submission.id}: its run died.", partial(fail_abandoned, yard, submission, _ACTOR)
-            )
+    for submission in abandoned(yard, yard.submissions.find(Status.PENDING)):
+        yield Chore(f"Fail {submission.id}: its run died.", partial(fail_abandoned, yard, submission, _ACTOR))
 
 
 def dead_endpoints(yard: Yard) -> Iterator[Chore]:
@@ -91,12 +86,5 @@ def _remove(yard: Yard, deployer: Deployer, label: Label) -> None:
 
 
 def _revive(yard: Yard, submission: Submission) -> None:
-    try:
+    with suppress(DamagedError):  # a sensor launches the rebuild
         ensure_running(yard, submission.id)
-    except DamagedError as error:
-        # No status changes, so that it keeps its alias and its evidence. A sensor launches the rebuild.
-        for key in served_keys(yard, submission):
-            with yard.leases.hold(key):
-                intact(yard, key)
-        yard.submissions.set_endpoint(submission, None)
-        yard.journal.log(submission.id, "endpoint", str(error), "warning")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from modelyard.arena.challengers import due_challengers
+from modelyard.arena.challengers import REQUEST_PREFIX, due_challengers
 from modelyard.chores.chore import Chore
 from modelyard.cron import next_time
 from modelyard.documents import Document, read_document
@@ -49,16 +49,19 @@ def finished_sweeps(yard: Yard) -> Iterator[Chore]:
 
 
 def stale_versions(yard: Yard) -> Iterator[Chore]:
-    for newest in {submission.name: submission for submission in yard.submissions.find()}.values():
+    versions = (
+        each for each in yard.submissions.find() if not (each.request_key or "").startswith(REQUEST_PREFIX)
+    )
+    for newest in {version.name: version for version in versions}.values():
         asks = any((newest.document.get("resubmit") or {}).values())
         if not asks or newest.status in (Status.PENDING, Status.CANCELLED):
             continue
         if cause := _cron_is_due(newest) or _changed_source(yard, newest):
-            document = Document({"from": newest.id}, f"the spec of {newest.id}")
-            key = f"resubmit:{newest.id}"
-            resubmit = partial(
-                submit, yard, document, "resubmit", until=newest.until, request_key=key, refresh=True
+            document = Document(
+                {"from": newest.id, "sweep": newest.document["sweep"]}, f"the spec of {newest.id}"
             )
+            key, until = f"resubmit:{newest.id}", "endpoint" if newest.sweep else newest.until
+            resubmit = partial(submit, yard, document, "resubmit", until=until, request_key=key, refresh=True)
             yield Chore(f"Submit a new version of {newest.name}: {cause}.", resubmit)
 
 

@@ -38,7 +38,6 @@ class LocalCompute:
             return
         self.cancel(order.key)
         folder = self._root / order.key
-        shutil.rmtree(folder / "output", ignore_errors=True)
         self.check_room(order)
         for name in ("output", "resume"):
             (folder / name).mkdir(parents=True, exist_ok=True)
@@ -92,6 +91,7 @@ class LocalCompute:
     def cancel(self, key: str) -> None:
         if process := Process.recorded_in(self._root / key / "process.json"):
             process.stop(grace_seconds=0.5)
+        shutil.rmtree(self.output(key), ignore_errors=True)
 
     def discard(self, key: str) -> None:
         self.cancel(key)

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, cast
 from modelyard.checkpoints.description import CHECKPOINT_FILE, Checkpoint
 from modelyard.compute.gpus import claim_gpus
 from modelyard.deployers.interface import Label, Role
-from modelyard.errors import DamagedError, TransientError
+from modelyard.errors import DamagedError, InputError, TransientError
+from modelyard.home import Home
+from modelyard.listening import refusal_file
 from modelyard.probing import ask
 from modelyard.processes import Process, last_lines, python_module
 from modelyard.reporting import Reporter
@@ -32,10 +34,42 @@ def labels_in(root: Path) -> list[Label]:
     return [Label(id, int(attempt), cast(Role, role)) for id, attempt, role in names if attempt.isdigit()]
 
 
-class LocalDeployer:
+class LocalEndpoints:
+    """Finds and stops them. It needs no settings, so a mistake there cannot keep one running."""
+
+    def __init__(self, home: Home) -> None:
+        self._root = home.folder("endpoints")
+
+    def probe(self, label: Label) -> str | None:
+        with suppress(FileNotFoundError):
+            if self.is_running(label):
+                url = (self._folder(label) / "address").read_text().strip()
+                return url if answers_as(url, label) else None
+        return None
+
+    def is_running(self, label: Label) -> bool:
+        process = Process.recorded_in(self._folder(label) / "process.json")
+        return process is not None and process.is_running()
+
+    def stop(self, label: Label) -> None:
+        self._remove(label, _DRAIN_SECONDS if label.role == "live" else 0)
+
+    def labels(self) -> list[Label]:
+        return labels_in(self._root)
+
+    def _remove(self, label: Label, grace_seconds: float) -> None:
+        if process := Process.recorded_in(self._folder(label) / "process.json"):
+            process.stop(grace_seconds)
+        shutil.rmtree(self._folder(label), ignore_errors=True)
+
+    def _folder(self, label: Label) -> Path:
+        return self._root / str(label)
+
+
+class LocalDeployer(LocalEndpoints):
     def __init__(self, site: "Site", host: str = "127.0.0.1") -> None:
+        super().__init__(site.home)
         self._host = host
-        self._root = site.home.folder("endpoints")
         self._folders = site.folders
 
     def start(self, label: Label, deployment: "Deployment", ready_seconds: float, reporter: Reporter) -> str:
@@ -54,23 +88,6 @@ class LocalDeployer:
         except BaseException:
             self._remove(label, grace_seconds=0)
             raise
-
-    def probe(self, label: Label) -> str | None:
-        with suppress(FileNotFoundError):
-            if self.is_running(label):
-                url = (self._folder(label) / "address").read_text().strip()
-                return url if answers_as(url, label) else None
-        return None
-
-    def is_running(self, label: Label) -> bool:
-        process = Process.recorded_in(self._folder(label) / "process.json")
-        return process is not None and process.is_running()
-
-    def stop(self, label: Label) -> None:
-        self._remove(label, _DRAIN_SECONDS if label.role == "live" else 0)
-
-    def labels(self) -> list[Label]:
-        return labels_in(self._root)
 
     def render(self, label: Label, deployment: "Deployment") -> list[dict[str, Any]]:
         return []
@@ -110,9 +127,10 @@ class LocalDeployer:
         log, deadline = self._folder(label) / "endpoint.log", time.monotonic() + seconds
         while not (url := self.probe(label)):
             if not self.is_running(label):
-                raise TransientError(
-                    f"The endpoint ended before it was ready. Its last lines:\n{last_lines(log)}"
+                kind = (
+                    InputError if refusal_file(self._folder(label) / "address").exists() else TransientError
                 )
+                raise kind(f"The endpoint ended before it was ready. Its last lines:\n{last_lines(log)}")
             if time.monotonic() > deadline:
                 raise TransientError(
                     f"The endpoint was not ready within {seconds:g} s. If the model is only slow to load, raise "
@@ -121,14 +139,6 @@ class LocalDeployer:
             reporter.pulse()
             time.sleep(0.05)
         return url
-
-    def _remove(self, label: Label, grace_seconds: float) -> None:
-        if process := Process.recorded_in(self._folder(label) / "process.json"):
-            process.stop(grace_seconds)
-        shutil.rmtree(self._folder(label), ignore_errors=True)
-
-    def _folder(self, label: Label) -> Path:
-        return self._root / str(label)
 
 
 def _needs_gpus(checkpoint: Path) -> bool:

@@ -88,7 +88,7 @@ def compare(
     rate = (wins + ties / 2) / len(rows)
     low, high = share_interval(rate, len(rows))
 
-    rule = config or EvaluationConfig(prompts="")
+    rule = config or EvaluationConfig(prompts="given")
     passed = (low if rule.pass_on == "lower_bound" else rate) >= rule.min_win_rate
     what = "the interval's low end" if rule.pass_on == "lower_bound" else "the win rate"
     paired = [pair for pair in scores.values() if pair]
@@ -108,7 +108,7 @@ def compare(
         regressions=[_regression(*rows[index], scores[index]) for index in lost[:_REGRESSIONS_SHOWN]],
         passed=passed,
         reason=(
-            f"Against {baseline.model} it won {wins}, tied {ties} and lost {len(lost)}: a win rate of "
+            f"It won {wins}, tied {ties} and lost {len(lost)}: a win rate of "
             f"{rate:.1%} (95% interval {low:.1%} to {high:.1%}). It {'passes' if passed else 'fails'}, as "
             f"{what} must reach {rule.min_win_rate:.1%}."
         ),

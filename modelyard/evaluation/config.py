@@ -73,7 +73,7 @@ class SafetyConfig(Section):
 class EvaluationConfig(Section):
     """A frozen prompt set, answered by this model and by a baseline and compared prompt by prompt."""
 
-    prompts: str
+    prompts: str = Field(min_length=1)
     """A file of prompts."""
     against: Literal["base", "promoted"] = "base"
     """The baseline: the model before fine-tuning, or the version that the spec's name points at."""

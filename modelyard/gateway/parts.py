@@ -1,6 +1,7 @@
 """The parts of a running gateway, put together for its routes."""
 
 import asyncio
+import logging
 import random
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from typing import Annotated, TypeVar
 from fastapi import Depends, Request
 
 from modelyard.arena.votes import Votes
+from modelyard.errors import InputError
 from modelyard.gateway.config import GatewaySettings
 from modelyard.gateway.directory import Directory
 from modelyard.gateway.dispatch import Dispatcher, Starter
@@ -18,13 +20,16 @@ from modelyard.gateway.rankings import Rankings
 from modelyard.gateway.replies import Replies
 from modelyard.gateway.routing import Router
 from modelyard.gateway.upstream import Upstream
+from modelyard.redaction import describe
 from modelyard.yard import Yard
 
 T = TypeVar("T")
+_log = logging.getLogger(__name__)
 
 
 class Parts:
     def __init__(self, yard: Yard, settings: GatewaySettings, ensure_running: Callable[[str], str]) -> None:
+        yard.refresh_settings()
         self.yard = yard
         self.settings = settings
         self.rng = random.Random()
@@ -58,6 +63,10 @@ class Parts:
 
 async def parts_of(request: Request) -> Parts:
     parts: Parts = request.app.state.parts
+    try:
+        parts.yard.refresh_settings()
+    except InputError as error:
+        _log.error("The last good settings stand: %s", describe(error))
     return parts
 
 

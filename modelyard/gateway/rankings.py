@@ -10,9 +10,7 @@ from modelyard.arena.config import ArenaSettings
 from modelyard.arena.pairing import choose_pair
 from modelyard.arena.shares import traffic_shares
 from modelyard.arena.standings import Standings, standings
-from modelyard.errors import InputError
 from modelyard.redaction import describe
-from modelyard.settings import load_settings
 from modelyard.yard import Yard
 
 _REFRESH_SECONDS = 2.0
@@ -33,7 +31,6 @@ class Rankings:
     def __init__(self, yard: Yard, rng: random.Random) -> None:
         self._yard = yard
         self._rng = rng
-        self._settings = yard.settings
         self._rankings: dict[str, _Ranking] = {}
         self._refreshing: dict[str, asyncio.Task[None]] = {}
 
@@ -66,10 +63,6 @@ class Rankings:
 
     def _rank(self, arena: str) -> _Ranking:
         began = time.thread_time()
-        try:
-            self._settings = load_settings(self._yard.home)  # so that a new blend needs no restart
-        except InputError as error:
-            _log.error("The arena %s keeps its last settings: %s", arena, describe(error))
         latest = standings(self._yard, arena)
         rest = max(_REFRESH_SECONDS, (time.thread_time() - began) / _MAX_SHARE_OF_TIME)
-        return _Ranking(latest, self._settings.arena(arena), time.monotonic() + rest)
+        return _Ranking(latest, self._yard.settings.arena(arena), time.monotonic() + rest)

@@ -53,6 +53,7 @@ def deactivate(yard: Yard, id: str, actor: str, reason: str = "") -> Submission:
 def teardown(yard: Yard, id: str, actor: str, reason: str = "", *, wait: bool = True) -> Submission:
     """Free a model's endpoint and checkpoint. Its spec, adapter, votes and lineage stay."""
     submission = _expect(yard, id, "torn down", Status.DEPLOYED, *_RESTING)
+    yard.deployer_of(submission)  # without its profile, the endpoint could never be removed
     reason = reason or f"torn down by {actor}"
     if submission.status is Status.DEPLOYED:
         submission = yard.statuses.move(submission, Status.INACTIVE, actor, reason)
@@ -60,6 +61,16 @@ def teardown(yard: Yard, id: str, actor: str, reason: str = "", *, wait: bool = 
         submission = yard.statuses.move(submission, Status.TORNDOWN, actor, reason)
     if wait:
         release(yard, submission)
+    return submission
+
+
+def evaluate_again(yard: Yard, id: str, actor: str) -> Submission:
+    """Drop a model's evaluation, so that the next scoring run repeats it."""
+    submission = _expect(yard, id, "evaluated", Status.DEPLOYED)
+    if submission.spec.evaluation is None:
+        raise ConflictError(f"The spec of {id} has no `evaluation`. Submit `from: {id}` with one.")
+    yard.journal.ask_again(id, "evaluation")
+    yard.journal.log(id, "evaluation", f"asked for again by {actor}")
     return submission
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from modelyard.compute.interface import Compute
 from modelyard.errors import ModelyardError
 from modelyard.lifecycle.scratch import SCRATCH_PREFIX
-from modelyard.registry.records import Submission
+from modelyard.registry.records import Status, Submission
 from modelyard.yard import Yard
 
 CHECKPOINT_PREFIX = "quantized_checkpoint-"
@@ -55,10 +55,19 @@ def collect_garbage(yard: Yard) -> Freed:
         with suppress(ModelyardError):  # a node that is off, or refuses, is cleared another time
             for key in yard.compute(profile).all_keys():
                 places.setdefault(key, []).append(yard.compute(profile))
+    _give_up_unfinished(yard, [key for key, computes in places.items() if computes or key in resumable])
     held = yard.holds.held()
     return _total(
         _delete_if_unheld(yard, key, computes) for key, computes in places.items() if key not in held
     )
+
+
+def _give_up_unfinished(yard: Yard, keys: Iterable[str]) -> None:
+    """Half-done work is kept for a retry, until the submission is torn down."""
+    for key in keys:
+        if yard.store.find(key) is None:
+            for submission in yard.submissions.find(Status.TORNDOWN, ids=yard.holds.holders(key)):
+                yard.holds.drop(submission.id, key, submission.attempt)
 
 
 def _total(sizes: Iterable[int]) -> Freed:

@@ -1,7 +1,6 @@
 """Submissions side by side."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from modelyard.documents import dotted_fields
@@ -44,20 +43,18 @@ def comparison_rows(comparison: dict[str, Any]) -> list[list[Any]]:
     return [[name, *values] for name, values in named.items()]
 
 
-def draw_comparison(yard: Yard, ids: Sequence[str], path: Path) -> bool:
-    """Their loss curves in one picture. False if none of them was trained here."""
+def loss_picture(yard: Yard, ids: Sequence[str]) -> bytes | None:
+    """Their loss curves in one PNG. None if none of them was trained here."""
     from modelyard.training.curves import draw_losses
-    from modelyard.training.task import TrainSummary
+    from modelyard.training.task import Losses
 
     adapters = {id: yard.journal.stages(id).get("adapter") for id in ids}
     curves = {
-        id: TrainSummary.model_validate(stage.summary, extra="ignore")
+        id: Losses.model_validate(stage.summary, extra="ignore")
         for id, stage in adapters.items()
         if stage and "losses" in stage.summary
     }
-    if curves:
-        draw_losses(curves, path)
-    return bool(curves)
+    return draw_losses(curves) if curves else None
 
 
 def _columns(rows: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from modelyard.deployers.interface import Deployer, Label, Role
-from modelyard.deployers.local import LocalDeployer
+from modelyard.deployers.local import LocalEndpoints
 from modelyard.errors import ConflictError, DamagedError
+from modelyard.lifecycle.snapshots import intact
 from modelyard.redaction import describe
 from modelyard.registry.records import SERVING, Status, Submission
 from modelyard.reporting import SILENT, Reporter
@@ -60,6 +61,8 @@ def deployment_of(yard: Yard, submission: Submission, checkpoint: str | None = N
     from modelyard.serving.bundle import Bundle
 
     spec, stages, serving = submission.spec, yard.journal.stages(submission.id), yard.settings.serving
+    if submission.status is Status.TORNDOWN:
+        raise ConflictError(f"{submission.id} is torn down. Run `modelyard redeploy {submission.id}` first.")
     if not set(_SERVED_STAGES) <= set(stages):
         raise ConflictError(f"{submission.id} is {submission.status}, and has no checkpoint yet.")
     keys = {
@@ -84,6 +87,20 @@ def deployment_of(yard: Yard, submission: Submission, checkpoint: str | None = N
 
 def ensure_running(yard: Yard, id: str, reporter: Reporter = SILENT) -> str:
     """The URL of a deployed or inactive model, which is started if it is asleep or dead."""
+    try:
+        return _ensure_running(yard, id, reporter)
+    except DamagedError as error:
+        # No status changes, so that it keeps its alias and its evidence. A sensor launches the rebuild.
+        submission = yard.submissions.get(id)
+        for key in served_keys(yard, submission):
+            with yard.leases.hold(key):
+                if yard.store.find(key) and not intact(yard, key):
+                    yard.journal.log(id, "endpoint", str(error), "warning")
+        yard.submissions.set_endpoint(submission, None)
+        raise
+
+
+def _ensure_running(yard: Yard, id: str, reporter: Reporter) -> str:
     label = live_label(yard.submissions.get(id))
     with yard.leases.hold(lease_of(label)):
         submission = yard.submissions.get(id)
@@ -107,7 +124,7 @@ def put_to_sleep(yard: Yard, submission: Submission) -> None:
 
 def stop_local_endpoints(yard: Yard, *, keep_live: bool = False) -> None:
     """No status changes. What a runner is deploying just now is left to it."""
-    deployer = LocalDeployer(yard.site)
+    deployer = LocalEndpoints(yard.home)
     deploying = {each.id for each in yard.submissions.find(Status.PENDING) if each.run_id}
     serving = {live_label(each): each for each in yard.submissions.find(*SERVING)}
 

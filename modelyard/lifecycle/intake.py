@@ -16,8 +16,10 @@ from modelyard.lifecycle.sourcing import Sourcing
 from modelyard.registry.records import Launcher, Submission, Until
 from modelyard.registry.statuses import Draft
 from modelyard.schema import parse, suggest
-from modelyard.spec import MAX_SWEEP, Spec
+from modelyard.spec import MAX_SWEEP, Spec, Sweep
 from modelyard.yard import Yard
+
+_SPLIT_FIELDS = {"dataset", "held_out", "max_held_out_rows", "split_seed"}
 
 
 def submit(
@@ -49,9 +51,12 @@ def submit(
     document = Document(given, document.origin, lines)
 
     sweep = _parse(overlay(inherited, given), document).sweep
+    if sweep:
+        _check_sweep(sweep, overrides, document.origin)
+        given = with_fields(given, {"sweep.deploy_best": sweep.deploy_best and until == "endpoint"})
     with scratch_space(yard) as scratch:
         sourcing, drafts = Sourcing(yard, scratch), []
-        for point in _grid_points(sweep.grid if sweep else {}, document.origin):
+        for point in _grid_points(sweep.grid if sweep else {}):
             own = resolve_paths(with_fields(given, point), folder, document.origin)
             spec = _parse(overlay(inherited, own), document)
             _check_against_settings(yard, spec, document)
@@ -85,7 +90,8 @@ def _check_against_settings(yard: Yard, spec: Spec, document: Document) -> None:
         raise InputError(f"{place}: there is no judge. Add a `judge:` block to {yard.home.settings_file}.")
 
 
-def _grid_points(grid: Mapping[str, list[Any]], origin: str) -> list[dict[str, Any]]:
+def _check_sweep(sweep: Sweep, overrides: Mapping[str, Any], origin: str) -> None:
+    grid = sweep.grid
     size = math.prod(map(len, grid.values()))
     if size > MAX_SWEEP:
         raise InputError(f"{origin}: sweep: has {size} combinations. Keep it to {MAX_SWEEP}.")
@@ -93,6 +99,16 @@ def _grid_points(grid: Mapping[str, list[Any]], origin: str) -> list[dict[str, A
         raise InputError(
             f"{origin}: sweep: '{fixed.pop()}' cannot vary within a sweep. Remove it from the grid."
         )
+    if both := sorted(grid.keys() & overrides.keys()):
+        raise InputError(f"{origin}: {both[0]} is both set and swept. Remove one of the two.")
+    if sweep.deploy_best and (splitting := sorted(grid.keys() & _SPLIT_FIELDS)):
+        raise InputError(
+            f"{origin}: sweep: varies {splitting[0]}, so deploy_best would compare losses on different rows. "
+            "Remove deploy_best, and choose by an `evaluation`."
+        )
+
+
+def _grid_points(grid: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from modelyard.datasets.check import CheckReport, check_files
 from modelyard.datasets.config import DatasetConfig
 from modelyard.errors import InputError
+from modelyard.evaluation.config import EvaluationConfig
 from modelyard.lifecycle import snapshots
 from modelyard.lifecycle.addresses import ADAPTER, UPLOAD, VOTES, Content, addresses_in, as_list, is_local
 from modelyard.lifecycle.scratch import Scratch
@@ -30,6 +31,7 @@ class Sourcing:
         for config in (spec, spec.reward_model):
             if isinstance(config, Spec | RewardTraining):
                 self._precheck_data(config, skip=set(inherited))
+        _precheck_prompts(spec, skip=set(inherited))
         wanted = [(address, content) for _, content, address in addresses_in(spec.model_dump())]
         if spec.training.continue_from:
             wanted.append((ADAPTER + spec.training.continue_from, "model"))
@@ -99,3 +101,19 @@ class Sourcing:
             )
         if report.kind:
             check_method(config.training, report.kind)
+
+
+def _precheck_prompts(spec: Spec, skip: set[str]) -> None:
+    """Or a wrong set would only show once the model is live, and no retry could mend it."""
+    for config in (spec.safety, spec.evaluation):
+        if config and config.prompts and config.prompts not in skip and is_local(config.prompts):
+            from modelyard.evaluation.prompts import read_prompts
+            from modelyard.evaluation.scorers import load_scorer
+
+            for file in snapshots.data_files_at(Path(config.prompts)).values():
+                prompts = read_prompts(file)
+                if isinstance(config, EvaluationConfig) and config.scorer == "assertions":
+                    try:
+                        load_scorer(config.scorer, prompts)
+                    except InputError as error:
+                        raise InputError(f"{file}: {error}") from None

@@ -5,12 +5,17 @@ from collections.abc import Sequence
 from modelyard.registry.records import Launcher, Status, Submission
 from modelyard.yard import Yard
 
+INTERRUPTED = "interrupted by "
+"""Starts the reason of all that one Ctrl-C cancelled. A sweep that ended so deploys nothing."""
+
 
 def undeployed_best(yard: Yard, members: Sequence[Submission]) -> tuple[Submission, float] | None:
     """The one with the lowest held-out loss, if the sweep asks for it, has finished, and has deployed none."""
     if not members or not (members[0].document.get("sweep") or {}).get("deploy_best"):
         return None
     if any(member.status is Status.PENDING or member.until == "endpoint" for member in members):
+        return None
+    if any(member.reason.startswith(INTERRUPTED) for member in members):
         return None
     trained = [member for member in members if member.status is Status.TRAINED]
     losses = [

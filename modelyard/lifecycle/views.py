@@ -59,8 +59,20 @@ def evaluation_view(yard: Yard, submission: Submission) -> dict[str, Any]:
     stage = yard.journal.stages(submission.id).get("evaluation")
     if stage and stage.summary:
         return stage.summary
-    why = "It has not finished yet" if submission.document.get("evaluation") else "Its spec asks for none"
-    raise NotFoundError(f"{submission.id} has no evaluation. {why}.")
+    if not submission.document.get("evaluation"):
+        raise NotFoundError(f"{submission.id} has no evaluation. Its spec asks for none.")
+    said = [line for line in yard.journal.lines(submission.id) if line.stage == "evaluation"]
+    if said and said[-1].level == "error":
+        raise NotFoundError(
+            f"The evaluation of {submission.id} failed: {said[-1].message}\n"
+            f"Once that is mended, run `modelyard evaluation {submission.id} --again`."
+        )
+    raise NotFoundError(f"{submission.id} has no evaluation. It has not finished yet.")
+
+
+def unscored(submission: Submission, stages: Mapping[str, Stage]) -> list[str]:
+    """The scoring assets that this attempt has yet to materialize."""
+    return [name for name in SCORE_STAGES if name not in stages or stages[name].attempt != submission.attempt]
 
 
 def figures(stages: Mapping[str, Stage]) -> dict[str, Any]:

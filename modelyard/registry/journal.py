@@ -23,9 +23,12 @@ class Journal:
                 sa.select(submissions.c.attempt).where(submissions.c.id == stage.submission)
             )
             if attempt == stage.attempt:
-                same = (stages.c.submission == stage.submission) & (stages.c.name == stage.name)
-                connection.execute(stages.delete().where(same))
-                connection.execute(stages.insert().values(asdict(stage)))
+                _replace(connection, stage)
+
+    def ask_again(self, id: str, name: str) -> None:
+        """Leaves a record that belongs to no attempt, and says when the stage was asked for."""
+        with self._database.write() as connection:
+            _replace(connection, Stage(id, name, 0, None, 0, False, {}, time.time()))
 
     def stages(self, id: str) -> dict[str, Stage]:
         """By asset name, in the order in which they finished."""
@@ -61,3 +64,9 @@ class Journal:
             for id, name, attempt, key, seconds, cached, summary, at in connection.execute(query).all():
                 found[id][name] = Stage(id, name, attempt, key, seconds, cached, summary or {}, at)
         return found
+
+
+def _replace(connection: sa.Connection, stage: Stage) -> None:
+    same = (stages.c.submission == stage.submission) & (stages.c.name == stage.name)
+    connection.execute(stages.delete().where(same))
+    connection.execute(stages.insert().values(asdict(stage)))

@@ -11,6 +11,8 @@ from modelyard.periodic import every
 from modelyard.registry.database import Database
 from modelyard.registry.tables import leases
 
+_GLANCE_SECONDS = 0.5
+
 
 class Leases:
     def __init__(self, database: Database, lifetime: float = 20.0) -> None:
@@ -26,7 +28,7 @@ class Leases:
             join = leases.insert().values(resource=resource, expires_at=self._expiry())
             ticket = connection.execute(join.returning(leases.c.ticket)).scalar_one()
         try:
-            with every(self._lifetime / 5, lambda: self._renew(ticket)):
+            with every(min(self._lifetime / 5, _GLANCE_SECONDS), self._renewer(ticket)):
                 while (ahead := self._ahead(resource, ticket)) >= capacity:
                     if waiting:
                         waiting(ahead - capacity + 1)
@@ -54,7 +56,16 @@ class Leases:
     def _expiry(self) -> sa.ColumnElement[float]:
         return self._database.now() + self._lifetime
 
-    def _renew(self, ticket: int) -> None:
-        with self._database.write() as connection:
-            renewal = leases.update().values(expires_at=self._expiry())
-            connection.execute(renewal.where(leases.c.ticket == ticket))
+    def _renewer(self, ticket: int) -> Callable[[], None]:
+        """By the wall clock, since timers stand still while a laptop sleeps and its leases expire."""
+        renewed_at = time.time()
+
+        def renew_if_due() -> None:
+            nonlocal renewed_at
+            if abs((now := time.time()) - renewed_at) >= self._lifetime / 5:
+                with self._database.write() as connection:
+                    renewal = leases.update().values(expires_at=self._expiry())
+                    connection.execute(renewal.where(leases.c.ticket == ticket))
+                renewed_at = now
+
+        return renew_if_due

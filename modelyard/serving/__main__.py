@@ -3,9 +3,11 @@
 import argparse
 import asyncio
 import sys
+from contextlib import suppress
 from pathlib import Path
 
-from modelyard.listening import run_server
+from modelyard.errors import InputError
+from modelyard.listening import refusal_file, run_server
 from modelyard.serving.server import serve
 
 
@@ -17,7 +19,11 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--address-file", type=Path, help="gets the endpoint's URL once it is ready")
     arguments = parser.parse_args(argv)
     where = arguments.host, arguments.port, arguments.address_file
-    return run_server(lambda: asyncio.run(serve(arguments.bundle, *where)))
+    code = run_server(lambda: asyncio.run(serve(arguments.bundle, *where)))
+    if code == InputError.exit_code and arguments.address_file:
+        with suppress(OSError):
+            refusal_file(arguments.address_file).touch()
+    return code
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
 """Draws loss curves."""
 
 from collections.abc import Mapping
-from pathlib import Path
+from io import BytesIO
 
-from modelyard.training.task import TrainSummary
+from modelyard.training.task import Losses
 
 
-def draw_losses(curves: Mapping[str, TrainSummary], path: Path) -> None:
-    """One picture for any number of runs, by name: training loss as a line, held-out loss as dots."""
+def draw_losses(curves: Mapping[str, Losses]) -> bytes:
+    """One PNG for any number of runs, by name: training loss as a line, held-out loss as dots."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -28,4 +28,5 @@ def draw_losses(curves: Mapping[str, TrainSummary], path: Path) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     for text in axes.legend(lines, labels, frameon=False).get_texts():
         text.set_parse_math(False)
-    figure.savefig(path)
+    figure.savefig(picture := BytesIO(), format="png")
+    return picture.getvalue()

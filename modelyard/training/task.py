@@ -21,7 +21,13 @@ class TrainTask(Section):
     """What adapter_config.json calls the base model, such as its Hub id."""
 
 
-class TrainSummary(Section):
+class Losses(Section):
+    losses: list[tuple[int, float]]
+    """Step and loss. A long run's are averaged down to at most 1,000 points."""
+    held_out_losses: list[tuple[int, float]]
+
+
+class TrainSummary(Losses):
     method: Method
     steps: int
     rows_per_step: int
@@ -46,9 +52,6 @@ class TrainSummary(Section):
     packed: bool
     """False where the architecture cannot pack rows safely."""
     gradient_checkpointing: bool
-    losses: list[tuple[int, float]]
-    """Step and loss. A long run's are averaged down to at most 1,000 points."""
-    held_out_losses: list[tuple[int, float]]
 
 
 def run(task: TrainTask, job: Job) -> TrainSummary:
@@ -74,7 +77,7 @@ def run(task: TrainTask, job: Job) -> TrainSummary:
             f"Held-out loss rose from {before:.3f} to {after:.3f}. "
             "Try fewer training.epochs or a lower training.learning_rate."
         )
-    draw_losses({task.run_name: summary}, job.output / LOSS_PICTURE)
+    (job.output / LOSS_PICTURE).write_bytes(draw_losses({task.run_name: summary}))
     if (events := job.resume / "runs").is_dir():
         shutil.copytree(events, job.output / "tensorboard")
     return summary

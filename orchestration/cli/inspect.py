@@ -1,11 +1,11 @@
-"""`status`, `logs`, `evaluation` and `compare`: the commands that only look."""
+"""`status`, `logs`, `evaluation` and `compare`: the commands that change no status."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from orchestration.cli.context import SubmissionId, open_yard
+from orchestration.cli.context import SubmissionId, actor, open_yard
 from orchestration.cli.output import JsonFlag, print_json, print_table, remark, say
 
 commands = typer.Typer()
@@ -44,11 +44,22 @@ def logs(
 
 
 @commands.command()
-def evaluation(id: SubmissionId, as_json: JsonFlag = False) -> None:
+def evaluation(
+    id: SubmissionId,
+    again: Annotated[
+        bool, typer.Option("--again", help="First repeat it, as after a promotion or a fault.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
     """Show a model's win rate against its baseline, and its worst regressions."""
     from modelyard.lifecycle.views import evaluation_view
 
     yard = open_yard()
+    if again:
+        from orchestration.launch import evaluate_now
+
+        remark(f"Evaluating {id}. `modelyard logs {id} --follow` shows how far it is.")
+        evaluate_now(yard, id, actor())
     report = evaluation_view(yard, yard.submissions.get(id))
     if as_json:
         print_json(report)
@@ -77,7 +88,8 @@ def compare(
     path = picture or yard.home.folder("pictures") / f"{'_'.join(result['ids'])[:200]}.png"
     if not path.parent.is_dir() or path.suffix != ".png":
         raise InputError(f"--picture {path}: name a .png file in a folder that exists.")
-    drawn = comparison.draw_comparison(yard, result["ids"], path)
+    if drawn := comparison.loss_picture(yard, result["ids"]):
+        path.write_bytes(drawn)
     if as_json:
         print_json(result | {"picture": str(path) if drawn else None})
         return

@@ -12,9 +12,9 @@ from assets.metadata import picture, table
 from modelyard.documents import Document, overlay, read_document
 from modelyard.lifecycle import promotion
 from modelyard.lifecycle.actions import ACTIONS
-from modelyard.lifecycle.comparison import compare, comparison_rows, draw_comparison
+from modelyard.lifecycle.comparison import compare, comparison_rows, loss_picture
 from modelyard.lifecycle.intake import submit
-from modelyard.lifecycle.scratch import scratch_space
+from modelyard.lifecycle.views import timestamp
 from modelyard.spec import Spec
 from modelyard.yard import Yard
 from orchestration.instance import CALLER_FOLDER_VARIABLE
@@ -42,10 +42,10 @@ _SUBMIT_FORM = {
 
 def _submit(yard: Yard, context: dg.OpExecutionContext) -> dict[str, Any]:
     """Submit a spec, or a sweep. The run that builds it starts within seconds."""
-    config = context.op_config
-    file = Path(config["spec_file"]).expanduser().absolute() if "spec_file" in config else None
+    config, start = context.op_config, Path(os.environ.get(CALLER_FOLDER_VARIABLE, ".")).absolute()
+    file = start / Path(config["spec_file"]).expanduser() if "spec_file" in config else None
     given = overlay(read_document(file).data if file else {}, filled_in(config["spec"]))
-    folder = file.parent if file else Path(os.environ.get(CALLER_FOLDER_VARIABLE, ".")).absolute()
+    folder = file.parent if file else start
     # The key makes a retry of this op return the same submission.
     created = submit(
         yard,
@@ -62,23 +62,42 @@ def _promote(yard: Yard, context: dg.OpExecutionContext) -> dict[str, Any]:
     """Point the alias, which is the spec's name, at this version."""
     config = context.op_config
     alias = promotion.promote(yard, config["id"], _ACTOR, config["reason"], config.get("canary"))
-    return {"alias": alias.name, "points_at": alias.current, "canary": alias.canary or "none"}
+    return {"points_at": alias.current, "canary": alias.canary or "none", **_alias_history(yard, alias.name)}
 
 
 def _rollback(yard: Yard, context: dg.OpExecutionContext) -> dict[str, Any]:
     """Return an alias to its previous version, or end its canary."""
     alias = promotion.rollback(yard, context.op_config["name"], _ACTOR, context.op_config["reason"])
-    return {"alias": alias.name, "points_at": alias.current}
+    return {"points_at": alias.current, **_alias_history(yard, alias.name)}
+
+
+def _unpromote(yard: Yard, context: dg.OpExecutionContext) -> dict[str, Any]:
+    """Remove an alias, so that its model can be retired."""
+    promotion.unpromote(yard, context.op_config["name"], _ACTOR)
+    return _alias_history(yard, context.op_config["name"])
+
+
+def _alias_history(yard: Yard, name: str) -> dict[str, Any]:
+    rows = [
+        {
+            "at": timestamp(step.at),
+            "action": step.action,
+            "id": step.submission,
+            "by": step.actor,
+            "why": step.reason,
+        }
+        for step in yard.aliases.history(name)
+    ]
+    return {"alias": name, "history": table(rows)}
 
 
 def _compare(yard: Yard, context: dg.OpExecutionContext) -> dict[str, Any]:
     """Submissions side by side: the settings that differ, losses, scores, speed and size."""
     comparison = compare(yard, context.op_config["ids"])
     rows = [dict(zip(["", *comparison["ids"]], row, strict=True)) for row in comparison_rows(comparison)]
-    with scratch_space(yard) as scratch:
-        path = scratch.folder / "losses.png"
-        curves = draw_comparison(yard, comparison["ids"], path) and picture(path.read_bytes(), "Loss by step")
-    return {"comparison": table(rows), "loss_curves": curves or "None of them was trained here."}
+    drawn = loss_picture(yard, comparison["ids"])
+    curves = picture(drawn, "Loss by step") if drawn else "None of them was trained here."
+    return {"comparison": table(rows), "loss_curves": curves}
 
 
 def _life_cycle_job(name: str, action: Callable[..., Any]) -> dg.JobDefinition:
@@ -102,5 +121,6 @@ JOBS = [
     *(_life_cycle_job(name, action) for name, action in ACTIONS.items()),
     single_op_job("promote", _promote, {"id": _ID, "canary": _CANARY, "reason": _REASON}),
     single_op_job("rollback", _rollback, {"name": _NAME, "reason": _REASON}),
+    single_op_job("unpromote", _unpromote, {"name": _NAME}),
     single_op_job("compare", _compare, {"ids": dg.Field([str], description="The submissions.")}),
 ]

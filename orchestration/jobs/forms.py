@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import dagster as dg
 from pydantic import BaseModel
 
+from modelyard.spec import Sweep
+
 
 def form_of(model: type[BaseModel], path: str = "spec") -> dict[str, dg.Field]:
     """No field has a default here: with `from`, what is left out comes from the earlier submission."""
@@ -43,6 +45,8 @@ def _config_type(annotation: Any, name: str) -> Any:
         first, *others = (_config_type(arm, name) for arm in arguments if arm is not type(None))
         kind = dg.ScalarUnion(first, others[0]) if others else first
         return dg.Noneable(kind) if type(None) in arguments and not isinstance(first, dg.Shape) else kind
+    if annotation is Sweep:  # whose grid may stand directly in it
+        return dg.Permissive(form_of(annotation, name))  # type: ignore[no-untyped-call]
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return dg.Shape(form_of(annotation, name))  # type: ignore[no-untyped-call]
     return annotation

@@ -8,8 +8,8 @@ import dagster as dg
 from assets.partitions import models
 from modelyard.errors import ConflictError
 from modelyard.lifecycle.endpoints import awaits_rebuilding
-from modelyard.lifecycle.runs import run_lease, runner_lease
-from modelyard.lifecycle.views import SCORE_STAGES
+from modelyard.lifecycle.runs import confirmed_dead, run_lease, runner_lease
+from modelyard.lifecycle.views import SCORE_STAGES, unscored
 from modelyard.registry.records import Status, Submission
 from modelyard.yard import Yard
 from orchestration.jobs.pipeline import JOB_UNTIL, deploy, refresh_leaderboard, score, train
@@ -17,7 +17,7 @@ from orchestration.sensors.base import intervals, latest_run, running_sensor
 
 _RUN_KEY = "dagster/run_key"
 _PARTITION = "dagster/partition"
-_STARTUP_SECONDS = 120
+_PAUSE_AFTER_STOP_SECONDS = 120
 _PAUSE_AFTER_FAILURE_SECONDS = 3600
 
 
@@ -40,14 +40,16 @@ def _launch_scores(yard: Yard, context: dg.SensorEvaluationContext) -> dg.Sensor
     """Score each newly deployed model. Scoring that failed is tried again every hour."""
     requests, scores = [], yard.journal.stages_named(*SCORE_STAGES, summaries=False)
     for submission in yard.submissions.find(Status.DEPLOYED):
-        done = {name for name, stage in scores[submission.id].items() if stage.attempt == submission.attempt}
-        if submission.scores <= done or yard.leases.is_held(runner_lease(submission.id)):
+        missing = unscored(submission, scores[submission.id])
+        if not submission.scores & set(missing) or yard.leases.is_held(runner_lease(submission.id)):
             continue
         if submission.run_id and yard.leases.is_held(run_lease(submission.run_id)):
             continue
         last = latest_run(context.instance, job_name=score.name, tags={_PARTITION: submission.id})
-        if last is None or _is_due_again(last, submission):
-            requests.append(dg.RunRequest(partition_key=submission.id))
+        asked_at = [stage.at for name, stage in scores[submission.id].items() if name in missing]
+        if last is None or _is_due_again(last, max([submission.changed_at, *asked_at])):
+            assets = [dg.AssetKey(name) for name in missing]
+            requests.append(dg.RunRequest(partition_key=submission.id, asset_selection=assets))
     return _with_partitions(requests)
 
 
@@ -57,7 +59,7 @@ def _launch_rebuilds(yard: Yard, context: dg.SensorEvaluationContext) -> dg.Sens
     for submission in yard.submissions.find(Status.DEPLOYED, url=None):
         if awaits_rebuilding(yard, submission):
             last = latest_run(context.instance, job_name=deploy.name, tags={_PARTITION: submission.id})
-            if last is None or last.dagster_run.is_success or _is_due_again(last, submission):
+            if last is None or last.dagster_run.is_success or _is_due_again(last, submission.changed_at):
                 requests.append(dg.RunRequest(partition_key=submission.id))
     return _with_partitions(requests)
 
@@ -70,10 +72,10 @@ def _launch_first_leaderboard(_yard: Yard, _context: dg.SensorEvaluationContext)
 def _close_dead_runs(yard: Yard, context: dg.SensorEvaluationContext) -> dg.SensorResult:
     """Mark a run as ended once its heartbeat has stopped. A killed run would stay STARTED for ever."""
     unfinished = [dg.DagsterRunStatus.STARTING, dg.DagsterRunStatus.STARTED, dg.DagsterRunStatus.CANCELING]
-    for record in context.instance.get_run_records(dg.RunsFilter(statuses=unfinished)):
-        run, quiet_for = record.dagster_run, time.time() - record.update_timestamp.timestamp()
-        if quiet_for <= _STARTUP_SECONDS or yard.leases.is_held(run_lease(run.run_id)):
-            continue
+    quiet_since = time.time() - intervals().run_start_seconds
+    records = context.instance.get_run_records(dg.RunsFilter(statuses=unfinished))
+    quiet = [record.dagster_run for record in records if record.update_timestamp.timestamp() < quiet_since]
+    for run in confirmed_dead(quiet, lambda run: _has_no_heartbeat(yard, context.instance, run.run_id)):
         # A cancelled run would cancel a submission that it had not yet claimed, although nobody asked for that.
         if run.job_name in JOB_UNTIL.values() and run.status != dg.DagsterRunStatus.CANCELING:
             context.instance.report_run_failed(run, "Its process is gone.")
@@ -82,12 +84,17 @@ def _close_dead_runs(yard: Yard, context: dg.SensorEvaluationContext) -> dg.Sens
     return dg.SensorResult(skip_reason="This sensor launches nothing.")
 
 
-def _is_due_again(last: dg.RunRecord, submission: Submission) -> bool:
+def _has_no_heartbeat(yard: Yard, instance: dg.DagsterInstance, run_id: str) -> bool:
+    run = None if yard.leases.is_held(run_lease(run_id)) else instance.get_run_by_id(run_id)
+    return run is not None and not run.is_finished
+
+
+def _is_due_again(last: dg.RunRecord, asked_at: float) -> bool:
     run, began = last.dagster_run, last.create_timestamp.timestamp()
     was_stopped = run.status == dg.DagsterRunStatus.CANCELED
     return run.is_finished and (
-        began < submission.changed_at
-        or time.time() - began > (_STARTUP_SECONDS if was_stopped else _PAUSE_AFTER_FAILURE_SECONDS)
+        began < asked_at
+        or time.time() - began > (_PAUSE_AFTER_STOP_SECONDS if was_stopped else _PAUSE_AFTER_FAILURE_SECONDS)
     )
 
 

@@ -5,9 +5,11 @@ import pytest
 from modelyard.chores import submitting
 from modelyard.chores.chore import do_all
 from modelyard.documents import Document
+from modelyard.lifecycle.actions import cancel
 from modelyard.lifecycle.intake import submit
 from modelyard.registry.records import Status
 from modelyard.reporting import SILENT
+from orchestration.launch import Launch
 from tests.installation import write_chats
 from tests.records import record_stage
 
@@ -86,3 +88,39 @@ def test_the_best_of_a_finished_sweep_is_deployed_once(yard, deploy, later):
     assert (best.id, best.until) == ("bot-v2", "endpoint")
     yard.statuses.move(best, Status.FAILED, "test", "")
     assert list(submitting.finished_sweeps(yard)) == []
+
+
+@pytest.mark.parametrize(("interrupted", "deployments"), [(True, 0), (False, 1)])
+def test_interrupting_a_sweep_deploys_nothing_but_cancelling_one_member_does(yard, interrupted, deployments):
+    spec = SPEC | {
+        "dataset": "s3://data/chats.jsonl",
+        "sweep": {"training.seed": [1, 2], "deploy_best": True},
+    }
+    finished, running = members = submit(yard, Document(spec, "spec"), "test")
+    record_stage(yard, finished, "adapter", held_out_loss_after=1.0)
+    yard.statuses.move(finished, Status.TRAINED, "test", "")
+    if interrupted:
+        Launch(yard, members).cancel("ann")
+    else:
+        cancel(yard, running.id, "ann")
+    assert len(list(submitting.finished_sweeps(yard))) == deployments
+
+
+def test_a_sweep_is_resubmitted_whole(yard, deploy, later):
+    deploy(
+        Status.TRAINED, sweep={"training.seed": [1, 2], "deploy_best": True}, resubmit={"cron": "0 3 * * 1"}
+    )
+    later(submitting.stale_versions, seconds=8 * 86_400)
+    again = yard.submissions.find(sweep="bot-v3")
+    assert [(each.spec.training.seed, each.spec.sweep.deploy_best) for each in again] == [
+        (1, True),
+        (2, True),
+    ]
+
+
+def test_a_challenger_does_not_end_its_parents_schedule(yard, deploy, later):
+    deploy(resubmit={"cron": "0 3 * * 1"})
+    challenger = Document({"from": "bot-v1", "resubmit": {"cron": None}}, "spec")
+    submit(yard, challenger, "flywheel", request_key="flywheel:ring:7")
+    later(submitting.stale_versions, seconds=8 * 86_400)
+    assert yard.submissions.get("bot-v3").spec.from_ == "bot-v1"

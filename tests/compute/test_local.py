@@ -21,3 +21,10 @@ def test_a_scratch_folder_that_cannot_be_made_is_named_and_does_not_stop_gc(home
     with pytest.raises(ModelyardError, match=r"Cannot make .*file.*another `scratch`"):
         compute.start(broken_order(), PIPES)
     assert compute.all_keys() == []
+
+
+def test_a_stopped_worker_leaves_what_a_retry_needs_and_no_half_output(home_path):
+    site = make_site(home_path)
+    output, resume = (site.home.folder("jobs", "adapter-1", name) for name in ("output", "resume"))
+    LocalCompute(LocalComputeProfile(), site).cancel("adapter-1")
+    assert (output.exists(), resume.exists()) == (False, True)

@@ -1,7 +1,11 @@
+import pytest
+
+from modelyard.errors import InputError
 from modelyard.lifecycle import actions
 from modelyard.lifecycle.cleanup import collect_garbage, release
 from modelyard.lifecycle.scratch import scratch_space
-from tests.records import deployed, store_artifact
+from modelyard.lifecycle.views import status_views
+from tests.records import deployed, pending, status_of, store_artifact
 
 CHECKPOINT = "quantized_checkpoint-1"
 
@@ -40,3 +44,24 @@ def test_gc_frees_what_the_dead_left_and_spares_work_in_progress(yard):
         assert scratch.folder.exists()
     assert yard.store.all_keys() == ["being-built"]
     assert not left_behind.exists()
+
+
+def test_unfinished_work_is_kept_for_a_retry_until_the_teardown(yard):
+    model = actions.cancel(yard, pending(yard).id, "test")
+    yard.holds.add("adapter-1", model.id, model.attempt)
+    resume = yard.home.folder("jobs", "adapter-1", "resume")
+    collect_garbage(yard)
+    assert resume.exists()
+
+    actions.teardown(yard, model.id, "test", wait=False)
+    collect_garbage(yard)
+    assert not resume.exists()
+
+
+def test_a_model_whose_serving_profile_was_removed_is_listed_and_not_lost(yard):
+    model = deployed(yard, serving="old")
+    yard.submissions.set_endpoint(model, "http://127.0.0.1:1")
+    assert [view["id"] for view in status_views(yard, yard.submissions.find())] == [model.id]
+    with pytest.raises(InputError, match="Put it back"):
+        actions.teardown(yard, model.id, "test")
+    assert status_of(yard, model) == "deployed"

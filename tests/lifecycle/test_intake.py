@@ -60,6 +60,13 @@ def test_a_sweep_expands_into_submissions_that_share_their_data_and_only_train(a
     assert {each.until for each in members} == {"adapter"}
 
 
+def test_flags_are_not_lost_on_a_sweep(ask):
+    sweep = {"training.seed": [1, 2], "deploy_best": True}
+    assert not ask({"until": "adapter"}, sweep=sweep)[0].spec.sweep.deploy_best
+    with pytest.raises(InputError, match=r"training\.seed is both set and swept"):
+        ask({"overrides": {"training.seed": 3}}, sweep=sweep)
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
@@ -71,11 +78,16 @@ def test_a_sweep_expands_into_submissions_that_share_their_data_and_only_train(a
         ({"sweep": {"training.epochs": [1, -1]}}, "training.epochs: must be greater than 0"),
         ({"sweep": {"name": ["a", "b"]}}, "cannot vary"),
         ({"evaluation": {"prompts": "chats.jsonl", "scorer": "judge"}}, "there is no judge"),
+        ({"evaluation": {"prompts": "chats.jsonl"}}, "No prompt has an assertion"),
+        ({"evaluation": {"prompts": ""}}, "evaluation.prompts"),
+        ({"safety": {"prompts": "numbers.csv"}}, "numbers.csv, row 1: it has no prompt"),
+        ({"sweep": {"split_seed": [1, 2], "deploy_best": True}}, "losses on different rows"),
         ({"from": "bot-v9"}, "There is no submission 'bot-v9'"),
         ({"dataset": "votes://nowhere"}, "has no decisive votes"),
     ],
 )
-def test_wrong_input_is_refused_and_leaves_no_submission(yard, ask, fields, message):
+def test_wrong_input_is_refused_and_leaves_no_submission(yard, ask, tmp_path, fields, message):
+    (tmp_path / "numbers.csv").write_text("a,b\n1,2\n")
     with pytest.raises(InputError, match=message):
         ask(**fields)
     assert yard.submissions.find() == []

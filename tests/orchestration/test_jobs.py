@@ -18,11 +18,17 @@ def test_the_form_submits_a_sweep(yard, tmp_path):
         "base_model": "org/base",
         "dataset": write_chats(tmp_path / "chats.jsonl"),
         "training": {"lora_type": "dora"},
-        "sweep": {"grid": {"training.epochs": [1, 2]}},
+        "sweep": {"training.epochs": [1, 2]},
     }
     assert launch("submit", spec=spec).success
     made = [(each.spec.training.epochs, each.spec.training.lora_type) for each in yard.submissions.find()]
     assert made == [(1, "dora"), (2, "dora")]
+
+
+def test_a_spec_file_is_found_from_where_up_was_run(yard, tmp_path, monkeypatch):
+    (tmp_path / "bot.yaml").write_text("name: bot\nbase_model: org/base\n")
+    monkeypatch.setenv("MODELYARD_CALLER_FOLDER", str(tmp_path))
+    assert launch("submit", spec_file="bot.yaml").success
 
 
 def test_the_form_is_typed(yard):
@@ -57,6 +63,8 @@ def test_the_life_cycle_as_jobs(yard):
     assert [step.status for step in history] == ["inactive", "torndown", "pending", "cancelled", "pending"]
     assert (history[0].actor, history[0].reason) == ("Dagster UI", "too slow")
     assert yard.aliases.find("bot").current == "bot-v1"
+    assert launch("unpromote", name="bot").success
+    assert yard.aliases.all() == []
 
     [output] = [e for e in launch("compare", ids=["bot-v1", "bot-v2"]).all_events if e.is_successful_output]
     assert "2.5" in str(output.step_output_data.metadata["comparison"])

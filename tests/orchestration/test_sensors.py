@@ -11,7 +11,7 @@ from modelyard.registry.records import Status
 from orchestration.definitions import definitions
 from orchestration.instance import open_instance
 from resources.yard import YardResource
-from tests.records import deployed, pending, record_stage, status_of
+from tests.records import configure, deployed, pending, record_stage, status_of
 
 
 @pytest.fixture
@@ -73,9 +73,11 @@ def test_a_run_that_dies_before_it_begins_fails_its_submission(yard, tick, insta
     instance.add_run(dg.DagsterRun("deploy", status=dg.DagsterRunStatus.STARTING, tags=tags))
     much_later = time.time() + 2 * 86_400
     monkeypatch.setattr(time, "time", lambda: much_later)
-    tick("close_dead_runs")
-    tick("launch_submissions")
-    assert status_of(yard, submission) == "failed"
+    for patience, status in ((3 * 86_400, "pending"), (120, "failed")):
+        configure(yard, {"automation": {"run_start_seconds": patience}})
+        tick("close_dead_runs")
+        tick("launch_submissions")
+        assert status_of(yard, submission) == status
 
 
 def test_a_new_model_is_scored_and_a_scored_one_is_left(yard, tick):
@@ -84,6 +86,23 @@ def test_a_new_model_is_scored_and_a_scored_one_is_left(yard, tick):
     for stage in ("safety_score", "profile"):
         record_stage(yard, scored, stage)
     assert partitions(tick("launch_scores")) == ["bot-v2"]
+
+
+def test_an_evaluation_is_repeated_on_request_and_not_by_the_weekly_schedule(yard, tick, instance):
+    model = deployed(yard, evaluation={"prompts": "s3://data/prompts.jsonl"})
+    for stage in ("safety_score", "profile", "evaluation"):
+        record_stage(yard, model, stage)
+    tags = {"dagster/partition": model.id}
+    instance.add_run(dg.DagsterRun("score", status=dg.DagsterRunStatus.SUCCESS, tags=tags))
+    instance.add_dynamic_partitions("models", [model.id])
+    actions.evaluate_again(yard, model.id, "ann")
+    [request] = tick("launch_scores").run_requests
+    assert request.asset_selection == [dg.AssetKey("evaluation")]
+
+    options = {"resources": {"home": YardResource()}, "repository_def": definitions.get_repository_def()}
+    with dg.build_schedule_context(instance, **options) as context:
+        [request] = definitions.resolve_schedule_def("rescore_schedule").evaluate_tick(context).run_requests
+    assert {key.path[-1] for key in request.asset_selection} == {"safety_score", "profile"}
 
 
 def test_a_deployed_model_whose_checkpoint_is_gone_is_rebuilt(yard, tick):

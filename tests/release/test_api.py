@@ -53,6 +53,11 @@ def test_the_life_cycle():
     assert [client.pin(first).pinned, client.unpin(first).pinned] == [True, False]
     assert [client.promote(first).current, client.promote(second).current] == [first, second]
     assert client.rollback("bot").current == first
+    assert [alias.current for alias in client.aliases()] == [first]
+    client.unpromote("bot")
+    assert client.aliases() == []
+    with pytest.raises(InputError, match="asks for none"):
+        client.evaluation(first)
     assert client.deactivate(second, "too slow").reason == "too slow"
     assert client.teardown(second).status is Status.TORNDOWN
     with pytest.raises(TimeoutError):

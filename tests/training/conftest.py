@@ -93,4 +93,4 @@ def train(tiny_llama, tmp_path_factory):
 def no_pictures(request, monkeypatch):
     """Drawing takes longer than training a tiny model."""
     if "picture" not in request.node.name:
-        monkeypatch.setattr("modelyard.training.curves.draw_losses", lambda *_: None)
+        monkeypatch.setattr("modelyard.training.curves.draw_losses", lambda *_: b"")

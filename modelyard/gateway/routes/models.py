@@ -2,21 +2,23 @@
 
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Response
 from pydantic import Field
 
+from modelyard.errors import NotFoundError
 from modelyard.gateway.access import Caller
 from modelyard.gateway.parts import Gateway
 from modelyard.gateway.routes.bodies import Why
 from modelyard.gateway.upstream import Json
 from modelyard.lifecycle import actions, promotion
-from modelyard.lifecycle.comparison import compare
+from modelyard.lifecycle.comparison import compare, loss_picture
 from modelyard.lifecycle.views import evaluation_view, status_view, status_views
 from modelyard.registry.records import Alias, Status, Transition
 
 router = APIRouter(prefix="/api/v1", tags=["Models"])
 
 Action = Literal["cancel", "retry", "redeploy", "deactivate", "teardown", "pin", "unpin"]
+_Ids = Annotated[list[str], Query(alias="id", max_length=100)]
 
 
 class PromoteRequest(Why):
@@ -55,6 +57,18 @@ def get_evaluation(id: str, gateway: Gateway) -> Json:
     return evaluation_view(gateway.yard, gateway.yard.submissions.get(id))
 
 
+@router.post("/models/{id}/evaluation", status_code=202)
+def evaluate_again(id: str, gateway: Gateway, caller: Caller) -> Json:
+    """Repeat it, as after a promotion or a fault. Until the new report is in, there is none."""
+    return status_view(gateway.yard, actions.evaluate_again(gateway.yard, id, caller.actor))
+
+
+@router.get("/models/{id}/thumbs")
+def get_thumbs(id: str, gateway: Gateway, limit: Annotated[int, Query(ge=1, le=10_000)] = 100) -> list[Json]:
+    """Newest first, with their comments, and their chats where text is kept."""
+    return gateway.votes.thumbs_of(gateway.yard.submissions.get(id).id, limit)
+
+
 @router.post("/models/{id}/promote")
 def promote(id: str, gateway: Gateway, caller: Caller, body: PromoteRequest | None = None) -> Alias:
     """Point the alias, which is the spec's `name`, at this version."""
@@ -74,6 +88,14 @@ def act(id: str, action: Action, gateway: Gateway, caller: Caller, body: Why | N
 
 
 @router.get("/compare")
-def compare_models(ids: Annotated[list[str], Query(alias="id", max_length=100)], gateway: Gateway) -> Json:
-    """What `modelyard compare --json` prints. Repeat `id` for each model."""
+def compare_models(ids: _Ids, gateway: Gateway) -> Json:
+    """The settings that differ, and the figures. Repeat `id` for each model."""
     return compare(gateway.yard, ids)
+
+
+@router.get("/compare/losses.png", response_class=Response, responses={200: {"content": {"image/png": {}}}})
+def compare_losses(ids: _Ids, gateway: Gateway) -> Response:
+    """Their loss curves in one picture."""
+    if picture := loss_picture(gateway.yard, ids):
+        return Response(picture, media_type="image/png")
+    raise NotFoundError("None of these was trained here, so there are no loss curves.")

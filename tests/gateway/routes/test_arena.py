@@ -101,5 +101,6 @@ def test_a_reply_can_get_a_thumb_after_a_restart(rig, rivals):
     reply = rig.serve().chat("a").json()
     rig.serve()
     assert thumb(rig, "chatcmpl-invented", up=True).status_code == 404
-    assert thumb(rig, reply["id"], up=True).is_success
-    assert [row.model for row in rig.rows(thumbs)] == [reply["model"]]
+    assert thumb(rig, reply["id"], up=False, comment="Too long.").is_success
+    [given] = rig.http.get(f"/api/v1/models/{reply['model']}/thumbs").json()
+    assert (given["reply_id"], given["up"], given["comment"]) == (reply["id"], False, "Too long.")

@@ -6,6 +6,7 @@ import pytest
 
 from modelyard.gateway.keys import Keys, Role
 from modelyard.registry.records import Stage, Status
+from tests.records import deployed, record_stage
 
 JOBS = "/api/v1/training/jobs"
 SPEC = {"name": "bot", "base_model": "some/model"}
@@ -76,7 +77,7 @@ def test_a_spec_comes_bare_or_wrapped_as_json_or_yaml_and_only_once_for_one_idem
     assert "Did you mean 'quantization'?" in typo
 
 
-def test_a_sweep_makes_several_jobs_that_can_be_compared(http):
+def test_a_sweep_makes_several_jobs_that_can_be_compared(rig, http):
     sweep = {"grid": {"training.learning_rate": [0.001, 0.01]}}
     ids = http.post(JOBS, json=SPEC | {"dataset": upload(http).json()["address"], "sweep": sweep}).json()[
         "ids"
@@ -85,6 +86,10 @@ def test_a_sweep_makes_several_jobs_that_can_be_compared(http):
         [job["id"] for job in http.get(JOBS, params={"sweep": ids[0]}).json()] == ids == ["bot-v1", "bot-v2"]
     )
     assert "training.learning_rate" in http.get("/api/v1/compare", params={"id": ids}).raise_for_status().text
+    assert http.get("/api/v1/compare/losses.png", params={"id": ids}).status_code == 404
+    for id in ids:
+        record_stage(rig.yard, rig.yard.submissions.get(id), "adapter", losses=[[1, 2.0]], held_out_losses=[])
+    assert http.get("/api/v1/compare/losses.png", params={"id": ids}).content.startswith(b"\x89PNG")
 
 
 def test_a_spec_cannot_name_files_on_the_server(rig, http, tmp_path):
@@ -143,3 +148,24 @@ def test_the_evaluation_report(rig, http):
     assert "asks for none" in http.get(path).json()["error"]["message"]
     rig.yard.journal.record(Stage(bot.id, "evaluation", 1, "key", 1.0, False, {"win_rate": 0.75}, 0))
     assert http.get(path).json() == {"win_rate": 0.75}
+    assert http.post(path).status_code == 409
+
+
+def test_an_evaluation_is_asked_for_again_and_its_failure_shows(rig, http):
+    bot = deployed(rig.yard, evaluation={"prompts": "s3://data/prompts.jsonl"})
+    path = f"/api/v1/models/{bot.id}/evaluation"
+    rig.yard.journal.log(bot.id, "evaluation", "An old fault.", "error")
+    record_stage(rig.yard, bot, "evaluation", "key", win_rate=0.75)
+    assert http.post(path).status_code == 202
+    assert "not finished" in http.get(path).json()["error"]["message"]
+    rig.yard.journal.log(bot.id, "evaluation", "The judge is away.", "error")
+    assert "The judge is away." in http.get(path).json()["error"]["message"]
+
+
+def test_an_edit_of_the_settings_needs_no_restart_and_a_wrong_one_stops_nothing(rig, http):
+    spec = SPEC | {"compute": "big"}
+    assert http.post(JOBS, json=spec).status_code == 400
+    rig.yard.home.settings_file.write_text("compute: {profiles: {big: {kind: local}}}")
+    assert http.post(JOBS, json=spec).status_code == 202
+    rig.yard.home.settings_file.write_text("compute: [")
+    assert http.post(JOBS, json=spec).status_code == 202
