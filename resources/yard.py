@@ -7,7 +7,7 @@ import dagster as dg
 from pydantic import PrivateAttr
 
 from modelyard.home import Home
-from modelyard.lifecycle.runs import run_lease
+from modelyard.lifecycle.runs import heartbeat
 from modelyard.yard import Yard
 
 
@@ -26,5 +26,5 @@ class YardResource(dg.ConfigurableResource["YardResource"]):
         with ExitStack() as stack:
             stack.callback(self._yard.database.close)
             if context.run:
-                stack.enter_context(self._yard.leases.hold(run_lease(context.run.run_id), capacity=1000))
+                stack.enter_context(heartbeat(self._yard, context.run.run_id))
             yield self
