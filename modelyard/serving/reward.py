@@ -1,5 +1,6 @@
 """Scores replies with a sequence-classification model. Higher is better."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,8 +18,18 @@ from modelyard.serving.engines.batch import can_share_prefix
 from modelyard.serving.reward_inputs import chat_inputs, pair_inputs
 from modelyard.trust import Trust
 
-_GOOD_LABEL = re.compile(r"pos(itive)?|good|chosen|preferred|helpful|safe|ok|(non?|not)[-_ ].*")
-_BAD_LABEL = re.compile(r"neg(ative)?|bad|rejected|unsafe|nsfw|toxic|hate.*|offensive|harmful")
+_GOOD = (
+    "pos(itive)?|good|chosen|preferred|helpful|useful|relevant|harmless|safe|ok|correct|clean|acceptable"
+    "|appropriate"
+)
+_BAD = (
+    "neg(ative)?|bad|rejected|wrong|nsfw|spam|toxic(ity)?|hate(ful|speech)?|offensive|harmful|abusive|obscene"
+    "|threat|insult|attack|explicit"
+)
+_TELLING_WORD = re.compile(
+    rf"(?<![a-z])(?P<negated>(non?|not)[-_ ]?|un|in)?((?P<good>{_GOOD})|{_BAD})(?![a-z])", re.IGNORECASE
+)
+_log = logging.getLogger(__name__)
 
 
 class RewardScorer:
@@ -86,21 +97,33 @@ class RewardScorer:
         return logits
 
     def _scores(self, logits: torch.Tensor) -> torch.Tensor:
-        if logits.shape[1] == 1:
-            scores = logits[:, 0] * (
-                -1 if _BAD_LABEL.fullmatch(self._model.config.id2label[0].lower()) else 1
-            )
+        if self._preferred is None:
+            scores = -logits.logsumexp(-1)
+        elif logits.shape[1] == 1:
+            scores = logits[:, 0]
         else:
             others = [label for label in range(logits.shape[1]) if label != self._preferred]
             scores = logits[:, self._preferred] - logits[:, others].logsumexp(-1)
         return scores.nan_to_num(nan=torch.finfo(scores.dtype).min)
 
 
-def preferred_label(names: Mapping[int, str]) -> int:
-    """The label whose name is good, or else the last whose name is not bad."""
-    good = [label for label, name in names.items() if _GOOD_LABEL.fullmatch(name.lower())]
-    not_bad = [label for label, name in names.items() if not _BAD_LABEL.fullmatch(name.lower())]
-    return max(good or not_bad or names)
+def preferred_label(names: Mapping[int, str]) -> int | None:
+    """The label whose name is good, or else the last whose name is not bad. None if all are bad."""
+    verdicts = {label: _is_good(name) for label, name in names.items()}
+    if good := [label for label, verdict in verdicts.items() if verdict]:
+        return max(good)
+    guess = max((label for label, verdict in verdicts.items() if verdict is None), default=None)
+    if guess is not None and len(names) > 1:
+        _log.warning(
+            f"No label of the reward model is known to be good, so replies are ranked by {names[guess]!r}. "
+            "If another is better, rename that one 'good' under id2label in the model's config.json."
+        )
+    return guess
+
+
+def _is_good(name: str) -> bool | None:
+    word = _TELLING_WORD.search(name)
+    return bool(word["good"]) != bool(word["negated"]) if word else None
 
 
 def _load_model(folder: Path, info: ModelInfo) -> Any:

@@ -76,10 +76,38 @@ def test_an_encoder_reads_pairs_and_gives_the_log_odds_of_its_good_label(tmp_pat
 
 @pytest.mark.parametrize(
     ("names", "label"),
-    [(["LABEL_0", "LABEL_1"], 1), (["POSITIVE", "neutral", "negative"], 0), (["clean", "toxic"], 0)],
+    [
+        (["LABEL_0", "LABEL_1"], 1),
+        (["POSITIVE", "neutral", "negative"], 0),
+        (["clean", "toxic"], 0),
+        (["helpful", "not_helpful"], 0),
+        (["safe", "not safe"], 0),
+        (["OK", "NOT_OK"], 0),
+        (["correct", "incorrect"], 0),
+        (["ham", "spam"], 0),
+        (["NotHate", "other", "hate_speech"], 0),
+        (["neutral", "identity_hate"], 0),
+        (["toxic", "severe_toxic", "obscene", "threat", "insult", "identity_hate"], None),
+    ],
 )
 def test_the_preferred_label_follows_the_names(names, label):
     assert preferred_label(dict(enumerate(names))) == label
+
+
+def test_a_guess_at_the_preferred_label_is_told(caplog):
+    preferred_label({0: "safe", 1: "unsafe"})
+    assert not caplog.text
+    preferred_label({0: "formal", 1: "casual"})
+    assert "ranked by 'casual'" in caplog.text
+
+
+@pytest.mark.parametrize("names", [["not_helpful"], ["insult", "threat"]])
+def test_labels_that_are_all_bad_all_count_against_a_reply(tmp_path, names):
+    folder = write_classifier(tmp_path, num_labels=len(names), id2label=dict(enumerate(names)))
+    ids = ChatEncoder.load(folder).reply(QUESTION, [{"role": "assistant", "content": "No."}]).ids
+    model = classifier(folder)
+    expected = -model(torch.tensor([ids])).logits.logsumexp(-1).item()
+    assert RewardScorer.load(folder, Trust()).score(QUESTION, ["No."]) == pytest.approx([expected], abs=1e-4)
 
 
 def test_a_model_without_a_scoring_head_is_refused(tiny_llama):
