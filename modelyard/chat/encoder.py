@@ -58,10 +58,17 @@ class ChatEncoder:
         self._reply_shield = Shield({*self._tokens.special, *self._stops})
 
     @classmethod
-    def load(cls, folder: Path | str, chat_format: ChatFormat | None = None) -> "ChatEncoder":
-        """From a Hugging Face model folder. `save` makes its format the folder's own, which `auto` picks."""
-        vocabulary = Vocabulary.load(Path(folder))
-        return cls(vocabulary, *resolve_template(Path(folder), chat_format or ChatFormat(), vocabulary))
+    def load(
+        cls, folder: Path | str, chat_format: ChatFormat | None = None, adapter: Path | None = None
+    ) -> "ChatEncoder":
+        """From a Hugging Face model folder. `save` makes its format the folder's own, which `auto` picks.
+
+        An adapter's tokenizer and template come before the model's, since it may have added tokens.
+        """
+        model = Path(folder)
+        folders = [adapter, model] if adapter and (adapter / "tokenizer.json").exists() else [model]
+        vocabulary = Vocabulary.load(folders[0], model)
+        return cls(vocabulary, *resolve_template(folders, chat_format or ChatFormat(), vocabulary))
 
     def save(self, folder: Path | str) -> None:
         self._vocabulary.save(Path(folder))

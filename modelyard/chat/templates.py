@@ -2,6 +2,7 @@
 
 import json
 import string
+from collections.abc import Iterable
 from pathlib import Path
 
 from modelyard.chat.config import ChatFormat, Formatter
@@ -40,9 +41,9 @@ _BUILT_IN = {
 
 
 def resolve_template(
-    folder: Path, chat_format: ChatFormat, vocabulary: Vocabulary
+    folders: Iterable[Path], chat_format: ChatFormat, vocabulary: Vocabulary
 ) -> tuple[ChatTemplate, list[str]]:
-    """The template, and what the user should know about the choice."""
+    """The template, and what the user should know about the choice. `auto` tries `folders` in order."""
     notes = []
     if chat_format.formatter:
         source, origin = _from_formatter(chat_format.formatter), "The formatter"
@@ -50,7 +51,7 @@ def resolve_template(
         source, origin = _BUILT_IN[chat_format.template].lstrip(), f"The {chat_format.template} template"
     elif chat_format.template != "auto":
         source, origin = chat_format.template, "The spec's template"
-    elif own := _own_source(folder, vocabulary):
+    elif own := next(filter(None, map(_own_source, folders)), None):
         # It was trained with just the start token that its template writes, even if that is none.
         return ChatTemplate(own, vocabulary.named, "The model's chat template"), []
     else:
@@ -65,10 +66,9 @@ def resolve_template(
     return template, notes
 
 
-def _own_source(folder: Path, vocabulary: Vocabulary) -> str | None:
-    given = vocabulary.settings.get("chat_template") or read_object(folder / "chat_template.json").get(
-        "chat_template"
-    )
+def _own_source(folder: Path) -> str | None:
+    settings = (read_object(folder / name) for name in ("tokenizer_config.json", "chat_template.json"))
+    given = next(filter(None, (each.get("chat_template") for each in settings)), None)
     files = {"default": TEMPLATE_FILE, "tool_use": "additional_chat_templates/tool_use.jinja"}
     try:
         if isinstance(given, list):

@@ -41,11 +41,10 @@ class Vocabulary:
     settings: dict[str, Any]
 
     @classmethod
-    def load(cls, folder: Path) -> "Vocabulary":
-        settings = read_object(folder / "special_tokens_map.json") | read_object(
-            folder / "tokenizer_config.json"
-        )
-        config = read_object(folder / "config.json")
+    def load(cls, folder: Path, model: Path) -> "Vocabulary":
+        """The tokenizer in `folder`. Where that is an adapter's, `model` adds its stop tokens."""
+        settings = _read_settings(folder) or _read_settings(model)
+        config = read_object(model / "config.json")
         try:
             tokenizer = _read_tokenizer(folder, settings, config)
         except InputError:
@@ -56,7 +55,7 @@ class Vocabulary:
         tokenizer.no_padding()
 
         named = _named_tokens(tokenizer, settings)
-        declared = _declared_stops(folder, config, tokenizer)
+        declared = _declared_stops(folder, model, config, tokenizer)
         if declared:
             named.setdefault("eos_token", str(tokenizer.id_to_token(declared[0])))
         for role, names in _USUAL_NAMES.items():
@@ -107,6 +106,10 @@ def read_object(path: Path) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise InputError(f"{path} must hold a JSON object. Mend it or fetch it again.")
     return data
+
+
+def _read_settings(folder: Path) -> dict[str, Any]:
+    return read_object(folder / "special_tokens_map.json") | read_object(folder / "tokenizer_config.json")
 
 
 def _read_tokenizer(folder: Path, settings: dict[str, Any], config: dict[str, Any]) -> Tokenizer:
@@ -171,10 +174,10 @@ def _named_tokens(tokenizer: Tokenizer, settings: dict[str, Any]) -> dict[str, s
     }
 
 
-def _declared_stops(folder: Path, config: dict[str, Any], tokenizer: Tokenizer) -> list[int]:
+def _declared_stops(folder: Path, model: Path, config: dict[str, Any], tokenizer: Tokenizer) -> list[int]:
     saved = folder / _SAVED_FILE
     ids: list[object] = [*_SavedStops.read(saved).stop_ids] if saved.is_file() else []
-    for source in (read_object(folder / "generation_config.json"), config):
+    for source in (*(read_object(each / "generation_config.json") for each in (folder, model)), config):
         value = source.get("eos_token_id")
         ids.extend(value if isinstance(value, list) else [value])
     # A config may keep its class's default id, which in this vocabulary is an ordinary word.

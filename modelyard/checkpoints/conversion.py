@@ -78,6 +78,8 @@ class Converter:
         self.encoder = self._load_encoder(chat_format)
         self.engine = self._choose_engine(engine)
         self.hardware = hardware or target_hardware(self.engine)
+        for note in self.encoder.notes:
+            self.note(note)
 
     @property
     def profiles(self) -> list[Profile]:
@@ -175,17 +177,12 @@ class Converter:
         return read_json(self.folder / "config.json")
 
     def _load_encoder(self, chat_format: ChatFormat | None) -> ChatEncoder:
-        staged = self._scratch / "tokenizer"
-        staged.mkdir()
-        if self.adapter and (self.adapter / "tokenizer.json").exists():
-            # An adapter's tokenizer may have more tokens, but only the model's files list its stop tokens.
-            _copy([self.folder / "config.json", *self.folder.glob("generation_config.json")], staged)
-            _copy([*self.adapter.glob("*.json"), *self.adapter.glob("*.jinja")], staged)
-        elif self.is_gguf and not (self.folder / "tokenizer.json").exists():
-            write_tokenizer_files(weight_files(self.folder, self.trust)[1][0], staged)
-        else:
-            staged = self.folder
-        return ChatEncoder.load(staged, chat_format)
+        folder = self.folder
+        if self.is_gguf and not (folder / "tokenizer.json").exists():
+            folder = self._scratch / "tokenizer"
+            folder.mkdir()
+            write_tokenizer_files(weight_files(self.folder, self.trust)[1][0], folder)
+        return ChatEncoder.load(folder, chat_format, self.adapter)
 
     def _choose_engine(self, engine: Engine) -> EngineName:
         if self.is_gguf and engine not in ("auto", "llama.cpp"):

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from transformers.pytorch_utils import Conv1D
 
 from modelyard.chat.encoder import ChatEncoder
+from modelyard.checkpoints.inspection import inspect_model
 from modelyard.errors import InputError
 from modelyard.schema import suggest
 from modelyard.training.config import TrainingConfig
@@ -92,7 +93,7 @@ def _load_base(task: TrainTask, folder: Path, encoder: ChatEncoder, **options: A
         model: PreTrainedModel
         model, report = loader.from_pretrained(
             folder,
-            trust_remote_code=task.trust.allow_remote_code,
+            trust_remote_code=inspect_model(folder, task.trust).remote_code,
             use_safetensors=None if task.trust.allow_pickle else True,
             local_files_only=True,
             output_loading_info=True,

@@ -76,10 +76,8 @@ def _review(
 
 
 def load_encoder(task: TrainTask, inputs: Mapping[str, Path]) -> ChatEncoder:
-    """A parent adapter's tokenizer comes before the base model's, since it may have added tokens."""
     parent, tokens = inputs.get("parent_adapter"), task.training.added_tokens
-    folder = parent if parent and (parent / "tokenizer.json").exists() else inputs["base_model"]
-    encoder = ChatEncoder.load(folder, task.chat_format)
+    encoder = ChatEncoder.load(inputs["base_model"], task.chat_format, parent)
     if parent and (missing := [token for token in tokens if encoder.tokenizer.token_to_id(token) is None]):
         raise InputError(
             f"training.added_tokens: {missing[0]!r} cannot be added to an adapter that is continued. "

@@ -58,6 +58,17 @@ def test_an_adapter_is_merged_quantized_and_checked_on_held_out_rows(submit, tin
     assert ChatEncoder.load(output).prompt(chats[0]) == ChatEncoder.load(tiny_llama).prompt(chats[0])
 
 
+@pytest.mark.parametrize("own", [None, tiny.CHATML.replace("\n", ": ")], ids=["none", "its own"])
+def test_an_adapter_without_a_chat_template_takes_the_base_models(tiny_llama, tmp_path, output, own):
+    write_adapter(tmp_path / "adapter", tiny_llama)
+    conversion.convert(tiny_llama, output, adapter=tiny.write_tokenizer(tmp_path / "adapter", own))
+    assert ChatEncoder.load(output).template == (own or tiny.CHATML)
+
+
+def test_a_model_without_a_chat_template_is_told_so(submit, tmp_path):
+    assert "no chat template" in submit(tiny.write_model(tmp_path / "model", template=None)).notes[0]
+
+
 def test_a_refusal_gives_the_numbers_and_a_profile_that_passes(submit, tiny_llama):
     summary = submit(tiny_llama, quantization="q4")
     assert (summary.gate.passed, summary.checkpoint.profile) == (False, "q4")

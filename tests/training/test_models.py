@@ -1,4 +1,5 @@
 import math
+import shutil
 
 import pytest
 import torch
@@ -7,8 +8,12 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.errors import InputError
+from modelyard.training.session import load_encoder
+from modelyard.training.task import run
+from modelyard.trust import Trust
 from tests import tiny
-from tests.training.conftest import CHATS, PAIRS, QUESTIONS, chat, pair
+from tests.checkpoints.models import change_json
+from tests.training.conftest import CHATS, PAIRS, QUESTIONS, chat, make_job, make_task, pair
 from tests.training.reference import plain_loss, reload
 
 
@@ -153,3 +158,26 @@ def test_an_adapter_made_elsewhere_is_continued_but_not_reshaped(train, tiny_lla
     assert summary.held_out_loss_after < summary.held_out_loss_before
     with pytest.raises(InputError, match="without lora_type: dora"):
         train(CHATS, parent=tmp_path, lora_type="dora")
+
+
+@pytest.mark.parametrize("with_settings", [True, False])
+def test_a_parent_with_only_a_tokenizer_takes_the_rest_from_the_base_model(tmp_path, with_settings):
+    base = tiny.write_tokenizer(tmp_path / "base", "{{ bos_token }}" + tiny.CHATML)
+    (base / "generation_config.json").write_text('{"eos_token_id": [2, 0]}')
+    parent = tiny.write_tokenizer(tmp_path / "parent", None)
+    if not with_settings:
+        (parent / "tokenizer_config.json").unlink()
+    encoder = load_encoder(make_task(), {"base_model": base, "parent_adapter": parent})
+    assert encoder.prompt(PAIRS[0]["prompt"]) == ChatEncoder.load(base).prompt(PAIRS[0]["prompt"])
+    assert encoder.stop_ids == [2, 0]
+
+
+def test_a_built_in_architecture_is_trained_without_the_code_that_it_names(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    (folder / "old.py").write_text("raise AssertionError('the code in the folder ran')\n")
+    change_json(folder / "config.json", auto_map={"AutoModelForCausalLM": "old.Model"})
+    task = make_task().model_copy(update={"trust": Trust(allow_remote_code=True)})
+    run(task, make_job(tmp_path, folder, CHATS))
+    assert (tmp_path / "output" / "adapter_model.safetensors").exists()
