@@ -25,10 +25,10 @@ from modelyard.chat.encoder import ChatEncoder
 from modelyard.chat.truncation import fit_example
 from modelyard.datasets.rows import HELD_OUT_FILE, TRAIN_FILE
 from modelyard.hardware import usable_cpus
+from modelyard.libraries import import_libraries
 from modelyard.reporting import SILENT
 from modelyard.sources.models import fetch_model, pin_model
 from modelyard.training.config import TrainingConfig
-from modelyard.training.libraries import import_libraries
 from modelyard.training.shape import ModelShape
 from modelyard.trust import Trust
 

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 from modelyard.errors import ConflictError
+from modelyard.libraries import quick_imports
 from modelyard.lifecycle.runs import runner_lease
 from modelyard.lifecycle.sweeps import deploy_best, undeployed_best
 from modelyard.lifecycle.views import unscored
@@ -22,11 +23,12 @@ from orchestration.instance import LAUNCHER_TAG, LOCATION, open_instance
 
 def run_submission(yard: Yard, id: str) -> None:
     """To the end that its spec asks for, and then through the scores."""
-    import dagster as dg
+    with quick_imports():
+        import dagster as dg
 
-    from assets.partitions import models
-    from orchestration.definitions import definitions
-    from orchestration.jobs.pipeline import JOB_UNTIL, score
+        from assets.partitions import models
+        from orchestration.definitions import definitions
+        from orchestration.jobs.pipeline import JOB_UNTIL, score
 
     instance = open_instance(yard)
     instance.add_dynamic_partitions(str(models.name), [id])

@@ -10,7 +10,7 @@ from modelyard.registry.records import Submission
 from modelyard.reporting import Reporter, progress_text
 from modelyard.yard import Yard
 
-_LOOK_SECONDS = 0.3
+_LOOK_SECONDS = 0.5
 _LOG_SECONDS = 5
 
 

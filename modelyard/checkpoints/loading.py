@@ -5,13 +5,15 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import torch
-import transformers
-
 from modelyard.checkpoints.files import read_json
 from modelyard.checkpoints.inspection import ModelInfo
 from modelyard.errors import InputError
 from modelyard.hardware import usable_cpus, usable_memory
+from modelyard.libraries import import_peft, quick_imports
+
+with quick_imports():
+    import torch
+    import transformers
 
 
 def load_model(folder: Path, info: ModelInfo, adapter: Path | None = None, *, exact: bool = True) -> Any:
@@ -19,6 +21,8 @@ def load_model(folder: Path, info: ModelInfo, adapter: Path | None = None, *, ex
 
     `exact` asks for float32, which is granted where that takes under half of the memory.
     """
+    if adapter:
+        import_peft()
     torch.set_num_threads(usable_cpus())
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

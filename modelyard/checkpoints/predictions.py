@@ -5,6 +5,7 @@ import os
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,8 @@ def from_transformers(
     for passage in passages:
         with torch.inference_mode():
             ids = torch.tensor([passage.ids], device=model.device)
-            logits = model(input_ids=ids, use_cache=False).logits[0, -passage.compared :]
+            output = model(input_ids=ids, use_cache=False, **_only_last(model, passage.compared))
+            logits = output.logits[0, -passage.compared :]
             values, tokens = logits.float().log_softmax(-1).topk(min(top, logits.shape[-1]))
         if values.isnan().any():
             raise ModelyardError(
@@ -40,6 +42,12 @@ def from_transformers(
         ]
         advance(len(predictions))
     return predictions
+
+
+def _only_last(model: Any, positions: int) -> dict[str, int]:
+    """Spares the output head the other positions, where the architecture can."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return {"logits_to_keep": positions} if "logits_to_keep" in signature(base.forward).parameters else {}
 
 
 def from_llama_cpp(

@@ -8,6 +8,7 @@ from typing import Literal
 
 from modelyard.errors import InputError
 from modelyard.hardware import usable_memory
+from modelyard.libraries import quick_imports
 from modelyard.training.config import Precision, TrainingConfig
 
 
@@ -32,7 +33,8 @@ class Device:
 
 
 def find_device() -> Device:
-    import torch
+    with quick_imports():
+        import torch
 
     if torch.cuda.is_available():
         cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]

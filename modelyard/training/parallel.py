@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from modelyard.errors import ModelyardError, TransientError
+from modelyard.libraries import import_libraries
 from modelyard.redaction import describe
 from modelyard.reporting import SILENT, Reporter
-from modelyard.training.libraries import import_libraries
 from modelyard.training.session import Session
 from modelyard.training.task import TrainSummary
 from modelyard.worker.job import Job

@@ -56,8 +56,8 @@ class TrainSummary(Losses):
 
 def run(task: TrainTask, job: Job) -> TrainSummary:
     """Inputs: `base_model`, `dataset` (prepared) and optionally `parent_adapter`."""
+    from modelyard.libraries import import_libraries
     from modelyard.training.curves import draw_losses
-    from modelyard.training.libraries import import_libraries
     from modelyard.training.session import prepare_session
 
     session = prepare_session(task, job)

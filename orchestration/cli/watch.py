@@ -12,7 +12,7 @@ from orchestration.cli.output import console, printable
 from orchestration.logs import line_text
 
 _STYLES = {"warning": "yellow", "error": "red", "done": "green"}
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.25  # each look takes a core from the trainer for a moment
 
 
 def watch(

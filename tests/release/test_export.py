@@ -12,7 +12,7 @@ from huggingface_hub import ModelCard
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.errors import InputError
 from modelyard.exports.export import export
-from modelyard.training.libraries import import_libraries
+from modelyard.libraries import import_libraries
 from modelyard.yard import Yard
 from tests.checkpoints.models import IDS, engine_divergence, load
 from tests.release.conftest import record

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from modelyard.libraries import import_libraries
 from modelyard.reporting import Reporter
 from modelyard.training.config import TrainingConfig
-from modelyard.training.libraries import import_libraries
 from modelyard.training.task import TrainSummary, TrainTask, run
 from modelyard.worker.job import Job
 

@@ -5,21 +5,33 @@ import importlib
 import importlib.util
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
-def import_libraries() -> None:
-    """Call before anything imports PEFT."""
-    if "peft" in sys.modules:
-        return
-    # Imports make millions of objects and no garbage, and the collector would walk them again and again.
+@contextmanager
+def quick_imports() -> Iterator[None]:
+    """Imports make millions of objects and no garbage, and the collector would walk them again and again."""
     gc.disable()
     try:
-        _import_bitsandbytes()
-        for name in ("peft", "transformers.trainer", "datasets"):
-            importlib.import_module(name)
+        yield
     finally:
         gc.freeze()
         gc.enable()
+
+
+def import_peft(*others: str) -> None:
+    """Call before anything else imports PEFT."""
+    if "peft" not in sys.modules:
+        with quick_imports():
+            _import_bitsandbytes()
+            for name in ("peft", *others):
+                importlib.import_module(name)
+
+
+def import_libraries() -> None:
+    """All that training needs."""
+    import_peft("transformers.trainer", "datasets")
 
 
 def _import_bitsandbytes() -> None:
