@@ -23,8 +23,8 @@ def _leaks(data: dict[str, Any]) -> Verdict:
 def _truncation(data: dict[str, Any]) -> Verdict:
     lengths = data["lengths"]
     found = (
-        f"{lengths['truncated_share']:.0%} of rows are longer than training.max_length ({lengths['max_length']}), "
-        f"which cuts {lengths['lost_token_share']:.0%} of the tokens."
+        f"{lengths['truncated_share']:.0%} of rows are longer than {lengths['max_length']} tokens "
+        f"(training.max_length, or the model's context), which cuts {lengths['lost_token_share']:.0%} of the tokens."
     )
     figures = pick(lengths, "truncated_rows", "truncated_share", "lost_token_share", "measured_rows")
     return Verdict(not lengths["truncated_rows"], found, figures)

@@ -10,27 +10,49 @@ from typing import Any
 
 from s3transfer.manager import TransferConfig, TransferManager
 
+from modelyard.store.manifest import FileEntry
+
 Advance = Callable[[int], None]
 """Told the bytes moved so far. It may raise to stop the transfers."""
 PART_BYTES = 16 * 2**20
 
 
 class Arrival:
-    """A file that is summed as it is written. It cannot seek, so its parts are handed to it in order."""
+    """A file whose parts come in any order. It is summed as far as it is whole, while that is still cached."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._digest = hashlib.sha256()
+        self._position = self._summed = 0
+        self._early: dict[int, int] = {}
+        self._was_rewritten = False
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(b"")
 
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, position: int) -> None:
+        self._position = position
+
     def write(self, chunk: bytes) -> None:
-        self._digest.update(chunk)
-        with self._path.open("ab") as file:  # thousands may be waiting, too many to keep open
+        with self._path.open("r+b") as file:  # thousands may be waiting, too many to keep open
+            file.seek(self._position)
             file.write(chunk)
+            if self._position < self._summed:  # a part that is tried again
+                self._was_rewritten = True
+            elif self._position > self._summed:
+                self._early[self._position] = len(chunk)
+            else:
+                while chunk:
+                    self._digest.update(chunk)
+                    self._summed += len(chunk)
+                    chunk = file.read(self._early.pop(self._summed, 0))
 
     @property
     def sha256(self) -> str:
+        if self._was_rewritten or self._early:
+            return FileEntry.of(self._path).sha256
         return self._digest.hexdigest()
 
 
@@ -79,7 +101,6 @@ def transfers(client: Any, connections: int, advance: Advance) -> Iterator[Batch
         max_submission_concurrency=connections,
         io_chunksize=2**20,
         max_io_queue_size=64,
-        max_in_memory_download_chunks=connections,
     )
     with TransferManager(client, config) as manager:
         yield Batch(manager, advance)

@@ -5,8 +5,10 @@ import secrets
 from collections import Counter
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
+from pathlib import Path
 from typing import Any
 
+from modelyard.checkpoints.inspection import inspect_model
 from modelyard.errors import InputError
 from modelyard.serving.bundle import Bundle
 from modelyard.serving.engines.inner_server import InnerServer
@@ -24,6 +26,7 @@ class VllmEngine:
                 "Run `pip install vllm` on a machine with a GPU, or submit with `engine: auto`."
             )
         slots, trust = bundle.slots or _SLOTS, bundle.trust
+        remote_code = trust.allow_remote_code and inspect_model(Path(bundle.checkpoint), trust).remote_code
         self.capacity = Capacity(slots, slots * window)  # vLLM manages its cache by itself
         self._arguments = [
             bundle.checkpoint,
@@ -36,7 +39,7 @@ class VllmEngine:
             *("--load-format", "auto" if trust.allow_pickle else "safetensors"),
             "--enable-prefix-caching",
             "--disable-uvicorn-access-log",
-            *(["--trust-remote-code"] if trust.allow_remote_code else []),
+            *(["--trust-remote-code"] if remote_code else []),
         ]
         self._server = InnerServer("vllm")
 
