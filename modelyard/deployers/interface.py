@@ -30,7 +30,7 @@ class Label:
 
 class Deployer(Protocol):
     def start(self, label: Label, deployment: "Deployment", ready_seconds: float, reporter: Reporter) -> str:
-        """Its URL, once this very deployment answers. Reuses it if it runs; a failure leaves nothing that it started."""
+        """Its URL, once this very deployment answers. Reuses it if it runs. A failure undoes this call."""
 
     def probe(self, label: Label) -> str | None:
         """Its URL, if it answers as this very version."""
