@@ -1,6 +1,6 @@
 """The endpoint beside bare llama.cpp, CTranslate2 int8 and transformers, on SmolLM2-135M-Instruct.
 
-python -m benchmarks.serving [--rounds 3] [--only bare,untuned,ctranslate2,transformers,reward]
+python -m benchmarks.serving [--rounds 7] [--only bare,untuned,ctranslate2,transformers,reward]
 """
 
 import argparse
@@ -157,12 +157,16 @@ def race(contestants: dict[str, Contestant], encoder: ChatEncoder, rounds: int) 
             for name in reversed(names) if number % 2 else names:
                 times[name, workload].append(seconds(contestants[name], steps))
     columns = list(workloads(encoder))
-    print("\nMedian seconds (and as a multiple of the endpoint's)\n")
+
+    def cell(name: str, column: str) -> str:
+        pairs = zip(times[name, column], times["endpoint", column], strict=False)
+        return f"{median(times[name, column]):6.2f} ({median(own / ours for own, ours in pairs):4.2f})"
+
+    print("\nMedian seconds (and the median multiple of the endpoint's in the same round)\n")
     print(f"| {'':12} | " + " | ".join(f"{column:13}" for column in columns) + " |")
     print("| --- " * (len(columns) + 1) + "|")
     for name in contestants:
-        pairs = [(median(times[name, column]), median(times["endpoint", column])) for column in columns]
-        print(f"| {name:12} | " + " | ".join(f"{own:6.2f} ({own / ours:4.2f})" for own, ours in pairs) + " |")
+        print(f"| {name:12} | " + " | ".join(cell(name, column) for column in columns) + " |")
 
 
 def reward_cost(folder: Path, encoder: ChatEncoder, rounds: int) -> None:
@@ -193,7 +197,7 @@ def download(repository: str) -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--only", type=lambda names: names.split(","), default=PARTS)
     options = parser.parse_args()
     random.seed(0)
