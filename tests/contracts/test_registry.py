@@ -157,7 +157,8 @@ def test_an_alias_that_was_read_back_compares_as_unchanged(yard):
     first, second = deployed(yard), deployed(yard)
     yard.aliases.promote(first.id, "test", "", 60)
     yard.aliases.promote(second.id, "test", "", 60, seen=yard.aliases.find("bot"))
-    assert yard.aliases.cool(yard.aliases.find("bot"))
+    yard.aliases.cool(yard.aliases.find("bot"))
+    assert yard.aliases.find("bot").warm_until is None
     assert yard.aliases.protected() == {second.id}
     assert yard.aliases.roll_back("bot", "test", "", 60).current == first.id
 
