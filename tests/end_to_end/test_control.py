@@ -3,6 +3,8 @@
 import json
 import signal
 
+import pytest
+
 from modelyard.registry.tables import leases
 from orchestration.instance import open_instance
 from tests.end_to_end.looking import ENDLESS, log_of, runs, trained_steps
@@ -51,6 +53,17 @@ def test_a_killed_worker_is_retried_and_resumes(installation):
     assert json.loads(installation.finish(command).stdout)["status"] == "trained"
     assert "ended without a result" in log_of(installation, "tiny-v1")
     assert "Resuming" in log_of(installation, "tiny-v1")
+
+
+@pytest.mark.slow
+def test_a_frozen_worker_is_stopped_with_the_reason_and_resumes(installation):
+    installation.configure({"compute": {"stall_seconds": 45}})  # imports on a busy machine are no stall
+    command = start_training(installation, max_steps=60, gradient_accumulation=4)
+    frozen = worker_at_work(installation)
+    frozen.suspend()
+    assert json.loads(installation.finish(command).stdout)["status"] == "trained"
+    assert "made no progress for 45 s (at training" in log_of(installation, "tiny-v1")
+    assert not frozen.is_running()
 
 
 def test_those_beyond_the_slots_queue_and_can_be_cancelled_there(installation):

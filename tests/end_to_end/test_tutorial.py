@@ -67,6 +67,10 @@ def test_sweep_evaluate_promote_and_roll_back_with_no_request_lost(installation)
     assert "no traffic until" in printed["status pebble-v3"]
     assert installation.yard.journal.stages("pebble-v3")["evaluation"].summary["baseline_replies_reused"]
 
+    before = installation.yard.journal.stages("pebble-v4")["evaluation"].at
+    assert installation.json("evaluation", "pebble-v4", "--again")["baseline"] == "pebble-v2"
+    assert installation.yard.journal.stages("pebble-v4")["evaluation"].at > before
+
     assert failures == []
     assert set(answered_by) == {"pebble-v2", "pebble-v4"}
     assert answered_by[-1] == "pebble-v2"
