@@ -8,7 +8,7 @@ from modelyard.chores.abandoned_jobs import abandoned_jobs
 from modelyard.chores.chore import Chore
 from modelyard.deployers.interface import Deployer, Label
 from modelyard.errors import DamagedError, ModelyardError
-from modelyard.lifecycle.cleanup import CHECKPOINT_PREFIX, release
+from modelyard.lifecycle.cleanup import release, unfinished_teardowns
 from modelyard.lifecycle.endpoints import (
     awaits_rebuilding,
     ensure_running,
@@ -75,8 +75,7 @@ def _orphans(yard: Yard) -> Iterator[Chore]:
 
 
 def _unfinished_teardowns(yard: Yard) -> Iterator[Chore]:
-    holders = yard.holds.holders(CHECKPOINT_PREFIX)
-    for submission in yard.submissions.find(Status.TORNDOWN, ids=holders):
+    for submission in unfinished_teardowns(yard):
         yield Chore(f"Free the checkpoint of {submission.id}.", partial(release, yard, submission))
 
 

@@ -38,6 +38,10 @@ def stop_endpoints(yard: Yard, submission: Submission) -> None:
             deployer.stop(label)
 
 
+def unfinished_teardowns(yard: Yard) -> list[Submission]:
+    return yard.submissions.find(Status.TORNDOWN, ids=yard.holds.holders(CHECKPOINT_PREFIX))
+
+
 def collect_garbage(yard: Yard) -> Freed:
     """Delete the artifacts that nobody holds, what dead processes left half done, and unvoted battles."""
     from modelyard.arena.votes import Votes
@@ -56,6 +60,10 @@ def collect_garbage(yard: Yard) -> Freed:
             for key in yard.compute(profile).all_keys():
                 places.setdefault(key, []).append(yard.compute(profile))
     _give_up_unfinished(yard, [key for key, computes in places.items() if computes or key in resumable])
+    for submission in unfinished_teardowns(yard):
+        with suppress(ModelyardError):  # its checkpoint stays for as long as its endpoint may
+            stop_endpoints(yard, submission)
+            yard.holds.drop(submission.id, CHECKPOINT_PREFIX, submission.attempt)
     held = yard.holds.held()
     return _total(
         _delete_if_unheld(yard, key, computes) for key, computes in places.items() if key not in held

@@ -46,6 +46,16 @@ def test_gc_frees_what_the_dead_left_and_spares_work_in_progress(yard):
     assert not left_behind.exists()
 
 
+def test_gc_finishes_a_teardown_that_was_cut_short(yard):
+    model = deployed(yard)
+    store_artifact(yard, CHECKPOINT, holder=model)
+    store_artifact(yard, "adapter-1", holder=model)
+    actions.teardown(yard, model.id, "test", wait=False)
+
+    assert collect_garbage(yard).artifacts == 1
+    assert yard.store.all_keys() == ["adapter-1"]
+
+
 def test_unfinished_work_is_kept_for_a_retry_until_the_teardown(yard):
     model = actions.cancel(yard, pending(yard).id, "test")
     yard.holds.add("adapter-1", model.id, model.attempt)
