@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --durations 12
 
-.PHONY: install demo test test-slow test-cluster lint docs lock
+.PHONY: install demo test test-slow test-cluster test-long lint docs lock
 
 install: .venv/.installed
 
@@ -16,7 +16,7 @@ demo: install
 	$(BIN)/modelyard demo
 
 test: install
-	$(PYTEST) -m 'not slow and not cluster'
+	$(PYTEST) -m 'not slow and not cluster and not long'
 
 test-slow: install
 	$(PYTEST) -m 'slow and not cluster'
@@ -24,6 +24,9 @@ test-slow: install
 test-cluster: install
 	tests/cluster/install-servers
 	$(PYTEST) -m cluster
+
+test-long: install
+	$(PYTEST) -m long
 
 lint: install
 	$(BIN)/ruff check .

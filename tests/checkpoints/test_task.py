@@ -220,7 +220,7 @@ def test_layers_too_narrow_for_a_group_stay_exact_and_experts_are_refused(submit
         submit(tiny.write_model(tmp_path / "experts", "mixtral", hidden_size=128), **options)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_smollm2_is_refused_at_q4_and_passes_at_q8(submit, smollm2):
     refused = submit(smollm2, quantization="q4", gate={}).gate
     assert not refused.passed

@@ -8,7 +8,7 @@ from modelyard.lifecycle.cleanup import CHECKPOINT_PREFIX
 from modelyard.lifecycle.runs import is_abandoned
 from tests.installation import wait_until
 
-pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("storage")]
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("storage")]
 
 
 def test_s3_and_then_the_database_go_away_and_retry_finishes_the_job(installation, minio, postgres):

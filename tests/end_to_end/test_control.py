@@ -55,7 +55,7 @@ def test_a_killed_worker_is_retried_and_resumes(installation):
     assert "Resuming" in log_of(installation, "tiny-v1")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_frozen_worker_is_stopped_with_the_reason_and_resumes(installation):
     installation.configure({"compute": {"stall_seconds": 45}})  # imports on a busy machine are no stall
     command = start_training(installation, max_steps=60, gradient_accumulation=4)

@@ -13,7 +13,7 @@ def first_rows(source, folder):
     return folder / source.name
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_sixty_rows_teach_smollm2_its_name_with_the_defaults(installation, shared_data, smollm2):
     spec = {
         "name": "vicuna",

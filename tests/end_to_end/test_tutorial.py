@@ -33,7 +33,7 @@ def shrink_the_examples(installation):
     (folder / "sweep.yaml").write_text(yaml.safe_dump(overlay(sweep, smaller)))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_sweep_evaluate_promote_and_roll_back_with_no_request_lost(installation):
     shrink_the_examples(installation)
     answered_by, failures, printed = [], [], {}
