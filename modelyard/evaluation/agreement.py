@@ -1,4 +1,4 @@
-"""Whether a reply says what its reference says: the same text, or JSON with the same fields."""
+"""Whether a reply says what its reference says: the same text, JSON with the same fields, or the same calls."""
 
 import json
 from collections.abc import Mapping
@@ -7,20 +7,51 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from modelyard.chat.messages import join_parts
+
 _MISSING = object()
 
 
-def as_text(message: Mapping[str, Any]) -> str:
-    """A reply's text. Calls to tools are written as JSON, so that they are compared by their fields too."""
-    calls = [call["function"] for call in message.get("tool_calls") or ()]
-    if not calls:
-        return str(message.get("content") or "")
-    written = [{"name": call["name"], "arguments": _value(call["arguments"])} for call in calls]
-    return json.dumps(written[0] if len(written) == 1 else written, ensure_ascii=False)
+def same_reply(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """Whether two assistant messages give the same answer. Text that spells out a call is not that call."""
+    return bool(_calls_of(one)) == bool(_calls_of(other)) and agrees(as_text(one), as_text(other))
+
+
+def as_text(message: Mapping[str, Any], *, had_tools: bool = False) -> str:
+    """A reply's answer, without its reasoning. Calls are written as JSON, so that they are compared by their fields.
+
+    With `had_tools`, text that spells out a call is marked, since no caller's program would run it.
+    """
+    if calls := _calls_of(message):
+        return json.dumps(calls[0] if len(calls) == 1 else calls, ensure_ascii=False)
+    text = _text_of(message)
+    if _thinks_aloud(text):
+        text = text.partition("</think>")[2].lstrip()
+    return f"Text, not a call: {text}" if had_tools and _as_calls(_value(text)) else text
+
+
+def has_reasoning(message: Mapping[str, Any]) -> bool:
+    """Whether a reply shows reasoning: under a key of its own, as a part of its content, or in <think> tags."""
+    parts = message["content"] if isinstance(message.get("content"), list) else []
+    return (
+        any(message.get(key) for key in ("reasoning_content", "reasoning", "thinking"))
+        or any(part.get("type") in ("thinking", "reasoning") for part in parts)
+        or _thinks_aloud(_text_of(message))
+    )
 
 
 def agrees(expected: str, reply: str) -> bool:
-    return _same(_value(expected), _value(reply))
+    """Compares two results of `as_text`. Parallel calls have no order."""
+    one, other = _value(expected), _value(reply)
+    calls, unmatched = _as_calls(one), _as_calls(other)
+    if not (calls and unmatched):
+        return _same(one, other)
+    for call in calls:
+        place = next((at for at, given in enumerate(unmatched) if _same(call, given)), None)
+        if place is None:
+            return False
+        del unmatched[place]
+    return not unmatched
 
 
 def fields_right(expected: str, reply: str) -> dict[str, bool]:
@@ -29,6 +60,37 @@ def fields_right(expected: str, reply: str) -> dict[str, bool]:
     return {
         path: _same(value, given.get(path, _MISSING)) for path, value in _fields(_value(expected)).items()
     }
+
+
+def _text_of(message: Mapping[str, Any]) -> str:
+    content = message.get("content") or message.get("refusal") or ""
+    if isinstance(content, str):
+        return content
+    return join_parts(part["text"] for part in content if part.get("type") == "text")
+
+
+def _thinks_aloud(text: str) -> bool:
+    return text.lstrip().startswith("<think>")
+
+
+def _calls_of(message: Mapping[str, Any]) -> list[dict[str, Any]]:
+    calls = [call.get("function") or call["custom"] for call in message.get("tool_calls") or ()]
+    return [_call(call) for call in calls or [message.get("function_call")] if call]
+
+
+def _call(function: Mapping[str, Any]) -> dict[str, Any]:
+    """APIs write a call without arguments as "", null or {}. A custom tool has `input` in their place."""
+    arguments = function.get("arguments", function.get("input"))
+    parsed = _value(arguments) if isinstance(arguments, str) else arguments
+    return {"name": function["name"], "arguments": parsed or {}}
+
+
+def _as_calls(value: Any) -> list[dict[str, Any]]:
+    """The calls that a JSON value spells out, or none if it is anything else."""
+    items = value if isinstance(value, list) else [value]
+    functions = [item.get("function", item) if isinstance(item, dict) else None for item in items]
+    are_calls = all(isinstance(each, dict) and each.keys() == {"name", "arguments"} for each in functions)
+    return [_call(each) for each in functions if each] if are_calls else []
 
 
 def _value(text: str) -> Any:
