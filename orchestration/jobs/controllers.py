@@ -7,7 +7,7 @@ from typing import Any
 import dagster as dg
 
 from modelyard.arena.leaderboard import arenas
-from modelyard.control import promotion, reconcile, retirement, submitting, takeover
+from modelyard.control import promotion, reconcile, retirement, submitting
 from modelyard.control.changes import Change, Controller, apply_all
 from modelyard.control.cleanup import collect_garbage
 from modelyard.control.staged_battles import stage_battles
@@ -40,11 +40,7 @@ CONTROLLERS: dict[str, tuple[Controller, str]] = {
         reconcile.idle_endpoints,
         "Stop endpoints that had no request for serving.idle_seconds.",
     ),
-    "settle_promotions": (promotion.promotions, "Complete or undo canaries, and promote proven challengers."),
-    "settle_takeovers": (
-        takeover.takeovers,
-        "Start shadows, review their replies, and let the proven take over.",
-    ),
+    "settle_promotions": (promotion.promotions, "Settle the trials of canaries, shadows and challengers."),
     "submit_inbox": (submitting.inbox_specs, "Submit each spec that is dropped into the inbox, once."),
     "deploy_best_of_sweeps": (
         submitting.finished_sweeps,
