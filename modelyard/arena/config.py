@@ -18,6 +18,8 @@ class RetirementSettings(Section):
     """The chance of ever retiring, or promoting, a model that is just as good as its rivals."""
     min_votes: int = Field(default=0, ge=0, le=10**9)
     """Decisive votes that a model must have before the test may retire or promote it."""
+    one_voter_suffices: bool = False
+    """Let one person's votes retire or promote a model, as in an arena that only you vote in."""
     model_votes: bool = False
     """Let model-labelled votes retire and promote too, in a test of their own."""
     safety_floor: float | None = Field(default=None, ge=0, le=1)

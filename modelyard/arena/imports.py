@@ -70,18 +70,29 @@ class _File(NamedTuple):
     """A digest of each row exactly as it stands, end to end."""
     identities: list[bytes]
     """A digest of what makes each row one vote, in any file."""
+    by_id: set[bytes]
+    """The identities that come from an id."""
 
     def fingerprint(self, rows: slice) -> str:
         return hashlib.sha256(self.digests[rows.start * _DIGEST_SIZE : rows.stop * _DIGEST_SIZE]).hexdigest()
 
 
 def import_votes(
-    votes: Votes, path: Path, arena: str, *, source: Source = "people", all_new: bool = False
+    votes: Votes,
+    path: Path,
+    arena: str,
+    *,
+    source: Source = "people",
+    all_new: bool = False,
+    skip_repeats: bool = False,
 ) -> ImportSummary:
-    """Import the rows that no earlier import had. Equal rows are counted: of three now and two before, one is new.
+    """Import the rows that no earlier import had, or refuse the file if that is in doubt.
 
-    With `all_new`, rows are left out only where an earlier file stands whole at this one's start or end.
+    A row is surely a repeat if its id is known with the same winner, or if it is part of an earlier file that stands
+    whole at this one's start or end. One that only equals an earlier row may be a new vote, so the user must say.
     """
+    if all_new and skip_repeats:
+        raise InputError("Give --all-new or --skip-repeats, not both.")
     parse(RootModel[Name], arena, "the arena's name")
     notes: list[str] = []
     file = _read(path, notes)
@@ -90,14 +101,28 @@ def import_votes(
     with votes.database.write() as connection:
         notes += _look_alikes(models, _models_in(connection, arena))
         stored, repeated = _earlier_rows(connection.execute(vote_imports.select().filter_by(**where)), file)
+        if all_new and repeated.total() < size:  # the very same file still counts once
+            repeated.clear()
         known = repeated.copy() if all_new else stored | repeated
-        new, identities = [], list((repeated - stored).elements())
-        for ballot, identity in zip(file.ballots, file.identities, strict=True):
-            if known.get(identity):
-                known[identity] -= 1
-            else:
+        new, identities, doubtful = [], list((repeated - stored).elements()), []
+        for row, (ballot, identity) in enumerate(zip(file.ballots, file.identities, strict=True), start=1):
+            if not known.get(identity):
                 new.append(ballot)
                 identities.append(identity)
+                if identity in file.by_id:
+                    identities.append(_outcome(identity, _won_by(ballot)))
+                continue
+            known[identity] -= 1
+            if repeated.get(identity):
+                repeated[identity] -= 1
+            elif identity not in file.by_id or _had_another_winner(identity, ballot, stored):
+                doubtful.append(row)
+        if doubtful and not skip_repeats:
+            raise InputError(
+                f"{path}: {len(doubtful):,} of {size:,} votes look like earlier ones, the first in row {doubtful[0]}, "
+                "but no id shows that they are the same. Nothing was imported. If they are new votes, import the "
+                "file with --all-new. If they are repeats, with --skip-repeats."
+            )
         counted = votes.add_within(connection, arena, new, source)
         if identities:
             about = {
@@ -107,11 +132,6 @@ def import_votes(
             }
             record = vote_imports.insert().values(**where, **about, at=time.time())
             connection.execute(record.values(identities=b"".join(identities)))
-    if by_content := size - len(new) - repeated.total():
-        notes.append(
-            f"{by_content:,} of these votes have the id or the content of earlier ones, and were left out. "
-            "If the file holds only new votes, import it with --all-new."
-        )
     return ImportSummary(
         arena=arena,
         rows=size,
@@ -121,6 +141,20 @@ def import_votes(
         models=len(models),
         notes=notes,
     )
+
+
+def _won_by(ballot: Ballot) -> str | None:
+    return {"a": ballot.model_a, "b": ballot.model_b}.get(ballot.winner)
+
+
+def _outcome(identity: bytes, winner: str | None) -> bytes:
+    """This is stored beside an id's identity, to tell a repeat from a batch whose ids start again at 1."""
+    return _digest((identity, winner))
+
+
+def _had_another_winner(identity: bytes, ballot: Ballot, stored: Counter[bytes]) -> bool:
+    winners = {winner for winner in (*ballot[:2], None) if _outcome(identity, winner) in stored}
+    return bool(winners) and _won_by(ballot) not in winners
 
 
 def _earlier_rows(imports: Iterable[sa.Row[Any]], file: _File) -> tuple[Counter[bytes], Counter[bytes]]:
@@ -142,6 +176,7 @@ def _earlier_rows(imports: Iterable[sa.Row[Any]], file: _File) -> tuple[Counter[
 
 def _read(path: Path, notes: list[str]) -> _File:
     ballots, digests, identities, problems = [], bytearray(), [], []
+    by_id = set()
     records = scan_records(path, str(path), lambda cell: column_key(cell) in _FIELD_OF, None, notes)
     for row, record in enumerate(records, start=1):
         try:
@@ -149,7 +184,10 @@ def _read(path: Path, notes: list[str]) -> _File:
                 raise BadRecordError(record.fault)
             ballots.append(_ballot(record.value))
             digests += _digest(sorted(record.value.items()))
-            identities.append(_identity(ballots[-1], record.value))
+            identity, has_id = _identity(ballots[-1], record.value)
+            identities.append(identity)
+            if has_id:
+                by_id.add(identity)
         except BadRecordError as fault:
             problems.append(f"{place(str(path), row, record.line)}: {fault}")
             if len(problems) == _PROBLEMS_SHOWN or (row == 1 and isinstance(fault, _ColumnError)):
@@ -158,19 +196,22 @@ def _read(path: Path, notes: list[str]) -> _File:
         raise InputError("\n".join([*problems, "Nothing was imported."]))
     if not ballots:
         raise InputError(f"{path} holds no votes. It needs rows with model_a, model_b and winner.")
-    return _File(ballots, bytes(digests), identities)
+    return _File(ballots, bytes(digests), identities, by_id)
 
 
-def _identity(ballot: Ballot, record: dict[str, Any]) -> bytes:
-    """A row's id with its models and voter, since some files number the question. Without an id, all that it says."""
+def _identity(ballot: Ballot, record: dict[str, Any]) -> tuple[bytes, bool]:
+    """A digest of a row, and whether it has an id.
+
+    An id goes with its models and voter, since some files number the question. Without one, all that it says counts.
+    """
     others = {
         name: str(value)
         for name, key in _other_columns(tuple(record))
         if (value := record[key]) not in (None, "")
     }
     if id := others.get("vote_id") or others.get("id"):
-        return _digest((id, sorted(ballot[:2]), ballot.voter))
-    return _digest((ballot[:4], others))
+        return _digest((id, sorted(ballot[:2]), ballot.voter)), True
+    return _digest((ballot[:4], others)), False
 
 
 @lru_cache(maxsize=64)

@@ -19,6 +19,8 @@ Tally = tuple[str, str, int, int, int]
 """Two models, the wins of each, and their ties."""
 Wins = Counter[tuple[str, str]]
 """Decisive votes, by winner and loser."""
+Voters = dict[str, tuple[int, int]]
+"""A model's wins and losses in the votes of each named voter."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,38 @@ def fresh_wins(database: Database, arena: str, source: Source, live: Sequence[Su
     return wins
 
 
+def fresh_voters(
+    database: Database, arena: str, source: Source, model: Submission, rivals: Sequence[Submission]
+) -> Voters:
+    """Who cast the votes that `fresh_wins` has between a model and these rivals."""
+    since = {rival.id: max(rival.changed_at, model.changed_at) for rival in rivals}
+    columns = votes.c["model_a", "model_b", "winner", "period", "voter"]
+    query = (
+        sa.select(*columns, sa.func.count())
+        .filter_by(arena=arena, source=source, counted=True)
+        .where((votes.c.model_a == model.id) | (votes.c.model_b == model.id), votes.c.winner != "tie")
+        .group_by(*columns)
+    )
+    voters: Voters = {}
+    with database.read() as connection:
+        for a, b, winner, period, voter, count in connection.execute(query):
+            side, rival = ("a", b) if a == model.id else ("b", a)
+            if voter and rival in since and period >= since[rival]:
+                wins, losses = voters.get(voter, (0, 0))
+                voters[voter] = (wins + count, losses) if winner == side else (wins, losses + count)
+    return voters
+
+
+def describe_turnout(voters: Voters, total: int) -> str:
+    """How many voters cast these `total` votes."""
+    if not voters:
+        return "from voters who are not named"
+    unnamed = total - sum(map(sum, voters.values()))
+    return f"from {len(voters)} voter{'s' * (len(voters) != 1)}" + (
+        f" ({unnamed} votes name none)" if unnamed > 0 else ""
+    )
+
+
 def describe_voters(
     database: Database,
     arena: str,
@@ -80,23 +114,7 @@ def describe_voters(
     rivals: Sequence[Submission],
     total: int,
 ) -> str:
-    """How many voters cast the `total` decisive votes that `fresh_wins` has between a model and these rivals."""
-    since = {rival.id: max(rival.changed_at, model.changed_at) for rival in rivals}
-    rival = sa.case((votes.c.model_a == model.id, votes.c.model_b), else_=votes.c.model_a)
-    query = (
-        sa.select(rival, votes.c.period, votes.c.voter)
-        .filter_by(arena=arena, source=source, counted=True)
-        .where((votes.c.model_a == model.id) | (votes.c.model_b == model.id), votes.c.winner != "tie")
-    )
-    with database.read() as connection:
-        rows = connection.execute(query)
-        named = [voter for id, period, voter in rows if voter and id in since and period >= since[id]]
-    if not named:
-        return "from voters who are not named"
-    voters, unnamed = len(set(named)), total - len(named)
-    return f"from {voters} voter{'s' * (voters != 1)}" + (
-        f" ({unnamed} votes name none)" if unnamed > 0 else ""
-    )
+    return describe_turnout(fresh_voters(database, arena, source, model, rivals), total)
 
 
 def _deployed(arena: str) -> sa.Select[str]:

@@ -2,14 +2,15 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from modelyard.arena.config import RetirementSettings
 from modelyard.arena.health import Health
-from modelyard.arena.results import describe_voters, fresh_wins
-from modelyard.arena.sequential import describe_votes, tests_by_source
+from modelyard.arena.results import Voters, describe_turnout, fresh_voters, fresh_wins
+from modelyard.arena.sequential import describe_votes, log_evidence, tests_by_source
 from modelyard.arena.standings import standings
 from modelyard.registry.database import Database
-from modelyard.registry.records import Submission
+from modelyard.registry.records import Source, Submission
 
 _Reasons = Iterator[tuple[str, str]]
 """Submission ids, each with why it should go."""
@@ -86,16 +87,45 @@ def _outvoted(
 ) -> _Reasons:
     if not settings.on_rating:
         return
-    staying = {model.id: model for model in live}
+    by_id = {model.id: model for model in live}
+    staying = list(by_id)
+
+    def voters_of(source: Source, id: str, rivals: Collection[str]) -> Voters:
+        return fresh_voters(database, arena, source, by_id[id], [by_id[rival] for rival in rivals])
+
     for source, test in tests_by_source(settings).items():
         wins = fresh_wins(database, arena, source, live)
-        for loser in test.losers(wins, staying, pinned):
-            model = staying.pop(loser.model)
-            met = [rival for id, rival in staying.items() if wins[id, model.id] or wins[model.id, id]]
-            rivals = met[0].id if len(met) == 1 else f"{len(met)} live rivals"
+        for loser in test.losers(wins, staying, pinned, partial(voters_of, source)):
+            staying.remove(loser.model)
+            met = [id for id in staying if wins[id, loser.model] or wins[loser.model, id]]
+            rivals = met[0] if len(met) == 1 else f"{len(met)} live rivals"
             votes = describe_votes(loser.wins, loser.losses, source)
-            voters = describe_voters(database, arena, source, model, met, loser.wins + loser.losses)
-            yield model.id, f"{votes} against {rivals} ({test.explain(loser.wins, loser.losses)}), {voters}"
+            voters = describe_turnout(voters_of(source, loser.model, met), loser.wins + loser.losses)
+            yield (
+                loser.model,
+                f"{votes} against {rivals} ({test.explain(loser.wins, loser.losses)}), {voters}",
+            )
+
+
+def proven_better(
+    database: Database,
+    arena: str,
+    champion: Submission,
+    contenders: Sequence[Submission],
+    settings: RetirementSettings,
+) -> Iterator[tuple[float, Submission, str]]:
+    """The contenders that beat the champion head to head, each with the log of the evidence and the reason."""
+    for source, test in tests_by_source(settings).items() if contenders else ():
+        wins = fresh_wins(database, arena, source, [champion, *contenders])
+        for model in contenders:
+            won, lost = wins[model.id, champion.id], wins[champion.id, model.id]
+            if not test.shows_worse(lost, won):
+                continue
+            voters = fresh_voters(database, arena, source, champion, [model])
+            if not test.rests_on_one_voter(lost, won, voters):
+                votes, who = describe_votes(won, lost, source), describe_turnout(voters, won + lost)
+                reason = f"{votes} against {champion.id} ({test.explain(lost, won)}), {who}"
+                yield log_evidence(lost, won), model, reason
 
 
 def _over_the_cap(

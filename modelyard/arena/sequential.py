@@ -3,15 +3,18 @@
 If the model is at least as likely to win each vote as to lose it, exp(t * deficit - t^2 * votes / 2) is a
 supermartingale for every t >= 0, whichever rivals the pairing chose. So is its average over a half-normal t,
 which has a closed form. By Ville's inequality, that ever reaches 1 / alpha with probability at most alpha.
+
+That takes votes to be independent, which one person's many votes are not. So a verdict must also stand without the
+votes of any one voter who cast several. This only withholds verdicts, so alpha still bounds them.
 """
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from modelyard.arena.config import RetirementSettings
-from modelyard.arena.results import Wins
+from modelyard.arena.results import Voters, Wins
 from modelyard.registry.records import Source
 
 # One over the variance of t. It makes the test quickest near t = 0.2: a model that wins 40%.
@@ -29,12 +32,27 @@ class WinsAndLosses:
 class SequentialTest:
     alpha: float
     min_votes: int = 0
+    one_voter_suffices: bool = False
 
     def shows_worse(self, wins: int, losses: int) -> bool:
         enough = losses > wins and wins + losses >= self.min_votes
         return enough and log_evidence(wins, losses) >= -math.log(self.alpha)
 
-    def losers(self, wins: Wins, live: Collection[str], pinned: Collection[str] = ()) -> list[WinsAndLosses]:
+    def rests_on_one_voter(self, wins: int, losses: int, voters: Voters) -> bool:
+        """Whether the evidence that a model is worse would be too weak without one voter's several votes."""
+        test = SequentialTest(self.alpha)  # `min_votes` is about all of the votes
+        return not self.one_voter_suffices and any(
+            won + lost > 1 and not test.shows_worse(wins - won, losses - lost)
+            for won, lost in voters.values()
+        )
+
+    def losers(
+        self,
+        wins: Wins,
+        live: Collection[str],
+        pinned: Collection[str] = (),
+        voters_of: Callable[[str, set[str]], Voters] = lambda _model, _rivals: {},
+    ) -> list[WinsAndLosses]:
         """The models of `live` that lose to the rest of it, the worst first.
 
         Each one's votes leave with it, so the next is judged against those that stay, and one always stays.
@@ -53,9 +71,11 @@ class SequentialTest:
         found = []
         while failing:
             worst = max(failing, key=lambda id: (lost[id] / (won[id] + lost[id]), id))
+            failing.remove(worst)
+            if self.rests_on_one_voter(won[worst], lost[worst], voters_of(worst, rivals[worst] & staying)):
+                continue
             found.append(WinsAndLosses(worst, won[worst], lost[worst]))
             staying.remove(worst)
-            failing.remove(worst)
             for rival in rivals[worst] & staying:
                 won[rival] -= wins[rival, worst]
                 lost[rival] -= wins[worst, rival]
@@ -71,7 +91,12 @@ class SequentialTest:
 def tests_by_source(settings: RetirementSettings) -> dict[Source, SequentialTest]:
     """A test for each source of votes. Two tests share alpha, so that it still bounds the chance of a mistake."""
     sources: list[Source] = ["people", "model"] if settings.model_votes else ["people"]
-    return dict.fromkeys(sources, SequentialTest(settings.alpha / len(sources), settings.min_votes))
+    alpha = settings.alpha / len(sources)
+    # Model-labelled votes all come from one judge, which `model_votes` allows.
+    return {
+        source: SequentialTest(alpha, settings.min_votes, settings.one_voter_suffices or source == "model")
+        for source in sources
+    }
 
 
 def log_evidence(wins: int, losses: int) -> float:

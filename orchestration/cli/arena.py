@@ -34,6 +34,9 @@ def import_votes(
     all_new: Annotated[
         bool, typer.Option("--all-new", help="These are new votes, even where a row equals an earlier one.")
     ] = False,
+    skip_repeats: Annotated[
+        bool, typer.Option("--skip-repeats", help="Leave out each row that equals an earlier one.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Import a file of votes: all of them or none, and never the same ones twice."""
@@ -41,7 +44,9 @@ def import_votes(
     from modelyard.installation.yard import Yard
 
     source: Source = "model" if model_labelled else "people"
-    summary = imports.import_votes(Yard().votes, file, arena, source=source, all_new=all_new)
+    summary = imports.import_votes(
+        Yard().votes, file, arena, source=source, all_new=all_new, skip_repeats=skip_repeats
+    )
     for note in summary.notes:
         remark(note)
     if as_json:

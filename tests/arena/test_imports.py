@@ -92,7 +92,7 @@ def test_a_file_is_imported_once_and_a_grown_one_from_where_it_was(ring, load):
     grown = load(text + "x,y,model_a\nx,y,tie\n")
     assert (grown.imported, grown.already_imported) == (2, 3)
     assert records(ring)["x"] == (4, 0, 1)
-    assert load(text + "x,y,model_a\n", "another.csv").imported == 0
+    assert load(text + "x,y,model_a\n", "another.csv", skip_repeats=True).imported == 0
     assert load(text, arena="other").imported == 3
 
 
@@ -151,7 +151,8 @@ def test_an_id_that_numbers_the_question_does_not_merge_its_voters(load):
 def test_new_votes_that_equal_earlier_ones_can_be_imported_on_the_users_word_but_once(ring, load):
     load(HEADER + "x,y,a\nx,y,b\nx,y,a\n")
     week = HEADER + "x,y,b\nx,y,a\n"
-    assert "--all-new" in load(week).notes[0]
+    with pytest.raises(InputError, match="--all-new"):
+        load(week)
     assert [load(week, all_new=True).imported for _ in range(2)] == [2, 0]
 
 
@@ -169,5 +170,8 @@ def test_what_the_first_release_imported_is_known_in_a_grown_file_and_from_then_
 def test_each_row_counts_as_often_as_the_file_that_has_most_of_it(load, files):
     arena, most = f"a{secrets.token_hex(8)}", Counter()
     for rows in files:
-        assert load(HEADER + "\n".join(rows), arena=arena).imported == (Counter(rows) - most).total()
+        assert (
+            load(HEADER + "\n".join(rows), arena=arena, skip_repeats=True).imported
+            == (Counter(rows) - most).total()
+        )
         most |= Counter(rows)

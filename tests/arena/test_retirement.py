@@ -170,8 +170,8 @@ def test_the_reason_names_only_the_rivals_that_it_met_and_counts_the_voters(ring
     ring.yard.votes.add("ring", [Ballot(good, poor, "a", "early")])
     ring.redeploy(poor)
     others = [Ballot(good, third, "a", "elsewhere"), Ballot(good, poor, "tie", "undecided")]
-    ring.yard.votes.add("ring", [Ballot(good, poor, "a", "ann"), Ballot(poor, good, "b", "bo")] * 10 + others)
-    assert re.fullmatch(r"won 0 of 20 .* against good-v1 \(.*\), from 2 voters", verdicts(ring)[poor])
+    ring.yard.votes.add("ring", [Ballot(good, poor, "a", "ann"), Ballot(poor, good, "b", "bo")] * 15 + others)
+    assert re.fullmatch(r"won 0 of 30 .* against good-v1 \(.*\), from 2 voters", verdicts(ring)[poor])
     ring.play(third, poor, 3)
     assert re.search(r"against 2 live rivals .* from 2 voters \(3 votes name none\)$", verdicts(ring)[poor])
 

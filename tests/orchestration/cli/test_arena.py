@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from modelyard.control.retirement import review
 from orchestration.cli.app import main
 
 
@@ -40,6 +41,53 @@ def test_import_then_read_in_every_format(modelyard, tmp_path):
         "[bold]y",
         f"{rows[1]['rating']:.0f}",
     ]
+
+
+@pytest.fixture
+def imported(modelyard, tmp_path):
+    def run(header, rows, *flags, code=0):
+        (tmp_path / "votes.csv").write_text("\n".join([header, *rows]))
+        return modelyard("votes", "import", tmp_path / "votes.csv", "--arena", "ring", *flags, code=code)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("header", "first", "second"),
+    [
+        ("left,right,winner", ["x,y,a", "x,y,b", "x,y,a"], ["x,y,b", "x,y,a", "x,y,tie"]),
+        ("id,left,right,winner", ["1,x,y,a", "2,x,y,a", "9,x,y,a"], ["1,x,y,b", "2,x,y,a", "3,x,y,a"]),
+    ],
+    ids=["no ids", "ids that start again"],
+)
+@pytest.mark.parametrize(("answer", "battles"), [("--all-new", 6), ("--skip-repeats", 4)])
+def test_votes_that_only_look_like_repeats_stop_the_import(
+    modelyard, imported, header, first, second, answer, battles
+):
+    def counted():
+        return json.loads(modelyard("leaderboard", "--json").out)[0]["battles"]
+
+    imported(header, first)
+    asked = imported(header, second, code=2).err
+    assert ("--all-new" in asked, "--skip-repeats" in asked, counted()) == (True, True, 3)
+    for _ in range(2):
+        imported(header, second, answer)
+        assert counted() == battles
+
+
+def test_no_single_voter_retires_a_model_though_every_vote_is_rated(modelyard, imported, ring):
+    def retired_after(votes):
+        imported("voter,left,right,winner", [f"{voter},{rival},{poor},left" for voter, rival in votes])
+        return [verdict.submission.id for verdict in review(ring.yard)]
+
+    poor, good, other = map(ring.deploy, ("poor", "good", "other"))
+    assert retired_after([("ann", good), ("ann", other)] * 50 + [("bo", good)]) == []
+    assert json.loads(modelyard("leaderboard", "--json").out)[-1]["losses"] == 101
+    ring.configure(retirement={"one_voter_suffices": True})
+    assert [verdict.submission.id for verdict in review(ring.yard)] == [poor]
+    ring.configure()
+    assert retired_after([(number, good) for number in range(13)]) == []
+    assert retired_after([("the fifteenth", good)]) == [poor]
 
 
 def test_no_name_becomes_a_formula(modelyard, ring):
