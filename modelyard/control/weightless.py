@@ -7,6 +7,7 @@ from modelyard.core.errors import InputError
 from modelyard.installation.spec import WEIGHTLESS_KINDS, Spec
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Until
+from modelyard.registry.submissions import require_passed_evaluation
 
 _KINDS = ("base_model", *WEIGHTLESS_KINDS)
 _NEED_WEIGHTS = ("dataset", "adapter", "reward_model", "sweep", "formatter", "template_variables", "serving")
@@ -17,7 +18,13 @@ def inheritance(parent: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str
     dropped: tuple[str, ...] = _KINDS if any(map(given.get, _KINDS)) else ()
     if parent["base_model"] and any(map(given.get, WEIGHTLESS_KINDS)):
         dropped += (*_NEED_WEIGHTS, "template", "training", "generation", "shared_base", "speculate")
-    return {name: value for name, value in parent.items() if name not in dropped}
+    inherited = {name: value for name, value in parent.items() if name not in dropped}
+    evaluation = given.get("evaluation")
+    if isinstance(evaluation, dict) and "min_win_rate" in evaluation and parent.get("evaluation"):
+        # A minimum that is stated anew binds, even if the parent's was only reported.
+        hold = parent["evaluation"].get("hold_traffic") or None
+        inherited["evaluation"] = parent["evaluation"] | {"hold_traffic": hold}
+    return inherited
 
 
 def check_weightless(yard: Yard, spec: Spec, until: Until, origin: str) -> None:
@@ -47,3 +54,4 @@ def _check_member(yard: Yard, id: str) -> None:
     if not (member := yard.submissions.get(id)).may_answer:
         waits = " but waits for its safety score" if member.awaiting else ""
         raise InputError(f"{id} is {member.status}{waits}, and a member must serve. Deploy it first.")
+    require_passed_evaluation(member)

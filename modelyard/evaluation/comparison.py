@@ -89,7 +89,7 @@ def compare(
     low, high = share_interval(rate, len(rows))
 
     rule = config or EvaluationConfig(prompts="given")
-    passed = (low if rule.pass_on == "lower_bound" else rate) >= rule.min_win_rate
+    passed = (low if rule.pass_on == "lower_bound" else rate) >= rule.win_rate_to_pass
     what = "the interval's low end" if rule.pass_on == "lower_bound" else "the win rate"
     paired = [pair for pair in scores.values() if pair]
     return EvaluationReport(
@@ -110,7 +110,7 @@ def compare(
         reason=(
             f"It won {wins}, tied {ties} and lost {len(lost)}: a win rate of "
             f"{rate:.1%} (95% interval {low:.1%} to {high:.1%}). That {'passes' if passed else 'fails'}, as "
-            f"{what} must reach {rule.min_win_rate:.1%}."
+            f"{what} must reach {rule.win_rate_to_pass:.1%}."
         ),
     )
 

@@ -11,6 +11,7 @@ from modelyard.core.schema import Section
 
 BUILT_IN_SCORERS = ("assertions", "reward_model", "judge")
 FUNCTION_ADDRESS = r"^.+:[A-Za-z_]\w*$"
+_NO_WORSE = 0.5
 
 
 class StressConfig(Section):
@@ -83,21 +84,37 @@ class EvaluationConfig(Section):
     """The baseline: the model before fine-tuning, or the version that the spec's name points at."""
     scorer: str = Field("assertions", pattern=r"^[A-Za-z][\w-]{0,63}$")
     """`assertions`, `reward_model`, `judge`, or the name of a function under `scorers` in the settings."""
-    hold_traffic: bool = False
-    """Give the model no arena traffic until it passes or someone promotes it."""
-    min_win_rate: float = Field(0.5, ge=0, le=1)
-    """The win rate needed to pass. A tie counts as half a win, so 0.5 means no worse than the baseline."""
+    hold_traffic: bool | None = None
+    """`true` gives it no arena traffic until it passes or is promoted. `false` only reports a missed `min_win_rate`."""
+    min_win_rate: float | None = Field(None, ge=0, le=1)
+    """The win rate that it must reach before it gets any traffic. A tie is half a win, so 0.5 means no worse."""
     # Left out where unset, so that it is no part of the artifact keys of a spec without one.
     min_accuracy: float | None = Field(None, ge=0, le=1, exclude_if=lambda accuracy: accuracy is None)
-    """The share of prompts that it must get right. Until it does, it gets no arena traffic and shadows no alias."""
+    """The share of prompts that it must get right before it gets any traffic."""
     pass_on: Literal["estimate", "lower_bound"] = "estimate"
     """What must reach each minimum: the figure itself, or the low end of its 95% interval."""
-    temperature: float = Field(0, ge=0, le=2)
-    """The temperature of both models' replies."""
-    max_output_tokens: int = Field(256, ge=1, le=32_768)
-    """The longest reply to ask for."""
+    temperature: float | None = Field(None, ge=0, le=2)
+    """The temperature of both models' replies. Left out, each answers as it does for callers."""
+    max_output_tokens: int | None = Field(None, ge=1, le=32_768)
+    """The longest reply to ask for. Left out, each model's own limit."""
     concurrency: int = Field(4, ge=1, le=256)
     """How many requests are in flight at once."""
+
+    @property
+    def win_rate_to_pass(self) -> float:
+        return _NO_WORSE if self.min_win_rate is None else self.min_win_rate
+
+    @property
+    def requires_a_pass(self) -> bool:
+        """Whether the spec states a minimum, which not even a promotion overrules."""
+        # `hold_traffic: true` already means no worse, and stored specs have that rate filled in beside it.
+        implied = (None, _NO_WORSE) if self.hold_traffic else (None,)
+        states_win_rate = self.hold_traffic is not False and self.min_win_rate not in implied
+        return states_win_rate or self.min_accuracy is not None
+
+    @property
+    def holds_traffic(self) -> bool:
+        return bool(self.hold_traffic) or self.requires_a_pass
 
 
 class ApiSettings(Section):

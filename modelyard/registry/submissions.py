@@ -7,7 +7,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from modelyard.core.errors import NotFoundError
+from modelyard.core.errors import ConflictError, NotFoundError
+from modelyard.evaluation.config import EvaluationConfig
 from modelyard.registry.database import Database
 from modelyard.registry.records import DELETED, SERVING, Status, Submission, Transition
 from modelyard.registry.tables import submissions, transitions
@@ -25,6 +26,17 @@ def load(connection: sa.Connection, id: str) -> Submission:
         hint = f"Did you mean '{nearest[0]}'?" if nearest else "`modelyard status` lists them."
         raise NotFoundError(f"There is no submission '{id}'. {hint}")
     return found[0]
+
+
+def require_passed_evaluation(submission: Submission) -> None:
+    """Refuses a model that has not reached a minimum which its spec states, or has yet to be evaluated."""
+    evaluation, id = submission.document.get("evaluation"), submission.id
+    if "evaluation" in submission.awaiting and evaluation and EvaluationConfig(**evaluation).requires_a_pass:
+        raise ConflictError(
+            f"{id} has not reached the min_win_rate or min_accuracy that its spec states, so it gets no traffic. "
+            f"`modelyard evaluation {id}` shows the verdict, once there is one. To use it anyway, submit a spec "
+            f"with `from: {id}` and a lower minimum."
+        )
 
 
 def select(
@@ -108,6 +120,11 @@ class Submissions:
         with self._database.write() as connection:
             remaining = [name for name in load(connection, submission.id).awaiting if name != asset]
             update(connection, submission.id, submissions.c.attempt == submission.attempt, awaiting=remaining)
+
+    def await_again(self, submission: Submission, asset: str) -> None:
+        with self._database.write() as connection:
+            awaiting = sorted({asset, *load(connection, submission.id).awaiting})
+            update(connection, submission.id, submissions.c.attempt == submission.attempt, awaiting=awaiting)
 
     def pin_source(self, id: str, address: str, source: Any) -> Any:
         """Pin an address to a revision. The first pin stands, so that every attempt reads the same revision."""

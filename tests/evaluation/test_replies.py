@@ -59,7 +59,7 @@ def test_reasoning_is_never_scored_and_does_not_use_up_the_answers_tokens(script
         message = {"reasoning_content": "Hm", "content": echo(body) if done else ""}
         return {"choices": [{"message": message, "finish_reason": "stop" if done else "length"}]}
 
-    answered, endless = collect(scripted(reason).url, PROMPTS[:2]).answers
+    answered, endless = collect(scripted(reason).url, PROMPTS[:2], max_output_tokens=256).answers
     assert (answered.replies, endless.replies, "gave no answer" in endless.refusal) == (["A"], [], True)
 
 
