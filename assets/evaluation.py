@@ -47,5 +47,5 @@ def evaluation(product: Product) -> Metadata:
             "baseline_score",
         ),
         "worst_regressions": table(report["regressions"]),
-        **pick(report, "baseline_replies_reused"),
+        **pick(report, "cut", "baseline_replies_reused"),
     }

@@ -43,8 +43,8 @@ class StagedSettings(Section):
     """The voter: a Hub id, a folder, an s3:// address, or a submission with a reward model. Default: `judge`."""
     battles: int = Field(default=20, ge=1, le=100_000)
     """The most battles in one scheduled run."""
-    max_tokens: int = Field(default=256, ge=1, le=2**20)
-    """The longest reply."""
+    max_tokens: int | None = Field(default=None, ge=1, le=2**20)
+    """The longest reply. Left out, each model's own limit."""
     timeout_seconds: float = Field(default=300, gt=0, le=86_400)
     """How long to wait for one reply."""
 

@@ -1,4 +1,4 @@
-"""Puts a file to a model that serves, to measure it. No version is made."""
+"""Evaluates a deployed model on a file of prompts. No version is made."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,17 +7,17 @@ from typing import Any
 from modelyard.control.conversation import submission_behind
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT, Reporter
-from modelyard.evaluation.accuracy import measure_accuracy, with_accuracy
+from modelyard.evaluation.accuracy import measure_accuracy, with_accuracy, with_conditions
 from modelyard.evaluation.comparison import compare
 from modelyard.evaluation.config import EvaluationConfig
-from modelyard.evaluation.prompts import Prompt, read_prompts
+from modelyard.evaluation.prompts import Prompt, read_prompts, unused_columns
 from modelyard.evaluation.replies import Replies, ask_all, reply_settings
 from modelyard.installation.deployments import verified_folder
 from modelyard.installation.endpoints import ensure_running
 from modelyard.installation.scratch import scratch_space
 from modelyard.installation.spec import spec_of
 from modelyard.installation.yard import Yard
-from modelyard.stages.evaluation import scorer_of
+from modelyard.stages.evaluation import scorer_of, served_generation
 
 _CONCURRENCY = 4
 
@@ -28,15 +28,13 @@ def measure(
     """A model's accuracy on a file, or on its spec's prompts, and its win rate against any other."""
     submission = yard.submissions.get(submission_behind(yard, model))
     baseline = against and yard.submissions.get(submission_behind(yard, against)).id
-    spec = spec_of(submission)
-    config = spec.evaluation or EvaluationConfig(
-        prompts="given", max_output_tokens=spec.generation.max_output_tokens
-    )
+    config = spec_of(submission).evaluation or EvaluationConfig(prompts="given")
     prompts = read_prompts(file or _own_prompts(yard, submission.id))
     if not baseline and not any(prompt.has_right_answer for prompt in prompts):
+        unused = ", ".join(name[:40] for name in unused_columns(prompts)) or "none"
         raise InputError(
             f"No row of {file} has its own reply or an assertion. Add a column named expected, or compare with "
-            "another model by --against."
+            f"another model by --against. Unused columns: {unused}."
         )
 
     def replies_of(id: str) -> Replies:
@@ -45,20 +43,20 @@ def measure(
 
     ensure_running(yard, submission.id)
     scorer = scorer_of(yard, submission, prompts) if baseline else None
-    ours = replies_of(submission.id)
-    accuracy = measure_accuracy(prompts, ours)
-    if not (baseline and scorer):
-        return {
+    sides = [replies_of(id) for id in (submission.id, baseline) if id]
+    accuracy = measure_accuracy(prompts, sides[0])
+    if scorer:
+        comparison = compare(sides[0], sides[1], prompts, scorer, config, reporter).model_dump()
+        report = with_accuracy(comparison, accuracy, config)
+        report["baseline_accuracy"] = measure_accuracy(prompts, sides[1]).accuracy
+    else:
+        report = {
             "candidate": submission.id,
             "baseline": None,
             **accuracy.model_dump(),
             "reason": str(accuracy),
         }
-    theirs = replies_of(baseline)
-    comparison = compare(ours, theirs, prompts, scorer, config, reporter).model_dump()
-    return with_accuracy(comparison, accuracy, config) | {
-        "baseline_accuracy": measure_accuracy(prompts, theirs).accuracy
-    }
+    return with_conditions(report, prompts, sides, config, served_generation(yard, submission.id))
 
 
 def _ask(

@@ -57,7 +57,7 @@ def stage_battles(yard: Yard, arena: str, reporter: Reporter = SILENT) -> int:
     def reply(id: str, messages: list[Message]) -> str:
         url = yard.submissions.get(id).url or ensure_running(yard, id)
         with Client.of_endpoint(url, settings.timeout_seconds, yard.endpoint_key) as client:
-            return client.answer(messages, attempts=2, model=id, max_tokens=settings.max_tokens)
+            return client.answer(messages, attempts=2, model=id, max_tokens=settings.max_tokens).text
 
     def battle(matchup: _Matchup) -> Ballot | ModelyardError:
         a, b, prompt = matchup

@@ -1,7 +1,7 @@
 """How many prompts a model gets right: by a row's assertions, or else by the row's own reply."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -9,9 +9,9 @@ from pydantic import Field
 
 from modelyard.core.errors import InputError
 from modelyard.core.schema import Section
-from modelyard.evaluation.agreement import agrees, fields_right
+from modelyard.evaluation.agreement import fields_right
 from modelyard.evaluation.config import EvaluationConfig
-from modelyard.evaluation.prompts import Prompt
+from modelyard.evaluation.prompts import Prompt, unused_columns
 from modelyard.evaluation.replies import Replies
 from modelyard.evaluation.statistics import share_interval
 
@@ -61,7 +61,8 @@ def measure_accuracy(prompts: Sequence[Prompt], replies: Replies) -> Accuracy:
             continue
         checked += 1
         reply = answer.replies[-1] if answer.replies else answer.refusal or ""
-        for path, is_right in fields_right(prompt.reference or "", reply).items():
+        equal_to = next((each.value for each in prompt.checks if each.kind == "equals"), prompt.reference)
+        for path, is_right in fields_right(equal_to or "", reply).items():
             fields[path].append(is_right)
         if (expected := _unmet(prompt, reply if answer.replies else None)) is not None:
             asked = [prompt.messages[-1]["content"], *prompt.follow_ups][-1]
@@ -97,10 +98,40 @@ def with_accuracy(comparison: dict[str, Any], found: Accuracy, config: Evaluatio
     return report | {"passed": report["passed"] and is_enough, "reason": reason}
 
 
+def with_conditions(
+    report: dict[str, Any],
+    prompts: Sequence[Prompt],
+    sides: Sequence[Replies],
+    config: EvaluationConfig,
+    served: Mapping[str, Any],
+) -> dict[str, Any]:
+    """A report that also says what its figures leave out: cut replies, unused columns, and settings of its own.
+
+    `sides` are the candidate's replies and any baseline's. `served` is the `generation` that its callers get.
+    """
+    notes, unused = [], unused_columns(prompts)
+    asked = config.model_dump(include={"temperature", "max_output_tokens"}, exclude_none=True)
+    other_settings = {name: value for name, value in asked.items() if value != served.get(name)}
+    for name, value in other_settings.items():
+        theirs = f"{served[name]:g}" if served.get(name) is not None else "the model's own default"
+        notes.append(f"It was measured with {name} {value:g}, but callers get {theirs}.")
+    for whose, replies in zip(("its", "the baseline's"), sides, strict=False):
+        if replies.cut:
+            block = "evaluation" if config.max_output_tokens else "generation"
+            notes.append(
+                f"{replies.cut:,} of {whose} {len(replies.answers):,} replies {'was' if replies.cut == 1 else 'were'} "
+                f"cut at the limit on tokens, which {block}.max_output_tokens sets."
+            )
+    if unused:
+        notes.append(f"Unused columns, neither asked nor checked: {', '.join(name[:40] for name in unused)}.")
+    return report | {
+        "reason": " ".join([report["reason"], *notes]),
+        "cut": sides[0].cut,
+        "unused_columns": unused,
+        "other_settings": other_settings,
+    }
+
+
 def _unmet(prompt: Prompt, reply: str | None) -> str | None:
     """What the reply should have been, or None if it is right."""
-    if not prompt.assertions:
-        return None if reply is not None and agrees(prompt.reference or "", reply) else prompt.reference
-    return (
-        "; ".join(str(each) for each in prompt.assertions if reply is None or not each.holds(reply)) or None
-    )
+    return "; ".join(str(each) for each in prompt.checks if reply is None or not each.holds(reply)) or None

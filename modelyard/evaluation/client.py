@@ -12,7 +12,7 @@ import httpx
 from modelyard.chat.messages import Message
 from modelyard.core.errors import ModelyardError, TransientError
 from modelyard.core.redaction import redact
-from modelyard.evaluation.agreement import as_text
+from modelyard.evaluation.agreement import as_text, has_reasoning
 
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504, 529)
 _LONGEST_WAIT = 30.0
@@ -35,10 +35,11 @@ class ChatTarget(NamedTuple):
     model: str
 
 
-class _Reply(NamedTuple):
+class Reply(NamedTuple):
     text: str
     reasoned: bool
     cut: bool
+    """It ran into a limit on tokens."""
 
 
 def bearer(key: str | None) -> dict[str, str]:
@@ -95,18 +96,21 @@ class Client:
 
     def answer(
         self, messages: Sequence[Message], *, max_tokens: int | None, attempts: int, **parameters: Any
-    ) -> str:
-        """The reply's text, for scoring. If reasoning used up `max_tokens`, it asks again with more."""
+    ) -> Reply:
+        """A reply for scoring. `max_tokens` is meant for the answer, so if reasoning used it up, it asks with more.
+
+        Without `max_tokens` the model's own limit applies, as it does for callers.
+        """
         reply = self._reply(messages, attempts, parameters | {"max_tokens": max_tokens})
-        if reply.reasoned and reply.cut:
+        if max_tokens and reply.reasoned and reply.cut:
             reply = self._reply(
-                messages, attempts, parameters | {"max_tokens": (max_tokens or 0) + _REASONING_TOKENS}
+                messages, attempts, parameters | {"max_tokens": max_tokens + _REASONING_TOKENS}
             )
-        if reply.reasoned and not reply.text:
-            raise RefusedError(
-                f"The model reasoned, but gave no answer within {_REASONING_TOKENS:,} more tokens."
-            )
-        return reply.text
+            if not reply.text:
+                raise RefusedError(
+                    f"The model reasoned, but gave no answer within {_REASONING_TOKENS:,} more tokens."
+                )
+        return reply
 
     @contextmanager
     def request(
@@ -127,7 +131,7 @@ class Client:
         except (ValueError, LookupError, TypeError, AttributeError):
             raise ModelyardError(f"{self._name}'s answer to /{route} is not in OpenAI's format.") from None
 
-    def _reply(self, messages: Sequence[Message], attempts: int, parameters: Mapping[str, Any]) -> _Reply:
+    def _reply(self, messages: Sequence[Message], attempts: int, parameters: Mapping[str, Any]) -> Reply:
         for attempt in range(attempts - 1):
             try:
                 return self._reply_once(messages, parameters)
@@ -137,15 +141,19 @@ class Client:
                 time.sleep(min(wait, _LONGEST_WAIT) * random.uniform(1, 1.5))
         return self._reply_once(messages, parameters)
 
-    def _reply_once(self, messages: Sequence[Message], parameters: Mapping[str, Any]) -> _Reply:
+    def _reply_once(self, messages: Sequence[Message], parameters: Mapping[str, Any]) -> Reply:
         given = {name: value for name, value in parameters.items() if value is not None}
         with self.request("POST", "chat/completions", {"messages": messages, **given}) as response:
             response.read()
-            choice = response.json()["choices"][0]
-            if not isinstance(choice["message"].get("content") or "", str):
-                raise TypeError
-            reasoned = bool(choice["message"].get("reasoning_content"))
-            return _Reply(as_text(choice["message"]), reasoned, cut=choice.get("finish_reason") == "length")
+            completion = response.json()
+            choice, usage = completion["choices"][0], completion.get("usage") or {}
+            text = as_text(choice["message"], had_tools="tools" in given)
+            cut = choice.get("finish_reason") == "length"
+            # An API that hides its reasoning may count those tokens, or only return nothing at the limit.
+            hidden = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or (
+                cut and not text
+            )
+            return Reply(text, has_reasoning(choice["message"]) or bool(hidden), cut)
 
     def _failure(self, response: httpx.Response) -> ModelyardError:
         try:

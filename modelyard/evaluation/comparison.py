@@ -91,7 +91,19 @@ def compare(
     rule = config or EvaluationConfig(prompts="given")
     passed = (low if rule.pass_on == "lower_bound" else rate) >= rule.win_rate_to_pass
     what = "the interval's low end" if rule.pass_on == "lower_bound" else "the win rate"
+    why = f"{what} must reach {rule.win_rate_to_pass:.1%}"
     paired = [pair for pair in scores.values() if pair]
+    if (
+        scorer.name == "assertions"
+        and rule.win_rate_to_pass
+        and ties == len(rows)
+        and not any(map(any, paired))
+    ):
+        # Prose rarely equals its reference, and such ties would pass any model.
+        passed, why = (
+            False,
+            "neither model got anything right. To grade prose, add assertions or another scorer",
+        )
     return EvaluationReport(
         candidate=candidate.model,
         baseline=baseline.model,
@@ -109,8 +121,7 @@ def compare(
         passed=passed,
         reason=(
             f"It won {wins}, tied {ties} and lost {len(lost)}: a win rate of "
-            f"{rate:.1%} (95% interval {low:.1%} to {high:.1%}). That {'passes' if passed else 'fails'}, as "
-            f"{what} must reach {rule.win_rate_to_pass:.1%}."
+            f"{rate:.1%} (95% interval {low:.1%} to {high:.1%}). That {'passes' if passed else 'fails'}, as {why}."
         ),
     )
 

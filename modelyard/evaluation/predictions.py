@@ -33,6 +33,7 @@ def predict(target: ChatTarget, file: Path, output: Path, reporter: Reporter = S
         # A column of that name is the row's own reply, which is kept beside the model's.
         {"expected" if name == "reply" else name: value for name, value in prompt.row.items()}
         | ({"reply": answer.replies[-1]} if answer.replies else {"reply": None, "error": answer.refusal})
+        | ({"error": "The reply was cut at the model's limit on tokens."} if answer.cut else {})
         for prompt, answer in zip(prompts, answers, strict=True)
     ]
     (_write_csv if output.suffix == ".csv" else _write_lines)(rows, progress / "output")

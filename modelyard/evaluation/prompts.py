@@ -2,33 +2,47 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import count, islice, takewhile
 from pathlib import Path
+from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
-from modelyard.chat.messages import Message, Tool
+from modelyard.chat.messages import Message, Tool, join_parts
 from modelyard.core.errors import InputError
 from modelyard.datasets.charsets import detect_encoding
 from modelyard.datasets.json_records import looks_like_json
+from modelyard.datasets.layouts import BAD_LABELS
 from modelyard.datasets.record import BadRecordError, Extras
 from modelyard.datasets.records import column_key, read_records
 from modelyard.datasets.services import in_usual_shape, with_other_names
 from modelyard.datasets.tools import tools_of
 from modelyard.datasets.turns import history_of, messages_of, open_transcript_of, turns_of
-from modelyard.datasets.values import as_json, is_blank, structured, text_of, with_input
-from modelyard.evaluation.agreement import as_text
-from modelyard.evaluation.assertions import Assertion, assertions_in
+from modelyard.datasets.values import as_json, is_blank, looks_like_list, structured, text_of, with_input
+from modelyard.evaluation.agreement import agrees, as_text
+from modelyard.evaluation.assertions import KINDS, LIST_IN_A_CELL, Assertion, assertions_in, right_answers
 
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _ASKING_COLUMNS = ("prompt", "question", "instruction", "query", "input")
 _PROMPT_COLUMNS = (*_CHAT_COLUMNS, "turns", *_ASKING_COLUMNS, "text")
 _INPUT_COLUMNS = ("input", "context")
-_REFERENCE_COLUMNS = (
-    *("reference", "expected", "output", "completion", "response", "answer", "reply"),
-    *("chosen", "preferred_output"),
+# A file's references come from the first group that it fills in. Beside `expected`, a `response` is an old model's.
+_STATED_AS_RIGHT = (
+    *("reference", "references", "reference_answer", "reference_output", "ground_truth", "ground_truths"),
+    *("expected", "expected_output", "expected_answer", "expected_response", "expected_label"),
+    *("ideal", "gold", "gold_answer", "gold_label", "correct_answer", "answer_key", "answerkey", "target"),
 )
-_LIST_IN_A_CELL = re.compile(r"""\s*\[\s*["']""")
+_LABEL_COLUMNS = ("label_text", "label")
+_REFERENCE_COLUMNS = (
+    _STATED_AS_RIGHT,
+    ("answer", "answers"),
+    ("output", "completion", "response", "reply", "chosen", "preferred_output"),
+    _LABEL_COLUMNS,
+)
+_CHOICE_COLUMNS = ("choices", "options")
+_ID_COLUMNS = ("id", "question_id")
 
 
 @dataclass(frozen=True)
@@ -45,6 +59,21 @@ class Prompt:
     reference: str | None = None
     """The row's own reply."""
     tools: list[Tool] = field(default_factory=list)
+    also_right: list[str] = field(default_factory=list)
+    """Other replies that count as the reference."""
+    choices: list[str] = field(default_factory=list)
+    unused_columns: list[str] = field(default_factory=list)
+    """Those that are filled in, but neither asked nor checked."""
+
+    @property
+    def checks(self) -> list[Assertion]:
+        """What makes the last reply right: the row's assertions, or else agreement with its reference."""
+        if self.reference is None or _replace_the_reference(self.assertions):
+            return self.assertions
+        return [
+            *self.assertions,
+            Assertion(kind="equals", value=self.reference, alternatives=self.also_right),
+        ]
 
     @property
     def has_right_answer(self) -> bool:
@@ -61,30 +90,43 @@ class Prompt:
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    prompts = []
+    rows, prompts = [], []
     for number, row in enumerate(_rows(path, _PROMPT_COLUMNS), start=1):
-        try:
-            prompts.append(_prompt(number, row))
-        except BadRecordError as fault:
-            raise InputError(f"{path}, row {number}: {fault}") from None
-    if not prompts:
+        with _row_named(path, number):
+            rows.append(_with_usual_names(row))
+    if not rows:
         raise InputError(f"{path} holds no prompts. Give each a row, in a column named 'prompt'.")
-    return prompts
+    filled = {name for row in rows for name, value in row.items() if not is_blank(value)}
+    reference_columns = next((group for group in _REFERENCE_COLUMNS if filled.intersection(group)), ())
+    for number, row in enumerate(rows, start=1):
+        with _row_named(path, number):
+            prompts.append(_prompt(number, row, reference_columns))
+    return _with_choices_resolved(path, prompts)
+
+
+def unused_columns(prompts: Sequence[Prompt]) -> list[str]:
+    return list(dict.fromkeys(name for prompt in prompts for name in prompt.unused_columns))
 
 
 def read_texts(path: Path) -> list[str]:
     """The `text` of each row. An empty one is kept, so that results line up with rows."""
     texts = []
     for number, row in enumerate(_rows(path, ["text"]), start=1):
-        try:
+        with _row_named(path, number):
             if "text" not in row:
                 raise BadRecordError(f"it has no 'text', only {_names(row)}. Rename the column to score.")
             texts.append(text_of(row["text"], "'text'"))
-        except BadRecordError as fault:
-            raise InputError(f"{path}, row {number}: {fault}") from None
     if not texts:  # or an export that failed would pass for one with nothing unsafe in it
         raise InputError(f"{path} holds no texts. Give each a row, in a column named 'text'.")
     return texts
+
+
+@contextmanager
+def _row_named(path: Path, number: int) -> Iterator[None]:
+    try:
+        yield
+    except BadRecordError as fault:
+        raise InputError(f"{path}, row {number}: {fault}") from None
 
 
 def _rows(path: Path, expected: Sequence[str]) -> Iterator[dict[str, Any]]:
@@ -110,26 +152,37 @@ def _plain_lines(path: Path, expected: Sequence[str]) -> list[str] | None:
     return None if looks_like_json(text[:4096]) or any(column_key(c) in expected for c in cells) else lines
 
 
-def _prompt(number: int, row: dict[str, Any]) -> Prompt:
+def _with_usual_names(row: dict[str, Any]) -> dict[str, Any]:
     if isinstance(request := row.get("input"), dict) and "messages" in request:  # OpenAI's preferences
-        row = row | request
-    if all(is_blank(row.get(name)) for name in _PROMPT_COLUMNS):
+        row = {name: value for name, value in row.items() if name != "input"} | request
+    if _first_filled(row, _PROMPT_COLUMNS) is None:
         row = with_other_names(in_usual_shape(row, Extras()))
-    column = next((name for name in _PROMPT_COLUMNS if not is_blank(row.get(name))), None)
+    return row
+
+
+def _first_filled(row: Mapping[str, Any], columns: Sequence[str]) -> str | None:
+    return next((name for name in columns if not is_blank(row.get(name))), None)
+
+
+def _prompt(number: int, row: dict[str, Any], reference_columns: Sequence[str]) -> Prompt:
+    column = _first_filled(row, _PROMPT_COLUMNS)
     if column is None:
         raise BadRecordError(
             f"it has no prompt. Fill in one of 'prompt', 'turns' or 'messages' (its columns: {_names(row)})."
         )
     value, what, follow_ups = row[column], f"'{column}'", []
-    if column == "turns" and isinstance(value, str) and _LIST_IN_A_CELL.match(value):
+    if column == "turns" and isinstance(value, str) and LIST_IN_A_CELL.match(value):
         value = structured(value, what)
     if isinstance(value, list) and all(isinstance(turn, str) for turn in value):
         if any(map(is_blank, value)):
             raise BadRecordError(f"{what} has an empty turn. Fill it in or remove it.")
         value, *follow_ups = value
-    extra = next((name for name in _INPUT_COLUMNS if name != column and not is_blank(row.get(name))), None)
+    id_column = _first_filled(row, _ID_COLUMNS)
+    used = {column, id_column, "history", "system", "tools", "assertions", *KINDS}
+    extra = _first_filled(row, [name for name in _INPUT_COLUMNS if name != column])
     if extra and column in _ASKING_COLUMNS:
         value = with_input(text_of(value, what), text_of(row[extra], f"'{extra}'"))
+        used.add(extra)
     messages = (
         messages_of(value, what)
         if column in _CHAT_COLUMNS
@@ -139,31 +192,138 @@ def _prompt(number: int, row: dict[str, Any]) -> Prompt:
         messages = history_of(row["history"], "'history'") + messages
     if not is_blank(row.get("system")):
         messages.insert(0, {"role": "system", "content": text_of(row["system"], "'system'")})
-    # A training set makes a prompt set: the model writes the last reply itself.
-    reference = _reference(row)
-    while messages and messages[-1]["role"] == "assistant":
-        reference = as_text(messages.pop())
+    tools = [] if is_blank(row.get("tools")) else tools_of(row["tools"], "'tools'")
+    assertions, right = assertions_in(row), _take_last_reply(messages, tools)
+    answer_column = _first_filled(row, reference_columns)
+    is_stated = answer_column in _STATED_AS_RIGHT
+    has_reply = bool(right) or answer_column not in (None, *_LABEL_COLUMNS)
+    if has_reply and not is_stated and _is_marked_bad(row):
+        right = []
+        used.add("label")
+    elif answer_column and (is_stated or not right):
+        right = _right_answers(row, answer_column, tools)
+        if not _replace_the_reference(assertions):
+            used.add(answer_column)
     for message in messages:
         message.pop("weight", None)
     if not any(message["role"] == "user" for message in messages):
         raise BadRecordError(f"{what} has no message from the user.")
-    id = next((row[name] for name in ("id", "question_id") if not is_blank(row.get(name))), number)
-    tools = [] if is_blank(row.get("tools")) else tools_of(row["tools"], "'tools'")
-    return Prompt(str(id), messages, follow_ups, assertions_in(row), row, reference, tools)
+    choices, choice_columns = _choices(row)
+    if choices:
+        listed = "\n".join(
+            f"{letter}. {text}" for letter, text in zip(ascii_uppercase, choices, strict=False)
+        )
+        messages[-1]["content"] += f"\n\n{listed}\n\nAnswer with only the letter of the right choice."
+    used.update(choice_columns)
+    return Prompt(
+        id=str(row[id_column] if id_column else number),
+        messages=messages,
+        follow_ups=follow_ups,
+        assertions=assertions,
+        row=row,
+        reference=right[0] if right else None,
+        tools=tools,
+        also_right=right[1:],
+        choices=choices,
+        unused_columns=[name for name, value in row.items() if name not in used and not is_blank(value)],
+    )
 
 
-def _reference(row: Mapping[str, Any]) -> str | None:
-    match next((row[name] for name in _REFERENCE_COLUMNS if not is_blank(row.get(name))), None):
-        case None:
-            return None
-        case [*_, {"role": "assistant"} as last] | ({"role": "assistant"} as last):
-            return as_text(turns_of([last], "assistant", "the reply")[-1])
+def _replace_the_reference(assertions: Sequence[Assertion]) -> bool:
+    """`valid_json` says nothing of what the JSON holds, so a reference still counts beside it."""
+    return any(assertion.kind != "valid_json" for assertion in assertions)
+
+
+def _is_marked_bad(row: Mapping[str, Any]) -> bool:
+    """Whether this is a row of labelled replies, as for KTO, whose reply is an example of a wrong one."""
+    return str(row.get("label")).strip().lower() in BAD_LABELS
+
+
+def _take_last_reply(messages: list[Message], tools: list[Tool]) -> list[str]:
+    """Removes the assistant's last turns, which the model must write itself, and returns them as one reference."""
+    turns: list[Message] = []
+    while messages and messages[-1]["role"] == "assistant":
+        turns.insert(0, messages.pop())
+    turns = [turn for turn in turns if "weight" not in turn]  # a turn that is not trained is no example
+    calls = [call for turn in turns for call in turn.get("tool_calls", ())]
+    reply = {"content": join_parts(turn["content"] for turn in turns), "tool_calls": calls}
+    return [as_text(reply, had_tools=bool(tools))] if turns else []
+
+
+def _right_answers(row: Mapping[str, Any], column: str, tools: list[Tool]) -> list[str]:
+    match row[column]:
+        case [*_, {"role": "assistant"}] | {"role": "assistant"} as value:
+            return _take_last_reply(turns_of(value, "assistant", "the reply"), tools)
         case [*_, str(last)] if "turns" in row:  # one for each turn, as in MT-Bench
-            return last
-        case dict() | list() as value:
-            return as_json(value)
+            return [last]
+        case {"text": list(texts), "answer_start": _}:  # SQuAD
+            return right_answers(texts, f"'{column}'") if texts else []
+        case list(labels) if column in _LABEL_COLUMNS:  # all of them apply
+            return [as_json(labels)]
+        case str(text) if text.lstrip().startswith("<think>"):
+            return [as_text({"content": text})]
         case value:
-            return text_of(value, "the reply")
+            return right_answers(value, f"'{column}'")
+
+
+def _choices(row: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """A quiz's choices, and the columns that hold them: one list, or one column for each letter."""
+    column = _first_filled(row, _CHOICE_COLUMNS)
+    if column is None:
+        for prefix in ("", "option_", "choice_"):
+            names = (prefix + letter for letter in ascii_lowercase)
+            columns = list(takewhile(lambda name: not is_blank(row.get(name)), names))
+            if len(columns) > 1:
+                return [text_of(row[name], "a choice") for name in columns], columns
+        return [], []
+    value = row[column]
+    if looks_like_list(value) or str(value).lstrip().startswith("{"):
+        value = structured(value, f"'{column}'")
+    if isinstance(value, dict):  # ARC's lists of texts and labels, or a text for each letter
+        value = value.get("text", [value[letter] for letter in sorted(value)])
+    if not isinstance(value, list) or not 2 <= len(value) <= len(ascii_uppercase):
+        raise BadRecordError(f'\'{column}\' should list 2 to 26 choices, such as ["yes", "no"].')
+    return [text_of(one, "a choice") for one in value], [column]
+
+
+def _with_choices_resolved(path: Path, prompts: list[Prompt]) -> list[Prompt]:
+    """Turns each quiz's answer into the letter of its choice. One way of naming a choice must fit the whole file."""
+    quizzes = {at: each for at, each in enumerate(prompts) if each.choices and each.reference is not None}
+
+    def read_as(names: Callable[[list[str]], Iterable[object]]) -> dict[int, list[int]]:
+        """The places of each row's right choices. Empty unless every row has one."""
+        found = {
+            at: [
+                place
+                for place, name in enumerate(islice(names(quiz.choices), len(quiz.choices)))
+                if any(agrees(str(name), right) for right in (str(quiz.reference), *quiz.also_right))
+            ]
+            for at, quiz in quizzes.items()
+        }
+        return found if all(found.values()) else {}
+
+    by_letter = read_as(lambda _: ascii_uppercase) or read_as(lambda _: ascii_lowercase)
+    by_text, by_number = (
+        read_as(lambda texts: texts),
+        read_as(lambda _: count(0)) or read_as(lambda _: count(1)),
+    )
+    places = by_letter or by_text or by_number
+    if quizzes and (not places or (not by_letter and by_number not in ({}, places))):
+        raise InputError(
+            f"{path}: it is not clear which of its choices each row's answer names. Give every answer as the "
+            "letter of its choice, such as B."
+        )
+    for at, quiz in quizzes.items():
+        first, *others = (form for place in places[at] for form in _ways_to_choose(quiz.choices, place))
+        prompts[at] = replace(quiz, reference=first, also_right=others)
+    return prompts
+
+
+def _ways_to_choose(choices: list[str], place: int) -> list[str]:
+    letter, text = ascii_uppercase[place], choices[place]
+    marks = (f"{letter}.", f"{letter})", f"({letter})")
+    is_a_letter = text in list(ascii_uppercase[: len(choices)])  # which would name another choice
+    return [letter, *marks, *(f"{mark} {text}" for mark in marks), *([] if is_a_letter else [text])]
 
 
 def _names(row: Mapping[str, Any]) -> str:

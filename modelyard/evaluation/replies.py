@@ -28,6 +28,8 @@ class Answer(Section):
     """One for each turn of the prompt, or none."""
     refusal: str | None = None
     """Why the endpoint would not take the prompt, such as its length."""
+    cut: bool = False
+    """Whether one of the replies ran into a limit on tokens."""
 
 
 class Replies(Stored):
@@ -36,10 +38,14 @@ class Replies(Stored):
     """The `fingerprint` of the prompts that were answered."""
     answers: list[Answer]
 
+    @property
+    def cut(self) -> int:
+        return sum(answer.cut for answer in self.answers)
+
 
 class _Kept(Stored):
     key: str
-    replies: list[str]
+    answer: Answer
 
 
 def collect_replies(
@@ -90,25 +96,23 @@ def ask_all(
             prompt = prompts[number]
             asked = _digest([model, settings, number, prompt.messages, prompt.follow_ups, *prompt.tools])
             if asked in journal.kept:
-                return Answer(replies=journal.kept[asked])
-            replies: list[str] = []
+                return journal.kept[asked]
+            found = Answer()
             try:
-                while len(replies) <= len(prompt.follow_ups):
-                    messages = prompt.conversation(replies)
-                    replies += [
-                        client.answer(
-                            messages,
-                            attempts=_ATTEMPTS,
-                            model=model,
-                            seed=number,
-                            tools=prompt.tools or None,
-                            **settings,
-                        )
-                    ]
+                while len(found.replies) <= len(prompt.follow_ups):
+                    reply = client.answer(
+                        prompt.conversation(found.replies),
+                        attempts=_ATTEMPTS,
+                        model=model,
+                        seed=number,
+                        tools=prompt.tools or None,
+                        **settings,
+                    )
+                    found = Answer(replies=[*found.replies, reply.text], cut=found.cut or reply.cut)
             except RefusedError as error:
                 return Answer(refusal=str(error))
-            journal.keep(asked, replies)
-            return Answer(replies=replies)
+            journal.keep(asked, found)
+            return found
 
         finished = dict(run_each(answer, range(len(prompts)), concurrency, reporter, "collecting replies"))
     answers = [finished[number] for number in range(len(prompts))]
@@ -126,17 +130,17 @@ class _Journal:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lock = threading.Lock()
-        self.kept: dict[str, list[str]] = {}
+        self.kept: dict[str, Answer] = {}
         path.parent.mkdir(parents=True, exist_ok=True)
         for line in path.read_bytes().splitlines() if path.exists() else ():
             with suppress(ValidationError):  # cut short by a kill, so that prompt is asked again
                 entry = _Kept.model_validate_json(line)
-                self.kept[entry.key] = entry.replies
+                self.kept[entry.key] = entry.answer
 
-    def keep(self, key: str, replies: list[str]) -> None:
+    def keep(self, key: str, answer: Answer) -> None:
         with self._lock, self._path.open("a", encoding="utf-8") as file:
             # The line break comes first, so that a line that was cut short spoils no other.
-            file.write("\n" + _Kept(key=key, replies=replies).model_dump_json())
+            file.write("\n" + _Kept(key=key, answer=answer).model_dump_json())
 
 
 def _digest(value: object) -> str:

@@ -13,7 +13,6 @@ from modelyard.core.home import Home
 from modelyard.core.redaction import describe
 from modelyard.core.schema import suggest
 from modelyard.core.trust import Trust
-from modelyard.evaluation.agreement import agrees
 from modelyard.evaluation.assertions import KINDS
 from modelyard.evaluation.config import BUILT_IN_SCORERS, JudgeSettings, ScorerSettings
 from modelyard.evaluation.functions import load_function
@@ -45,10 +44,8 @@ def load_scorer(
     """Builds the named scorer. It refuses one that cannot work, so call it before collecting replies."""
     functions = functions or {}
     if name == "assertions":
-        if any(prompt.assertions for prompt in prompts):
-            return Scorer(name, _by_assertions, applies_to=lambda prompt: bool(prompt.assertions))
         if any(prompt.has_right_answer for prompt in prompts):
-            return Scorer(name, _by_reference, applies_to=lambda prompt: prompt.has_right_answer)
+            return Scorer(name, _by_checks, applies_to=lambda prompt: prompt.has_right_answer)
         raise InputError(
             "No prompt has an assertion or a reply of its own. Add a column named expected, "
             f"{', '.join(KINDS[:-1])} or {KINDS[-1]}, or set evaluation.scorer to reward_model, judge or a "
@@ -73,15 +70,11 @@ def load_scorer(
     return Scorer(name, _by_turn(_users_function(name, functions[name].function, home or Home.default())))
 
 
-def _by_assertions(prompt: Prompt, a: list[str], b: list[str]) -> Scores:
+def _by_checks(prompt: Prompt, a: list[str], b: list[str]) -> Scores:
     def share_held(reply: str) -> float:
-        return fmean(assertion.holds(reply) for assertion in prompt.assertions)
+        return fmean(assertion.holds(reply) for assertion in prompt.checks)
 
     return share_held(a[-1]), share_held(b[-1])
-
-
-def _by_reference(prompt: Prompt, a: list[str], b: list[str]) -> Scores:
-    return float(agrees(prompt.reference or "", a[-1])), float(agrees(prompt.reference or "", b[-1]))
 
 
 def _by_judge(judge: Judge) -> Callable[[Prompt, list[str], list[str]], Scores]:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from modelyard.evaluation.accuracy import check_min_accuracy, measure_accuracy, with_accuracy
+from modelyard.evaluation.accuracy import check_min_accuracy, measure_accuracy, with_accuracy, with_conditions
 from modelyard.evaluation.comparison import EvaluationReport, compare
 from modelyard.evaluation.config import EvaluationConfig
 from modelyard.evaluation.prompts import Prompt, read_prompts
@@ -25,7 +26,7 @@ from modelyard.stages.scores import prompts_file
 from modelyard.stages.step import Product, Step
 from modelyard.store.manifest import artifact_key
 
-CODE_VERSION = "1"
+CODE_VERSION = "2"
 _Serve = Callable[[], AbstractContextManager[str]]
 
 
@@ -51,12 +52,11 @@ def evaluate(step: Step) -> Product:
         return step.obtain_here(key, build)
 
     candidate = replies_of(*_live(step, step.submission.id))
-    accuracy = measure_accuracy(prompts, read_replies(step.folder_of(str(candidate.key))))
     name, baseline_endpoint = _baseline(step, config)
     baseline = replies_of(*baseline_endpoint)
+    replies = [read_replies(step.folder_of(str(side.key))) for side in (candidate, baseline)]
 
     def judge(*_: Path) -> EvaluationReport:
-        replies = [read_replies(step.folder_of(str(side.key))) for side in (candidate, baseline)]
         return compare(replies[0], replies[1], prompts, scorer, config, step.reporter)
 
     # A user's function can change under the same name, so its verdict is never reused.
@@ -70,9 +70,12 @@ def evaluate(step: Step) -> Product:
     product = step.obtain_here(
         artifact_key("evaluation", CODE_VERSION, sides=sides, rules=rules, scoring=scoring), judge
     )
-    report = with_accuracy(product.summary, accuracy, config)
+    report = with_accuracy(product.summary, measure_accuracy(prompts, replies[0]), config)
+    report = with_conditions(report, prompts, replies, config, served_generation(yard, step.submission.id))
     if report["passed"]:
         yard.submissions.stop_awaiting(step.submission, "evaluation")
+    elif config.requires_a_pass:
+        _hold_back(yard, step.submission)
     names = {"candidate": step.submission.id, "baseline": name, "baseline_replies_reused": baseline.cached}
     return replace(product, summary=report | names)
 
@@ -91,6 +94,23 @@ def scorer_of(yard: Yard, submission: Submission, prompts: Sequence[Prompt]) -> 
         trust=yard.settings.trust,
         home=yard.home,
     )
+
+
+def served_generation(yard: Yard, id: str) -> dict[str, Any]:
+    """The settings that a model's callers get, where they send none."""
+    endpoint = yard.journal.stages(id).get("endpoint")
+    return dict(endpoint.summary.get("generation", {})) if endpoint else {}
+
+
+def _hold_back(yard: Yard, submission: Submission) -> None:
+    """A model can pass and then fail, against a newer baseline. An alias that it serves has no other, and stays."""
+    yard.submissions.await_again(submission, "evaluation")
+    alias = yard.aliases.find(submission.name)
+    if alias and submission.id in (alias.canary, alias.shadow):
+        warm_seconds = yard.settings.promotion.warm_seconds
+        yard.aliases.roll_back(
+            alias.name, "evaluation", "It failed its evaluation.", warm_seconds, seen=alias
+        )
 
 
 def _baseline(step: Step, config: EvaluationConfig) -> tuple[str, tuple[str | None, _Serve]]:
