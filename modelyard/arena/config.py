@@ -1,6 +1,6 @@
 """The settings of one arena: an entry of `arenas`, or `arena_defaults`, in `modelyard.yaml`."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
@@ -49,20 +49,25 @@ class StagedSettings(Section):
     """How long to wait for one reply."""
 
 
+class ChallengerTraining(TrainingConfig):
+    method: Literal["dpo"] = "dpo"
+    """A challenger always learns from the votes by DPO."""
+    continue_from: None = None
+    """Leave this out: a challenger continues the best model's adapter."""
+
+
 class FlywheelSettings(Section):
     min_new_votes: int = Field(default=200, ge=1, le=10**9)
     """New decisive votes, with their text, that it takes to train another challenger."""
-    training: TrainingConfig = Field(default_factory=lambda: TrainingConfig(method="dpo"))
+    training: ChallengerTraining = Field(default_factory=ChallengerTraining)
     """How a challenger is trained. The method is DPO, and it continues the best model's adapter."""
 
     @field_validator("training", mode="before")
     @classmethod
     def _by_dpo(cls, given: object) -> object:
-        if not isinstance(given, dict):
-            return given
-        if given.get("method", "dpo") != "dpo" or given.get("continue_from"):
+        if isinstance(given, dict) and (given.get("method", "dpo") != "dpo" or given.get("continue_from")):
             raise ValueError("a challenger continues the best model by DPO. Remove method and continue_from.")
-        return {**given, "method": "dpo"}
+        return given
 
 
 class ArenaSettings(Section):

@@ -199,7 +199,7 @@ def _prompt(number: int, row: dict[str, Any], reference_columns: Sequence[str]) 
     has_reply = bool(right) or answer_column not in (None, *_LABEL_COLUMNS)
     if has_reply and not is_stated and _is_marked_bad(row):
         right = []
-        used.add("label")
+        used.update(("label", answer_column))
     elif answer_column and (is_stated or not right):
         right = _right_answers(row, answer_column, tools)
         if not _replace_the_reference(assertions):
