@@ -90,7 +90,6 @@ def evaluate(yard, scripted, modelyard, write_rows, monkeypatch):  # noqa: F811
         ("text_then_call.jsonl", 1, 1, []),
         ("equals_object.jsonl", 1, 1, []),
         ("thinking_api.jsonl", 4, 4, []),
-        ("cut_reply.jsonl", 1, 1, []),
         ([{"prompt": "say: a", "expected": "a"}, {"prompt": "say: b", "response": "b"}], 1, 1, ["response"]),
         ([{"question": "say: a", "answer": "b", "ground_truth": "a"}], 1, 1, ["answer"]),
         ([{"prompt": "say: a", "completion": "a", "label": good} for good in (True, False)], 1, 1, ["label"]),
@@ -170,7 +169,8 @@ def test_a_model_gets_no_traffic_while_it_is_under_the_win_rate_that_its_spec_st
     blend = home.spec(name="mix", base_model=None, blend={same: 1})
     assert "min_win_rate" in home.run("submit", blend, expect=2).stderr
 
-    home.run("promote", submit("big"))
+    long = {"prompts": str(CASES / "cut_reply.jsonl"), "min_accuracy": 0.9}
+    home.run("promote", submit("big", evaluation=long, generation={"max_output_tokens": 1000}))
     home.run("promote", better, "--canary", "10")
     assert not home.json("evaluation", better, "--again")["passed"]
     assert (takes_traffic(better), home.yard.aliases.find("bot").canary) == (False, None)
