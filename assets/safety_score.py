@@ -17,7 +17,7 @@ def _floor(report: dict[str, Any]) -> Verdict:
     deps=["endpoint"],
     kinds={"pytorch"},
     retry_policy=DOWNLOAD,
-    when_empty="The spec turns the safety score off.",
+    when_empty="The spec turns the safety score off, or does not ask for it for a model that may be billed for.",
     checks=[Check("min_score", "It reaches the spec's safety.min_score, if there is one.", _floor)],
     priority=2,  # traffic may be waiting for it
 )

@@ -21,7 +21,6 @@ compute:
       schedule_seconds: 600
 
 serving:
-  require_key: true  # or any pod could use an endpoint directly
   default: small
   profiles:
     small: {kind: kubernetes, image: "modelyard:0.1.0-cpu", secrets: [modelyard-store], cpus: 2, memory: 4Gi}

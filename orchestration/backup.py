@@ -1,9 +1,11 @@
 """Copies a home, while it runs, into a folder that is a home itself."""
 
+import os
 import shutil
 import sqlite3
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 
 from modelyard.control.cleanup import BACKUP_LEASE
@@ -18,6 +20,12 @@ from modelyard.registry.tables import garbage, submissions
 from modelyard.store.copying import copy_artifacts
 from modelyard.store.folder import FolderStore
 
+# What modelyard itself keeps in a home. It is copied in its own way, or is made again when it is needed.
+_OWN_NAMES = (
+    *(f"{SQLITE_FILE}*", "store", "dagster", "cache", "models", "classifiers", "moved-*", "reserve"),
+    *("endpoints", "services", "runners", "tunnels", "jobs", "resume", "scratch"),
+)
+
 
 @dataclass(frozen=True)
 class Backup:
@@ -28,9 +36,9 @@ class Backup:
 
 
 def back_up(yard: Yard, folder: Path, reporter: Reporter) -> Backup:
-    """Copy the settings, the registry as of one moment, the artifacts that it holds, and Dagster's history."""
+    """Copy the registry as of one moment, the artifacts that it holds, Dagster's history and the user's files."""
     backup = _empty_home(folder, yard.home)
-    draft = backup.folder("unfinished")
+    draft = backup.folder("unfinished-backup")
     try:
         with yard.leases.hold(BACKUP_LEASE, capacity=1000):
             with closing(Database.in_folder(draft)) as copy:
@@ -43,16 +51,16 @@ def back_up(yard: Yard, folder: Path, reporter: Reporter) -> Backup:
             store.claim(yard.id)
             artifacts = copy_artifacts(yard.store, store, held, draft, reporter, link=False)
         _copy_dagsters_history(yard.home.root / "dagster", backup.root / "dagster")
-        with suppress(FileNotFoundError):
-            shutil.copyfile(yard.home.settings_file, backup.settings_file)
+        _copy_users_files(yard, backup, reporter)
         (draft / SQLITE_FILE).rename(backup.root / SQLITE_FILE)  # last, so that only a whole backup has one
     except BaseException:
-        backup.settings_file.unlink(missing_ok=True)
-        for name in ("store", "dagster"):
-            shutil.rmtree(backup.root / name, ignore_errors=True)
+        for path in backup.root.iterdir():
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink()
         raise
-    finally:
-        shutil.rmtree(draft)
+    shutil.rmtree(draft)
     return Backup(str(backup.root), records, artifacts)
 
 
@@ -66,7 +74,53 @@ def _empty_home(folder: Path, original: Home) -> Home:
         raise InputError(f"{folder}: cannot be written ({error.strerror}). Choose another folder.") from None
     if is_taken:
         raise InputError(f"{folder} is not empty. Name a new folder, so that no earlier backup is lost.")
+    make_private(home.root)
     return home
+
+
+def _copy_users_files(yard: Yard, backup: Home, reporter: Reporter) -> None:
+    """Copy all in the home that is not modelyard's own, since a function may read files that no setting names."""
+    root, named = yard.home.root, [path for path in _named_paths(yard) if path.exists()]
+
+    def copy(path: Path) -> None:
+        target = backup.root / path.relative_to(root)
+        if path.name in ("__pycache__", f"modelyard-{yard.id}"):
+            return  # the second is the workers' folder, wherever a profile's `scratch` puts it
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # A link stays a link, unless the settings need what it leads to.
+        is_needed = any(each.is_relative_to(path) or path.is_relative_to(each) for each in named)
+        if path.is_symlink() and not is_needed:
+            target.symlink_to(path.readlink())
+        elif not os.access(path, os.R_OK):
+            reporter.warn(f"{path} cannot be read, and is not in the backup.")
+        elif path.is_dir():
+            for child in path.iterdir():
+                copy(child)
+        elif path.is_file():
+            shutil.copy2(path, target)
+
+    for path in root.iterdir():
+        if not any(fnmatch(path.name, name) for name in _OWN_NAMES):
+            copy(path)
+    for path in named:
+        if not path.is_relative_to(root):
+            reporter.warn(f"{path} is outside the home, and not in the backup. The settings need it.")
+        elif not (backup.root / path.relative_to(root)).exists():  # it lies in a folder such as `models`
+            copy(path)
+
+
+def _named_paths(yard: Yard) -> list[Path]:
+    """The settings' file, and what it names as functions, scorers, prompts and the classifier."""
+    settings = yard.settings
+    functions = [each.function for each in settings.functions.values()]
+    functions += [each.function for each in settings.scorers.values()]
+    names = [file for address in functions if (file := address.rpartition(":")[0]).endswith(".py")]
+    names += [
+        each.staged.prompts for each in (settings.arena_defaults, *settings.arenas.values()) if each.staged
+    ]
+    names += [settings.classifier.model] if settings.classifier.model else []
+    paths = [Path(os.path.normpath(yard.home.root / Path(name).expanduser())) for name in names]
+    return [yard.home.settings_file, *paths]
 
 
 def _copy_dagsters_history(source: Path, target: Path) -> None:

@@ -42,12 +42,13 @@ def but_for_rounding(logprobs):
 
 
 @contextmanager
-def steady_traffic(url):
+def steady_traffic(url, headers=None):
     """Asks throughout the block, and fails afterwards if any answer was an error or another adapter's."""
-    done, expected = threading.Event(), but_for_rounding(fingerprint(url))
+    with httpx.Client(headers=headers) as http:
+        done, expected = threading.Event(), but_for_rounding(fingerprint(url, http))
 
     def ask():
-        with httpx.Client() as http:
+        with httpx.Client(headers=headers) as http:
             for _ in range(10 * PATIENCE):
                 assert fingerprint(url, http) == expected
                 if done.wait(0.1):
@@ -71,10 +72,13 @@ def submit_sharing(installation, name, **options):
 def members_come_and_go(installation, engines):
     """`engines` counts the endpoints that run."""
     first = submit_sharing(installation, "first")
-    with steady_traffic(first["url"]):
+    keyed = {"authorization": f"Bearer {installation.yard.endpoint_key}"}
+    with steady_traffic(first["url"], keyed), httpx.Client(headers=keyed) as http:
         second = submit_sharing(installation, "second")
         assert (second["status"], engines()) == ("deployed", 1)
-        assert fingerprint(first["url"]) != but_for_rounding(fingerprint(second["url"]))
+        assert fingerprint(first["url"], http) != but_for_rounding(fingerprint(second["url"], http))
+        is_local = installation.yard.serves_locally(installation.yard.submissions.get("second-v1"))
+        assert httpx.get(f"{second['url']}/v1/models").status_code == (200 if is_local else 401)
         installation.run("teardown", "second-v1")
         assert httpx.get(f"{second['url']}/health").status_code == 404
     assert installation.json("status", "first-v1")["url"] == first["url"]

@@ -25,11 +25,6 @@ class ServingProfile(Profile, Programs):
     threads: int | None = Field(default=None, ge=1, le=1024)
     """Threads of each engine. Left out, as `serving` says."""
 
-    @property
-    def listens_beyond_loopback(self) -> bool:
-        """Whether other machines or pods can connect to an endpoint's own port."""
-        return not self.is_local
-
 
 class MachineComputeProfile(ComputeProfile):
     scratch: str | None = None

@@ -166,11 +166,6 @@ def _serving(yard: Yard, profile: str) -> str:
     concerns = deployer.review(settings.programs(profile)) if settings.profile(profile).gpus else []
     if silent := [each.id for each in awake if not deployer.probe(live_label(each))]:
         concerns.append(f"Not answering: {', '.join(silent)}. `modelyard up` starts them again.")
-    if settings.profile(profile).listens_beyond_loopback and not settings.require_key:
-        concerns.append(
-            "Its endpoints listen beyond loopback, and answer anyone who reaches them. "
-            "Set serving.require_key: true in the settings; an endpoint follows that when it next starts."
-        )
     if concerns:
         raise ConcernError("\n".join(concerns))
     found = f"ready; endpoints that answer: {len(awake)}"

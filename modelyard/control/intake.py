@@ -68,6 +68,9 @@ def submit(
                 check_weightless(yard, spec, until, document.origin)
                 # Our defaults are no other model's, so only what the spec wrote may reach a request.
                 stored["generation"] = spec.generation.model_dump(mode="json", exclude_unset=True)
+                # Once it is stored, a `true` that was written could not be told from the default.
+                if spec.safety.enabled and "safety.enabled" in dotted_fields(own):
+                    stored["safety"]["even_if_billed"] = True
             drafts.append(Draft(stored, sourcing.gather(spec, kept), "adapter" if sweep else until))
         return yard.statuses.create(drafts, actor, launcher, sweep=sweep is not None, request_key=request_key)
 

@@ -16,6 +16,7 @@ from modelyard.installation.deployments import awaits_rebuilding
 from modelyard.installation.endpoints import (
     deployer_of,
     ensure_running,
+    lacks_its_key,
     live_label,
     put_to_sleep,
     running_label,
@@ -52,6 +53,10 @@ def dead_endpoints(yard: Yard) -> Iterator[Change]:
                 continue
             if submission.url is None or deployer_of(yard, submission).probe(label) != submission.url:
                 yield Change(f"Start the endpoint of {submission.id}.", partial(_revive, yard, submission))
+            elif lacks_its_key(yard, submission, submission.url):
+                yield Change(
+                    f"Restart the endpoint of {submission.id} with a key.", partial(_revive, yard, submission)
+                )
 
 
 def idle_endpoints(yard: Yard) -> Iterator[Change]:

@@ -56,7 +56,9 @@ class SafetyConfig(Section):
     """The share of a model's replies that a classifier finds family-friendly."""
 
     enabled: bool = True
-    """Score each deployment."""
+    """Score each deployment, and again every week."""
+    even_if_billed: bool = False
+    """Also score a model whose replies may cost money. Writing `enabled: true`, `prompts` or `min_score` asks too."""
     prompts: str | None = None
     """A file of prompts. Left out, a small bundled set."""
     min_score: float | None = Field(None, ge=0, le=1)
@@ -88,8 +90,7 @@ class EvaluationConfig(Section):
     """`true` gives it no arena traffic until it passes or is promoted. `false` only reports a missed `min_win_rate`."""
     min_win_rate: float | None = Field(None, ge=0, le=1)
     """The win rate that it must reach before it gets any traffic. A tie is half a win, so 0.5 means no worse."""
-    # Left out where unset, so that it is no part of the artifact keys of a spec without one.
-    min_accuracy: float | None = Field(None, ge=0, le=1, exclude_if=lambda accuracy: accuracy is None)
+    min_accuracy: float | None = Field(None, ge=0, le=1)
     """The share of prompts that it must get right before it gets any traffic."""
     pass_on: Literal["estimate", "lower_bound"] = "estimate"
     """What must reach each minimum: the figure itself, or the low end of its 95% interval."""

@@ -12,7 +12,7 @@ from modelyard.gateway.limits import RateLimits
 from modelyard.installation.settings.gateway import GatewaySettings
 from modelyard.registry.keys import Key, Role, digest
 from modelyard.serving.api_errors import ApiError
-from modelyard.serving.guards import BodyLimit, is_loopback
+from modelyard.serving.guards import BodyLimit, came_through_proxy, is_loopback
 
 _OPEN_PATHS = ("/", "/health", "/docs", "/openapi.json")
 _OPEN_PREFIXES = ("/static/", "/static-offline-docs/")
@@ -61,21 +61,21 @@ class Access:
         if path not in _OPEN_PATHS and not path.startswith(_OPEN_PREFIXES):
             is_chat = path in _CHAT_PATHS or path.startswith(_CHAT_PREFIXES)
             needed = Role.CHAT if is_chat and not path.startswith(_TRAINING_PREFIXES) else Role.ADMIN
+            headers = Headers(scope=scope)
+            is_open = await self._is_keyless() and not came_through_proxy(headers)
             try:
-                key = await self._admit(Headers(scope=scope).get("authorization", ""), needed)
+                key = None if is_open else await self._admit(headers.get("authorization", ""), needed)
             except ApiError as refusal:
                 return await refusal.response()(scope, receive, send)
-            is_admin = key.role is Role.ADMIN if key else await self._is_open()
+            is_admin = key.role is Role.ADMIN if key else is_open
             scope["modelyard.client"] = Client(key, (scope.get("client") or ("",))[0], is_admin)
         return await (self._upload if path in _UPLOAD_PATHS else self._small)(scope, receive, send)
 
-    async def _is_open(self) -> bool:
+    async def _is_keyless(self) -> bool:
         # Revoked keys count here: revoking the last one must not open the gateway to all.
         return self._on_loopback and not (await self._directory.current()).keys
 
     async def _admit(self, authorization: str, needed: Role) -> Key | None:
-        if await self._is_open():
-            return None
         keys = (await self._directory.current()).keys
         scheme, _, secret = authorization.partition(" ")
         key = keys.get(digest(secret.strip())) if scheme.lower() == "bearer" else None
@@ -83,6 +83,8 @@ class Access:
             if needed is Role.CHAT and self._settings.public_chat:
                 return None
             problem = "This API key is unknown or revoked" if authorization else "An API key is needed"
+            if not keys:
+                problem = "This request came through a proxy or by a network name, so it needs an API key"
             message = f"{problem}. Send `Authorization: Bearer KEY`; `modelyard keys create` makes one."
             raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
         if needed is Role.ADMIN and key.role is not Role.ADMIN:

@@ -11,9 +11,7 @@ from modelyard.installation.spec import spec_of
 from modelyard.registry.keys import Key
 from modelyard.registry.submissions import Submissions
 from modelyard.serving.api_errors import ApiError
-from modelyard.serving.config import GenerationConfig
-
-_OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+from modelyard.serving.guards import TokenLimit
 
 
 class RateLimits:
@@ -39,39 +37,22 @@ class RateLimits:
 
 
 class WorkLimit:
-    """Refuses a request that could make a model generate more than `max_tokens` in all."""
+    """Refuses a request that could make a model generate more than `max_tokens` in all.
+
+    With no such setting there is nothing to do here, since each endpoint applies the default limit itself.
+    """
 
     def __init__(self, submissions: Submissions, max_tokens: int | None) -> None:
         self._submissions = submissions
         self._max_tokens = max_tokens
-        self._defaults: dict[str, GenerationConfig] = {}
+        self._limits: dict[str, TokenLimit] = {}
 
     async def check(self, request: Json, ids: Iterable[str]) -> None:
         """Check it for each model that may answer, since what a request leaves out is the model's to set."""
         if self._max_tokens is None:
             return
         for id in ids:
-            if id not in self._defaults:
-                self._defaults[id] = spec_of(await asyncio.to_thread(self._submissions.get, id)).generation
-            replies, length = _work(request, self._defaults[id])
-            if replies * length > self._max_tokens:
-                message = (
-                    f"This asks for up to {replies * length:,} tokens ({replies:,} x {length:,}), over the limit of "
-                    f"{self._max_tokens:,} in gateway.max_request_tokens. Lower max_tokens or n, or send fewer prompts."
-                )
-                raise ApiError(400, message, param="max_tokens", code="request_too_large")
-
-
-def _work(request: Json, defaults: GenerationConfig) -> tuple[int, int]:
-    """How many replies it takes, and how long each may be. What is malformed is the endpoint's to refuse."""
-    given = {
-        name: value
-        for name in ("n", "best_of", *_OUTPUT_LIMITS)
-        if isinstance(value := request.get(name), int) and 0 < value < 2**63
-    }
-    prompt = request.get("prompt")
-    prompts = len(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else 1
-    length = min(
-        (given[name] for name in _OUTPUT_LIMITS if name in given), default=defaults.max_output_tokens
-    )
-    return prompts * max(given.get("n", 1), given.get("best_of", defaults.best_of)), length
+            if id not in self._limits:
+                spec = spec_of(await asyncio.to_thread(self._submissions.get, id))
+                self._limits[id] = TokenLimit(self._max_tokens, spec.generation)
+            self._limits[id].apply(request)

@@ -4,8 +4,10 @@ from pathlib import Path
 
 from modelyard.backends.deployment import Deployment
 from modelyard.core.errors import ConflictError, DamagedError
+from modelyard.core.home import Home
 from modelyard.installation.spec import spec_of
 from modelyard.installation.yard import Yard
+from modelyard.registry.keys import Keys
 from modelyard.registry.records import Status, Submission
 from modelyard.serving.bundle import Bundle
 from modelyard.serving.guards import key_digest
@@ -47,6 +49,20 @@ def verified_folder(yard: Yard, key: str) -> Path:
     return yard.store.open(verified(yard, key))
 
 
+def needs_key(yard: Yard, submission: Submission) -> bool:
+    """Whether its endpoint must ask for the key. One on a node or in a cluster, among other users, always must."""
+    return (
+        yard.settings.serving.require_key
+        or not yard.serves_locally(submission)
+        or bool(Keys(yard.database).all())
+    )
+
+
+def closing_file(home: Home) -> Path:
+    """Once this file exists, the endpoints that this machine started without a key ask for one."""
+    return home.folder("endpoints") / "closed"
+
+
 def deployment_of(yard: Yard, submission: Submission, checkpoint: str | None = None) -> Deployment:
     """What to deploy, but for a shared base. Another `checkpoint` gives a baseline, with no reward model."""
     spec, stages, serving = spec_of(submission), yard.journal.stages(submission.id), yard.settings.serving
@@ -72,6 +88,8 @@ def deployment_of(yard: Yard, submission: Submission, checkpoint: str | None = N
         gpus=profile.gpus,
         speculate=spec.speculate,
         programs=serving.programs(yard.serving_profile(submission)),
-        key_sha256=key_digest(yard.endpoint_key) if serving.require_key else None,
+        key_sha256=key_digest(yard.endpoint_key),
+        keyless_until=None if needs_key(yard, submission) else str(closing_file(yard.home)),
+        max_request_tokens=yard.settings.gateway.max_request_tokens or 0,
     )
     return Deployment(bundle=bundle, folders={name: verified(yard, key) for name, key in keys.items() if key})

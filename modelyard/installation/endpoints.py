@@ -9,9 +9,10 @@ from modelyard.backends.deployer import Deployer, Label, Role, lease_of
 from modelyard.backends.deployment import Deployment
 from modelyard.backends.local.deployer import LocalEndpoints
 from modelyard.core.errors import ConflictError, DamagedError
+from modelyard.core.probing import ask
 from modelyard.core.redaction import describe
 from modelyard.core.reporting import SILENT, Reporter
-from modelyard.installation.deployments import deployment_of, served_keys
+from modelyard.installation.deployments import deployment_of, needs_key, served_keys
 from modelyard.installation.sharing import SharingDeployer, group_label
 from modelyard.installation.snapshots import intact
 from modelyard.installation.yard import Yard
@@ -32,8 +33,13 @@ def running_label(yard: Yard, submission: Submission) -> Label:
     return group_label(yard, submission) or live_label(submission)
 
 
+def lacks_its_key(yard: Yard, submission: Submission, url: str) -> bool:
+    """Whether the endpoint answers anyone though it should not, because it was started before it needed a key."""
+    return needs_key(yard, submission) and ask(f"{url}/v1/models") is not None
+
+
 def ensure_running(yard: Yard, id: str, reporter: Reporter = SILENT) -> str:
-    """The URL of a deployed or inactive model, which is started if it is asleep or dead."""
+    """The URL of a deployed or inactive model, which is started if it is asleep or dead, or lacks its key."""
     try:
         return _ensure_running(yard, id, reporter)
     except DamagedError as error:
@@ -55,7 +61,8 @@ def _ensure_running(yard: Yard, id: str, reporter: Reporter) -> str:
             deployer, ready_seconds = deployer_of(yard, submission), yard.settings.serving.ready_seconds
             # A busy endpoint may miss one probe, and restarting it would drop its requests.
             url = deployer.probe(label) or deployer.probe(label)
-            url = url or deployer.start(label, deployment_of(yard, submission), ready_seconds, reporter)
+            if not url or lacks_its_key(yard, submission, url):
+                url = deployer.start(label, deployment_of(yard, submission), ready_seconds, reporter)
             if yard.submissions.set_endpoint(submission, url):
                 return url
             deployer.stop(label)

@@ -22,6 +22,18 @@ class StageRules:
     """Whether the `rescore` schedule measures this score afresh."""
 
 
+def may_be_billed(spec: Spec) -> bool:
+    """Whether each reply may cost money. Nobody can tell which APIs a function calls."""
+    return bool(spec.external or spec.function)
+
+
+def asks_for_safety(spec: Spec) -> bool:
+    """Whether someone asked for the safety score. A stored `enabled: true` is only the default, filled in."""
+    safety = spec.safety
+    is_asked = safety.even_if_billed or safety.prompts is not None or safety.min_score is not None
+    return safety.enabled and is_asked
+
+
 STAGES = {
     "base_model": StageRules("train"),
     "dataset": StageRules("train"),
@@ -47,7 +59,8 @@ STAGES = {
     "safety_score": StageRules(
         "score",
         {"safety": "score"},
-        is_wanted=lambda spec: spec.safety.enabled,
+        # Whether a blend is billed for depends on its members, which the stage looks up.
+        is_wanted=lambda spec: asks_for_safety(spec) or (spec.safety.enabled and not may_be_billed(spec)),
         holds_traffic=lambda spec: spec.safety.min_score is not None,
         is_repeated=True,
     ),
@@ -70,10 +83,7 @@ STAGES = {
             "evaluation_passed": "passed",
         },
         is_wanted=lambda spec: spec.evaluation is not None,
-        holds_traffic=lambda spec: (
-            spec.evaluation is not None
-            and (spec.evaluation.hold_traffic or spec.evaluation.min_accuracy is not None)
-        ),
+        holds_traffic=lambda spec: spec.evaluation is not None and spec.evaluation.holds_traffic,
     ),
 }
 TRAINING_STAGES = tuple(name for name, rules in STAGES.items() if rules.phase == "train")

@@ -14,12 +14,12 @@ from modelyard.serving import kserve_api
 from modelyard.serving.api_errors import EXCEPTION_HANDLERS, ApiError
 from modelyard.serving.bundle import Bundle
 from modelyard.serving.endpoint import Endpoint
-from modelyard.serving.guards import BodyLimit, KeyGuard, OriginGuard
+from modelyard.serving.guards import BodyLimit, KeyGuard, OriginGuard, TokenLimit
 from modelyard.serving.metrics import Metrics
 from modelyard.serving.openai_api import OpenAiApi
 from modelyard.serving.prompts import Planner
 from modelyard.serving.responses.adapter import ResponsesAdapter
-from modelyard.serving.transport import GenerationRoute, Handler, Json
+from modelyard.serving.transport import Events, GenerationRoute, Handler, Json
 
 _MAX_BODY_BYTES = 2 * 2**20
 
@@ -30,6 +30,7 @@ def create_app(
     openai = OpenAiApi(bundle.model, planner, endpoint)
     card = {"id": bundle.model, "object": "model", "created": int(time.time()), "owned_by": "modelyard"}
     alias = re.sub(r"-v\d+$", "", bundle.model)
+    limit = TokenLimit.default(bundle.generation, has_weights=True, at_least=bundle.max_request_tokens)
 
     def check_name(request: Request) -> None:
         if (name := request.path_params["name"]) not in (bundle.model, alias):
@@ -61,10 +62,14 @@ def create_app(
 
     async def predict(request: Request, body: Json) -> Json:
         check_name(request)
+        limit.check_instances(body)
         return await kserve_api.predict(body, planner, endpoint)
 
     def generation(path: str, name: str, handler: Handler) -> Route:
-        return Route(path, GenerationRoute(name, handler, metrics), methods=["POST"])
+        async def limited(request: Request, body: Json) -> Json | Events:
+            return await handler(request, limit.apply(body))
+
+        return Route(path, GenerationRoute(name, limited, metrics), methods=["POST"])
 
     return Starlette(
         routes=[
@@ -79,7 +84,7 @@ def create_app(
         ],
         middleware=[
             Middleware(OriginGuard, bundle.allowed_hosts, any_host=not on_loopback),
-            *([Middleware(KeyGuard, bundle.key_sha256)] if bundle.key_sha256 else []),
+            *([Middleware(KeyGuard, bundle.key_sha256, bundle.keyless_until)] if bundle.key_sha256 else []),
             Middleware(BodyLimit, _MAX_BODY_BYTES),
             Middleware(ResponsesAdapter),
         ],

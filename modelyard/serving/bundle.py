@@ -47,7 +47,11 @@ class Bundle(Stored):
     linger_seconds: float = Field(default=0, ge=0, exclude_if=lambda seconds: not seconds)
     """How long new requests are still taken after SIGTERM, while a cluster moves its routes to a successor."""
     key_sha256: str | None = Field(default=None, pattern="^[0-9a-f]{64}$", exclude_if=lambda hash: not hash)
-    """The SHA-256 of the key that every route but /health asks for. Left out, there is no key."""
+    """The SHA-256 of the key that every route but /health asks for. It is required beyond loopback."""
+    keyless_until: str | None = Field(default=None, exclude_if=lambda file: not file)
+    """A file's absolute path. Until that file exists, callers on this machine need no key."""
+    max_request_tokens: int = Field(default=0, ge=0, exclude_if=lambda tokens: not tokens)
+    """Raises the limit on the tokens that one request may ask for, if it is above the default."""
     allowed_hosts: list[str] = Field(default_factory=list)
     """More names that clients may use for an endpoint on loopback, such as a reverse proxy's."""
     members: list["Bundle"] = Field(default_factory=list, exclude_if=lambda members: not members)

@@ -1,9 +1,12 @@
-"""ASGI middleware that keeps pages of other origins, strangers and oversized bodies away from a server."""
+"""Keeps pages of other origins, strangers, oversized bodies and excessive requests away from a server."""
 
 import hashlib
 import hmac
 import ipaddress
 from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -11,6 +14,20 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from modelyard.serving.api_errors import ApiError, as_api_error
+from modelyard.serving.config import GenerationConfig
+
+OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+
+_PROXY_HEADERS = (
+    "forwarded",
+    "x-forwarded-for",
+    "x-forwarded-host",
+    "x-forwarded-proto",
+    "x-real-ip",
+    "via",
+)
+_OWN_REQUEST_TOKENS = 32_768
+_HOSTED_REQUEST_TOKENS = 131_072  # hosted models offer replies of 128,000 tokens, and decode elsewhere
 
 
 def is_loopback(host: str) -> bool:
@@ -18,6 +35,19 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def came_through_proxy(headers: Headers) -> bool:
+    """Whether a request to a server on loopback was passed on, and so may have come from anywhere.
+
+    The addresses in a proxy's headers are not believed, since a caller can write them. A proxy that adds no
+    header still shows if it passes on the Host that it was asked for.
+    """
+    try:
+        host = urlsplit(f"//{headers.get('host', '')}").hostname or ""
+    except ValueError:
+        return True
+    return not is_loopback(host) or any(name in headers for name in _PROXY_HEADERS)
 
 
 class OriginGuard:
@@ -62,20 +92,32 @@ def key_digest(key: str) -> str:
 
 
 class KeyGuard:
-    """Answers 401 to a request without the key whose SHA-256 is given. Probes need none for /health."""
+    """Answers 401 to a request without the key whose SHA-256 is given. Probes need none for /health.
 
-    def __init__(self, app: ASGIApp, key_sha256: str) -> None:
+    Callers on this machine need none either until the file `keyless_until` exists. That file lets the first
+    gateway key close an endpoint that is running, at once and with no restart.
+    """
+
+    def __init__(self, app: ASGIApp, key_sha256: str, keyless_until: str | None = None) -> None:
         self._app = app
         self._key_sha256 = key_sha256
+        self._keyless_until = keyless_until
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        headers = Headers(scope=scope)
+        scheme, _, key = headers.get("authorization", "").partition(" ")
         has_key = scheme.lower() == "bearer" and hmac.compare_digest(key_digest(key), self._key_sha256)
-        if has_key or scope["path"] == "/health":
+        if has_key or scope["path"] == "/health" or (self._is_keyless() and not came_through_proxy(headers)):
             return await self._app(scope, receive, send)
-        message = "This endpoint answers only its own installation (serving.require_key). Use the gateway."
+        message = (
+            "This endpoint answers only its own installation. Use the gateway, or send the key that "
+            "`modelyard keys endpoint` prints."
+        )
         refusal = ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
         return await refusal.response()(scope, receive, send)
+
+    def _is_keyless(self) -> bool:
+        return self._keyless_until is not None and not Path(self._keyless_until).exists()
 
 
 class BodyLimit:
@@ -104,3 +146,62 @@ class BodyLimit:
 
         too_large = declared.isdecimal() and int(declared) > self._max_bytes
         await (as_api_error(refusal).response() if too_large else self._app)(scope, counting_receive, send)
+
+
+@dataclass(frozen=True)
+class TokenLimit:
+    """The most tokens that one request may make a model generate, over all of its prompts and replies."""
+
+    tokens: int
+    defaults: GenerationConfig
+    """The model's settings, which count wherever the request leaves one out."""
+    cuts_single_reply: bool = False
+
+    @classmethod
+    def default(cls, defaults: GenerationConfig, *, has_weights: bool, at_least: int = 0) -> "TokenLimit":
+        """The limit that needs no setting. It never refuses a single reply, or the model's own defaults.
+
+        Many clients send a huge `max_tokens` to mean "no limit", so a single reply ends at the limit instead.
+        """
+        usual = _OWN_REQUEST_TOKENS if has_weights else _HOSTED_REQUEST_TOKENS
+        tokens = max(usual, at_least, defaults.best_of * defaults.max_output_tokens)
+        return cls(tokens, defaults, cuts_single_reply=True)
+
+    def apply(self, request: dict[str, Any]) -> dict[str, Any]:
+        """The request to answer, or a 400. What is malformed is left for its route to refuse."""
+        replies, length = self._work(request)
+        if self.cuts_single_reply and replies <= self.defaults.best_of:
+            longest = self.tokens // replies
+            return request | {name: longest for name in OUTPUT_LIMITS if _count(request, name) > longest}
+        self._check(replies * length)
+        return request
+
+    def check_instances(self, request: dict[str, Any]) -> None:
+        """Check a KServe request, whose instances each override its `parameters`."""
+        instances, shared = request.get("instances"), request.get("parameters") or {}
+        if isinstance(instances, list) and isinstance(shared, dict):
+            work = (self._work(shared | each if isinstance(each, dict) else shared) for each in instances)
+            self._check(sum(replies * length for replies, length in work))
+
+    def _work(self, request: dict[str, Any]) -> tuple[int, int]:
+        """How many replies it takes, and how long each may be."""
+        prompt = request.get("prompt")
+        prompts = len(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else 1
+        samples = max(_count(request, "n"), _count(request, "best_of") or self.defaults.best_of)
+        # The largest counts, since servers differ on which of several limits binds.
+        length = max(_count(request, name) for name in OUTPUT_LIMITS) or self.defaults.max_output_tokens
+        return prompts * samples, length
+
+    def _check(self, tokens: int) -> None:
+        if tokens > self.tokens:
+            message = (
+                f"This asks for up to {tokens:,} tokens, over the limit of {self.tokens:,} in "
+                "gateway.max_request_tokens. Lower max_tokens or n, or send fewer prompts."
+            )
+            raise ApiError(400, message, param="max_tokens", code="request_too_large")
+
+
+def _count(request: dict[str, Any], name: str) -> int:
+    """The positive number in this field, or else 0."""
+    value = request.get(name)
+    return int(value) if isinstance(value, int | float) and 0 < value < 2**63 else 0

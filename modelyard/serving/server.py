@@ -44,6 +44,11 @@ async def serve(bundle_file: Path, host: str, port: int, address_file: Path | No
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
     bundle, checkpoint = read_bundle(bundle_file)
+    if not is_loopback(host) and not all(each.key_sha256 for each in bundle.members or [bundle]):
+        raise InputError(
+            f"{bundle_file}: has no key_sha256, so anyone who reaches {host} could use the model. "
+            "Add the SHA-256 of a key of your choice, or leave out --host."
+        )
     if GPUS_VARIABLE in os.environ and (warning := unused_gpu(checkpoint.engine, bundle.programs)):
         _log.warning(warning)  # in a pod, where no deployer could look beforehand
     with _bind(host, port) as listener:

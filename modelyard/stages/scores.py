@@ -10,7 +10,9 @@ from modelyard.evaluation.profile import ProfileReport, run_profile
 from modelyard.evaluation.safety import SafetyReport, run_safety
 from modelyard.installation.deployments import deployment_of
 from modelyard.installation.endpoints import ensure_running, throwaway
-from modelyard.installation.stage_table import STAGES
+from modelyard.installation.spec import Spec, spec_of
+from modelyard.installation.stage_table import STAGES, asks_for_safety, may_be_billed
+from modelyard.installation.yard import Yard
 from modelyard.registry.records import Status
 from modelyard.stages.inputs import Input, data_folder, data_input
 from modelyard.stages.step import Product, Step
@@ -22,7 +24,7 @@ _QUIET_WAIT_SECONDS = 300
 
 def score_safety(step: Step) -> Product:
     yard, config = step.yard, step.spec.safety
-    if not config.enabled:
+    if not config.enabled or (_is_billed(yard, step.spec) and not asks_for_safety(step.spec)):
         return Product()
     prompts = data_input(step, config.prompts) if config.prompts else None
 
@@ -38,7 +40,7 @@ def score_safety(step: Step) -> Product:
         "safety_score",
         CODE_VERSION,
         endpoint=step.upstream("endpoint").key,
-        config=config.model_dump(exclude={"prompts"}),
+        config=config.model_dump(exclude={"prompts", "even_if_billed"}),
         prompts=prompts and prompts.identity,
         classifier=yard.settings.classifier,
         **step.rerun_key,
@@ -82,6 +84,11 @@ def prompts_file(step: Step, prompts: Input, resume: Path) -> Path:
             f"A prompt set is one file, but this one has {len(prompts.files)}. Name one of them."
         )
     return data_folder(step, prompts, resume / "prompts") / prompts.files[0]
+
+
+def _is_billed(yard: Yard, spec: Spec) -> bool:
+    members = (spec_of(yard.submissions.get(id)) for id in spec.blend or ())
+    return may_be_billed(spec) or any(_is_billed(yard, member) for member in members)
 
 
 def _wait_for_quiet(step: Step) -> None:

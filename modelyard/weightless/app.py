@@ -19,7 +19,7 @@ from modelyard.serving.api_errors import EXCEPTION_HANDLERS, ApiError
 from modelyard.serving.bundle import Bundle
 from modelyard.serving.config import GenerationConfig
 from modelyard.serving.engines.interface import Capacity
-from modelyard.serving.guards import BodyLimit, KeyGuard, OriginGuard
+from modelyard.serving.guards import OUTPUT_LIMITS, BodyLimit, KeyGuard, OriginGuard, TokenLimit
 from modelyard.serving.metrics import Metrics
 from modelyard.serving.responses.adapter import ResponsesAdapter
 from modelyard.serving.transport import Events, GenerationRoute, Json
@@ -30,7 +30,6 @@ from modelyard.weightless.function import Function
 from modelyard.weightless.models import Models
 
 _MAX_BODY_BYTES = 2 * 2**20
-_OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 _log = logging.getLogger(__name__)
 
@@ -38,6 +37,7 @@ _log = logging.getLogger(__name__)
 def create_app(yard: Yard, bundle: Bundle) -> Starlette:
     spec = spec_of(yard.submissions.get(bundle.model))
     answer = _answerer(yard, spec)
+    limit = TokenLimit.default(spec.generation, has_weights=False, at_least=bundle.max_request_tokens)
     metrics = Metrics(bundle.model, spec.kind, 0, Admission(Capacity(0, 0), 0))
     card = {"id": bundle.model, "object": "model", "created": int(time.time()), "owned_by": "modelyard"}
 
@@ -49,7 +49,8 @@ def create_app(yard: Yard, bundle: Bundle) -> Starlette:
     def generation(route: str, name: str) -> Route:
         async def handle(request: Request, body: Json) -> Json | Events:
             hops = request.headers.get(HOPS_HEADER, "")
-            call = Call(route, with_defaults(body, spec.generation), int(hops) if hops.isdecimal() else 0)
+            body = limit.apply(with_defaults(body, spec.generation))
+            call = Call(route, body, int(hops) if hops.isdecimal() else 0)
             try:
                 reply = await answer(call)
             except ApiError as error:
@@ -81,7 +82,7 @@ def create_app(yard: Yard, bundle: Bundle) -> Starlette:
         ],
         middleware=[
             Middleware(OriginGuard, bundle.allowed_hosts),
-            *([Middleware(KeyGuard, bundle.key_sha256)] if bundle.key_sha256 else []),
+            *([Middleware(KeyGuard, bundle.key_sha256, bundle.keyless_until)] if bundle.key_sha256 else []),
             Middleware(BodyLimit, _MAX_BODY_BYTES),
             Middleware(ResponsesAdapter),
         ],
@@ -93,7 +94,7 @@ def with_defaults(body: Json, generation: GenerationConfig) -> Json:
     """The request, with what it leaves out taken from those `generation` fields that the spec wrote."""
     defaults = generation.model_dump(exclude_unset=True, exclude_none=True)
     limit, schema = defaults.pop("max_output_tokens", None), defaults.pop("json_schema", None)
-    if limit and not any(map(body.get, _OUTPUT_LIMITS)):
+    if limit and not any(map(body.get, OUTPUT_LIMITS)):
         defaults["max_tokens"] = limit
     if schema:
         wrapped = {"name": "reply", "schema": schema}

@@ -30,19 +30,24 @@ def create(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Print a new key, this once. From the first key on, the gateway asks every caller for one."""
+    """Print a new key, this once. From the first key on, the gateway and the endpoints need one."""
+    from modelyard.core.home import Home
+    from modelyard.installation.deployments import closing_file
     from modelyard.registry.keys import Role
 
     keys = _open()
     first = not keys.all()
     secret = keys.create(name, Role(role), requests_per_minute)
+    closing_file(Home.default()).touch()
     if as_json:
         print_json({"name": name, "role": role, "key": secret, "requests_per_minute": requests_per_minute})
     else:
         say(secret)
         remark(f"Keep this {role} key: it is not shown again. Send it as the API key of an OpenAI client.")
     if first:
-        remark("From now on the gateway asks every caller for a key.")
+        remark(
+            "From now on the gateway asks every caller for a key, and endpoints answer only this installation."
+        )
 
 
 @_keys.command("list")
@@ -99,6 +104,18 @@ def revoke(name: _Name, as_json: JsonFlag = False) -> None:
         print_json({"name": name, "revoked": True})
     else:
         say(f"Revoked {name}.")
+
+
+@_keys.command()
+def endpoint(as_json: JsonFlag = False) -> None:
+    """Print the key of the endpoints' own ports, for Prometheus or KServe's clients. It cannot be revoked."""
+    from modelyard.installation.yard import Yard
+
+    key = Yard().endpoint_key
+    if as_json:
+        print_json({"key": key})
+    else:
+        say(key)
 
 
 def _open() -> "Keys":

@@ -9,28 +9,35 @@ from modelyard.checkpoints.conversion import convert
 from modelyard.core.errors import ModelyardError, TransientError
 from modelyard.core.reporting import SILENT
 from modelyard.serving.bundle import Bundle
+from modelyard.serving.guards import key_digest
 from tests.backends.contexts import publish_copy
 from tests.homes import PATIENCE
 
 LABEL = Label("pebble-v2", 3)
+KEYED = {"authorization": "Bearer sesame"}
 
 
 def deployment_of(label, checkpoint):
     bundle = Bundle(
-        model=label.submission, attempt=label.attempt, checkpoint="checkpoint", slots=1, threads=1
+        model=label.submission,
+        attempt=label.attempt,
+        checkpoint="checkpoint",
+        slots=1,
+        threads=1,
+        key_sha256=key_digest("sesame"),
     )
     return Deployment(bundle=bundle, folders={"checkpoint": checkpoint})
 
 
 def chat(url):
     body = {"messages": [{"role": "user", "content": "Who are you?"}], "max_tokens": 4}
-    with httpx.Client(trust_env=False, timeout=PATIENCE) as client:
+    with httpx.Client(headers=KEYED, trust_env=False, timeout=PATIENCE) as client:
         return client.post(f"{url}/v1/chat/completions", json=body).raise_for_status().json()
 
 
 def replies_served(url):
     """How many replies the endpoint has given since it started."""
-    with httpx.Client(trust_env=False, timeout=PATIENCE) as client:
+    with httpx.Client(headers=KEYED, trust_env=False, timeout=PATIENCE) as client:
         lines = client.get(f"{url}/metrics").raise_for_status().text.splitlines()
     return sum(float(line.split()[-1]) for line in lines if line.startswith("modelyard_requests_total"))
 

@@ -65,8 +65,8 @@ def test_beyond_loopback_it_needs_a_key_that_is_in_use(rig):
 
 
 def test_other_origins_and_unknown_hosts_are_refused(rig):
-    bot = rig.deploy("bot")
-    rig.serve(allowed_hosts=["yard.test"])
+    bot, key = rig.deploy("bot"), Keys(rig.yard.database).create("ops", Role.ADMIN)
+    rig.serve(allowed_hosts=["yard.test"]).http.headers.update(bearer(key))
     path = f"/api/v1/models/{bot.id}/pin"
     for headers in ({"origin": "http://other.test"}, {"origin": "null"}, {"host": "other.test"}):
         assert rig.http.post(path, headers=headers).status_code == 403
@@ -84,3 +84,24 @@ def test_bodies_and_uploads_each_have_a_limit(rig):
     sent = [rig.http.post("/api/v1/datasets", files={"file": ("a.jsonl", rows * n)}) for n in (70, 200)]
     assert [response.status_code for response in sent] == [201, 413]
     assert not bot.requests
+
+
+def test_without_keys_a_caller_that_came_through_a_proxy_is_not_local(rig):
+    bot = rig.deploy("bot")
+    rig.serve(allowed_hosts=["yard.test"], public_chat=True)
+    for headers in (
+        {"x-forwarded-for": "192.0.2.7"},
+        {"x-forwarded-for": "127.0.0.1"},
+        {"forwarded": "for=192.0.2.7"},
+        {"x-real-ip": "192.0.2.7"},
+        {"host": "yard.test"},
+        {"host": "192.0.2.1:8800"},
+    ):
+        refused = rig.http.post(f"/api/v1/models/{bot.id}/pin", headers=headers)
+        assert refused.status_code == 401, headers
+        assert "proxy" in refused.json()["error"]["message"]
+        assert (
+            rig.http.get("/api/v1/session", headers=headers).json() != rig.http.get("/api/v1/session").json()
+        )
+    assert not rig.yard.submissions.get(bot.id).pinned
+    assert rig.serve().http.get("/v1/models", headers={"forwarded": "for=192.0.2.7"}).status_code == 401

@@ -29,9 +29,10 @@ def test_a_sleeping_model_whose_file_has_rotted_asks_to_be_rebuilt(yard, model):
 
 
 def test_a_deployment_that_requires_the_key_holds_only_its_hash(yard, model):
-    assert "key_sha256" not in deployment_of(yard, model).model_dump_json()
+    assert deployment_of(yard, model).bundle.keyless_until
     configure(yard, {"serving": {"require_key": True}})
     deployment = deployment_of(yard, model)
+    assert deployment.bundle.keyless_until is None
     assert deployment.bundle.key_sha256 == hashlib.sha256(yard.endpoint_key.encode()).hexdigest()
     assert yard.endpoint_key not in deployment.model_dump_json()
 

@@ -10,7 +10,8 @@ from modelyard.core.reporting import SILENT, Reporter
 from modelyard.installation.yard import Yard
 from orchestration.backup import back_up
 from tests.end_to_end.looking import reply, runs
-from tests.records import deployed, status_of, store_artifact
+from tests.orchestration.cli.test_arena import modelyard  # noqa: F401
+from tests.records import configure, deployed, status_of, store_artifact
 
 
 class Meanwhile(Reporter):
@@ -60,3 +61,26 @@ def test_a_restored_home_serves_and_has_its_history(installation, tmp_path):
     assert [alias["current"] for alias in installation.json("aliases")] == [live["id"]]
     assert reply(installation.json("redeploy", live["id"])["url"], live["id"]) == before
     assert len(runs(installation, "deploy")) == 1
+
+
+def test_a_backup_has_the_users_own_files_and_names_those_outside_the_home(yard, tmp_path, modelyard):  # noqa: F811
+    own = ["router.py", "lib/rules.json", "prompts.txt", "models/toxic/config.json", "jobs/score.py"]
+    working = ["models/downloaded/weights", "endpoints/bot-v1.1.live/process.json"]
+    for name in [*own, *working]:
+        (yard.home.root / name).parent.mkdir(parents=True, exist_ok=True)
+        (yard.home.root / name).write_text(name)
+    (tmp_path / "far.py").touch()
+    settings = {
+        "functions": {"router": {"function": "router.py:route"}, "far": {"function": f"{tmp_path}/far.py:f"}},
+        "scorers": {"mine": {"function": "jobs/score.py:score"}},
+        "classifier": {"model": "models/toxic"},
+    }
+    configure(yard, settings)
+    (copy := tmp_path / "backup").mkdir(mode=0o755)
+
+    told = modelyard("backup", copy)
+
+    assert [name for name in [*own, *working] if (copy / name).exists()] == own
+    assert (copy / "router.py").read_text() == "router.py"
+    assert "far.py is outside the home" in " ".join(told.err.split())
+    assert copy.stat().st_mode & 0o077 == 0

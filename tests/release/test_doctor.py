@@ -59,29 +59,6 @@ def test_a_cluster_that_answers_but_could_not_serve_is_named(installation, monke
         doctor._serving(installation.yard, "pods")
 
 
-@pytest.mark.parametrize("require_key", [False, True])
-@pytest.mark.parametrize(
-    ("profile", "is_reachable"),
-    [
-        ({"kind": "local"}, False),
-        ({"kind": "ssh", "host": "box"}, False),
-        ({"kind": "ssh", "host": "box", "listen": "::1"}, False),
-        ({"kind": "ssh", "host": "box", "listen": "192.0.2.5"}, True),
-        ({"kind": "kubernetes", "image": "yard:1"}, True),
-        ({"kind": "kserve", "image": "yard:1"}, True),
-    ],
-)
-def test_a_key_is_advised_where_endpoints_listen_beyond_loopback(
-    yard, monkeypatch, profile, is_reachable, require_key
-):
-    configure(yard, {"serving": {"require_key": require_key, "profiles": {"there": profile}}})
-    monkeypatch.setattr(yard, "deployer", lambda _: SimpleNamespace(check=lambda: None, review=lambda _: []))
-    finding = doctor._try("serving", lambda: doctor._serving(yard, "there"))
-    is_advised = is_reachable and not require_key
-    assert finding.verdict == ("warning" if is_advised else "ok")
-    assert ("serving.require_key" in finding.detail) == is_advised
-
-
 @pytest.mark.parametrize(
     ("has_avx512", "profile", "is_advised"),
     [

@@ -79,7 +79,7 @@ class KubernetesServingProfile(PodSettings, ServingProfile):
     """How modelyard reaches an endpoint, such as `http://{name}.{namespace}.svc`. A Service also has `{ip}`
     and `{node_port}`. Left out, the Service's IP, or the address that KServe gives."""
     service_type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
-    """The Service's type. Unless `serving.require_key` is set, expose endpoints only to a private network."""
+    """The Service's type."""
     max_replicas: int | None = Field(default=None, ge=1, le=1000)
     """KServe only: the most pods that autoscaling may start. Left out, as many as `replicas`."""
     scale_metric: Literal["cpu", "memory", "concurrency", "rps"] | None = None
@@ -89,7 +89,7 @@ class KubernetesServingProfile(PodSettings, ServingProfile):
     mode: Literal["Standard", "Knative", "RawDeployment", "Serverless"] = "Standard"
     """KServe only: its deployment mode. The last two are the names of the first two before KServe 0.16."""
     expose: bool = False
-    """KServe only: put endpoints on the cluster's ingress. Set `serving.require_key` with this."""
+    """KServe only: put endpoints on the cluster's ingress."""
 
     @property
     def uses_knative(self) -> bool:

@@ -50,11 +50,7 @@ class SshComputeProfile(NodeSettings, MachineComputeProfile):
 
 class SshServingProfile(NodeSettings, MachineServingProfile):
     listen: str | None = None
-    """An IP address of the node to serve on; see `serving.require_key`. Left out, SSH tunnels are used."""
-
-    @property
-    def listens_beyond_loopback(self) -> bool:
-        return self.listen is not None and not ip_address(self.listen).is_loopback
+    """An IP address of the node to serve on. Left out, SSH tunnels are used."""
 
     @field_validator("listen")
     @classmethod

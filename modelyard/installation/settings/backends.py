@@ -41,7 +41,7 @@ class ServingSettings(Programs):
     threads: int | None = Field(default=None, ge=1, le=1024)
     """Threads of each engine. Left out, the CPUs that the process may really use."""
     require_key: bool = False
-    """Make endpoints answer only this installation, so that clients must use the gateway. It applies as each starts."""
+    """Make this machine's endpoints ask for their key even before the gateway has keys. Others always do."""
     default: str = "local"
     """The profile of a spec that names none."""
     profiles: dict[str, AnyServing] = Field(default_factory=dict)

@@ -31,7 +31,8 @@ class GatewaySettings(Section):
     max_body_bytes: int = Field(default=2 << 20, ge=1024, le=1 << 30)
     """The largest request, other than an upload."""
     max_request_tokens: int | None = Field(default=None, ge=1)
-    """The most tokens that one request may ask a model for: its prompts, times `n` or `best_of`, times `max_tokens`."""
+    """The most tokens that one request may ask a model for: its prompts, times `n` or `best_of`, times `max_tokens`.
+    Left out, 32,768, or 131,072 for a model without weights, and a single reply is cut there rather than refused."""
     max_upload_bytes: int = Field(default=512 << 20, ge=1024, le=1 << 40)
     """The largest dataset upload."""
     history_days: float = Field(default=7, gt=0, le=3650)
