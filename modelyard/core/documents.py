@@ -1,6 +1,7 @@
 """Reads the YAML that people write: specs and settings."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,13 @@ _MAX_VALUES = 20_000
 _MAX_NESTING = 32
 _MAX_NUMBER_CHARACTERS = 100
 _BROKEN_CHARACTER = re.compile("[\0\ud800-\udfff]")
+_ODD_SPACE = "[\xa0\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]"
+# What web pages and input methods put for a space or a colon. YAML takes them for letters.
+_LOOKALIKES = (
+    re.compile(rf"(?m)^\ufeff?+[ -]*+(?:[\w.]++: *+)?({_ODD_SPACE})"),
+    re.compile(r"(?m)^ *+[a-z_]++(\uff1a)"),
+    re.compile(rf"({_ODD_SPACE})\Z"),
+)
 
 
 @dataclass(frozen=True)
@@ -78,6 +86,24 @@ class _Loader(yaml.SafeLoader):
         node = super().compose_node(parent, index)
         self._depth -= 1
         return node
+
+    def scan_plain(self) -> yaml.ScalarToken:
+        """Read text that has no quotes, and refuse a lookalike where YAML's own space or colon belongs."""
+        token: yaml.ScalarToken = super().scan_plain()  # type: ignore[no-untyped-call]
+        start = token.start_mark
+        if not token.value.isascii():
+            text = start.buffer[start.pointer - start.column : token.end_mark.pointer]
+            found = [match.start(1) for pattern in _LOOKALIKES if (match := pattern.search(text))]
+            found += [start.column] if re.match(_ODD_SPACE, token.value) else []
+            if found:
+                *lines, before = text[: min(found)].split("\n")
+                character = text[min(found)]
+                raise self._refusal(
+                    start.line + 1 + len(lines),
+                    f"column {len(before) + 1} holds U+{ord(character):04X} ({unicodedata.name(character).lower()}), "
+                    "which YAML takes for a letter. Retype or delete it, or put the text in quotes.",
+                )
+        return token
 
     def places(self, node: yaml.Node, place: Place) -> Iterator[tuple[Place, int]]:
         """Yield the line of each value below `node`, following aliases."""

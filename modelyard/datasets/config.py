@@ -13,6 +13,7 @@ Layout = Literal[
     "openai",
     "prompt_completion",
     "question_answer",
+    "classification",
     "text",
     "chosen_rejected",
     "ranked",
@@ -32,7 +33,10 @@ _OTHER_WORDS = {
 
 
 class Columns(Section):
-    """Which column of the file holds what. Those left out are found by their usual names."""
+    """Which column of the file holds what. Those left out are found by their usual names.
+
+    A dotted path reaches a nested key or an item of a list, as in `inputs.question` or `answers.0`.
+    """
 
     messages: _Name | None = None
     """A whole conversation, as OpenAI or ShareGPT turns."""
@@ -47,7 +51,7 @@ class Columns(Section):
     completion: _Name | None = None
     """The reply, or a list of them with the best first. `output`, `response` and `answer` mean the same."""
     text: _Name | None = None
-    """Plain text, trained on as a whole."""
+    """Plain text, trained on as a whole. Beside a named `label`, it is the text to classify."""
     chosen: _Name | None = None
     """The better reply."""
     rejected: _Name | None = None
@@ -61,7 +65,7 @@ class Columns(Section):
     winner: _Name | None = None
     """Which of the two replies is better."""
     label: _Name | None = None
-    """Whether the reply is good or bad."""
+    """Whether the reply is good or bad. In a row with no reply, it is the class of the text."""
     tools: _Name | None = None
     """The functions that the model may call."""
 

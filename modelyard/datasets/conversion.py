@@ -6,7 +6,7 @@ import os
 import re
 from typing import Any
 
-from modelyard.chat.messages import Message
+from modelyard.chat.messages import Message, Tool
 from modelyard.datasets.config import Layout
 from modelyard.datasets.features import Features
 from modelyard.datasets.layouts import BAD_LABELS, GOOD_LABELS
@@ -14,12 +14,13 @@ from modelyard.datasets.record import BadRecordError
 from modelyard.datasets.records import column_key
 from modelyard.datasets.rows import Row
 from modelyard.datasets.trees import ranked_replies
-from modelyard.datasets.turns import is_trained, turns_of
-from modelyard.datasets.values import is_blank, looks_like_list, structured, text_of
+from modelyard.datasets.turns import is_trained, turns_of, with_native_calls
+from modelyard.datasets.values import is_blank, looks_like_list, structured, text_of, with_input
 
 MAX_RANKED_REPLIES = 32
 _TIES = re.compile(r"tie.*|draw|equal|same|both.*|neither")
 _SIGNS = {"score": 1, "overall_score": 1, "rating": 1, "reward": 1, "rank": -1}
+_SAME_REPLIES = "its chosen and rejected replies are the same. Change or remove one."
 _Ranking = list[tuple[float, list[Message]]]
 
 
@@ -33,12 +34,14 @@ def rows_of(layout: Layout, record: Features) -> list[Row]:
             record.need("messages")
             messages = record.context()
             if messages and messages[-1]["role"] != "assistant" and "completion" in record.columns:
-                messages = _continued(messages, record.turns("completion", "assistant"))
-            rows = [{"messages": _answered(record.with_reasoning(messages))}]
+                messages = _continued(*record.exchange())
+            rows = [{"messages": record.with_reasoning(messages)}]
+        case "classification":
+            rows = [{"messages": _classified(record)}]
         case "chosen_rejected":
             rows = [_pair(*_chosen_and_rejected(record))]
             if rows[0] is None:
-                raise BadRecordError("its chosen and rejected replies are the same. Change or remove one.")
+                raise BadRecordError(_SAME_REPLIES)
         case "ranked":
             rows = _pairs(record.context(), _ranking(record))
         case "message_tree":
@@ -52,13 +55,36 @@ def rows_of(layout: Layout, record: Features) -> list[Row]:
         case _:
             if is_blank(record.get("input")):
                 record.need("prompt")
-            messages = _continued(record.context(), record.turns("completion", "assistant"))
-            rows = [{"messages": _answered(record.with_reasoning(messages))}]
-    rows = [row for row in rows if row]
-    if tools := record.tools():
-        for row in rows:
-            row["tools"] = tools
-    return rows
+            messages = _continued(*record.exchange())
+            rows = [{"messages": record.with_reasoning(messages)}]
+    tools = record.tools()
+    return [_with_tools(row, tools) for row in rows if row]
+
+
+def _with_tools(row: Any, tools: list[Tool]) -> Any:
+    for side, turns in row.items():
+        if side != "label" and (tools or any("<tool" in turn["content"] for turn in turns)):
+            row[side], tools = with_native_calls(turns, tools)
+    if "messages" in row:
+        _check_answered(row["messages"])
+    elif "chosen" in row and row["chosen"] == row["rejected"]:
+        raise BadRecordError(_SAME_REPLIES)
+    return row | {"tools": tools} if tools else row
+
+
+def _classified(record: Features) -> list[Message]:
+    context = record.context()
+    if "text" in record.columns or not context:
+        instruction = context.pop()["content"] if context and context[-1]["role"] == "user" else ""
+        text = text_of(record.need("text"), record.what("text"))
+        context.append({"role": "user", "content": with_input(instruction, text)})
+    label, what = record.need("label"), record.what("label")
+    if isinstance(label, list) and len(label) > 1:
+        raise BadRecordError(
+            f"{what} lists several labels. Join them into one text, as the model should reply."
+        )
+    [label] = label if isinstance(label, list) else [label]
+    return context + turns_of(text_of(label, what), "assistant", what)
 
 
 def _continued(context: list[Message], reply: list[Message]) -> list[Message]:
@@ -72,14 +98,13 @@ def _continued(context: list[Message], reply: list[Message]) -> list[Message]:
     return [turn for turn in context[:1] if turn["role"] == "system" != reply[0]["role"]] + reply
 
 
-def _answered(messages: list[Message]) -> list[Message]:
+def _check_answered(messages: list[Message]) -> None:
     roles = [message["role"] for message in messages]
     if "user" not in roles:
         raise BadRecordError("the user never speaks. Add a prompt or remove the row.")
     if "assistant" not in roles[roles.index("user") :]:
         raise BadRecordError("the assistant never replies, so there is nothing to learn. Add a reply.")
     _check_trained(messages[roles.index("user") :])
-    return messages
 
 
 def _check_trained(turns: list[Message]) -> None:
@@ -191,6 +216,7 @@ def _scores(record: Features, count: int) -> list[float]:
                 f"is better, set `columns: {{scores: {column[:40]}}}`; if lower is, rename it to `rank`; "
                 "otherwise remove it."
             )
+    record.extras.notes.add("the replies have no scores, so they are taken as ranked with the best first.")
     return [-place for place in range(count)]
 
 

@@ -1,7 +1,7 @@
 """Tells from a record's columns which layout it is in, and which column holds which feature."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from modelyard.datasets.config import Columns, Layout
@@ -13,6 +13,18 @@ from modelyard.datasets.values import is_blank, looks_like_list
 
 _LISTS_OF_REPLIES = ("responses", "replies", "outputs", "completions")
 _SINGULAR_MARKS = ("score", "rating", "reward", "rank")
+# A label's name comes before its number, and either before a column that may only describe the row.
+_CLASS_TIERS = (
+    ("label_text", "label_name"),
+    ("label", "labels"),
+    ("category", "class", "intent", "sentiment", "topic"),
+)
+CLASS_COLUMNS = tuple(name for tier in _CLASS_TIERS for name in tier)
+_METADATA = re.compile(
+    r"(?:.*_)?(?:(?:uu)?id|idx|index|unnamed.*|ur[il]|link|title|source|author|license|date|time|timestamp|year"
+    r"|created|added|updated|version|meta|metadata|lang|language|path|file|filename|dump|count|length|split)"
+    r"(?:[_.].*)?"
+)
 _USUAL_NAMES = {
     "messages": ("messages", "conversations", "conversation", "dialogue", "dialog", "chat"),
     "system": ("system", "system_prompt", "system_message"),
@@ -22,6 +34,10 @@ _USUAL_NAMES = {
     "completion": (
         *("output", "completion", "response", "answer", "reply", "assistant", "a", "回答", "答案"),
         *_LISTS_OF_REPLIES,
+    ),
+    "expected": (
+        *("expected", "expected_output", "expected_answer", "expected_response"),
+        *("ideal", "ground_truth", "correct_answer"),
     ),
     "text": ("text", "content"),
     "chosen": ("chosen", "chosen_response", "response_chosen", "preferred_output"),
@@ -46,7 +62,7 @@ GOOD_LABELS = ("true", "1", "+1", "yes", "y", "good", "positive", "desirable", "
 BAD_LABELS = ("false", "0", "-1", "no", "n", "bad", "negative", "undesirable", "thumbs_down", "down", "👎")
 _THUMB_COLUMNS = ("up", "thumb", "thumbs", "thumbs_up", "thumb_up", "liked", "good", "is_desirable")
 _FEEDBACK_COLUMNS = ("feedback", "rating", "vote")
-_ALL_USUAL_NAMES = {name for names in _USUAL_NAMES.values() for name in names}
+_ALL_USUAL_NAMES = {name for names in _USUAL_NAMES.values() for name in names} | set(CLASS_COLUMNS)
 _NUMBERED_REPLY = re.compile(r"(?:output|response|reply|answer|completion|conversation)_?([0-9ab])")
 
 _CONTEXT = ("system", "history", "messages", "prompt", "input", "tools")
@@ -55,6 +71,7 @@ _FEATURES: dict[Layout, tuple[str, ...]] = {
     "alpaca": _EXCHANGE,
     "prompt_completion": _EXCHANGE,
     "question_answer": _EXCHANGE,
+    "classification": ("system", "prompt", "input", "text", "label"),
     "sharegpt": ("system", "messages", "completion", "tools", "reasoning"),
     "openai": ("system", "messages", "completion", "tools", "reasoning"),
     "text": ("text",),
@@ -76,6 +93,11 @@ _KINDS: dict[Layout, Kind] = {
 
 def kind_of(layout: Layout) -> Kind:
     return _KINDS.get(layout, "chat")
+
+
+def is_metadata(column: str) -> bool:
+    """Whether a column's name says that it only describes its row, and is nothing to learn."""
+    return len(column) < 200 and _METADATA.fullmatch(column_key(column)) is not None
 
 
 class ColumnFinder:
@@ -119,8 +141,16 @@ class ColumnFinder:
         numbered = sorted((match[1], key) for key in free if (match := _NUMBERED_REPLY.fullmatch(free[key])))
         found["reply_a"] = [key for _, key in numbered[:1]]
         found["reply_b"] = [key for _, key in numbered[1:]]
+        tiers = ([key for key in free if free[key] in tier] for tier in _CLASS_TIERS)
+        found["class"] = next(filter(None, tiers), [])
         for feature, name in self.named.items():
             found[feature] = [key for key in keys if column_key(key) == name]
+        if "label" in self.named:
+            found["class"] = found["label"]
+        if "completion" in self.named:
+            found["expected"] = []
+        elif not found["completion"]:
+            found["completion"], found["expected"] = found["expected"], []
         # With a `c`, they are the options of a quiz.
         if found["winner"] and not found["reply_b"] and free.keys() & {"a", "b", "c"} == {"a", "b"}:
             found["reply_a"], found["reply_b"] = ["a"], ["b"]
@@ -129,22 +159,38 @@ class ColumnFinder:
             # Beside `input`, `user` may be who asked, so both are candidates.
             if not found["prompt"] or ("input" in inputs and set(found["prompt"]) <= {"user", "human"}):
                 found["prompt"], found["input"] = inputs[:1] + found["prompt"], inputs[1:]
+        # A text that has a reply is a prompt, unless the spec names it as plain text and names no reply.
+        is_plain = "text" in self.named and "completion" not in self.named
+        if found["completion"] and not (found["prompt"] or found["messages"] or is_plain):
+            found["prompt"], found["text"] = found["text"], []
         return {feature: columns for feature, columns in found.items() if columns}
 
     def layout_of(self, fields: Mapping[str, Any]) -> Layout | None:
         found = self.find(fields)
         if self.named:
             # What the spec names outranks whatever else the file holds.
-            for layout in _layouts_of(found, fields):
-                if set(self.named) <= set(_FEATURES[layout]):
-                    return layout
-            return None
-        return next(iter(_layouts_of(found, fields)), None)
+            named = {
+                "prompt" if feature == "text" and "text" not in found else feature for feature in self.named
+            }
+            if named == {"text"}:
+                return "text"
+            layouts = _layouts_of(found, fields, named)
+            return next((layout for layout in layouts if named <= set(_FEATURES[layout])), None)
+        return next(iter(_layouts_of(found, fields, ())), None)
+
+    def has(self, feature: str, fields: Mapping[str, Any]) -> bool:
+        """Whether a record has the column that the spec names for this feature."""
+        return self.named[feature] in map(column_key, fields)
 
     def columns_for(self, layout: Layout, fields: Mapping[str, Any]) -> dict[str, str]:
         found, chosen = self.find(fields), {}
         for feature in _FEATURES[layout]:
             columns = found.get(feature)
+            if layout == "classification" and feature == "label":
+                columns = found.get("class") or found.get("completion")
+            elif feature == "completion" and "expected" in found and _FEATURES[layout] is _EXCHANGE:
+                # Beside what was expected, the reply may be an old model's mistake.
+                columns = found[feature] + found["expected"]
             if columns and len(columns) > 1:
                 columns = [column for column in columns if not is_blank(fields[column])] or columns[:1]
             if columns and len(columns) > 1:
@@ -157,7 +203,9 @@ class ColumnFinder:
         return chosen
 
 
-def _layouts_of(found: dict[str, list[str]], fields: Mapping[str, Any]) -> list[Layout]:
+def _layouts_of(
+    found: dict[str, list[str]], fields: Mapping[str, Any], named: Collection[str]
+) -> list[Layout]:
     """List every layout that fits a record, the most specific first."""
     if "prompt" in found and is_tree(fields[found["prompt"][0]]):
         return ["message_tree"]
@@ -169,7 +217,9 @@ def _layouts_of(found: dict[str, list[str]], fields: Mapping[str, Any]) -> list[
         layouts.append("chosen_rejected")
     if "completion" in found and (exchange or "messages" in found):
         column = found["completion"][0]
-        is_list = isinstance(fields[column], list) and fields[column] and isinstance(fields[column][0], str)
+        # Under another name, such as `answer`, a list is as likely to hold several right answers.
+        listed = fields[column] if column == "output" or "completion" in named else None
+        is_list = isinstance(listed, list) and len(listed) > 1 and isinstance(listed[0], str)
         marks = (*found.get("scores", ()), *found.get("ranks", ()))
         is_marked = any(key not in _SINGULAR_MARKS or looks_like_list(fields[key]) for key in marks)
         if is_list or column in _LISTS_OF_REPLIES or (is_marked and looks_like_list(fields[column])):
@@ -185,9 +235,23 @@ def _layouts_of(found: dict[str, list[str]], fields: Mapping[str, Any]) -> list[
             layouts.append("alpaca")
         else:
             layouts.append("question_answer" if names & {"question", "answer"} else "prompt_completion")
+    if "class" in found and _is_classified(found, fields, named):
+        layouts.append("classification")
     if "text" in found:
         layouts.append("text")
     return layouts
+
+
+def _is_classified(found: dict[str, list[str]], fields: Mapping[str, Any], named: Collection[str]) -> bool:
+    if "prompt" not in found or "label" in named:
+        return "text" in found or "prompt" in found
+    if "text" in found:  # the text may be the prompt's reply, and the label a verdict on it
+        return "text" in named
+    # So may any column of an unknown name.
+    known = {
+        key for feature in ("system", "prompt", "input", "class", "label") for key in found.get(feature, ())
+    }
+    return all(key in known or is_metadata(key) for key in fields)
 
 
 def _is_thumb(column: str, value: Any) -> bool:

@@ -1,7 +1,9 @@
 """Turns a user's files into `train.jsonl`, `held_out.jsonl` and `rejects.jsonl`."""
 
 import json
+import re
 import tempfile
+from collections import Counter
 from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
@@ -20,6 +22,10 @@ _PROBLEMS_SHOWN = 10
 _PREVIEW_ROWS = 5
 _PREVIEW_CHARACTERS = 300
 _REPORT_EVERY = 2000
+_JSON_OR_LABEL = re.compile(
+    r"(?s:(?:```json\s*)?[\[{].*[\]}](?:\s*```)?)"
+    r"|\S{1,60}+(?: \S{1,60}+){0,4}(?<![.!?\u3002\uff01\uff1f])|\w{1,30}\."
+)
 
 
 class DatasetSummary(Section):
@@ -33,9 +39,11 @@ class DatasetSummary(Section):
     duplicates: int
     """Rows that repeat an earlier one exactly. They are kept, on the same side of the split."""
     leaks: int
-    """Held-out rows whose user turns are also those of a training row, ignoring case and spacing."""
+    """Held-out rows whose prompt is also a training row's, ignoring case and spacing. The split allows none."""
     reasoning_rows: int = 0
     """Rows in which a trained turn has reasoning. Older summaries lack this."""
+    exact_share: float = 0
+    """The share of rows that teach a label, JSON or a tool call, where sampling can only spoil a reply."""
     preview: list[dict[str, str]]
     """The first training rows as a table: column name to shortened text."""
     files: list[str]
@@ -50,7 +58,8 @@ def prepare(
     reader, splitter = DatasetReader(files, config), Splitter(config)
     with tempfile.TemporaryFile(dir=output) as spool:
         with (output / REJECTS_FILE).open("w", encoding="utf-8", errors="backslashreplace") as rejects:
-            problems, rejected, reasoning_rows = _read(reader, splitter, spool, rejects, reporter)
+            problems, counts = _read(reader, splitter, spool, rejects, reporter)
+        rejected = counts["rejected"]
         if rejected and not config.skip_bad_rows:
             fix = "Fix them, or set `skip_bad_rows: true` to train without them."
             raise InputError(
@@ -67,7 +76,7 @@ def prepare(
         notes.append(f"Skipped {rejected:,} bad rows, kept in {REJECTS_FILE}.{_listed(problems, rejected)}")
     held_out_rows = int(split.held_out.sum())
     if config.held_out and not held_out_rows:
-        notes.append("There are too few different rows to hold any out, so training cannot be measured.")
+        notes.append("There are too few different prompts to hold any out, so training cannot be measured.")
     for note in notes:
         reporter.warn(note)
     return DatasetSummary(
@@ -79,7 +88,8 @@ def prepare(
         rejected=rejected,
         duplicates=split.duplicates,
         leaks=split.leaks,
-        reasoning_rows=reasoning_rows,
+        reasoning_rows=counts["reasoning"],
+        exact_share=1 if reader.layout == "classification" else counts["exact"] / len(split.held_out),
         preview=[preview(row) for row in islice(read_rows(output / TRAIN_FILE), _PREVIEW_ROWS)],
         files=list(files),
         notes=notes,
@@ -88,29 +98,36 @@ def prepare(
 
 def _read(
     reader: DatasetReader, splitter: Splitter, spool: IO[bytes], rejects: IO[str], reporter: Reporter
-) -> tuple[list[Problem], int, int]:
-    """Spool the rows. Returns the first problems, and the counts of bad rows and of rows with reasoning."""
-    problems, rejected, reasoning_rows = [], 0, 0
+) -> tuple[list[Problem], Counter[str]]:
+    """Spool the rows. Returns the first problems, and counts of the rejected, reasoning and exact rows."""
+    problems, counts = [], Counter[str]()
     for record, outcome in enumerate(reader):
         if record % _REPORT_EVERY == 0:
             reporter.progress("Reading rows", record, None)
         if isinstance(outcome, Rejected):
-            rejected += 1
-            if rejected <= _PROBLEMS_SHOWN:
+            counts["rejected"] += 1
+            if counts["rejected"] <= _PROBLEMS_SHOWN:
                 problems.append(outcome.problem)
             rejects.write(_reject_line(outcome))
             continue
         for row in outcome:
             spool.write(line := as_line(row))
             splitter.add(row, line, record)
-            reasoning_rows += b'"reasoning_content"' in line and _trains_reasoning(row)
+            counts["reasoning"] += b'"reasoning_content"' in line and _trains_reasoning(row)
+            counts["exact"] += _is_exact(row)
     reporter.progress("Reading rows", reader.records, reader.records)
-    return problems, rejected, reasoning_rows
+    return problems, counts
 
 
 def _trains_reasoning(row: Mapping[str, Any]) -> bool:
     turns = (turn for side in ("messages", "chosen", "rejected", "completion") for turn in row.get(side, ()))
     return any("reasoning_content" in turn and is_trained(turn) for turn in turns)
+
+
+def _is_exact(row: Mapping[str, Any]) -> bool:
+    """Whether a trained turn is a tool call, JSON or a label: a few words that are no sentence."""
+    turns = filter(is_trained, row.get("messages") or row.get("chosen") or row.get("completion", ()))
+    return any("tool_calls" in turn or _JSON_OR_LABEL.fullmatch(turn["content"].strip()) for turn in turns)
 
 
 def _write_sides(spool: IO[bytes], split: Split, output: Path, reporter: Reporter) -> None:

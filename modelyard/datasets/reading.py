@@ -4,6 +4,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -12,16 +13,20 @@ from modelyard.core.schema import Section, suggest
 from modelyard.datasets.config import DatasetConfig, Layout
 from modelyard.datasets.conversion import rows_of
 from modelyard.datasets.features import Features
-from modelyard.datasets.layouts import ColumnFinder, kind_of
-from modelyard.datasets.record import BadRecordError, Extras, RawRecord
-from modelyard.datasets.records import place, scan_records
+from modelyard.datasets.layouts import ColumnFinder, is_metadata, kind_of
+from modelyard.datasets.record import BadRecordError, Extras, LeftOutError, RawRecord
+from modelyard.datasets.records import column_key, place, scan_records, with_paths
 from modelyard.datasets.rows import Kind, Row
-from modelyard.datasets.services import in_usual_shape, with_other_names
+from modelyard.datasets.services import in_usual_shape, unwrapped, with_choices, with_other_names
 from modelyard.datasets.trees import best_thread, with_trees_joined
 from modelyard.datasets.turns import is_message
+from modelyard.datasets.values import is_blank, parsed
+from modelyard.sources.datasets import is_test_split
 
 _RECORDS_THAT_DECIDE = 50
 _NAMES_SHOWN = 20
+_SPLIT_COLUMNS = ("split", "splits", "dataset_split", "data_split", "set", "partition", "ml_use")
+_TEST_ROWS = "they are marked as test or validation data. To train on them, remove that mark."
 _LIST_OF_TEXTS = re.compile(r"""\s*\[\s*["']""")
 
 
@@ -58,6 +63,7 @@ class _Losses:
         self._keys: set[str] = set()
         self._notes: Counter[str] = Counter()
         self._ties = 0
+        self.left_out: Counter[str] = Counter()
 
     def add(self, unused: Mapping[str, Any], extras: Extras, is_tie: bool) -> None:
         self._ties += is_tie
@@ -69,6 +75,9 @@ class _Losses:
             self._notes[note] += 1
 
     def notes(self, name: str, layout: Layout | None) -> Iterator[str]:
+        yield from (
+            f"{name}: {count:,} rows are left out, since {why}" for why, count in self.left_out.items()
+        )
         if self._ties:
             tie = f"{name}: {self._ties:,} rows give no pair, since their replies tie or are the same."
             yield tie + " `layout: openai` trains on each tree's best thread." * (layout == "message_tree")
@@ -119,16 +128,27 @@ class DatasetReader:
         for row, record in enumerate(itertools.chain(first, records), start=1):
             self.records += 1
             try:
+                if _is_test_row(record.raw) and self._has_training_rows:
+                    raise LeftOutError(_TEST_ROWS)
                 if record.fault:
                     raise BadRecordError(record.fault)
                 layout = layout or self._decide_layout(name, first if row <= len(first) else [record])
                 rows = self._convert(layout, record, losses)
+            except LeftOutError as why:
+                losses.left_out[str(why)] += 1
+                yield []
             except BadRecordError as fault:
                 problem = Problem(file=name, row=row, line=record.raw.line, message=str(fault))
                 yield Rejected(problem, record.raw.value)
             else:
                 yield rows
         self.notes += losses.notes(name, layout)
+
+    @cached_property
+    def _has_training_rows(self) -> bool:
+        """Whether any row is not marked as test data. Someone who names only test data means to read it."""
+        records = DatasetReader(self._files, self._config).raw_records()
+        return any(not record.fault and not _is_test_row(record) for record in records)
 
     def _scan(self, name: str, path: Path) -> Iterator[RawRecord]:
         layout, suffix = self._config.layout, PurePath(name.lower().removesuffix(".gz")).suffix
@@ -140,22 +160,36 @@ class DatasetReader:
         return records if layout == "text" or self._finder.named else with_trees_joined(records)
 
     def _reshaped(self, raw: RawRecord) -> _Reshaped:
-        """Give a record the usual column names, unless the spec names its own."""
+        """Give a record the usual column names, apart from the columns that the spec names."""
         fields, extras = raw.value, Extras()
         if raw.fault:
             return _Reshaped(raw, {}, None, extras, raw.fault)
         try:
-            if not self._finder.named:
-                fields = in_usual_shape(fields, extras)
+            if names := self._finder.named:
+                fields = with_paths(fields, names.values())
+                named = {f: key for key in fields for f, name in names.items() if column_key(key) == name}
+                fields = unwrapped(fields, named.values())
+            else:
+                named, fields = {}, in_usual_shape(unwrapped(fields), extras)
+            if not names.keys() & {"input", "chosen", "reply_a"}:
+                fields = with_choices(
+                    fields, named.get("prompt"), named.get("completion", named.get("label"))
+                )
             layout = self._finder.layout_of(fields)
-            if layout is None and not self._finder.named:
-                layout = self._finder.layout_of(other := with_other_names(fields))
-                fields = other if layout else fields
+            if layout is None or (layout == "text" and len(fields) > 1 and self._may_guess()):
+                kept = {key: fields[key] for key in named.values() if key in fields}
+                other = with_other_names({key: fields[key] for key in fields if key not in kept}) | kept
+                if fitting := self._finder.layout_of(other):
+                    layout, fields = fitting, other
             if layout == "message_tree" and self._config.layout in ("openai", "sharegpt"):
                 fields = {"messages": best_thread(fields[self._finder.find(fields)["prompt"][0]])}
         except BadRecordError as fault:
             return _Reshaped(raw, {}, None, extras, str(fault))
         return _Reshaped(raw, fields, layout, extras, None)
+
+    def _may_guess(self) -> bool:
+        """Whether the spec leaves it open that a file with a `text` column is more than plain text."""
+        return self._config.layout != "text" and "text" not in self._finder.named
 
     def _convert(self, layout: Layout, record: _Reshaped, losses: _Losses) -> list[Row]:
         fields, own = record.fields, record.layout
@@ -177,14 +211,18 @@ class DatasetReader:
         sample = [record.fields for record in records if not record.fault]
         columns = list(dict.fromkeys(key for fields in sample for key in fields))
         for feature, column in self._finder.named.items():
-            if not any(feature in self._finder.find(fields) for fields in sample):
+            if not any(self._finder.has(feature, fields) for fields in sample):
                 raise InputError(
                     f"{name} has no column {column!r} for the {feature}. {suggest(column, columns)}"
                 )
         layout = self._config.layout
         if layout == "auto":
             votes = Counter(record.layout for record in records if record.layout)
-            if set(votes) <= {"text"} and not self._finder.named and any(map(is_message, sample)):
+            if (
+                set(votes) <= {"text", "classification"}
+                and not self._finder.named
+                and any(map(is_message, sample))
+            ):
                 raise InputError(
                     f"{name}: each row is one message, not a conversation. Put each conversation's messages "
                     "in one row, as a list under `messages`, or set `layout: text` to train on them as plain "
@@ -198,6 +236,8 @@ class DatasetReader:
                     "spec, or --column prompt=NAME."
                 )
             layout = votes.most_common(1)[0][0]
+            if layout == "text" and self._may_guess():
+                self._refuse_possible_labels(name, [each.fields for each in records if each.layout == "text"])
         for other, theirs in self._layouts.items():
             if kind_of(theirs) != kind_of(layout):
                 raise InputError(
@@ -209,6 +249,20 @@ class DatasetReader:
             self._note_listed_replies(name, sample)
         return layout
 
+    def _refuse_possible_labels(self, name: str, sample: list[dict[str, Any]]) -> None:
+        others = [
+            key[:40]
+            for fields in sample
+            for key, value in fields.items()
+            if key not in self._finder.find(fields)["text"] and not is_metadata(key) and not is_blank(value)
+        ]
+        if others:
+            raise InputError(
+                f"{name}: beside its text it has {_listed(list(dict.fromkeys(others)))}, which may be what the "
+                f"model should reply. If so, say which: `columns: {{label: {others[0]}}}` in the spec, or "
+                f"--column label={others[0]}. To train on the text alone, set `layout: text`."
+            )
+
     def _note_listed_replies(self, name: str, sample: list[dict[str, Any]]) -> None:
         replies = [
             fields[column] for fields in sample for column in self._finder.find(fields).get("completion", [])
@@ -216,5 +270,20 @@ class DatasetReader:
         if replies and all(isinstance(reply, str) and _LIST_OF_TEXTS.match(reply) for reply in replies):
             self.notes.append(
                 f"{name}: each reply is text that spells a list, and is trained as that text. If they are "
-                "ranked replies, set `layout: ranked`."
+                "ranked replies, set `layout: ranked`; to train on the first, name `COLUMN.0` as the completion."
             )
+
+
+def _is_test_row(record: RawRecord) -> bool:
+    """Whether a `split` column, or such a key in the row's metadata, marks it as test or validation data."""
+    if record.fault:
+        return False
+    for key, value in record.value.items():
+        if key == "metadata" and isinstance(inner := parsed(value), dict):
+            if _is_test_row(RawRecord(None, inner)):
+                return True
+        elif column_key(key) in _SPLIT_COLUMNS:
+            names = parsed(value)
+            if any(is_test_split(str(one)) for one in (names if isinstance(names, list) else [names])):
+                return True
+    return False

@@ -15,12 +15,16 @@ UNPACKS_TOO_FAR = (
     "unpacks to more than the limit of 64 MB and 100 times its size. Save it as JSON Lines or CSV."
 )
 
-_BOOKKEEPING = ("id", "type", "index")
+_BOOKKEEPING = ("id", "type", "index", "cache_control")
 _BROKEN_CHARACTER = re.compile("[\0\ud800-\udfff]")
 
 
 class BadRecordError(Exception):
     """This record cannot be used, though the next may. The message gives the cause and the fix."""
+
+
+class LeftOutError(BadRecordError):
+    """This record is sound, but is not to be trained on. The message completes "3 rows are left out, since"."""
 
 
 class RawRecord(NamedTuple):

@@ -4,7 +4,7 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack
 from functools import lru_cache
 from pathlib import Path
@@ -17,6 +17,7 @@ from modelyard.datasets.json_records import json_records, looks_like_json
 from modelyard.datasets.prose import is_prose, prose_records
 from modelyard.datasets.record import TOO_LONG, BadRecordError, RawRecord, check_value
 from modelyard.datasets.tables import IsKnown
+from modelyard.datasets.values import parsed
 
 _USUAL_COLUMNS = (
     *("text", "prompt", "completion", "question", "answer", "messages", "turns", "label"),
@@ -81,7 +82,29 @@ def place(name: str, row: int, line: int | None) -> str:
 @lru_cache(maxsize=1024)
 def column_key(name: str) -> str:
     """Normalize a column's name, so that `Model A`, `model-a` and `model_a` are one column."""
-    return re.sub(r"[\s_-]+", "_", name.strip().lower())
+    return re.sub(r"[\s_-]+", "_", re.sub(r"\[(\d+)\]", r".\1", name.strip().lower()))
+
+
+def with_paths(fields: dict[str, Any], paths: Iterable[str]) -> dict[str, Any]:
+    """Make a column of each dotted path, such as `inputs.question` or `answers.0`.
+
+    Each object on the way is spread into columns, so that its other keys can be reported as unused.
+    """
+    wanted = [column_key(path) for path in paths]
+    for path in (path for path in wanted if "." in path):
+        reached = ""
+        while path not in (keys := {column_key(key): key for key in fields}):
+            parents = [key for key in keys if path.startswith(f"{key}.") and len(key) > len(reached)]
+            if not parents:
+                break
+            reached = max(parents, key=len)
+            parent = keys[reached]
+            value = parsed(fields[parent])
+            if not isinstance(value, dict):  # a single value counts as a list of one
+                value = dict(enumerate(value if isinstance(value, list) else [value]))
+            others = {key: item for key, item in fields.items() if key != parent or reached in wanted}
+            fields = {f"{parent}.{key}".lower(): item for key, item in value.items()} | others
+    return fields
 
 
 def _unpacked(path: Path, stack: ExitStack) -> IO[bytes]:

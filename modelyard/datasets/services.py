@@ -1,18 +1,23 @@
 """Rewrites the records of particular services and trainers with the usual column names."""
 
 import itertools
+import re
+import string
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from modelyard.datasets.record import BadRecordError, Extras
-from modelyard.datasets.values import is_blank, looks_like_list, structured, text_of
+from modelyard.datasets.values import is_blank, looks_like_list, parsed, structured, text_of, with_input
 
 _Fields = dict[str, Any]
 _ALWAYS = {"systeminstruction": "system", "system_instruction": "system"}
 # These count only where no layout fits otherwise: `summary` beside `output` is just another column.
 _OTHER_NAMES = {
     **dict.fromkeys(("contents", "thread", "prompt_messages"), "messages"),
-    **dict.fromkeys(("input_text", "text_input", "message_1", "article"), "input"),
+    **dict.fromkeys(("input_text", "text_input", "message_1", "article", "request"), "input"),
+    **dict.fromkeys(("sentence", "utterance", "review", "tweet"), "text"),
     **dict.fromkeys(("output_text", "message_2", "generation", "revision", "solution", "summary"), "output"),
+    "answerkey": "answer",
     "chosen_messages": "chosen",
     "rejected_messages": "rejected",
     "candidate_0": "response_0",
@@ -22,6 +27,115 @@ _ONE_HOT = {"winner_model_a": "a", "winner_model_b": "b", "winner_tie": "tie"}
 _CLUES = frozenset(
     (*_ALWAYS, *_ONE_HOT, "toolconfig", "messages", "segments", "labels", "article", "answers")
 )
+_ENVELOPES = ("inputs", "outputs", "data")
+_QUESTIONS = ("question", "prompt", "query", "instruction", "input")
+_ANSWERS = ("answer", "answerkey", "label", "correct_answer", "expected", "reference", "output")
+
+
+def unwrapped(fields: _Fields, keep: Collection[str] = ()) -> _Fields:
+    """Make columns of what LangSmith and Label Studio nest, except in the columns to `keep`."""
+    for key in _ENVELOPES:
+        if key in fields and key not in keep and isinstance(inner := parsed(fields[key]), dict):
+            lifted = {name.strip().lower(): value for name, value in inner.items()}
+            if key != "data" or any(name.startswith("annotations") for name in fields):
+                fields = lifted | _without(fields, key)
+    if "annotations" not in keep and _lists_objects(fields.get("annotations"), "result"):
+        return _without(fields, "annotations") | _annotated(fields["annotations"])
+    return fields
+
+
+def _annotated(annotations: list[_Fields]) -> _Fields:
+    """What Label Studio's annotators chose or wrote. One field is the label or reply; several keep their names."""
+    found: dict[str, tuple[str, Any]] = {}
+    for annotation in (each for each in annotations if not each.get("was_cancelled")):
+        for result in annotation["result"] if isinstance(annotation["result"], list) else []:
+            match result:
+                case {"from_name": str(name), "value": {"choices": list(given)}}:
+                    entry = ("label", given)
+                case {"from_name": str(name), "value": {"text": list(given)}}:
+                    entry = ("answer", given)
+                case _:
+                    continue
+            if found.setdefault(name.lower(), entry) != entry:
+                raise BadRecordError(f"its annotations disagree on {name[:40]!r}. Keep the right one.")
+    return dict(found.values()) if len(found) == 1 else {name: given for name, (_, given) in found.items()}
+
+
+def choices_of(fields: _Fields) -> tuple[list[str], list[str]]:
+    """The texts of a question's choices and the columns that hold them, or two empty lists."""
+    choices, columns = _choices(fields)
+    return list(choices.values()), columns
+
+
+def asking_with(question: str, choices: Iterable[str]) -> str:
+    """Ask a multiple-choice question, in the same words for training and for a test set."""
+    return f"{_with_listed(question, choices)}\n\nAnswer with only the letter of the right choice."
+
+
+def with_choices(fields: _Fields, question: str | None = None, answer: str | None = None) -> _Fields:
+    """Put a question's choices below it. An answer that names one of them becomes its letter."""
+    choices, columns = _choices(fields)
+    if not choices or "solution" in fields:
+        return fields
+    question = question or next((key for key in _QUESTIONS if key in fields), "")
+    answer = answer or next((key for key in _ANSWERS if key in fields), "")
+    if not isinstance(asked := fields.get(question), str) or is_blank(asked):
+        return fields
+    if (place := _place_of(fields.get(answer), choices)) is None:
+        return _without(fields, *columns) | {question: _with_listed(asked, choices.values())}
+    changes = {question: asking_with(asked, choices.values()), answer: string.ascii_uppercase[place]}
+    return _without(fields, *columns) | changes
+
+
+def _with_listed(question: str, choices: Iterable[str]) -> str:
+    lines = (f"{letter}. {text}" for letter, text in zip(string.ascii_uppercase, choices, strict=False))
+    return with_input(question, "\n".join(lines))
+
+
+def _choices(fields: _Fields) -> tuple[dict[str, str], list[str]]:
+    """Each choice's text by the label that the file gives it, and the columns that hold them."""
+    if "choices" in fields or "options" in fields:
+        columns = ["choices" if "choices" in fields else "options"]
+        choices = _lettered(parsed(fields[columns[0]]))
+    elif "c" in fields:
+        columns = list(itertools.takewhile(fields.__contains__, string.ascii_lowercase))
+        choices = _lettered({key.upper(): fields[key] for key in columns if not is_blank(fields[key])})
+    else:
+        return {}, []
+    return (choices, columns) if 2 <= len(choices) <= len(string.ascii_uppercase) else ({}, [])
+
+
+def _place_of(answer: Any, choices: dict[str, str]) -> int | None:
+    """Which choice an answer names, by its label, its text or its index."""
+    given, texts = str(answer).strip(), list(choices.values())
+    if given in choices:
+        return list(choices).index(given)
+    places = {texts.index(given)} if given in texts else set()
+    if not re.fullmatch("[0-9]{1,2}", given):
+        return min(places, default=None)
+    if int(given) < len(texts):
+        places = {int(given)} if isinstance(answer, int) else places | {int(given)}
+    if len(places) != 1:
+        raise BadRecordError(
+            f"its answer {given} does not name exactly one choice, by its text or counting from 0. Write each "
+            "row's answer as a letter."
+        )
+    return places.pop()
+
+
+def _lettered(choices: Any) -> dict[str, str]:
+    match choices:
+        case {"label": list(letters), "text": list(texts)} if len(letters) == len(texts):
+            pairs = list(zip(map(str, letters), texts, strict=True))
+        case dict() if all(len(key) == 1 for key in choices):
+            pairs = list(choices.items())
+        case list() if len(choices) <= len(string.ascii_uppercase):
+            pairs = list(zip(string.ascii_uppercase, choices, strict=False))
+        case _:
+            return {}
+    if any(isinstance(text, list | dict) for _, text in pairs):
+        return {}
+    return {letter: text_of(text, "a choice") for letter, text in pairs}
 
 
 def in_usual_shape(fields: _Fields, extras: Extras) -> _Fields:
@@ -54,6 +168,11 @@ def with_other_names(fields: _Fields) -> _Fields:
         }
     if "label" in fields and isinstance(fields.get("completion"), list):  # the whole conversation
         return _renamed(fields, {"completion": "messages"})
+    match fields.get("answers"):
+        case {"text": list(answers)}:  # SQuAD
+            fields = {"answer": answers} | _without(fields, "answers")
+        case str() | [str() | {"name": _}, *_]:  # texts, or xLAM's calls
+            fields = _renamed(fields, {"answers": "answer"})
     return _renamed(fields, _OTHER_NAMES)
 
 

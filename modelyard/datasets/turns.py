@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from modelyard.chat.messages import Message, Role, is_empty_system, join_parts
+from modelyard.chat.messages import Message, Role, Tool, is_empty_system, join_parts
 from modelyard.datasets.content import (
     MEDIA_KEY,
     Content,
@@ -14,10 +14,11 @@ from modelyard.datasets.content import (
     result_of,
     take_marks,
 )
-from modelyard.datasets.record import BadRecordError, Extras
-from modelyard.datasets.tools import tool_calls_of, tools_of
-from modelyard.datasets.values import is_blank, structured, text_of
+from modelyard.datasets.record import BadRecordError, Extras, LeftOutError
+from modelyard.datasets.tools import are_calls, tool_calls_of, tools_of
+from modelyard.datasets.values import is_blank, parsed, structured, text_of
 
+UNFINISHED = "their logged reply failed, or did not end by itself."
 _CALLERS = ("function_call", "tool_call")
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -39,6 +40,21 @@ _MESSAGES_IN_A_CELL = re.compile(
 )
 _TRANSCRIPT_TURN = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 _PROMPT_TURN = re.compile(r"(?:^\s*|(?<!\n)\n+)(Human|User|Assistant): ?")
+_TAGGED = {
+    tag: re.compile(rf"<{tag}>((?:(?!</?{tag}>).)*+)</{tag}>", re.DOTALL)
+    for tag in ("tools", "tool_call", "tool_response")
+}
+_RESPONSE_IN_A_CELL = re.compile(r"""\s*\{.*?["'](choices|candidates|stop_reason|object)["']""", re.DOTALL)
+_NATURAL_ENDS = (
+    "stop",
+    "tool_calls",
+    "function_call",
+    "end_turn",
+    "stop_sequence",
+    "tool_use",
+    "eos",
+    "completed",
+)
 
 
 def is_message(fields: Mapping[str, Any]) -> bool:
@@ -52,6 +68,8 @@ def is_trained(turn: Message) -> bool:
 
 def turns_of(value: Any, role: Role, what: str, extras: Extras | None = None) -> list[Message]:
     """Read a prompt or a reply, given as text, as one message or as several."""
+    if role == "assistant":
+        value = reply_in(value) or value
     if isinstance(value, str) and _MESSAGES_IN_A_CELL.match(value):
         value = structured(value, what)
     if isinstance(value, list) and value and all(map(_is_part, value)):
@@ -63,6 +81,30 @@ def turns_of(value: Any, role: Role, what: str, extras: Extras | None = None) ->
     if is_blank(value):
         raise BadRecordError(f"{what} is empty. Fill it in or remove the row.")
     return [_with_reasoning({"role": role, "content": text_of(value, what)}, [])]
+
+
+def reply_in(value: Any) -> Any:
+    """The reply in the logged body of an API's response, or None if the value is no such body."""
+    if isinstance(value, str) and _RESPONSE_IN_A_CELL.match(value):
+        value = parsed(value)
+    if not isinstance(value, dict):
+        return None
+    match value:
+        case {"choices": [{"message": dict(reply)} as choice, *_]}:  # OpenAI's chat completions
+            end = choice.get("finish_reason")
+        case {"object": "text_completion", "choices": [{"text": str(reply)} as choice, *_]}:
+            end = choice.get("finish_reason")
+        case {"object": "response", "output": list(reply)}:  # OpenAI's Responses API
+            end = value.get("status")
+        case {"stop_reason": end, "content": content}:  # Anthropic
+            reply = {"content": content}
+        case {"candidates": [{"content": dict(reply)} as choice, *_]}:  # Gemini
+            end = choice.get("finishReason")
+        case _:
+            return None
+    if end and str(end).lower() not in _NATURAL_ENDS:
+        raise LeftOutError(UNFINISHED)
+    return reply
 
 
 def transcript_of(value: object) -> list[Message] | None:
@@ -107,7 +149,85 @@ def messages_of(value: Any, what: str, extras: Extras | None = None) -> list[Mes
             messages += _messages_of_turn(turn, extras or Extras())
         except BadRecordError as fault:
             raise BadRecordError(f"turn {number} of {what}: {fault}") from None
-    return messages
+    return _with_calls_joined(messages)
+
+
+def with_native_calls(messages: list[Message], tools: list[Tool]) -> tuple[list[Message], list[Tool]]:
+    """Read the tools, calls and results that the turns spell out in tags or as JSON.
+
+    The model's chat template writes these in its own way. Left as text, they would be trained twice over, or
+    in a form that the endpoint does not take for a call.
+    """
+    native: list[Message] = []
+    for turn in messages:
+        text = turn["content"]
+        if turn["role"] == "system" and "<tools>" in text:
+            text, listed = _take_tagged(text, "tools")
+            known = [tool["function"]["name"] for tool in tools]
+            tagged = tools_of([tool for block in listed for tool in _listed_tools(block)], "its <tools>")
+            tools = tools + [tool for tool in tagged if tool["function"]["name"] not in known]
+            native += [{**turn, "content": text}] if text else []
+        elif turn["role"] == "assistant" and tools:
+            text, calls = _take_tagged(text, "tool_call")
+            if not calls and are_calls(parsed(text), tools):
+                text, calls = "", [text]
+            if calls and "tool_calls" not in turn:
+                turn = {
+                    **turn,
+                    "tool_calls": [call for each in calls for call in tool_calls_of(each, Extras())],
+                }
+            native.append({**turn, "content": text})
+        elif (turn["role"] == "tool" or tools) and (results := _tagged_results(text)):
+            native += [{**turn, "role": "tool", "content": result} for result in results]
+        else:
+            native.append(turn)
+    return _with_calls_joined(native), tools
+
+
+def _take_tagged(text: str, tag: str) -> tuple[str, list[str]]:
+    """Split a text into what lies outside the tag's blocks of JSON, and those blocks."""
+    blocks = []
+
+    def take(block: re.Match[str]) -> str:
+        if not block[1].lstrip().startswith(("{", "[")):  # an instruction that only mentions the tag
+            return block[0]
+        blocks.append(block[1].strip())
+        return ""
+
+    rest = _TAGGED[tag].sub(take, text)
+    return rest.strip() if blocks else text, blocks
+
+
+def _listed_tools(block: str) -> list[Any]:
+    """The tools in a block, which holds a list of them or one on each line."""
+    listed = parsed(block)
+    if isinstance(listed, str):
+        return [line for line in listed.split("\n") if line.strip()]
+    return listed if isinstance(listed, list) else [listed]
+
+
+def _tagged_results(text: str) -> list[str]:
+    """The results in a turn that has nothing but <tool_response> blocks."""
+    pieces = _TAGGED["tool_response"].split(text)
+    return [] if "".join(pieces[::2]).strip() else [piece.strip() for piece in pieces[1::2]]
+
+
+def _with_calls_joined(messages: list[Message]) -> list[Message]:
+    """Join a call to the assistant's turn before it. Apart, they would teach the model to stop between them."""
+    joined = messages[:1]
+    for turn in messages[1:]:
+        last = joined[-1]
+        if "tool_calls" not in turn or any(
+            last.get(key) != turn.get(key) for key in ("role", "weight", "name")
+        ):
+            joined.append(turn)
+            continue
+        both: Message = {**last, "tool_calls": last.get("tool_calls", []) + turn["tool_calls"]}
+        for key in ("content", "reasoning_content"):
+            if text := join_parts(filter(None, (last.get(key), turn.get(key)))):
+                both[key] = text
+        joined[-1] = both
+    return joined
 
 
 def add_reasoning(turn: Message, reasoning: Any) -> Message:
@@ -116,7 +236,9 @@ def add_reasoning(turn: Message, reasoning: Any) -> Message:
 
 
 def _is_part(value: object) -> bool:
-    return isinstance(value, dict) and "text" in value and value.keys() <= {"text", "type"}
+    if not isinstance(value, dict) or "text" not in value:
+        return False
+    return value.keys() <= {"text", "type"} or (value.get("type") == "text" and not is_message(value))
 
 
 def _paragraphs(value: object, start: re.Pattern[str]) -> list[dict[str, str]]:

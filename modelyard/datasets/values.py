@@ -2,13 +2,16 @@
 
 import ast
 import json
+import re
 import warnings
+from contextlib import suppress
 from typing import Any
 
 from modelyard.datasets.json_records import parse_json
 from modelyard.datasets.record import BadRecordError, check_value
 
 _MAX_PYTHON_LITERAL = 200_000
+_OPENING = re.compile(r"\s*[\[{]")
 
 
 def is_blank(value: object) -> bool:
@@ -54,6 +57,14 @@ def structured(value: Any, what: str) -> Any:
             raise BadRecordError(f"{what} should hold JSON, but {fault}") from None
     check_value(parsed)
     return parsed
+
+
+def parsed(value: Any) -> Any:
+    """The list or object that a text spells. Any other value comes back as it is."""
+    if isinstance(value, str) and _OPENING.match(value):
+        with suppress(BadRecordError):
+            return structured(value, "it")
+    return value
 
 
 def as_json(value: object) -> str:

@@ -23,14 +23,21 @@ _PROSE_FILE = re.compile(r"(^|/)(?!(readme|licen[sc]e|requirements)[^/]*$)[^/]*\
 _ABOUT_THE_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(set)?(?![a-z])", re.IGNORECASE)
 _OTHER_SPLIT = re.compile(
-    r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval(uation)?)(set)?(?![a-z])", re.IGNORECASE
+    r"(?<![a-z])(test(ing)?|val(id(ate|ation)?)?|dev|eval(uation)?|h[eo]ld[-_ ]?out)(set)?(?![a-z])",
+    re.IGNORECASE,
 )
+_ONLY_A_SPLIT = re.compile(rf"{_OTHER_SPLIT.pattern}([-_]?(set|data|\d+|of))*+(\..*)?", re.IGNORECASE)
 _FORMATS = "JSON, JSON Lines, CSV, TSV, xlsx, Parquet or text"
 _log = logging.getLogger(__name__)
 
 
 def is_remote(address: str) -> bool:
     return re.match(r"[A-Za-z][\w+]+://", address) is not None
+
+
+def is_test_split(name: str) -> bool:
+    """Whether a split's name, such as `TEST` or `validation_matched`, says that it is not for training."""
+    return _split_of(name) is _OTHER_SPLIT
 
 
 def data_files(path: Path) -> list[Path]:
@@ -90,13 +97,16 @@ def _data_among(names: Iterable[str]) -> list[str]:
 
 
 def _training_data(names: Iterable[str], source: str) -> list[str]:
-    """Choose the data files among `names`. Where some are called `train`, those of the other splits are left out."""
+    """Choose the data files among `names`. Those named as test data are left out, unless there are no others."""
     splits = {name: _split_of(name) for name in _data_among(names)}
+    others = {name for name, split in splits.items() if split is _OTHER_SPLIT}
     if _TRAIN not in splits.values():
+        # Nothing says that the names are those of splits, so `blood_test.csv` stays and only `test.csv` goes.
+        others = {name for name in others if any(map(_ONLY_A_SPLIT.fullmatch, name.split("/")))}
+    if not others or len(others) == len(splits):
         return list(splits)
-    if others := tuple(name for name, split in splits.items() if split is _OTHER_SPLIT):
-        _warn_left_out(source, others)
-    return [name for name, split in splits.items() if split is not _OTHER_SPLIT]
+    _warn_left_out(source, tuple(sorted(others)))
+    return [name for name in splits if name not in others]
 
 
 def _split_of(name: str) -> re.Pattern[str] | None:

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -10,7 +11,7 @@ from modelyard.datasets.check import check
 from modelyard.datasets.config import DatasetConfig
 from modelyard.datasets.prepare import prepare
 from modelyard.datasets.rows import read_rows
-from tests.datasets.samples import as_csv, as_jsonl, save
+from tests.datasets.samples import as_csv, as_jsonl, assistant, save, user
 
 
 def numbered(count):
@@ -65,11 +66,44 @@ def test_one_records_pairs_and_duplicates_stay_on_one_side(tmp_path_factory, ran
         assert pairs <= train or pairs <= held_out
 
 
-def test_duplicates_and_leaks_are_counted(tmp_path):
+def test_duplicates_are_counted(tmp_path):
     summary, _, _ = prepared(tmp_path, numbered(20) * 3)
     assert (summary.duplicates, summary.leaks, summary.held_out_rows) == (40, 0, 6)
-    same_prompt = [{"prompt": ["Who?", "who? "][n % 2], "completion": f"A{n}"} for n in range(2)]
-    assert prepared(tmp_path, same_prompt)[0].leaks == 1
+
+
+def chat(*texts):
+    return {"messages": [(assistant if at % 2 else user)(text) for at, text in enumerate(texts)]}
+
+
+SHARING = {
+    "case and spacing": lambda q, n: {"prompt": [f"{q} is", f" {q.upper()}\n is"][n % 2], "output": f"A{n}"},
+    "preferences": lambda q, n: {"prompt": q, "chosen": f"A{n}", "rejected": "No"},
+    "thumbs": lambda q, n: {"prompt": q, "completion": f"A{n}", "label": n % 2},
+    "a chat logged at each turn": lambda q, n: chat(q, "A", *["And?", "B"] * n),
+    "chats that all open alike": lambda q, n: chat("Hi", "Hello.", q, "A", *["And?", "B"] * n),
+    "the question in the system prompt": lambda q, n: {"system": q, "prompt": "Go", "output": f"A{n}"},
+}
+
+
+@pytest.mark.parametrize("name", SHARING)
+def test_rows_that_share_a_prompt_stay_on_one_side(tmp_path, name):
+    records = [SHARING[name](f"topic{topic}", n) for n in range(3) for topic in range(20)]
+    summary, *sides = prepared(tmp_path, records)
+    train, held_out = (set(re.findall(r"topic\d+", str(side).lower())) for side in sides)
+    assert (len(train), len(held_out), summary.held_out_rows, summary.leaks) == (18, 2, 6, 0)
+
+
+@pytest.mark.parametrize("prompts", [["Who?", "who? "], ["Who?", "Why?"] * 4])
+def test_nothing_is_held_out_where_no_prompt_can_be_spared(tmp_path, prompts):
+    records = [{"prompt": prompt, "completion": f"A{n}"} for n, prompt in enumerate(prompts)]
+    summary, train, _ = prepared(tmp_path, records, max_held_out_rows=3)
+    assert (len(train), "too few different prompts" in summary.notes[0]) == (len(prompts), True)
+
+
+def test_the_summary_gives_the_share_of_replies_that_must_be_exact(tmp_path):
+    replies = ["billing", '{"a": 1}', "It is on its way to you now.", "Sorry, I do not know."]
+    assert prepared(tmp_path, [{"prompt": "Q", "output": reply} for reply in replies])[0].exact_share == 0.5
+    assert prepared(tmp_path, [{"text": "Q", "label": reply} for reply in replies])[0].exact_share == 1
 
 
 def test_bad_rows_stop_the_work_unless_skipped(tmp_path):
