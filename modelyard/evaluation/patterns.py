@@ -1,18 +1,18 @@
 """Users' regular expressions, within limits of size and time."""
 
-from collections.abc import Iterator
-from typing import Any
+import math
+import re
 
 import regex
-import regex._regex_core
 
 from modelyard.core.errors import InputError
 from modelyard.datasets.record import BadRecordError
 
-_regex_core: Any = regex._regex_core  # the parser, which has no type stubs
 _MAX_CHARACTERS = 10_000
 _MAX_EXPANDED = 100_000
 _MAX_SECONDS = 2
+# A `+`, or the least count in braces. In verbose mode that count may hold spaces and comments.
+_REPEAT = re.compile(r"(?=\+|\{((?:[\d\s]|#.*)*))")
 
 
 def compile_pattern(pattern: str) -> regex.Pattern[str]:
@@ -20,14 +20,13 @@ def compile_pattern(pattern: str) -> regex.Pattern[str]:
         raise BadRecordError(
             f"'regex' is longer than the limit of {_MAX_CHARACTERS:,} characters. Shorten it."
         )
+    if _most_items(pattern) > _MAX_EXPANDED:
+        raise BadRecordError(
+            f"the repeats in 'regex' may multiply to over the limit of {_MAX_EXPANDED:,} items. "
+            "Use smaller counts, or split it into a list of patterns."
+        )
     try:
-        if _expanded_size(_parse(pattern)) > _MAX_EXPANDED:
-            raise BadRecordError(
-                f"the repeats in 'regex' multiply to over the limit of {_MAX_EXPANDED:,} items. Use smaller counts."
-            )
         return regex.compile(pattern, cache_pattern=False)
-    except BadRecordError:
-        raise
     except Exception as error:  # for a malformed pattern, `regex` raises more than its own error
         raise BadRecordError(f"'regex' is not a regular expression: {error}.") from None
 
@@ -42,31 +41,14 @@ def is_found(pattern: str, reply: str) -> bool:
         ) from None
 
 
-def _parse(pattern: str) -> Any:
-    """Parse a pattern without compiling it. Only the library's own parser knows all of its syntax."""
-    flags = 0
-    while True:
-        source = _regex_core.Source(pattern)
-        info = _regex_core.Info(flags, source.char_type, {})
-        info.guess_encoding = regex.UNICODE
-        source.ignore_space = bool(info.flags & regex.VERBOSE)
-        source.use_unicode_space(bool(info.flags & regex.VERSION1))
-        try:
-            return _regex_core._parse_pattern(source, info)
-        except _regex_core._UnscopedFlagSet:  # a flag such as (?V1) applies from the start
-            flags = info.global_flags
+def _most_items(pattern: str) -> int:
+    """An upper bound on a compiled pattern's size: `regex` copies what is repeated for each required repeat.
 
-
-def _expanded_size(node: Any) -> int:
-    """Count a pattern's items once compiled: `regex` copies what is repeated for each required repeat."""
-    copies = int(getattr(node, "min_count", 0)) + 1
-    # Under full case folding, a set gains a branch for each character that folds to several.
-    is_set = isinstance(node, _regex_core.SetBase | _regex_core.Range | _regex_core.Property)
-    own = 200 if is_set and node.case_flags & regex.FULLCASE else 1
-    return own + copies * sum(map(_expanded_size, _children(node)))
-
-
-def _children(node: Any) -> Iterator[Any]:
-    for value in vars(node).values():
-        items = value if isinstance(value, list | tuple) else [value]
-        yield from (item for item in items if isinstance(item, _regex_core.RegexBase))
+    Only the repeats of groups can nest. Without parsing, each of those is taken to enclose the whole pattern.
+    """
+    of_groups, of_atoms = [], [1]
+    for repeat in _REPEAT.finditer(pattern):
+        least = 1 if repeat[1] is None else int(re.sub(r"#.*|\s", "", repeat[1]).lstrip("0")[:12] or 0)
+        before = pattern[repeat.start() - 1]
+        (of_groups if before == ")" or before.isspace() else of_atoms).append(least + 1)
+    return len(pattern) * max(of_atoms) * math.prod(of_groups)
