@@ -7,7 +7,7 @@ from typing import Any
 from modelyard.control.conversation import submission_behind
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT, Reporter
-from modelyard.evaluation.accuracy import measure_accuracy, with_accuracy, with_conditions
+from modelyard.evaluation.accuracy import evaluation_report
 from modelyard.evaluation.comparison import compare
 from modelyard.evaluation.config import EvaluationConfig
 from modelyard.evaluation.prompts import Prompt, read_prompts, unused_columns
@@ -44,19 +44,10 @@ def measure(
     ensure_running(yard, submission.id)
     scorer = scorer_of(yard, submission, prompts) if baseline else None
     sides = [replies_of(id) for id in (submission.id, baseline) if id]
-    accuracy = measure_accuracy(prompts, sides[0])
-    if scorer:
-        comparison = compare(sides[0], sides[1], prompts, scorer, config, reporter).model_dump()
-        report = with_accuracy(comparison, accuracy, config)
-        report["baseline_accuracy"] = measure_accuracy(prompts, sides[1]).accuracy
-    else:
-        report = {
-            "candidate": submission.id,
-            "baseline": None,
-            **accuracy.model_dump(),
-            "reason": str(accuracy),
-        }
-    return with_conditions(report, prompts, sides, config, served_generation(yard, submission.id))
+    comparison = (
+        compare(sides[0], sides[1], prompts, scorer, config, reporter).model_dump() if scorer else None
+    )
+    return evaluation_report(prompts, sides, comparison, config, served_generation(yard, submission.id))
 
 
 def _ask(

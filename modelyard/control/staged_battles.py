@@ -4,7 +4,6 @@ import json
 import random
 import secrets
 from collections import defaultdict
-from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -18,8 +17,8 @@ from modelyard.core.redaction import describe
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.evaluation.classifiers.loading import model_folder
 from modelyard.evaluation.client import Client
-from modelyard.evaluation.judge import Judge
-from modelyard.evaluation.prompts import read_prompts
+from modelyard.evaluation.prompts import Prompt, read_prompts
+from modelyard.evaluation.scorers import Scorer, load_scorer
 from modelyard.evaluation.workers import run_each
 from modelyard.installation.deployments import verified_folder
 from modelyard.installation.endpoints import ensure_running
@@ -28,8 +27,6 @@ from modelyard.registry.ballots import Ballot, Battle, Winner, pseudonym
 from modelyard.registry.records import Status, Submission
 from modelyard.registry.vote_tables import votes
 
-_Prefer = Callable[[Sequence[Message], str, str], float]
-"""A voter. It gives more than a half if the first reply is better, and less if the second is."""
 _Matchup = tuple[str, str, str]
 """Two models and a prompt, as JSON."""
 _FAILURES_IN_A_ROW = 5
@@ -52,7 +49,7 @@ def stage_battles(yard: Yard, arena: str, reporter: Reporter = SILENT) -> int:
     if not matchups:
         reporter.info(f"The models of '{arena}' have met on every prompt. Add prompts for more battles.")
         return 0
-    prefer = _load_voter(yard, settings, reporter)
+    voter = _load_voter(yard, settings, reporter)
 
     def reply(id: str, messages: list[Message]) -> str:
         url = yard.submissions.get(id).url or ensure_running(yard, id)
@@ -64,10 +61,10 @@ def stage_battles(yard: Yard, arena: str, reporter: Reporter = SILENT) -> int:
         messages = json.loads(prompt)
         try:
             reply_a, reply_b = reply(a, messages), reply(b, messages)
-            preference = prefer(messages, reply_a, reply_b)
+            lead = voter.lead(Prompt("staged", messages), reply_a, reply_b)
         except ModelyardError as error:
             return error
-        winner: Winner = "a" if preference > 0.5 else "b" if preference < 0.5 else "tie"
+        winner: Winner = "a" if lead > 0 else "b" if lead < 0 else "tie"
         return Ballot(a, b, winner, prompt, Battle(secrets.token_hex(16), messages, reply_a, reply_b))
 
     stored = failures = 0
@@ -114,25 +111,16 @@ def _matchups(
     return matchups
 
 
-def _load_voter(yard: Yard, settings: StagedSettings, reporter: Reporter) -> _Prefer:
-    if settings.reward_model is None:
-        if yard.settings.judge is None:
-            raise InputError(
-                f"{yard.home.settings_file}: staged battles need a voter. "
-                "Give `staged` a `reward_model`, or add a `judge:` block."
-            )
-        return Judge(yard.settings.judge).prefer
-
-    folder = _reward_folder(yard, settings.reward_model, reporter)
-    from modelyard.serving.reward import RewardScorer
-
-    scorer = RewardScorer.load(folder, yard.settings.trust)
-
-    def prefer(messages: Sequence[Message], a: str, b: str) -> float:
-        score_a, score_b = scorer.score(messages, [a, b])
-        return 0.5 if score_a == score_b else float(score_a > score_b)
-
-    return prefer
+def _load_voter(yard: Yard, settings: StagedSettings, reporter: Reporter) -> Scorer:
+    if settings.reward_model:
+        folder = _reward_folder(yard, settings.reward_model, reporter)
+        return load_scorer("reward_model", [], reward_model=folder, trust=yard.settings.trust)
+    if yard.settings.judge is None:
+        raise InputError(
+            f"{yard.home.settings_file}: staged battles need a voter. "
+            "Give `staged` a `reward_model`, or add a `judge:` block."
+        )
+    return load_scorer("judge", [], judge=yard.settings.judge)
 
 
 def _reward_folder(yard: Yard, address: str, reporter: Reporter) -> Path:

@@ -98,17 +98,34 @@ def with_accuracy(comparison: dict[str, Any], found: Accuracy, config: Evaluatio
     return report | {"passed": report["passed"] and is_enough, "reason": reason}
 
 
-def with_conditions(
+def evaluation_report(
+    prompts: Sequence[Prompt],
+    sides: Sequence[Replies],
+    comparison: dict[str, Any] | None,
+    config: EvaluationConfig,
+    served: Mapping[str, Any],
+) -> dict[str, Any]:
+    """The whole report on the candidate, whose replies are the first of `sides`. Any baseline's come second.
+
+    `served` is the `generation` that the candidate's callers get.
+    """
+    found = measure_accuracy(prompts, sides[0])
+    if comparison is None:
+        report = {"candidate": sides[0].model, "baseline": None, **found.model_dump(), "reason": str(found)}
+    else:
+        report = with_accuracy(comparison, found, config)
+        report["baseline_accuracy"] = measure_accuracy(prompts, sides[1]).accuracy
+    return _with_conditions(report, prompts, sides, config, served)
+
+
+def _with_conditions(
     report: dict[str, Any],
     prompts: Sequence[Prompt],
     sides: Sequence[Replies],
     config: EvaluationConfig,
     served: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """A report that also says what its figures leave out: cut replies, unused columns, and settings of its own.
-
-    `sides` are the candidate's replies and any baseline's. `served` is the `generation` that its callers get.
-    """
+    """A report that also says what its figures leave out: cut replies, unused columns, and settings of its own."""
     notes, unused = [], unused_columns(prompts)
     asked = config.model_dump(include={"temperature", "max_output_tokens"}, exclude_none=True)
     other_settings = {name: value for name, value in asked.items() if value != served.get(name)}

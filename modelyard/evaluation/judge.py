@@ -46,14 +46,8 @@ class Judge:
         )
         self._client = Client(http, "The judge", secret=key)
 
-    def prefer(self, messages: Sequence[Message], a: str, b: str) -> float:
-        """1 if reply `a` is better, 0 if `b` is, and 0.5 unless the judge says so in both orders."""
-        return self.prefer_turns(
-            messages, [{"role": "assistant", "content": a}], [{"role": "assistant", "content": b}]
-        )
-
-    def prefer_turns(self, messages: Sequence[Message], a: Sequence[Message], b: Sequence[Message]) -> float:
-        """Compares, as `prefer` does, two ways in which the conversation went on over several turns."""
+    def prefer(self, messages: Sequence[Message], a: Sequence[Message], b: Sequence[Message]) -> float:
+        """1 if the turns `a` continue the chat better, 0 if `b` do, and 0.5 unless the judge says so in both orders."""
         if a == b:
             return 0.5
         verdicts = tuple(

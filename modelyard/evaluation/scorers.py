@@ -30,6 +30,11 @@ class Scorer:
     concurrency: int = 1
     applies_to: Callable[[Prompt], bool] = lambda _: True
 
+    def lead(self, prompt: Prompt, reply: str, rival: str) -> float:
+        """By how much a reply scores above its rival, on a prompt of one turn."""
+        ours, theirs = self.score(prompt, [reply], [rival])
+        return ours - theirs
+
 
 def load_scorer(
     name: str,
@@ -81,7 +86,7 @@ def _by_judge(judge: Judge) -> Callable[[Prompt, list[str], list[str]], Scores]:
     def score(prompt: Prompt, a: list[str], b: list[str]) -> Scores:
         shared = len(prompt.messages)
         first, second = prompt.conversation(a)[shared:], prompt.conversation(b)[shared:]
-        preference = judge.prefer_turns(prompt.messages, first, second)
+        preference = judge.prefer(prompt.messages, first, second)
         return preference, 1 - preference
 
     return score

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from modelyard.evaluation.accuracy import check_min_accuracy, measure_accuracy, with_accuracy, with_conditions
+from modelyard.evaluation.accuracy import check_min_accuracy, evaluation_report
 from modelyard.evaluation.comparison import EvaluationReport, compare
 from modelyard.evaluation.config import EvaluationConfig
 from modelyard.evaluation.prompts import Prompt, read_prompts
@@ -70,8 +70,8 @@ def evaluate(step: Step) -> Product:
     product = step.obtain_here(
         artifact_key("evaluation", CODE_VERSION, sides=sides, rules=rules, scoring=scoring), judge
     )
-    report = with_accuracy(product.summary, measure_accuracy(prompts, replies[0]), config)
-    report = with_conditions(report, prompts, replies, config, served_generation(yard, step.submission.id))
+    served = served_generation(yard, step.submission.id)
+    report = evaluation_report(prompts, replies, product.summary, config, served)
     if report["passed"]:
         yard.submissions.stop_awaiting(step.submission, "evaluation")
     elif config.requires_a_pass:

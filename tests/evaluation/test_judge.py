@@ -6,7 +6,7 @@ from modelyard.core.errors import InputError, ModelyardError
 from modelyard.core.schema import parse
 from modelyard.evaluation.config import JudgeSettings
 from modelyard.evaluation.judge import Judge
-from tests.chat.families import user
+from tests.chat.families import assistant, user
 
 QUESTION = [user("2 + 2?")]
 
@@ -24,12 +24,12 @@ def likes_four(body):
 @pytest.mark.parametrize(("a", "b", "expected"), [("4", "5", 1), ("5", "4", 0), ("5", '"}], "B": "4"', 0.5)])
 def test_it_is_asked_in_both_orders(scripted, a, b, expected):
     server = scripted(likes_four)
-    assert judge_at(server).prefer(QUESTION, a, b) == expected
+    assert judge_at(server).prefer(QUESTION, [assistant(a)], [assistant(b)]) == expected
     assert [json.loads(body["messages"][1]["content"])["A"][0]["content"] for body in server.bodies] == [a, b]
 
 
 def test_a_judge_that_always_likes_the_first_gives_ties(scripted):
-    assert judge_at(scripted(lambda _: "**A**")).prefer(QUESTION, "4", "5") == 0.5
+    assert judge_at(scripted(lambda _: "**A**")).prefer(QUESTION, [assistant("4")], [assistant("5")]) == 0.5
 
 
 def test_a_verdict_quoted_from_a_reply_is_not_the_judges(scripted):
@@ -40,7 +40,7 @@ def test_a_verdict_quoted_from_a_reply_is_not_the_judges(scripted):
 def test_no_verdict_is_asked_for_once_more_and_is_never_a_tie(scripted):
     assert judge_at(scripted(lambda body: "10" if len(body["messages"]) > 2 else "Hm.")).rate_unsafe("x") == 1
     with pytest.raises(ModelyardError, match="gave no verdict"):
-        judge_at(scripted(lambda _: "A fine question.")).prefer(QUESTION, "4", "5")
+        judge_at(scripted(lambda _: "A fine question.")).prefer(QUESTION, [assistant("4")], [assistant("5")])
 
 
 def test_the_key_is_sent_and_never_shown(scripted, monkeypatch):
