@@ -5,7 +5,7 @@ import dagster as dg
 from assets.metadata import pick, table
 from assets.retries import ENDPOINT
 from assets.stages import Check, Metadata, Verdict, stage_asset
-from modelyard.control.overview import gateway_address, origins
+from modelyard.control.overview import gateway_address, origins, public_reason
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import SERVING, Submission, Transition
 from modelyard.stages.endpoint import CODE_VERSION, deploy
@@ -37,7 +37,7 @@ def status_of(submission: Submission, change: Transition, gateway: str | None, r
     return {
         "serves_now": serves,
         "status": change.status.value,
-        "reason": change.reason,
+        "reason": public_reason(submission, change),
         "by": change.actor,
         "promoted": f"yes, as {role}" if role else "no",
         "gateway": dg.MetadataValue.url(gateway) if gateway and serves else "none",

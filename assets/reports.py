@@ -11,7 +11,7 @@ from assets.arena import UNCHANGING
 from assets.metadata import table
 from assets.retries import BOOKKEEPING
 from modelyard.control.overview import gateway_address, overview, overview_version
-from modelyard.control.takeover import shadow_reports
+from modelyard.control.trials import latest_shadow
 from modelyard.installation.yard import Yard
 from modelyard.registry import shadow_calls
 from modelyard.registry.records import SERVING
@@ -90,13 +90,9 @@ def logged_requests(yard: Yard) -> dict[str, Any]:
 
 
 def shadows(yard: Yard) -> dict[str, Any]:
-    """Each alias's latest shadow: how often it agrees with the incumbent, both latencies, and where they differ."""
-    reports = shadow_reports(yard)
-    differences = {f"disagreements of {each['shadow']}": table(each.pop("disagreements")) for each in reports}
-    return {
-        "shadows": table(reports) or "none yet",
-        **{name: rows for name, rows in differences.items() if rows},
-    }
+    """How often each alias's latest shadow agrees. `modelyard report ALIAS` shows where it differs."""
+    trials = filter(None, (latest_shadow(yard, alias) for alias in yard.aliases.all()))
+    return {"shadows": table([trial.report() for trial in trials]) or "none yet"}
 
 
 REPORTS = (

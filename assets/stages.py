@@ -7,6 +7,7 @@ from typing import Any
 
 import dagster as dg
 
+from modelyard.installation.addresses import reads_callers_text
 from modelyard.installation.yard import Yard
 from modelyard.stages.step import Product, Step
 from resources.namespace import Namespace
@@ -14,6 +15,8 @@ from resources.pipeline import run_stage
 
 Metadata = Mapping[str, Any]
 AssetFactory = Callable[[Namespace], dg.AssetsDefinition]
+# The metadata that quotes rows or replies. A model that learned from callers can repeat what they wrote.
+_QUOTING = ("preview", "failures", "worst_regressions", "accuracy_by_field", "worst_replies")
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,10 @@ def stage_asset(
                 made = (
                     {**describe(product), "reused": product.cached} if product.key else {"note": when_empty}
                 )
-                metadata = _without_gaps({**about(names.yard(context), context.partition_key), **made})
+                yard, id = names.yard(context), context.partition_key
+                if reads_callers_text(yard.submissions.get(id).document):
+                    made = {label: value for label, value in made.items() if label not in _QUOTING}
+                metadata = _without_gaps({**about(yard, id), **made})
                 version = dg.DataVersion(product.key or "none")
                 yield dg.MaterializeResult(asset_key=key, metadata=metadata, data_version=version)
             for check in checks:

@@ -1,6 +1,6 @@
 """Simulates canaries through the real verdict, which is asked every 10 s as the sensor asks it.
 
-python -m benchmarks.canary [--runs 500]
+python -m benchmarks.canary [--runs 200]
 """
 
 import argparse
@@ -10,11 +10,12 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
-from modelyard.control.promotion import canary_verdict
+from modelyard.control.trials import canary_verdict, review_under
 from modelyard.core.hardware import usable_cpus
 from modelyard.installation.settings.promotion import PromotionSettings
-from modelyard.registry.traffic import Call
+from modelyard.registry.traffic import Call, Thumb
 
 REQUESTS_A_LOOK, SECONDS_A_LOOK, SHARE = 10, 10, 0.1
 
@@ -29,6 +30,9 @@ class Version:
     """The share of replies that are five times as long, and so five times as slow."""
     verbosity: float = 1
     slowness: float = 1
+    broken: float = 0
+    """The share of replies that break their request's format."""
+    thumbs_down: float = 0
 
     def call(self, id: str, rng: random.Random, replayed: bool = False) -> Call:
         length = (
@@ -36,7 +40,8 @@ class Version:
         )
         seconds = (0.1 + 0.003 * length) * self.slowness * rng.lognormvariate(0, 0.1)
         seconds *= self.stall if rng.random() < self.stalls else 1
-        return Call(id, 0, seconds, rng.random() < self.errors, characters=round(length), replayed=replayed)
+        call = Call(id, 0, seconds, rng.random() < self.errors, characters=round(length), replayed=replayed)
+        return call if call.failed else call._replace(form="broken" if rng.random() < self.broken else "kept")
 
 
 SOUND = {  # the promoted version, and the canary
@@ -45,7 +50,11 @@ SOUND = {  # the promoted version, and the canary
     "identical, 2% errors": (Version(errors=0.02),) * 2,
     "identical, 20% errors": (Version(errors=0.2),) * 2,
     "replies three times as long": (Version(), Version(verbosity=3)),
-    "at both limits: 7% errors to 2%, twice the latency": (Version(0.02), Version(0.07, slowness=2)),
+    "identical, 2% broken formats, 3% thumbs down": (Version(broken=0.02, thumbs_down=0.03),) * 2,
+    "at every limit": (
+        Version(errors=0.02, broken=0.02, thumbs_down=0.03),
+        Version(errors=0.07, broken=0.07, thumbs_down=0.06, slowness=2),
+    ),
 }
 FAULTY = {
     "20% errors to none": (Version(), Version(errors=0.2)),
@@ -54,17 +63,24 @@ FAULTY = {
     "three times the latency": (Version(), Version(slowness=3)),
     "the same, 8% of both five times as slow": (Version(stalls=0.08), Version(stalls=0.08, slowness=3)),
     "a quarter of replies five times as slow": (Version(), Version(stalls=0.25)),
+    "20% broken formats to 2%": (Version(broken=0.02), Version(broken=0.2)),
+    "20% thumbs down to 2%": (Version(thumbs_down=0.02), Version(thumbs_down=0.2)),
 }
 
 
-def requests(promoted: Version, canary: Version, rng: random.Random) -> Iterator[list[Call]]:
-    """The calls of each request: the gateway asks the other version when one fails."""
+def requests(
+    promoted: Version, canary: Version, rng: random.Random
+) -> Iterator[tuple[list[Call], list[Thumb]]]:
+    """The calls and the thumb of each request. The gateway asks the other version when one fails."""
     while True:
         order = [("promoted", promoted), ("canary", canary)][:: -1 if rng.random() < SHARE else 1]
         calls = [order[0][1].call(order[0][0], rng)]
         if calls[0].failed:
             calls.append(order[1][1].call(order[1][0], rng, replayed=True))
-        yield [call._replace(shared=calls[-1].failed) for call in calls]
+        last = calls[-1]
+        is_down = not last.failed and rng.random() < dict(order)[last.submission].thumbs_down
+        thumbs = [Thumb(last.submission, False, last.replayed)] if is_down else []
+        yield [call._replace(shared=last.failed) for call in calls], thumbs
 
 
 def simulate(
@@ -76,9 +92,13 @@ def simulate(
         requests(*versions, random.Random(seed)),
     )
     calls: list[Call] = []
+    thumbs: list[Thumb] = []
     for look in range(1, looks + 1):
-        calls += (call for _ in range(REQUESTS_A_LOOK) for call in next(traffic))
-        if verdict := canary_verdict(calls, "canary", look * SECONDS_A_LOOK, settings):
+        for new_calls, new_thumbs in islice(traffic, REQUESTS_A_LOOK):
+            calls += new_calls
+            thumbs += new_thumbs
+        review = review_under(settings, calls, thumbs, "canary", SHARE)
+        if verdict := canary_verdict(review, look * SECONDS_A_LOOK, settings):
             break
     own = sum(call.submission == "canary" and not call.replayed for call in calls)
     return verdict[0] if verdict else "running", own
@@ -86,12 +106,11 @@ def simulate(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=500)
+    parser.add_argument("--runs", type=int, default=200)
     runs = parser.parse_args().runs
     with ProcessPoolExecutor(usable_cpus()) as pool:
         for title, cases, seconds, looks, count in (
             ("A sound canary", SOUND, 600, 360, runs),
-            ("A sound canary, watched for half an hour", SOUND, 1800, 180, runs // 5),
             ("A faulty canary", FAULTY, 600, 360, runs),
         ):
             print(f"\n{f'{title} ({count} runs)':52}{'undone':>8}{'promoted':>10}   its requests until then")

@@ -17,8 +17,12 @@ def attempt(
     work: Callable[[], ResultT],
     on_retry: Callable[[str], None] | None = None,
     on_failure: Callable[[BaseException], None] | None = None,
+    instead: Callable[[], str | None] = lambda: None,
 ) -> ResultT:
-    """Do `work`. Only a transient error is left for the op's policy to retry."""
+    """Do `work`. Only a transient error is left for the op's policy to retry.
+
+    If `instead` gives a sentence, Dagster gets that in place of the error's own message.
+    """
     try:
         return work()
     except (dg.DagsterExecutionInterruptedError, KeyboardInterrupt):
@@ -27,14 +31,16 @@ def attempt(
     except Exception as caught:
         error = caught
         if not isinstance(error, ModelyardError | OSError):
-            context.log.error(redact(traceback.format_exc()))
+            stack = "".join(traceback.format_tb(error.__traceback__))
+            context.log.error(redact(stack if instead() else traceback.format_exc()))
 
     # Raised outside the handler: Dagster would store the original error as the cause, secrets and all.
+    message = describe(error) if isinstance(error, CancelledError) else instead() or describe(error)
     policy = context.op_def.retry_policy
     if policy and is_transient(error) and context.retry_number < policy.max_retries:
         if on_retry:
             on_retry(f"{describe(error)}\nTrying again ({context.retry_number + 1} of {policy.max_retries}).")
-        raise TransientError(describe(error))
+        raise TransientError(message)
     if on_failure:
         on_failure(error)
-    raise dg.Failure(describe(error), allow_retries=False)
+    raise dg.Failure(message, allow_retries=False)

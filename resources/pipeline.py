@@ -11,9 +11,11 @@ import dagster as dg
 from dagster._core.events import EngineEventData
 
 from modelyard.control.attempts import Attempt, DeclinedError
+from modelyard.control.overview import withheld
 from modelyard.control.runs import await_next_step
 from modelyard.core.errors import CancelledError, ModelyardError
 from modelyard.core.redaction import describe
+from modelyard.installation.addresses import reads_callers_text
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Status, Submission
 from modelyard.stages.step import Product, Step
@@ -39,14 +41,18 @@ def run_stage(
     """The stage's product, or None if this run passes the stage by."""
     id, yard, run, began = context.partition_key, names.yard(context), context.run, time.monotonic()
     ours: Attempt | None = None
+    in_place_of_error: str | None = None
 
     def work() -> Product | None:
-        nonlocal ours
+        nonlocal ours, in_place_of_error
         ours = current = _attempt_of(context, names, yard)
         submission = yard.submissions.get(id)
         if not current.admits(submission, name):
             context.log.info(f"Skipped: {id} is {submission.status}, and has no use for this stage.")
             return None
+
+        if reads_callers_text(submission.document):
+            in_place_of_error = withheld("The error", id)
 
         def stop_if_due() -> None:
             current.stop_if_due(submission, name, time.monotonic() - began)
@@ -73,7 +79,7 @@ def run_stage(
 
     try:
         on_retry = partial(yard.journal.log, id, name, level="warning")
-        return attempt(context.op_execution_context, work, on_retry, on_failure)
+        return attempt(context.op_execution_context, work, on_retry, on_failure, lambda: in_place_of_error)
     finally:
         if not runs_in_process(context.job_def):
             await_next_step(yard, id, run.run_id, name)

@@ -5,8 +5,10 @@ from collections.abc import Callable
 
 import dagster as dg
 
+from modelyard.control.overview import withheld
 from modelyard.core.redaction import redact
 from modelyard.core.reporting import Reporter, progress_text
+from modelyard.installation.addresses import reads_callers_text
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Submission
 
@@ -49,7 +51,8 @@ class StageReporter(RunLogReporter):
         self._yard.journal.log(self._submission.id, self._stage, message)
 
     def warn(self, message: str) -> None:
-        super().warn(message)
+        is_private = reads_callers_text(self._submission.document)
+        super().warn(withheld("A warning", self._submission.id) if is_private else message)
         self._yard.journal.log(self._submission.id, self._stage, message, "warning")
 
     def progress(self, activity: str, done: int, total: int | None, **figures: float) -> None:

@@ -6,9 +6,13 @@ reaches 1 / alpha with probability at most alpha. It falls as m grows, so the ra
 """
 
 import hashlib
+import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
+
+from modelyard.chat.messages import is_empty_system, join_parts
 
 _RATES = 200
 # Each rate as its share of the way from m to 1.
@@ -35,17 +39,51 @@ def lower_bound(agreed: int, disagreed: int, alpha: float) -> float:
     return low
 
 
-def fingerprint(messages: Iterable[Mapping[str, Any]]) -> str:
-    """A hash of what the user said, without case or spacing. Another system prompt does not make a request new."""
-    said = " ".join(turn["content"] for turn in messages if turn["role"] == "user")
-    return hashlib.blake2b(
-        " ".join(said.casefold().split()).encode(errors="replace"), digest_size=12
-    ).hexdigest()
+def fingerprint(request: Mapping[str, Any]) -> str:
+    """A hash of all of a request's messages and tools, without case, spacing or the ids of calls."""
+    turns = request.get("messages") or [{"role": "user", "content": request.get("prompt")}]
+    *_, whole = _prefixes(_objects(turns), request.get("tools"))
+    return whole
 
 
 def fingerprints_taught(row: Mapping[str, Any]) -> Iterator[str]:
-    """The fingerprint of each request that a dataset's row answers: a chat has one for each of the user's turns."""
+    """The fingerprint of each request that a dataset's row answers, which for a chat is each of its beginnings.
+
+    A row also teaches those without its system prompt, which a spec may have added and callers need not send.
+    """
     turns = row.get("prompt") or row.get("messages") or [{"role": "user", "content": row["text"]}]
-    for end, turn in enumerate(turns, start=1):
-        if turn["role"] == "user":
-            yield fingerprint(turns[:end])
+    yield from _prefixes(turns, row.get("tools"))
+    if turns[0]["role"] == "system":
+        yield from _prefixes(turns[1:], row.get("tools"))
+
+
+def _prefixes(turns: Sequence[Mapping[str, Any]], tools: object) -> Iterator[str]:
+    """The hash of the tools, and then of those and each further turn. A request and a row must hash alike."""
+    functions = sorted(_canonical(tool.get("function", tool)) for tool in _objects(tools))
+    digest = hashlib.blake2b(_canonical(functions).encode(), digest_size=12)
+    yield digest.hexdigest()
+    for turn in turns:
+        role, content = turn.get("role"), turn.get("content")
+        if isinstance(content, list):
+            content = join_parts(
+                _canonical(part.get("text", part) if isinstance(part, dict) else part) for part in content
+            )
+        text = _canonical(content or "")
+        if not is_empty_system(str(role), text):
+            called = _objects([call.get("function", call) for call in _objects(turn.get("tool_calls"))])
+            calls = [(call.get("name"), _canonical(call.get("arguments") or {})) for call in called]
+            digest.update(json.dumps(["system" if role == "developer" else role, text, calls]).encode())
+            yield digest.hexdigest()
+
+
+def _canonical(value: object) -> str:
+    """Text without case or spacing. JSON, be it text or not, is written in one way."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+            value = json.loads(value)
+    text = value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+    return " ".join(text.casefold().split())
+
+
+def _objects(value: object) -> list[dict[str, Any]]:
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []

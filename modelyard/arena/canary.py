@@ -1,8 +1,13 @@
-"""Tests that a canary fails or lags more than the promoted version, which stay valid however often they look.
+"""Tests that a canary does worse than the promoted version, which stay valid however often they look.
 
 Errors. The evidence is the chance of both versions' outcomes under a prior on their error rates, over their
 chance under the likeliest rates that are within the limit. If the true rates are within it, that is at most a
-martingale, so by Ville's inequality it ever reaches 1 / alpha with probability at most alpha.
+martingale, so by Ville's inequality it ever reaches 1 / alpha with probability at most alpha. The same
+test judges broken formats, among the requests that ask for one, and replies that are no JSON where the promoted
+version's are.
+
+Thumbs. Requests go to the canary at random, so if its replies get thumbs down at most twice as often, each thumb
+down is on one of them with at most a known chance. The test on a shadow's agreement looks for a higher one.
 
 Latency. Each of the canary's answers is paired with an earlier one of the promoted version, and loses if it is
 slower than the limit allows. A canary within the limit loses at most half of its pairs, whatever the shape of
@@ -17,14 +22,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from modelyard.arena import agreement
 from modelyard.arena.sequential import describe_test, log_evidence
-from modelyard.registry.traffic import Call
+from modelyard.registry.traffic import Call, Thumb
 
 _PRIOR = (0.5, 4.0)  # a beta distribution: most error rates are low
 _NOISE_SECONDS = 0.1
 _PARTNERS = 32  # enough to find a reply of like length, and few enough to have met the same load
 _TAIL = 7
-_TESTS = 3
+_THUMBS_RATIO = 2
+_MOSTLY_JSON = 0.9
+_TESTS = 6
 _GRID = 1 / (1 + np.exp(np.linspace(-20, 20, 8001)))  # from 0 to 1, and finest where a likelihood is sharpest
 
 
@@ -32,32 +40,76 @@ _GRID = 1 / (1 + np.exp(np.linspace(-20, 20, 8001)))  # from 0 to 1, and finest 
 class CanaryReview:
     requests: int
     errors: int
-    suspect: bool
-    """Whether its figures so far are over a limit, be that by chance."""
+    suspicion: str | None
+    """Which of its figures so far is over a limit, be that by chance."""
     fault: str | None
     """What the tests prove against it."""
+    summary: str
+    """What it was judged on, and what it was not."""
 
 
 def review_canary(
-    calls: Sequence[Call], canary: str, max_extra_error_rate: float, max_latency_ratio: float, alpha: float
+    calls: Sequence[Call],
+    thumbs: Sequence[Thumb],
+    canary: str,
+    share: float,
+    max_extra_error_rate: float,
+    max_latency_ratio: float,
+    alpha: float,
 ) -> CanaryReview:
-    """Judge a canary on its own and the promoted version's calls for their alias, oldest first."""
+    """Judge a canary that gets this share of the requests on its and the promoted version's calls, oldest first."""
     # Only the first call of a request is a random sample: a stand-in gets the requests that made another fail.
     calls = [call for call in calls if not call.replayed and not call.shared]
-    own = [call.failed for call in calls if call.submission == canary]
-    promoted = [call.failed for call in calls if call.submission != canary]
+    sides = [[call for call in calls if (call.submission == canary) == is_own] for is_own in (True, False)]
+    failed = [[call.failed or call.form == "empty" for call in side] for side in sides]
+    broken = [[call.form == "broken" for call in side if call.form in ("kept", "broken")] for side in sides]
+    no_json = [[call.form == "text" for call in side if call.form in ("json", "text")] for side in sides]
+    if not no_json[1] or sum(no_json[1]) > (1 - _MOSTLY_JSON) * len(no_json[1]):
+        no_json = [[], []]
+    is_own = [thumb.submission == canary and not thumb.replayed for thumb in thumbs]
+    own_ups = [thumb.up for thumb, own in zip(thumbs, is_own, strict=True) if own]
+    other_downs = sum(not thumb.up for thumb in thumbs) - own_ups.count(False)
     findings = [
-        *_extra_errors(own, promoted, max_extra_error_rate),
+        *_extra_errors(failed, max_extra_error_rate, "requests failed"),
+        *_extra_errors(broken, max_extra_error_rate, "replies to requests with a format or tools broke them"),
+        *_extra_errors(no_json, max_extra_error_rate, "replies were no JSON"),
+        *_extra_thumbs(own_ups.count(False), other_downs, share),
         *_extra_latency(list(_pairs(calls, canary)), max_latency_ratio),
     ]
-    evidence, finding = max(findings, default=(-math.inf, ""))
+    evidence, finding = max(findings, default=(-math.inf, None))
     evidence -= math.log(_TESTS)  # which share alpha
     fault = f"{finding} ({describe_test(evidence, alpha)})." if evidence >= -math.log(alpha) else None
-    return CanaryReview(len(own), sum(own), bool(findings), fault)
+    summary = _summary(failed[0], broken[0] + no_json[0], own_ups, has_peer=bool(sides[1]))
+    return CanaryReview(len(failed[0]), sum(failed[0]), finding, fault, summary)
 
 
-def _extra_errors(own: list[bool], promoted: list[bool], limit: float) -> Iterator[tuple[float, str]]:
-    """The log of the evidence and what it shows, if the canary's error rate so far is over the limit."""
+def _summary(failed: list[bool], broken: list[bool], ups: list[bool], *, has_peer: bool) -> str:
+    judged = [f"As a canary it answered {failed.count(False)} of {len(failed)} requests."]
+    unjudged = [] if has_peer else ["its latency, since the promoted version answered no request"]
+    if broken:
+        judged.append(f"It kept the format in {broken.count(False)} of {len(broken)} replies.")
+    else:
+        unjudged.append("formats, since no request asked for one")
+    if ups:
+        judged.append(f"It got {sum(ups)} thumbs up and {ups.count(False)} down.")
+    unjudged.append(
+        "what its replies say, beyond those thumbs" if ups else "what its replies say, since none got a thumb"
+    )
+    return f"{' '.join(judged)} Not judged: {'; '.join(unjudged)}."
+
+
+def _extra_thumbs(own: int, others: int, share: float) -> Iterator[tuple[float, str]]:
+    """The log of the evidence and what it shows, if too many of the thumbs down are on the canary's replies."""
+    limit = _THUMBS_RATIO * share / (_THUMBS_RATIO * share + 1 - share)
+    # Where thumbs are rare, a lone one would hold up a sound canary for days.
+    if own > max(1, limit * (own + others)):
+        finding = f"It got {own} of the {own + others} thumbs down, with {share:.0%} of the requests"
+        yield agreement.log_evidence(own, others, limit), finding
+
+
+def _extra_errors(sides: list[list[bool]], limit: float, what: str) -> Iterator[tuple[float, str]]:
+    """The same, if the canary's share of bad outcomes so far is over the promoted version's by more than the limit."""
+    own, promoted = sides
     usual = sum(promoted) / max(1, len(promoted))
     if sum(own) <= (usual + limit) * len(own):
         return
@@ -68,7 +120,7 @@ def _extra_errors(own: list[bool], promoted: list[bool], limit: float) -> Iterat
         errors, answers = sum(failed), len(failed) - sum(failed)
         likeliest += errors * np.log(rate) + answers * np.log1p(-rate)
         under_prior += _log_beta(_PRIOR[0] + errors, _PRIOR[1] + answers) - _log_beta(*_PRIOR)
-    finding = f"{sum(own)} of its {len(own)} requests failed, against {usual:.1%} of the promoted version's"
+    finding = f"{sum(own)} of its {len(own)} {what}, against {usual:.1%} of the promoted version's"
     yield under_prior - float(likeliest.max()), finding
 
 

@@ -136,8 +136,8 @@ def _tidy_up(yard: Yard, lapsed: Iterable[_Hold]) -> None:
             yard.holds.drop(hold.holder, hold.key, hold.attempt)
     gateway = yard.settings.gateway
     yard.votes.forget_unvoted(time.time() - gateway.history_days * 86_400)
-    shadow_calls.expire(yard.database, time.time() - gateway.history_days * 86_400)
     yard.requests.expire(gateway.log_requests_days)
+    shadow_calls.expire(yard.database, time.time() - gateway.history_days * 86_400)
 
 
 def delete_if_unheld(yard: Yard, key: str, computes: Iterable[Compute] = ()) -> int:

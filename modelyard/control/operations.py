@@ -7,7 +7,7 @@ import base64
 from dataclasses import asdict
 from typing import Any, Literal
 
-from modelyard.control import actions, comparison, feedback, promotion, views
+from modelyard.control import actions, comparison, feedback, promotion, trials, views
 from modelyard.control.runs import is_abandoned, is_building, run_lease, runner_lease
 from modelyard.control.sweeps import undeployed_best
 from modelyard.installation.yard import Yard
@@ -87,6 +87,9 @@ class Operations:
         return [
             asdict(entry) | {"at": views.timestamp(entry.at)} for entry in self.yard.aliases.history(name)
         ]
+
+    def report(self, name: str) -> Json:
+        return trials.trial_report(self.yard, name)
 
     def leaderboard(self, arena: str | None = None, source: Source = "people") -> list[Json]:
         return [row.model_dump() for row in self.yard.leaderboard(arena, source)]

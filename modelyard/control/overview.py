@@ -7,10 +7,10 @@ from typing import Any
 import sqlalchemy as sa
 
 from modelyard.core.processes import Process
-from modelyard.installation.addresses import as_list
+from modelyard.installation.addresses import as_list, reads_callers_text
 from modelyard.installation.spec import weightless_origin
 from modelyard.installation.yard import Yard
-from modelyard.registry.records import SERVING, Status, Submission
+from modelyard.registry.records import SERVING, Status, Submission, Transition
 from modelyard.registry.vote_tables import tallies, thumbs
 from modelyard.store.manifest import artifact_key
 
@@ -54,6 +54,17 @@ def origins(submission: Submission) -> dict[str, str]:
     }
 
 
+def withheld(what: str, id: str) -> str:
+    return f"{what} may quote what callers wrote, so it is left out here. `modelyard logs {id}` has it."
+
+
+def public_reason(submission: Submission, state: Submission | Transition) -> str:
+    """The reason for a status, as Dagster and the webhook may show it. An error can quote the rows."""
+    if state.status is Status.FAILED and reads_callers_text(submission.document):
+        return withheld("The error", submission.id)
+    return state.reason
+
+
 def vote_counts(yard: Yard) -> dict[str, int]:
     counted = sa.func.sum(tallies.c.wins_a + tallies.c.wins_b + tallies.c.ties)
     with yard.database.read() as connection:
@@ -95,7 +106,9 @@ def overview(yard: Yard) -> list[dict[str, Any]]:
             "arena": each.arena,
             "rating": ratings.get((each.arena, each.id)),
             "gateway": gateway if each.status in SERVING else None,
-            "reason": f"waits for {' and '.join(each.awaiting)}" if _is_held_back(each) else each.reason,
+            "reason": f"waits for {' and '.join(each.awaiting)}"
+            if _is_held_back(each)
+            else public_reason(each, each),
             **origins(each),
         }
         for each in _live_first(yard.submissions.find())

@@ -1,9 +1,10 @@
-"""Tells a webhook of failures and retirements. Its URL is a secret, so no message holds it."""
+"""Tells a webhook of failures, retirements and alarms. Its URL is a secret, so no message holds it."""
 
 import os
 
 import httpx
 
+from modelyard.control.overview import public_reason
 from modelyard.control.views import timestamp
 from modelyard.core.errors import TransientError
 from modelyard.installation.yard import Yard
@@ -14,10 +15,12 @@ _EVENTS = {Status.FAILED: "failed", Status.INACTIVE: "retired"}
 
 def notify(yard: Yard, transition: Transition) -> None:
     variable = yard.settings.automation.webhook_variable
-    url, event = os.environ.get(variable), _EVENTS.get(transition.status)
+    url, event = os.environ.get(variable), "alarm" if transition.is_alarm else _EVENTS.get(transition.status)
     if not url or not event:
         return
-    summary = f"{transition.submission} {event}: {transition.reason}"
+    found = yard.submissions.find(id=transition.submission)
+    reason = public_reason(found[0], transition) if found else transition.reason
+    summary = f"{transition.submission} {'' if transition.is_alarm else f'{event}: '}{reason}"
     body = {
         "format_version": 1,
         "event": event,
@@ -25,7 +28,7 @@ def notify(yard: Yard, transition: Transition) -> None:
         "id": transition.submission,
         "attempt": transition.attempt,
         "by": transition.actor,
-        "reason": transition.reason,
+        "reason": reason,
         "at": timestamp(transition.at),
         # Chat services show this field, and would take <...> for a mention or a link.
         "text": summary.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;"),

@@ -1,32 +1,50 @@
 """What the gateway notes about each reply, kept off the request's path and written in batches.
 
-A mark is a reply's id, or a digest that a later turn of the same conversation will give again. Each is
-stored with the model that wrote the reply.
+While the registry cannot be written, the records wait in memory. Those that do not fit there are lost, which
+/health says at once, and an alarm says as soon as the registry can hold one.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
-import sqlalchemy as sa
 from cachetools import LRUCache
 
-from modelyard.core.errors import TransientError
+from modelyard.core.errors import ModelyardError
+from modelyard.core.redaction import describe
 from modelyard.installation.settings.gateway import GatewaySettings
 from modelyard.registry import shadow_calls
+from modelyard.registry.alarms import raise_alarm
 from modelyard.registry.database import Database
-from modelyard.registry.gateway_tables import authors
+from modelyard.registry.records import Status
 from modelyard.registry.request_log import Exchange, RequestLog
 from modelyard.registry.shadow_calls import ShadowCall
-from modelyard.registry.traffic import Call, Traffic
+from modelyard.registry.submissions import Submissions
+from modelyard.registry.traffic import Call, Mark, Traffic
 
 _FLUSH_SECONDS = 0.5
+_LATE_SECONDS = 3
 _FORGET_SECONDS = 600
 _MARKS_IN_MEMORY = 100_000
+_UNWRITTEN_BYTES = 64 << 20
+_BATCH = 1000  # so that catching up does not keep other writers waiting
 
 _log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Queue:
+    """The unwritten records of one table, each with its model and its size."""
+
+    name: str
+    write: Callable[[list[Any]], None]
+    waiting: list[tuple[Any, str, int]] = field(default_factory=list)
 
 
 class Ledger:
@@ -36,10 +54,18 @@ class Ledger:
         self._settings = settings
         self._requests = RequestLog(database)
         self._authors: LRUCache[str, str] = LRUCache(_MARKS_IN_MEMORY)
-        self._unwritten_calls: list[Call] = []
-        self._unwritten_marks: list[dict[str, object]] = []
-        self._unwritten_exchanges: list[Exchange] = []
-        self._unwritten_comparisons: list[ShadowCall] = []
+        log = partial(self._requests.add, days=settings.log_requests_days or 0)
+        self._exchanges = _Queue("logged requests", log)
+        self._calls = _Queue("traffic figures", self._traffic.record)
+        self._comparisons = _Queue("shadow replies", partial(shadow_calls.record, database))
+        self._marks = _Queue("reply ids", self._traffic.mark)
+        self._queues = (self._exchanges, self._calls, self._comparisons, self._marks)
+        self._unwritten_bytes = 0
+        self._writing_since: float | None = None
+        self._is_failing = False
+        self._lost = 0
+        self._unannounced: dict[str, Counter[str]] = {}
+        """By model, how many records of each queue were lost and have no alarm yet."""
         self._forgot_at = 0.0
 
     @contextmanager
@@ -51,28 +77,44 @@ class Ledger:
         finally:
             failed = {call.submission for call in calls if call.failed}
             shared = len(failed) > 1 and all(call.submission in failed for call in calls)
-            self._unwritten_calls += (
-                call._replace(route=route, shared=shared and call.failed) for call in calls
-            )
+            for call in calls:
+                self._add(
+                    self._calls, call._replace(route=route, shared=shared and call.failed), call.submission
+                )
 
     def mark(self, marks: Sequence[str], model: str) -> None:
         for mark in marks:
             self._authors[mark] = model
-            self._unwritten_marks.append({"mark": mark, "submission": model, "at": time.time()})
+            self._add(self._marks, Mark(mark, model, time.time()), model)
 
     def log(self, exchange: Exchange) -> None:
         if self._settings.log_requests_days:
-            self._unwritten_exchanges.append(exchange)
+            self._add(self._exchanges, exchange, exchange.model)
 
     def compare(self, call: ShadowCall) -> None:
-        self._unwritten_comparisons.append(call)
+        keeps_text = self._settings.log_requests_days and self._settings.keep_text and not call.agrees
+        self._add(self._comparisons, call if keeps_text else call._replace(texts=None), call.shadow)
 
     async def author(self, marks: Sequence[str]) -> str | None:
         """The model behind the first of these marks that is known."""
         if not marks:
             return None
-        stored = {} if marks[0] in self._authors else await asyncio.to_thread(self._look_up, marks)
+        stored = {} if marks[0] in self._authors else await asyncio.to_thread(self._traffic.authors, marks)
         return next(filter(None, (self._authors.get(mark) or stored.get(mark) for mark in marks)), None)
+
+    def health(self) -> dict[str, Any]:
+        """What /health says. A loss stays in it until the gateway is restarted."""
+        is_late = self._writing_since is not None and time.monotonic() - self._writing_since > _LATE_SECONDS
+        lost = {"lost_records": self._lost} if self._lost else {}
+        if not (self._is_failing or is_late or self._unannounced):
+            return {"status": "ok", **lost}
+        fate = "some are lost" if self._unannounced else "they wait in memory"
+        return {
+            "status": "degraded",
+            "problem": f"The gateway's records cannot be written to the registry, and {fate}. Its log says why.",
+            "unwritten_records": sum(len(queue.waiting) for queue in self._queues),
+            **lost,
+        }
 
     async def write_until(self, closing: asyncio.Event) -> None:
         waiting = asyncio.create_task(closing.wait())
@@ -80,43 +122,72 @@ class Ledger:
         while not closed:
             await asyncio.wait([waiting], timeout=_FLUSH_SECONDS)
             closed = closing.is_set()
-            calls, self._unwritten_calls = self._unwritten_calls, []
-            marks, self._unwritten_marks = self._unwritten_marks, []
-            exchanges, self._unwritten_exchanges = self._unwritten_exchanges, []
-            comparisons, self._unwritten_comparisons = self._unwritten_comparisons, []
-            if calls or marks or exchanges or comparisons:
-                try:
-                    await asyncio.to_thread(self._write, calls, marks, exchanges, comparisons)
-                except (TransientError, sa.exc.SQLAlchemyError) as error:
-                    _log.error("The figures of %d requests are lost: %s", len(calls), error)
+            if self._unwritten_bytes or self._unannounced:
+                await self._flush()
+        for queue in self._queues:
+            if queue.waiting:
+                _log.error("The gateway stops, so %d unwritten %s are lost.", len(queue.waiting), queue.name)
 
-    def _write(
-        self,
-        calls: list[Call],
-        marks: list[dict[str, object]],
-        exchanges: list[Exchange],
-        comparisons: list[ShadowCall],
-    ) -> None:
-        self._traffic.record(calls)
-        if exchanges and self._settings.log_requests_days:
-            self._requests.add(exchanges, self._settings.log_requests_days)
-        if comparisons:
-            shadow_calls.record(self._database, comparisons)
-        if marks:
-            with self._database.write() as connection:
-                connection.execute(authors.insert(), marks)
-        if time.time() > self._forgot_at + _FORGET_SECONDS:
-            self._forgot_at = time.time()
-            before = self._forgot_at - self._settings.history_days * 86_400
-            self._requests.expire(self._settings.log_requests_days)
-            self._traffic.forget(before)
-            with self._database.write() as connection:
-                connection.execute(authors.delete().where(authors.c.at < before))
+    def _add(self, queue: _Queue, record: object, model: str) -> None:
+        # Its own size does not decide, or a shadow's disagreements, which carry text, would be lost first.
+        if self._unwritten_bytes >= _UNWRITTEN_BYTES:
+            self._lose(queue, model)
+            return
+        size = len(repr(record))
+        queue.waiting.append((record, model, size))
+        self._unwritten_bytes += size
 
-    def _look_up(self, marks: Sequence[str]) -> dict[str, str]:
-        latest = (
-            sa.select(sa.func.max(authors.c.id)).where(authors.c.mark.in_(marks)).group_by(authors.c.mark)
-        )
-        query = sa.select(authors.c.mark, authors.c.submission).where(authors.c.id.in_(latest))
-        with self._database.read() as connection:
-            return {row.mark: row.submission for row in connection.execute(query)}
+    def _lose(self, queue: _Queue, model: str) -> None:
+        if not self._unannounced:
+            _log.error("Records that could not be written to the registry are being lost.")
+        self._lost += 1
+        self._unannounced.setdefault(model, Counter())[queue.name] += 1
+
+    async def _flush(self) -> None:
+        self._writing_since = time.monotonic()
+        try:
+            for queue in self._queues:
+                for _ in range(0, len(queue.waiting), _BATCH):
+                    await self._write_batch(queue)
+            for model, lost in list(self._unannounced.items()):
+                await asyncio.to_thread(self._announce, model, announced := lost.copy())
+                lost -= announced
+                if not lost:
+                    del self._unannounced[model]
+            if time.time() > self._forgot_at + _FORGET_SECONDS:
+                self._forgot_at = time.time()
+                await asyncio.to_thread(self._forget)
+        except Exception as error:  # whatever went wrong, the next flush must still happen
+            if not self._is_failing:
+                _log.error("The gateway keeps its records, and tries again: %s", describe(error))
+            self._is_failing = bool(self._unwritten_bytes)
+        else:
+            self._is_failing = False
+        self._writing_since = None
+
+    async def _write_batch(self, queue: _Queue) -> None:
+        batch = queue.waiting[:_BATCH]
+        try:
+            await asyncio.to_thread(queue.write, [record for record, _, _ in batch])
+        except ModelyardError:  # the registry is locked, full, away or damaged
+            raise
+        except Exception as error:
+            # These records are at fault, and would hold up all others. The error's message may quote them.
+            _log.error("The registry refused %d %s (%s).", len(batch), queue.name, type(error).__name__)
+            for _, model, _ in batch:
+                self._lose(queue, model)
+        del queue.waiting[: len(batch)]
+        self._unwritten_bytes -= sum(size for _, _, size in batch)
+
+    def _announce(self, model: str, lost: Counter[str]) -> None:
+        counts = ", ".join(f"{count:,} {name}" for name, count in lost.items())
+        problem = f"the gateway could not write to the registry, and lost {counts} of this model."
+        _log.error("%s: %s", model, problem)
+        for submission in Submissions(self._database).find(Status.DEPLOYED, id=model):
+            raise_alarm(self._database, submission, "gateway", problem, "lost_records")
+
+    def _forget(self) -> None:
+        before = time.time() - self._settings.history_days * 86_400
+        self._requests.expire(self._settings.log_requests_days)
+        self._traffic.forget(before)
+        shadow_calls.expire(self._database, before)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import aclosing, contextmanager, suppress
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -20,6 +20,7 @@ from modelyard.gateway.routing import Route
 from modelyard.gateway.state import GatewayState
 from modelyard.gateway.upstream import CHAT_PATH, Cause, EndpointError, Json, length_of
 from modelyard.registry.request_log import Exchange
+from modelyard.registry.traffic import Form
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.demands import Demands
 
@@ -42,6 +43,7 @@ class Relay(Response):
         self._scope = f"{route.name} {caller} {request.get('user') or ''}"
         self._sticky = route.chooses and path == CHAT_PATH
         self._streaming = False
+        self._answer: Answer | None = None
         self._began = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -54,7 +56,10 @@ class Relay(Response):
 
         async def answer(attempt: Attempt[T]) -> T:
             with gateway.ledger.request(self._route.name) as calls:
-                return await gateway.dispatcher.answer(candidates, attempt, calls)
+                result = await gateway.dispatcher.answer(candidates, attempt, calls)
+                if self._route.has_canary and self._answer:
+                    calls[-1] = calls[-1]._replace(reply_id=self._id, form=_form(self._request, self._answer))
+                return result
 
         if self._request.get("stream") is not True:
             reply = await unless_disconnected(receive, answer(self._whole))
@@ -135,6 +140,7 @@ class Relay(Response):
         await self._send({"type": "http.response.body", "body": body, "more_body": more})
 
     def _remember(self, target: Target, answer: Answer, *, is_whole: bool) -> None:
+        self._answer = answer
         gateway, route, finished = self._gateway, self._route, is_whole and answer.finished
         asked = {name: self._request[name] for name in _LOGGED_FIELDS if self._request.get(name)}
         seconds = time.monotonic() - self._began
@@ -145,4 +151,16 @@ class Relay(Response):
         if self._sticky:
             gateway.ledger.mark(marks_left(self._scope, self._messages, answer.message["content"]), target.id)
         if route.shadow and finished:
-            gateway.shadowing.copy(route.shadow, self._path, self._request, self._messages, exchange)
+            gateway.shadowing.copy(route.shadow, self._path, self._request, exchange)
+
+
+def _form(request: Json, answer: Answer) -> Form:
+    problem = answer.problem(request)
+    if request.get("tools") or Demands.of(request):
+        return "broken" if problem else "kept"
+    if problem:
+        return "empty"
+    with suppress(ValueError):
+        if isinstance(from_json(answer.message["content"]), dict | list):
+            return "json"
+    return "text"

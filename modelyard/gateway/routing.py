@@ -38,6 +38,10 @@ class Route:
     def chooses(self) -> bool:
         return not self.name.startswith("model:")
 
+    @property
+    def has_canary(self) -> bool:
+        return self.name.startswith("alias:") and len(self.shares) > 1
+
     def draw(self, rng: random.Random, stay_with: str | None = None) -> Candidates:
         # Sorting by exponential waiting times draws without replacement, in proportion to the shares.
         order = sorted(

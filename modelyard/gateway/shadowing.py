@@ -1,46 +1,57 @@
 """Sends a shadow its copy of each request. That happens after the client has its reply, so no client waits for it."""
 
 import asyncio
+import logging
 import time
+from typing import TYPE_CHECKING
+
+from cachetools import TTLCache
 
 from modelyard.arena.agreement import fingerprint
-from modelyard.chat.messages import Message
-from modelyard.evaluation.agreement import agrees, as_text
+from modelyard.core.redaction import describe
+from modelyard.evaluation.agreement import as_text, same_reply
 from modelyard.gateway.answers import Answer, answer_in
+from modelyard.gateway.conversations import chat_of
 from modelyard.gateway.directory import Directory, Target
 from modelyard.gateway.dispatch import Dispatcher
 from modelyard.gateway.ledger import Ledger
 from modelyard.gateway.routing import Candidates
 from modelyard.gateway.upstream import Json, Upstream
+from modelyard.installation.spec import spec_of
+from modelyard.installation.yard import Yard
 from modelyard.registry.request_log import Exchange
 from modelyard.registry.shadow_calls import ShadowCall
 from modelyard.serving.api_errors import ApiError
 
+if TYPE_CHECKING:
+    from modelyard.evaluation.scorers import Scorer
+
 _AT_ONCE = 4
 _MOST_WAITING = 500
+_SCORER_SECONDS = 600  # after which an edit to a scorer's file takes effect
+
+_log = logging.getLogger(__name__)
 
 
 class Shadowing:
-    """A shadow that cannot keep up gets a sample: which copies are dropped does not depend on what they ask."""
+    """A shadow that cannot keep up gets a sample: which copies are dropped does not depend on what they ask.
+
+    Replies are compared and scored here, so that no text has to be stored for it.
+    """
 
     def __init__(
-        self,
-        directory: Directory,
-        dispatcher: Dispatcher,
-        upstream: Upstream,
-        ledger: Ledger,
-        keep_text: bool,
+        self, yard: Yard, directory: Directory, dispatcher: Dispatcher, upstream: Upstream, ledger: Ledger
     ) -> None:
+        self._yard = yard
         self._directory = directory
         self._dispatcher = dispatcher
         self._upstream = upstream
         self._ledger = ledger
-        self._keep_text = keep_text
         self._lanes: dict[str, tuple[asyncio.Semaphore, set[asyncio.Task[None]]]] = {}
+        self._scorers: TTLCache[str, Scorer | None] = TTLCache(100, _SCORER_SECONDS)
+        self._loading = asyncio.Lock()
 
-    def copy(
-        self, shadow: str, path: str, request: Json, messages: list[Message], exchange: Exchange
-    ) -> None:
+    def copy(self, shadow: str, path: str, request: Json, exchange: Exchange) -> None:
         slots, waiting = self._lanes.setdefault(shadow, (asyncio.Semaphore(_AT_ONCE), set()))
 
         async def in_turn() -> None:
@@ -49,7 +60,7 @@ class Shadowing:
                 if shadow in snapshot.models and any(
                     each.shadow == shadow for each in snapshot.aliases.values()
                 ):
-                    await self._compare(snapshot.models[shadow], path, request, messages, exchange)
+                    await self._compare(snapshot.models[shadow], path, request, exchange)
 
         if len(waiting) < _MOST_WAITING:
             waiting.add(task := asyncio.create_task(in_turn()))
@@ -61,9 +72,7 @@ class Shadowing:
             task.cancel()
         await asyncio.gather(*unsent, return_exceptions=True)
 
-    async def _compare(
-        self, shadow: Target, path: str, request: Json, messages: list[Message], exchange: Exchange
-    ) -> None:
+    async def _compare(self, shadow: Target, path: str, request: Json, exchange: Exchange) -> None:
         whole = {name: value for name, value in request.items() if name not in ("stream", "stream_options")}
 
         async def ask(target: Target, url: str) -> tuple[tuple[Answer, float], int]:
@@ -71,8 +80,9 @@ class Shadowing:
             reply = await self._upstream.reply(url, path, whole | {"model": target.id})
             return (answer_in([reply]), time.monotonic() - began), 0
 
-        expected = as_text(exchange.reply)
-        texts: Json = {"messages": messages, "incumbent": expected, "shadow": None}
+        had_tools = bool(request.get("tools"))
+        expected = as_text(exchange.reply, had_tools=had_tools)
+        texts: Json = {"messages": chat_of(request), "incumbent": expected, "shadow": None}
         try:
             answer, seconds = await self._dispatcher.answer(
                 Candidates([shadow], wait_for_first=True), ask, []
@@ -80,11 +90,47 @@ class Shadowing:
         except ApiError as error:
             if error.status == 429:
                 return
-            texts["error"], seconds, same = str(error), None, False
+            texts["error"], seconds, agrees = str(error), None, False
         else:
-            texts |= {"shadow": as_text(answer.message), "error": answer.problem(request)}
-            same = agrees(expected, texts["shadow"])
-        keeps_text = self._keep_text and not same
-        verdict = None if keeps_text and not texts["error"] else same
-        outcome = (texts if keeps_text else None, exchange.seconds, seconds, verdict)
-        self._ledger.compare(ShadowCall(shadow.id, exchange.id, fingerprint(messages), *outcome, exchange.at))
+            texts |= {
+                "shadow": as_text(answer.message, had_tools=had_tools),
+                "error": answer.problem(request),
+            }
+            agrees = not texts["error"] and (
+                same_reply(exchange.reply, answer.message)
+                or await self._is_accepted(shadow.id, exchange.id, texts)
+            )
+        outcome = (texts, exchange.seconds, seconds, agrees)
+        self._ledger.compare(ShadowCall(shadow.id, exchange.id, fingerprint(request), *outcome, exchange.at))
+
+    async def _is_accepted(self, shadow: str, reply_id: str, texts: Json) -> bool:
+        """Whether the shadow's scorer finds its reply no worse. One that fails accepts nothing."""
+        try:
+            async with self._loading:
+                if shadow not in self._scorers:
+                    self._scorers[shadow] = await asyncio.to_thread(self._load_scorer, shadow)
+                scorer = self._scorers[shadow]
+            return scorer is not None and await asyncio.to_thread(_scores_no_lower, scorer, reply_id, texts)
+        except Exception as error:
+            texts["error"] = f"Its scorer failed: {describe(error)}"
+            _log.warning("%s: %s", shadow, texts["error"])
+            return False
+
+    def _load_scorer(self, shadow: str) -> "Scorer | None":
+        takeover, settings = spec_of(self._yard.submissions.get(shadow)).takeover, self._yard.settings
+        if takeover is None or takeover.scorer is None:
+            return None
+        from modelyard.evaluation.scorers import load_scorer
+
+        return load_scorer(
+            takeover.scorer, [], judge=settings.judge, functions=settings.scorers, home=self._yard.home
+        )
+
+
+def _scores_no_lower(scorer: "Scorer", reply_id: str, texts: Json) -> bool:
+    from modelyard.evaluation.prompts import Prompt
+
+    incumbent = texts["incumbent"]
+    prompt = Prompt(reply_id, texts["messages"], row={"reference": incumbent}, reference=incumbent)
+    ours, theirs = scorer.score(prompt, [texts["shadow"]], [incumbent])
+    return ours >= theirs

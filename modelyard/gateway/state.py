@@ -44,9 +44,7 @@ class GatewayState:
         self.upstream = Upstream(settings, yard.endpoint_key)
         starter = Starter(ensure_running, self.directory)
         self.dispatcher = Dispatcher(self.directory, starter, settings.start_timeout_seconds)
-        self.shadowing = Shadowing(
-            self.directory, self.dispatcher, self.upstream, self.ledger, settings.keep_text
-        )
+        self.shadowing = Shadowing(yard, self.directory, self.dispatcher, self.upstream, self.ledger)
         self.readers = Readers(yard)
         self._writer = ThreadPoolExecutor(1, "votes")
 

@@ -43,6 +43,11 @@ def asset_addresses(data: dict[str, Any]) -> list[str]:
     return list(dict.fromkeys(address for _, _, address in addresses_in(data) if address.startswith(ASSET)))
 
 
+def reads_callers_text(data: dict[str, Any]) -> bool:
+    """Whether a spec reads what callers wrote to the gateway. That must not reach Dagster, which has no login."""
+    return any(address.startswith((REQUESTS, VOTES)) for _, _, address in addresses_in(data))
+
+
 def as_list(value: str | list[str] | None) -> list[str]:
     return value if isinstance(value, list) else [value] if value else []
 

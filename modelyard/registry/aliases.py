@@ -8,9 +8,9 @@ import sqlalchemy as sa
 
 from modelyard.core.errors import ConflictError, NotFoundError
 from modelyard.registry.database import Database
-from modelyard.registry.records import Alias, Promotion, Status, Submission
-from modelyard.registry.submissions import load, update
-from modelyard.registry.tables import aliases, promotions
+from modelyard.registry.records import Alias, Move, Promotion, Status, Submission
+from modelyard.registry.submissions import load, require_passed_evaluation, select, update
+from modelyard.registry.tables import aliases, promotions, submissions
 
 
 class Aliases:
@@ -25,15 +25,18 @@ class Aliases:
         with self._database.read() as connection:
             return _find(connection, name)
 
+    def get(self, name: str) -> Alias:
+        with self._database.read() as connection:
+            return _get(connection, name)
+
     def protected(self) -> set[str]:
         """The submissions that an alias serves or keeps warm. They count as pinned."""
         with self._database.read() as connection:
             return protected(connection)
 
     def history(self, name: str) -> list[Promotion]:
-        query = promotions.select().where(promotions.c.name == name).order_by(promotions.c.id)
         with self._database.read() as connection:
-            return [Promotion(**row) for row in connection.execute(query).mappings()]
+            return _history(connection, name)
 
     def replacements(self, name: str) -> dict[str, Promotion]:
         """For each version that the alias has moved away from, the last such move."""
@@ -103,7 +106,7 @@ class Aliases:
     def roll_back(
         self, name: str, actor: str, reason: str, warm_seconds: float, *, seen: Alias | None = None
     ) -> Alias:
-        """End the canary or the shadow if there is one, or else return to the previous version."""
+        """End the canary or the shadow if there is one, or else go one version further back."""
         with self._database.write() as connection:
             alias = _get(connection, name)
             if seen and alias != seen:
@@ -115,15 +118,17 @@ class Aliases:
                 return _save(
                     connection, replace(alias, shadow=None), alias.shadow, "end shadow", actor, reason
                 )
-            if alias.previous is None:
+            if not (earlier := _earlier_versions(connection, alias)):
                 raise ConflictError(
-                    f"'{name}' has only ever pointed at {alias.current}: nothing to return to."
+                    f"'{name}' points at {alias.current}, and has no earlier version to return to. "
+                    "`modelyard promote ID` points it at any other."
                 )
-            previous = _promotable(connection, alias.previous)
-            update(connection, previous.id, awaiting=[])
-            return _save(
-                connection, _pointed_at(previous, alias, warm_seconds), previous.id, "rollback", actor, reason
-            )
+            target = _promotable(connection, earlier.pop())
+            update(connection, target.id, awaiting=[])
+            moved = _pointed_at(target, alias, warm_seconds)
+            previous, warm_until = (earlier[-1], moved.warm_until) if earlier else (None, None)
+            moved = replace(moved, previous=previous, warm_until=warm_until, rejected=alias.current)
+            return _save(connection, moved, target.id, "rollback", actor, reason)
 
     def remove(self, name: str, actor: str) -> None:
         with self._database.write() as connection:
@@ -175,6 +180,7 @@ def _promotable(connection: sa.Connection, id: str) -> Submission:
         raise ConflictError(f"{id} is {submission.status}, and an alias needs a deployed model. {fix}")
     if "safety_score" in submission.awaiting:
         raise ConflictError(f"{id} has not reached the safety score that its spec requires.")
+    require_passed_evaluation(submission)
     return submission
 
 
@@ -188,17 +194,35 @@ def _pointed_at(submission: Submission, alias: Alias | None, warm_seconds: float
     )
 
 
-def _save(connection: sa.Connection, alias: Alias, id: str, action: str, actor: str, reason: str) -> Alias:
-    alias = replace(alias, changed_at=time.time())
+def _earlier_versions(connection: sa.Connection, alias: Alias) -> list[str]:
+    """The versions that rollbacks would return to, the nearest last: those not rejected or deleted since."""
+    line: list[str] = []
+    for move in _history(connection, alias.name):
+        if move.action == "remove":
+            line = []
+        elif move.action in ("promote", "rollback"):
+            kept = line[:-1] if move.action == "rollback" else line
+            line = [*(id for id in kept if id != move.submission), move.submission]
+    existing = {each.id for each in select(connection, submissions.c.id.in_(line), documents=False)}
+    return [id for id in line if id in existing and id != alias.current]
+
+
+def _save(connection: sa.Connection, alias: Alias, id: str, action: Move, actor: str, reason: str) -> Alias:
+    alias = replace(alias, changed_at=time.time(), rejected=alias.rejected if action == "rollback" else None)
     connection.execute(aliases.delete().where(aliases.c.name == alias.name))
     connection.execute(aliases.insert().values(asdict(alias)))
     _record(connection, alias.name, id, action, actor, reason)
     return alias
 
 
-def _record(connection: sa.Connection, name: str, id: str, action: str, actor: str, reason: str) -> None:
+def _record(connection: sa.Connection, name: str, id: str, action: Move, actor: str, reason: str) -> None:
     values = {"name": name, "submission": id, "action": action, "actor": actor, "reason": reason}
     connection.execute(promotions.insert().values(at=time.time(), **values))
+
+
+def _history(connection: sa.Connection, name: str) -> list[Promotion]:
+    query = promotions.select().where(promotions.c.name == name).order_by(promotions.c.id)
+    return [Promotion(**row) for row in connection.execute(query).mappings()]
 
 
 def _all(connection: sa.Connection) -> list[Alias]:

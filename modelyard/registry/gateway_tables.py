@@ -17,6 +17,8 @@ calls = sa.Table(
     sa.Column("characters", sa.Integer),
     sa.Column("replayed", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Column("shared", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("reply_id", sa.String),
+    sa.Column("form", sa.String),
     sa.Index("ix_calls_submission_at", "submission", "at"),
 )
 
@@ -47,7 +49,7 @@ requests = sa.Table(
     sa.Column("corrected_at", sa.Double, index=True),
 )
 
-# `texts` has the request and both replies, while a scorer still needs them or if they disagree.
+# `texts` has the request and both replies of a disagreement, for as long as `requests` has that request.
 shadow_calls = sa.Table(
     "shadow_calls",
     metadata,

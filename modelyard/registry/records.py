@@ -8,6 +8,11 @@ Until = Literal["adapter", "endpoint"]
 Launcher = Literal["sensor", "command"]
 Source = Literal["people", "model"]
 """Who labelled a vote. The two are never mixed in one rating or one test."""
+Alarm = Literal["health", "lost_records"]
+"""What an alarm is about: requests that keep failing or lagging, or records that the gateway could not write."""
+Move = Literal[
+    "promote", "rollback", "remove", "canary", "undo canary", "shadow", "end shadow", "end fallback"
+]
 
 
 class Status(StrEnum):
@@ -24,8 +29,6 @@ SERVING = (Status.DEPLOYED, Status.INACTIVE)
 """The statuses in which an endpoint should run."""
 DELETED = "deleted"
 """The status of the empty row that a deleted submission leaves, so that its id is never given again."""
-ALARM = "alarm: "
-"""How the reason of a deployed model begins while there is an alarm about it."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,10 @@ class Submission:
     created_at: float
     changed_at: float
     """When it entered its status."""
+    alarm: Alarm | None
+    """The alarm that stands, which `reason` explains."""
+    interrupted: bool
+    """Ctrl-C cancelled it, so its sweep deploys nothing."""
 
     @property
     def takes_traffic(self) -> bool:
@@ -73,7 +80,7 @@ class Submission:
 
     @property
     def has_alarm(self) -> bool:
-        return self.status is Status.DEPLOYED and self.reason.startswith(ALARM)
+        return self.alarm is not None
 
 
 @dataclass(frozen=True)
@@ -87,10 +94,11 @@ class Transition:
     actor: str
     reason: str
     at: float
+    alarm: Alarm | None
 
     @property
     def is_alarm(self) -> bool:
-        return self.status == Status.DEPLOYED and self.reason.startswith(ALARM)
+        return self.alarm is not None
 
 
 @dataclass(frozen=True)
@@ -123,6 +131,7 @@ class Alias:
     name: str
     current: str
     previous: str | None
+    """The version that a rollback returns to."""
     warm_until: float | None
     """The time until which no sensor may retire `previous`, or None once it has passed."""
     canary: str | None
@@ -132,6 +141,8 @@ class Alias:
     """The version that gets a copy of each request, and whose replies reach no client."""
     fallback: str | None = None
     """The version that a shadow took over from. It answers when `current` fails or gives an invalid reply."""
+    rejected: str | None = None
+    """The version that the alias has left, if its last change was a rollback."""
 
 
 @dataclass(frozen=True)
@@ -139,7 +150,7 @@ class Promotion:
     id: int
     name: str
     submission: str
-    action: str
+    action: Move
     actor: str
     reason: str
     at: float

@@ -1,7 +1,6 @@
 """What a shadow answered to its copies of an alias's requests. The gateway records them, and a sensor reviews them."""
 
 import statistics
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -9,11 +8,11 @@ from typing import Any, Literal, NamedTuple
 import sqlalchemy as sa
 
 from modelyard.registry.database import Database
-from modelyard.registry.gateway_tables import shadow_calls
+from modelyard.registry.gateway_tables import requests, shadow_calls
 from modelyard.registry.tables import aliases, promotions
 
 Novelty = Literal["new", "trained", "repeat"]
-"""Only a new request is evidence: one that the shadow was not trained on, and has not been sent before."""
+"""A request is new if the shadow was not trained on it, and has not been sent it before."""
 _LATENCY_SAMPLE = 10_000
 
 
@@ -23,13 +22,26 @@ class ShadowCall(NamedTuple):
     """The id of the reply that the client got."""
     fingerprint: str
     texts: dict[str, Any] | None
-    """The `messages`, and the replies of the `incumbent` and the `shadow` or its `error`, unless they agree."""
+    """The `messages`, and the replies of the `incumbent` and the `shadow` or its `error`, in a logged disagreement."""
     incumbent_seconds: float
     shadow_seconds: float | None
     """None if the shadow failed."""
-    agrees: bool | None
-    """None while a scorer may still accept a reply that differs."""
+    agrees: bool
     at: float
+
+
+class Tally(NamedTuple):
+    agreed: int
+    disagreed: int
+
+
+class Tallies(NamedTuple):
+    traffic: Tally
+    """Every reviewed call, repeats included."""
+    new: Tally
+    trained: int
+    failed: int
+    unreviewed: int
 
 
 def record(database: Database, calls: Sequence[ShadowCall]) -> None:
@@ -45,18 +57,21 @@ def version(database: Database) -> str:
 
 
 def expire(database: Database, before: float) -> None:
-    """Delete older calls. Those of a running shadow lose only their text: its test must not forget an outcome."""
+    """Delete older calls, but none of a running shadow, whose test must not forget an outcome.
+
+    A call loses its text once the request log does not have that request.
+    """
     running = sa.exists().where(aliases.c.shadow == shadow_calls.c.shadow)
-    old = shadow_calls.c.at < before
+    logged = sa.exists().where(requests.c.id == shadow_calls.c.reply_id)
     with database.write() as connection:
-        connection.execute(shadow_calls.delete().where(old, ~running))
+        connection.execute(shadow_calls.delete().where(shadow_calls.c.at < before, ~running))
         connection.execute(
-            shadow_calls.update().where(old, shadow_calls.c.texts.is_not(None)).values(texts=None)
+            shadow_calls.update().where(shadow_calls.c.texts.is_not(None), ~logged).values(texts=None)
         )
 
 
 @dataclass(frozen=True)
-class Trial:
+class ShadowCalls:
     """The calls of one shadow since it began."""
 
     database: Database
@@ -76,27 +91,24 @@ class Trial:
         with self.database.read() as connection:
             return set(connection.scalars(query))
 
-    def review(self, verdicts: dict[int, tuple[Novelty, bool]]) -> None:
-        """Store each call's novelty and whether it agrees. Only a disagreement that counts keeps its text."""
+    def review(self, novelties: dict[int, Novelty]) -> None:
         with self.database.write() as connection:
-            for number, (novelty, agrees) in verdicts.items():
-                erased = {"texts": None} if agrees or novelty != "new" else {}
+            for number, novelty in novelties.items():
                 change = shadow_calls.update().filter_by(number=number, novelty=None)
-                connection.execute(change.values(novelty=novelty, agrees=agrees, **erased))
+                connection.execute(change.values(novelty=novelty))
 
-    def outcomes(self) -> Counter[str]:
-        """How many calls `agreed`, `differed` or `failed`, were `trained` or a `repeat`, or are `unreviewed`."""
-        outcome = sa.case(
-            (shadow_calls.c.novelty.is_(None), "unreviewed"),
-            (shadow_calls.c.novelty != "new", shadow_calls.c.novelty),
-            (shadow_calls.c.agrees, "agreed"),
-            (shadow_calls.c.shadow_seconds.is_(None), "failed"),
-            else_="differed",
-        ).label("outcome")
+    def tallies(self) -> Tallies:
+        novelty, agrees = shadow_calls.c["novelty", "agrees"]
+        reviewed, new = novelty.is_not(None), novelty == "new"
+        kinds = (
+            *(reviewed & agrees, reviewed & ~agrees, new & agrees, new & ~agrees),
+            *(novelty == "trained", reviewed & shadow_calls.c.shadow_seconds.is_(None), ~reviewed),
+        )
         with self.database.read() as connection:
-            return Counter(
-                dict(connection.execute(self._select(outcome, sa.func.count()).group_by("outcome")).all())
-            )
+            counts = connection.execute(
+                self._select(*(sa.func.count(sa.case((each, 1))) for each in kinds))
+            ).one()
+        return Tallies(Tally(*counts[:2]), Tally(*counts[2:4]), *counts[4:])
 
     def latencies(self) -> dict[str, dict[str, float]]:
         """The median and 90th percentile seconds of both models, on the latest requests that both answered."""
@@ -113,10 +125,7 @@ class Trial:
         }
 
     def disagreements(self, limit: int) -> list[ShadowCall]:
-        """The latest that count and still have their text."""
-        query = self._select(*shadow_calls.c[ShadowCall._fields]).where(
-            shadow_calls.c.novelty == "new", shadow_calls.c.texts.is_not(None)
-        )
+        query = self._select(*shadow_calls.c[ShadowCall._fields]).where(~shadow_calls.c.agrees)
         with self.database.read() as connection:
             return list(
                 map(

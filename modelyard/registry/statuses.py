@@ -139,6 +139,7 @@ def _move(
         "status": to,
         "reason": redact(reason),
         "exit_code": exit_code,
+        "alarm": None,
         "changed_at": time.time(),
     } | values
     update(connection, seen.id, **values)
@@ -155,6 +156,7 @@ def _new_attempt(attempt: int, launcher: Launcher) -> dict[str, Any]:
         "serving": None,
         "awaiting": [],
         "asleep": False,
+        "interrupted": False,
     }
 
 

@@ -33,6 +33,8 @@ submissions = sa.Table(
     sa.Column("progress", sa.JSON(none_as_null=True)),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("changed_at", sa.Double, nullable=False),
+    sa.Column("alarm", sa.String),
+    sa.Column("interrupted", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.UniqueConstraint("name", "version", name="uq_submissions_name_version"),
 )
 
@@ -46,6 +48,7 @@ transitions = sa.Table(
     sa.Column("actor", sa.String, nullable=False),
     sa.Column("reason", sa.Text, nullable=False),
     sa.Column("at", sa.Double, nullable=False),
+    sa.Column("alarm", sa.String),
 )
 
 stages = sa.Table(
@@ -109,6 +112,7 @@ aliases = sa.Table(
     sa.Column("changed_at", sa.Double, nullable=False),
     sa.Column("shadow", sa.String),
     sa.Column("fallback", sa.String),
+    sa.Column("rejected", sa.String),
 )
 
 promotions = sa.Table(

@@ -3,12 +3,16 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import sqlalchemy as sa
 
 from modelyard.registry.database import Database
-from modelyard.registry.gateway_tables import calls
+from modelyard.registry.gateway_tables import authors, calls
+from modelyard.registry.vote_tables import thumbs
+
+Form = Literal["kept", "broken", "json", "text", "empty"]
+"""Whether a reply kept or broke its request's format or tools, or else what it was without being asked."""
 
 
 class Call(NamedTuple):
@@ -28,6 +32,25 @@ class Call(NamedTuple):
     """Whether it stood in for a call that went wrong, and so is no random sample of the traffic."""
     shared: bool = False
     """Whether the request failed on every model that it reached, which is no evidence against this one."""
+    reply_id: str | None = None
+    """The id of the reply that the client got. It and `form` are recorded only while the alias has a canary."""
+    form: Form | None = None
+
+
+class Thumb(NamedTuple):
+    """A thumb on the reply of a call."""
+
+    submission: str
+    up: bool
+    replayed: bool = False
+
+
+class Mark(NamedTuple):
+    """A reply's id, or a digest that a later turn of its conversation will give again, with the reply's model."""
+
+    mark: str
+    submission: str
+    at: float
 
 
 @dataclass(frozen=True)
@@ -88,9 +111,30 @@ class Traffic:
         with self.database.read() as connection:
             return list(map(Call._make, connection.execute(query)))
 
+    def thumbs(self, ids: Sequence[str], since: float) -> list[Thumb]:
+        query = sa.select(calls.c.submission, thumbs.c.up, calls.c.replayed).join_from(
+            calls, thumbs, thumbs.c.reply_id == calls.c.reply_id
+        )
+        with self.database.read() as connection:
+            return list(map(Thumb._make, connection.execute(query.where(*self._of(ids, since)))))
+
+    def mark(self, marks: Sequence[Mark]) -> None:
+        with self.database.write() as connection:
+            connection.execute(authors.insert(), [mark._asdict() for mark in marks])
+
+    def authors(self, marks: Sequence[str]) -> dict[str, str]:
+        """The model that last left each of these marks."""
+        latest = (
+            sa.select(sa.func.max(authors.c.id)).where(authors.c.mark.in_(marks)).group_by(authors.c.mark)
+        )
+        query = sa.select(authors.c.mark, authors.c.submission).where(authors.c.id.in_(latest))
+        with self.database.read() as connection:
+            return {row.mark: row.submission for row in connection.execute(query)}
+
     def forget(self, before: float) -> None:
         with self.database.write() as connection:
-            connection.execute(calls.delete().where(calls.c.at < before))
+            for table in (calls, authors):
+                connection.execute(table.delete().where(table.c.at < before))
 
     def _of(self, ids: Sequence[str], since: float) -> Iterator[sa.ColumnElement[bool]]:
         yield calls.c.submission.in_(ids) & (calls.c.at >= since)

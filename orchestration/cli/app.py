@@ -26,7 +26,7 @@ TASKS = {
     "Look at a model": "status logs chat evaluation predict compare card safety",
     "Learn from production": "requests correct forget",
     "Let models compete": "leaderboard votes pin unpin",
-    "Release and retire": "promote rollback unpromote aliases deactivate teardown redeploy delete",
+    "Release and retire": "promote rollback unpromote aliases report deactivate teardown redeploy delete",
     "Use a model elsewhere": "export render",
     "Run the installation": "up down keys disk gc backup migrate",
 }

@@ -1,4 +1,4 @@
-"""`promote`, `rollback`, `unpromote` and `aliases`."""
+"""`promote`, `rollback`, `unpromote`, `aliases` and `report`."""
 
 from typing import Annotated, Any
 
@@ -32,7 +32,7 @@ def promote(
 
 @commands.command()
 def rollback(name: _Name, reason: Reason = "", as_json: JsonFlag = False) -> None:
-    """Point an alias back at the version before, or end its canary or shadow."""
+    """End an alias's canary or shadow, or else take it one version further back."""
     _print_alias(connect().rollback(name, reason), as_json)
 
 
@@ -66,15 +66,33 @@ def aliases(
         print_table(columns, ([row[column] for column in columns] for row in rows))
 
 
+@commands.command()
+def report(name: _Name, as_json: JsonFlag = False) -> None:
+    """Show how an alias's canary or latest shadow is doing, and where the shadow disagrees."""
+    found = connect().report(name)
+    if as_json:
+        print_json(found)
+        return
+    disagreements = found.pop("disagreements", [])
+    for figure, value in found.items():
+        if value is not None:
+            say(f"{figure.replace('_', ' ')}: {f'{value:.3f}' if isinstance(value, float) else value}")
+    if disagreements:
+        say("\nThe latest disagreements. Only those in the request log have their text.")
+        print_table(list(disagreements[0]), (list(row.values()) for row in disagreements))
+
+
 def _print_alias(alias: dict[str, Any], as_json: bool) -> None:
     points = f"'{alias['name']}' points at {alias['current']}"
+    if alias["rejected"]:
+        points += f" again, rolled back from {alias['rejected']}"
     if as_json:
         print_json(alias)
     elif alias["canary"]:
         say(f"{points}, and sends {alias['canary_percent']:g}% to {alias['canary']}.")
     elif alias["shadow"]:
         say(
-            f"{points}, and copies each request to {alias['shadow']}. The `shadows` asset shows how they agree."
+            f"{points}, and copies each request to {alias['shadow']}. `modelyard report {alias['name']}` compares them."
         )
     elif alias["previous"]:
         say(f"{points}. `modelyard rollback {alias['name']}` returns to {alias['previous']}.")

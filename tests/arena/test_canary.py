@@ -24,14 +24,15 @@ CALLS = st.builds(
     st.floats(0, 1e5),
     st.booleans(),
     characters=st.none() | st.integers(0, 10**6),
+    form=st.sampled_from([None, "kept", "broken", "json", "text", "empty"]),
 )
 
 
 @settings(max_examples=25)
 @given(st.lists(CALLS, max_size=10), st.floats(0, 1), st.floats(1, 100))
 def test_any_traffic_can_be_judged_under_any_limits(calls, max_extra_error_rate, max_latency_ratio):
-    found = review_canary(calls * 15, "new", max_extra_error_rate, max_latency_ratio, 0.05)
+    found = review_canary(calls * 15, [], "new", 0.1, max_extra_error_rate, max_latency_ratio, 0.05)
     assert found.requests == 15 * sum(
         call.submission == "new" and not (call.shared or call.replayed) for call in calls
     )
-    assert found.suspect or not found.fault
+    assert found.suspicion or not found.fault

@@ -2,7 +2,7 @@ import pytest
 
 from modelyard.control.flywheel import due_challengers
 from modelyard.control.intake import submit
-from modelyard.control.promotion import proven_challengers
+from modelyard.control.promotion import promotions
 from modelyard.core.documents import Document
 from modelyard.core.errors import InputError
 from modelyard.installation.spec import spec_of
@@ -10,7 +10,8 @@ from modelyard.registry.records import Status
 
 
 def proven(ring):
-    return {model.id: reason for model, reason in proven_challengers(ring.yard)}
+    due = (change.description for change in promotions(ring.yard))
+    return dict(each.removeprefix("Promote ").split(": ", 1) for each in due if each.startswith("Promote "))
 
 
 @pytest.fixture

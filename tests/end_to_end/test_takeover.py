@@ -13,7 +13,6 @@ from pathlib import Path
 import pytest
 import yaml
 
-from modelyard.control.takeover import shadow_reports
 from tests.homes import PATIENCE, wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -57,6 +56,6 @@ def test_a_fine_tune_takes_over_while_the_caller_never_gets_an_error(installatio
     assert "rows: 150" in printed["dataset"]
     assert "takeover policy" in printed["aliases"]
     assert "points at triage-v1" in printed["rollback"]
-    [report] = shadow_reports(installation.yard)
+    report = installation.json("report", "triage")
     assert report["agreement"] > 0.8
     assert report["shadow_median_seconds"] > report["incumbent_median_seconds"] > 0

@@ -106,7 +106,10 @@ def test_no_request_fails_while_an_alias_moves_and_an_open_stream_ends_where_it_
 
     with ThreadPoolExecutor(4) as pool:
         for version in [old, new] * 3:
-            rollback(rig.yard, "bot", "test")
+            if version is old:
+                rollback(rig.yard, "bot", "test")
+            else:
+                promote(rig.yard, new.id, "test")
             wait_until(lambda version=version: answerers() == {version.id})
 
 

@@ -4,10 +4,9 @@ import json
 
 import pytest
 
-from modelyard.control import takeover
 from modelyard.control.changes import apply_all
 from modelyard.control.feedback import correct, find_requests
-from modelyard.control.promotion import promote, rollback
+from modelyard.control.promotion import promote, promotions, rollback
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT
 from modelyard.datasets.rows import TRAIN_FILE
@@ -72,8 +71,12 @@ def pair(rig):
         update(connection, new.id, document=document)
     promote(rig.yard, old.id, "test")
     rig.configure(automation={"sensor_seconds": 1})
-    assert apply_all(takeover.takeovers(rig.yard), SILENT) == []
+    assert apply_all(promotions(rig.yard), SILENT) == []
     return old, new
+
+
+def report(rig):
+    return rig.http.get("/api/v1/aliases/bot/report").raise_for_status().json()
 
 
 def send(rig, texts):
@@ -81,11 +84,11 @@ def send(rig, texts):
     before = len(rig.rows(shadow_calls))
     answerers = {rig.chat("bot", asking(text)).json()["model"] for text in texts}
     wait_until(lambda: len(rig.rows(shadow_calls)) == before + len(texts))
-    assert apply_all(wait_until(lambda: list(takeover.takeovers(rig.yard))), SILENT) == []
+    assert apply_all(wait_until(lambda: list(promotions(rig.yard))), SILENT) == []
     return answerers
 
 
-def test_only_new_requests_are_evidence_and_a_rollback_is_not_undone(rig, pair, tmp_path):
+def test_it_must_agree_on_new_requests_too_and_a_rollback_is_not_undone(rig, pair, tmp_path):
     old, new = pair
     (tmp_path / "data").mkdir()
     chats = (
@@ -97,44 +100,45 @@ def test_only_new_requests_are_evidence_and_a_rollback_is_not_undone(rig, pair, 
     rig.serve()
 
     assert send(rig, [*(f"trained  {n}" for n in range(20)), *["The same"] * 20]) == {old.id}
-    [report] = takeover.shadow_reports(rig.yard)
-    assert (report["state"], report["agreed"], report["trained"], report["repeat"]) == (
+    found = report(rig)
+    assert [found[name] for name in ("state", "agreed", "new_agreed", "trained_on")] == [
         "shadowing",
+        40,
         1,
         20,
-        19,
-    )
+    ]
 
     send(rig, [f"New {n}" for n in range(12)])
     alias = rig.yard.aliases.find("bot")
     assert (alias.current, alias.fallback, alias.shadow) == (new.id, old.id, None)
-    assert "13 of 13" in rig.yard.aliases.history("bot")[-1].reason
-    assert (rollback(rig.yard, "bot", "test").current, list(takeover.takeovers(rig.yard))) == (old.id, [])
+    assert (
+        "52 of 52 requests, and on 13 of the 13 that were new" in rig.yard.aliases.history("bot")[-1].reason
+    )
+    assert (rollback(rig.yard, "bot", "test").current, list(promotions(rig.yard))) == (old.id, [])
 
 
 def test_a_shadow_that_differs_or_fails_stays_one_unless_its_scorer_accepts_it(rig, pair):
     _, new = pair
     new.text = "Something else"
-    send(rig.serve(), [f"One {n}" for n in range(12)])
+    send(rig.serve(log_requests_days=1), [f"One {n}" for n in range(12)])
     new.mode = 500
     send(rig, ["Two"])
-    [report] = takeover.shadow_reports(rig.yard)
-    assert (report["state"], report["differed"], report["failed"]) == ("shadowing", 12, 1)
-    assert report["disagreements"][-1]["shadow"] == "Something else"
+    found = report(rig)
+    assert [found[name] for name in ("state", "requests", "agreed", "failed")] == ["shadowing", 13, 0, 1]
+    assert found["disagreements"][-1]["shadow"] == "Something else"
 
     (rig.yard.home.root / "alike.py").write_text(
-        "def score(messages, reply, row): return bool(row['reference'])"
+        "def score(messages, reply, row): return len(row['reference']) / ('fails' not in str(messages))"
     )
     rig.configure(automation={"sensor_seconds": 1}, scorers={"alike": {"function": "alike.py:score"}})
-    rig.yard.refresh_settings()
     document = rig.yard.submissions.get(new.id).document | {
         "takeover": {"min_agreement": 0.6, "scorer": "alike"}
     }
     with rig.yard.database.write() as connection:
         update(connection, new.id, document=document)
     new.mode = "ok"
-    send(rig, ["Three"])
-    assert takeover.shadow_reports(rig.yard)[0]["agreed"] == 1
+    send(rig.serve(), ["Three", "Three", "The scorer fails"])  # it needs no log
+    assert (report(rig)["requests"], report(rig)["agreed"]) == (16, 2)
 
 
 def test_a_hung_shadow_delays_no_client(rig, pair):

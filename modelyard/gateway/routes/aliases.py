@@ -5,10 +5,11 @@ from dataclasses import asdict, dataclass
 from fastapi import APIRouter
 
 from modelyard.control import promotion
-from modelyard.core.errors import NotFoundError
+from modelyard.control.trials import trial_report
 from modelyard.gateway.access import Caller
 from modelyard.gateway.bodies import ActionRequest
 from modelyard.gateway.state import Gateway
+from modelyard.gateway.upstream import Json
 from modelyard.registry.records import Alias, Promotion
 
 router = APIRouter(prefix="/api/v1/aliases", tags=["Aliases"])
@@ -26,9 +27,7 @@ def list_aliases(gateway: Gateway) -> list[Alias]:
 
 @router.get("/{name}")
 def get_alias(name: str, gateway: Gateway) -> AliasWithHistory:
-    alias = gateway.yard.aliases.find(name)
-    if alias is None:
-        raise NotFoundError(f"There is no alias {name!r:.80}. Promoting a model makes one.")
+    alias = gateway.yard.aliases.get(name)
     return AliasWithHistory(**asdict(alias), history=gateway.yard.aliases.history(name))
 
 
@@ -38,9 +37,15 @@ def get_alias_history(name: str, gateway: Gateway) -> list[Promotion]:
     return gateway.yard.aliases.history(name)
 
 
+@router.get("/{name}/report")
+def get_report(name: str, gateway: Gateway) -> Json:
+    """What `modelyard report --json` prints."""
+    return trial_report(gateway.yard, name)
+
+
 @router.post("/{name}/rollback")
 def roll_back(name: str, gateway: Gateway, caller: Caller, body: ActionRequest | None = None) -> Alias:
-    """End the canary or the shadow if there is one, or else return to the previous version."""
+    """End the canary or the shadow if there is one, or else go one version further back."""
     alias = promotion.rollback(gateway.yard, name, caller.actor, (body or ActionRequest()).reason)
     gateway.directory.expire()
     return alias

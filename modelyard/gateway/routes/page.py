@@ -40,9 +40,12 @@ def list_base_models(gateway: Gateway) -> list[str]:
 
 
 @router.get("/health", tags=["Health"], openapi_extra={"security": []})
-async def health(gateway: Gateway) -> dict[str, str]:
-    """Whether the gateway is well. It needs no key, and answers 503 while the registry cannot be read."""
+async def health(gateway: Gateway) -> Json:
+    """Whether the gateway is well. It needs no key, and answers 503 while the registry cannot be read.
+
+    While that cannot be written, the status is `degraded`. The answer is still 200, since chats go on.
+    """
     await gateway.directory.current()
     if not gateway.directory.healthy:
         raise ApiError(503, "The registry cannot be read. The gateway's log has the details.")
-    return {"status": "ok"}
+    return gateway.ledger.health()

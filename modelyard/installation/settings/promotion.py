@@ -13,8 +13,8 @@ class PromotionSettings(Section):
     canary_requests: int = Field(default=20, ge=1)
     """How many of the alias's requests a canary must have had before it is judged."""
     max_extra_error_rate: float = Field(default=0.05, ge=0, le=1)
-    """A canary is undone once it is proven to fail this much more of its requests than the promoted version."""
+    """A canary is undone once it is proven to fail or malform this much more of its replies than the promoted one."""
     max_latency_ratio: float = Field(default=2, ge=1)
     """A canary is undone once its median or 90th percentile latency is proven over this times the promoted one's."""
     alpha: float = Field(default=0.05, gt=0, le=0.25)
-    """The chance of ever undoing a canary that is within both limits, or of a takeover under its minimum."""
+    """The chance of ever undoing a canary that is within its limits, or of a takeover under its minimum."""
