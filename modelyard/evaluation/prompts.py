@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import count, islice, takewhile
+from itertools import count, islice
 from pathlib import Path
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
@@ -14,13 +14,13 @@ from modelyard.chat.messages import Message, Tool, join_parts
 from modelyard.core.errors import InputError
 from modelyard.datasets.charsets import detect_encoding
 from modelyard.datasets.json_records import looks_like_json
-from modelyard.datasets.layouts import BAD_LABELS
+from modelyard.datasets.layouts import BAD_LABELS, CLASS_COLUMNS
 from modelyard.datasets.record import BadRecordError, Extras
 from modelyard.datasets.records import column_key, read_records
-from modelyard.datasets.services import in_usual_shape, with_other_names
+from modelyard.datasets.services import asking_with, choices_of, in_usual_shape, unwrapped, with_other_names
 from modelyard.datasets.tools import tools_of
-from modelyard.datasets.turns import history_of, messages_of, open_transcript_of, turns_of
-from modelyard.datasets.values import as_json, is_blank, looks_like_list, structured, text_of, with_input
+from modelyard.datasets.turns import history_of, messages_of, open_transcript_of, turns_of, with_native_calls
+from modelyard.datasets.values import as_json, is_blank, structured, text_of, with_input
 from modelyard.evaluation.agreement import agrees, as_text
 from modelyard.evaluation.assertions import KINDS, LIST_IN_A_CELL, Assertion, assertions_in, right_answers
 
@@ -34,14 +34,13 @@ _STATED_AS_RIGHT = (
     *("expected", "expected_output", "expected_answer", "expected_response", "expected_label"),
     *("ideal", "gold", "gold_answer", "gold_label", "correct_answer", "answer_key", "answerkey", "target"),
 )
-_LABEL_COLUMNS = ("label_text", "label")
+_LABEL_COLUMNS = ("label_text", "label_name", "label", "labels")
 _REFERENCE_COLUMNS = (
     _STATED_AS_RIGHT,
     ("answer", "answers"),
     ("output", "completion", "response", "reply", "chosen", "preferred_output"),
     _LABEL_COLUMNS,
 )
-_CHOICE_COLUMNS = ("choices", "options")
 _ID_COLUMNS = ("id", "question_id")
 
 
@@ -97,7 +96,9 @@ def read_prompts(path: Path) -> list[Prompt]:
     if not rows:
         raise InputError(f"{path} holds no prompts. Give each a row, in a column named 'prompt'.")
     filled = {name for row in rows for name, value in row.items() if not is_blank(value)}
-    reference_columns = next((group for group in _REFERENCE_COLUMNS if filled.intersection(group)), ())
+    # Beside a `text`, a `category` is its class. Beside a `prompt`, it only sorts the prompts.
+    groups = [*_REFERENCE_COLUMNS, CLASS_COLUMNS] if "text" in filled else _REFERENCE_COLUMNS
+    reference_columns = next((group for group in groups if filled.intersection(group)), ())
     for number, row in enumerate(rows, start=1):
         with _row_named(path, number):
             prompts.append(_prompt(number, row, reference_columns))
@@ -156,7 +157,7 @@ def _with_usual_names(row: dict[str, Any]) -> dict[str, Any]:
     if isinstance(request := row.get("input"), dict) and "messages" in request:  # OpenAI's preferences
         row = {name: value for name, value in row.items() if name != "input"} | request
     if _first_filled(row, _PROMPT_COLUMNS) is None:
-        row = with_other_names(in_usual_shape(row, Extras()))
+        row = with_other_names(in_usual_shape(unwrapped(row), Extras()))
     return row
 
 
@@ -193,10 +194,11 @@ def _prompt(number: int, row: dict[str, Any], reference_columns: Sequence[str]) 
     if not is_blank(row.get("system")):
         messages.insert(0, {"role": "system", "content": text_of(row["system"], "'system'")})
     tools = [] if is_blank(row.get("tools")) else tools_of(row["tools"], "'tools'")
+    messages, tools = with_native_calls(messages, tools)
     assertions, right = assertions_in(row), _take_last_reply(messages, tools)
     answer_column = _first_filled(row, reference_columns)
     is_stated = answer_column in _STATED_AS_RIGHT
-    has_reply = bool(right) or answer_column not in (None, *_LABEL_COLUMNS)
+    has_reply = bool(right) or answer_column not in (None, *CLASS_COLUMNS)
     if has_reply and not is_stated and _is_marked_bad(row):
         right = []
         used.update(("label", answer_column))
@@ -208,12 +210,9 @@ def _prompt(number: int, row: dict[str, Any], reference_columns: Sequence[str]) 
         message.pop("weight", None)
     if not any(message["role"] == "user" for message in messages):
         raise BadRecordError(f"{what} has no message from the user.")
-    choices, choice_columns = _choices(row)
+    choices, choice_columns = choices_of(row)
     if choices:
-        listed = "\n".join(
-            f"{letter}. {text}" for letter, text in zip(ascii_uppercase, choices, strict=False)
-        )
-        messages[-1]["content"] += f"\n\n{listed}\n\nAnswer with only the letter of the right choice."
+        messages[-1]["content"] = asking_with(messages[-1]["content"], choices)
     used.update(choice_columns)
     return Prompt(
         id=str(row[id_column] if id_column else number),
@@ -258,32 +257,12 @@ def _right_answers(row: Mapping[str, Any], column: str, tools: list[Tool]) -> li
             return [last]
         case {"text": list(texts), "answer_start": _}:  # SQuAD
             return right_answers(texts, f"'{column}'") if texts else []
-        case list(labels) if column in _LABEL_COLUMNS:  # all of them apply
+        case list(labels) if column in CLASS_COLUMNS:  # all of them apply
             return [as_json(labels)]
         case str(text) if text.lstrip().startswith("<think>"):
             return [as_text({"content": text})]
         case value:
             return right_answers(value, f"'{column}'")
-
-
-def _choices(row: Mapping[str, Any]) -> tuple[list[str], list[str]]:
-    """A quiz's choices, and the columns that hold them: one list, or one column for each letter."""
-    column = _first_filled(row, _CHOICE_COLUMNS)
-    if column is None:
-        for prefix in ("", "option_", "choice_"):
-            names = (prefix + letter for letter in ascii_lowercase)
-            columns = list(takewhile(lambda name: not is_blank(row.get(name)), names))
-            if len(columns) > 1:
-                return [text_of(row[name], "a choice") for name in columns], columns
-        return [], []
-    value = row[column]
-    if looks_like_list(value) or str(value).lstrip().startswith("{"):
-        value = structured(value, f"'{column}'")
-    if isinstance(value, dict):  # ARC's lists of texts and labels, or a text for each letter
-        value = value.get("text", [value[letter] for letter in sorted(value)])
-    if not isinstance(value, list) or not 2 <= len(value) <= len(ascii_uppercase):
-        raise BadRecordError(f'\'{column}\' should list 2 to 26 choices, such as ["yes", "no"].')
-    return [text_of(one, "a choice") for one in value], [column]
 
 
 def _with_choices_resolved(path: Path, prompts: list[Prompt]) -> list[Prompt]:

@@ -96,6 +96,8 @@ def evaluate(yard, scripted, modelyard, write_rows, monkeypatch):  # noqa: F811
         ([{"prompt": "say: b", "equals": ["a", "b"]}, {"prompt": "say: c", "ideal": '["a", "b"]'}], 1, 2, []),
         ([{"prompt": 'say: ["a","b"]', "expected": ["a", "b"]}], 1, 1, []),
         ([{"prompt": "say: [1]", "expected": "[2]", "valid_json": True}], 0, 1, []),
+        ([{"text": "Charged twice", "intent": "billing"}], 1, 1, []),
+        ([{"inputs": {"question": "say: a"}, "outputs": {"answer": "a"}}], 1, 1, []),
         ([{"prompt": "in-parts", "expected": "billing"}], 1, 1, []),
         ([{"prompt": f"say: {CALL_AS_TEXT}", "expected": calling(A1), "tools": STOCK}], 0, 1, []),
         ([FRUIT | {"answer": answer} for answer in ("pear", "kale")], 1, 2, []),
