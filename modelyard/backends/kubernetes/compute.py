@@ -120,7 +120,7 @@ class KubernetesCompute:
             source={"secret": {"secretName": self._names.of(key)}},
             read_only=True,
         )
-        pod = pod_spec(profile, "modelyard.kubernetes.job_main", {"name": _CONTAINER}, {}, [payload])
+        pod = pod_spec(profile, "modelyard.backends.kubernetes.job_main", {"name": _CONTAINER}, {}, [payload])
         pod |= {"restartPolicy": "Never", "terminationGracePeriodSeconds": _GRACE_SECONDS}
         spec = {
             "backoffLimit": 0,  # the run retries, since it knows which errors are transient

@@ -99,7 +99,7 @@ class KubernetesDeployer:
             "readinessProbe": health | {"periodSeconds": 1, "failureThreshold": 5},
         }
         payload = {ENDPOINT_PAYLOAD_VARIABLE: self._payload(label, deployment)}
-        pod = pod_spec(self._profile, "modelyard.kubernetes.endpoint_main", container, payload)
+        pod = pod_spec(self._profile, "modelyard.backends.kubernetes.endpoint_main", container, payload)
         pod["terminationGracePeriodSeconds"] = round(deployment.bundle.drain_seconds) + 10 if is_live else 2
         metadata = self._names.metadata(str(label))
         content = json.dumps(form.render(metadata, pod), sort_keys=True)

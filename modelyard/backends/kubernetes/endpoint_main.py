@@ -30,3 +30,7 @@ def main() -> int:
         return error.exit_code
     finally:
         workspace.remove()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -102,3 +102,7 @@ def main() -> None:
     for name, value in (usual | payload.environment).items():
         os.environ.setdefault(name, value)
     report_and_exit(partial(_run, payload, workspace))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,1 +1,0 @@
-"""The commands that pods run. Live Deployments and built images name them, so they cannot move."""
