@@ -27,7 +27,7 @@ def _truncation(data: dict[str, Any]) -> Verdict:
     lengths = data["lengths"]
     found = (
         f"{lengths['truncated_share']:.0%} of rows are longer than {lengths['max_length']} tokens "
-        f"(training.max_length, or the model's context), which cuts {lengths['lost_token_share']:.0%} of the tokens."
+        f"(training.max_length, or the model's context). {lengths['lost_token_share']:.0%} of tokens lie beyond that."
     )
     figures = pick(lengths, "truncated_rows", "truncated_share", "lost_token_share", "measured_rows")
     return Verdict(not lengths["truncated_rows"], found, figures)
@@ -57,7 +57,7 @@ def _upstream_runs(yard: Yard, id: str) -> Metadata:
     checks=[
         Check("duplicates", "No row repeats another.", _duplicates),
         Check("held_out_leaks", "No held-out row asks what a training row asks.", _leaks),
-        Check("truncation", "Every row fits in training.max_length.", _truncation),
+        Check("truncation", "Every row fits in the model's context and in training.max_length.", _truncation),
     ],
 )
 def dataset(product: Product) -> Metadata:

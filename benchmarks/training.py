@@ -22,7 +22,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 from modelyard.chat.encoder import ChatEncoder
-from modelyard.chat.truncation import fit_example
+from modelyard.chat.truncation import fit_together
 from modelyard.core.hardware import usable_cpus
 from modelyard.core.libraries import import_libraries
 from modelyard.core.reporting import SILENT
@@ -71,7 +71,7 @@ def write_rows(folder: Path, steps: int, system_words: int) -> None:
 def encode(model: Path, rows: Path) -> list[dict[str, list[int]]]:
     encoder, encoded = ChatEncoder.load(model), []
     for line in rows.read_text().splitlines():
-        example = fit_example(encoder.examples(json.loads(line)["messages"])[0], MAX_LENGTH)
+        [example] = fit_together(encoder.examples(json.loads(line)["messages"])[:1], MAX_LENGTH)
         labels = [id if trained else -100 for id, trained in zip(example.ids, example.trained, strict=True)]
         encoded.append({"input_ids": example.ids, "labels": labels})
     return encoded

@@ -5,17 +5,13 @@ from collections.abc import Sequence
 from modelyard.chat.encoder import Example
 
 
-def fit_example(example: Example, max_length: int) -> Example:
-    """Cuts the end. A reply that is cut gets no end token, which would teach the model to stop mid-sentence.
-
-    Only a prompt that leaves its reply less than a quarter of the length is cut too. It loses its middle:
-    its start has the start token and the system prompt, and its end has the question.
-    """
-    return fit_together([example], max_length)[0]
-
-
 def fit_together(examples: Sequence[Example], max_length: int) -> list[Example]:
-    """Cuts replies to one prompt, such as a chosen and a rejected one, so that all keep the same prompt."""
+    """Cuts the end of the replies to one prompt, such as a chosen and a rejected one. All keep the same prompt.
+
+    A reply that is cut gets no end token, which would teach the model to stop mid-sentence. Only a prompt that
+    leaves its reply less than a quarter of the length is cut too. It loses its middle: its start has the start
+    token and the system prompt, and its end has the question.
+    """
     if max_length < 2:
         raise ValueError(f"max_length must leave room for a token and its label, got {max_length}")
     longest = max(len(example.ids) for example in examples)

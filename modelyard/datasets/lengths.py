@@ -1,7 +1,9 @@
-"""How long a prepared dataset is in tokens, and how much of it `max_length` cuts off."""
+"""How long a prepared dataset is in tokens, and how much of it lies beyond a limit."""
 
+import heapq
 import math
 import random
+from array import array
 from collections.abc import Iterator
 from json import loads
 from pathlib import Path
@@ -12,7 +14,10 @@ from modelyard.core.errors import InputError
 from modelyard.core.schema import Section
 from modelyard.datasets.rows import TRAIN_FILE
 
+TEXT_WINDOW = 512
+"""Plain text is split into windows of this many tokens, unless the spec gives a `max_length`."""
 _SAMPLE_ROWS = 2000
+_LARGEST_ROWS = 50
 
 
 class LengthSummary(Section):
@@ -24,18 +29,29 @@ class LengthSummary(Section):
     mean: float
     percentiles: dict[str, int]
     """`p50`, `p90`, `p95`, `p99` and `max`."""
+    longest_example: int
+    """What memory is planned for. It counts the largest rows even if the sample missed them."""
     truncated_rows: int
     truncated_share: float
-    """The share of rows that are cut to `max_length`."""
+    """The share of rows that are longer than `max_length`."""
     lost_token_share: float
     """The share of tokens that lie beyond `max_length`."""
 
 
-def token_lengths(folder: Path, encoder: ChatEncoder, max_length: int) -> LengthSummary:
+def token_lengths(
+    folder: Path, encoder: ChatEncoder, max_length: int, window: int = TEXT_WINDOW
+) -> LengthSummary:
     """Measure the training rows. A row is as long as its longest sequence: of a pair, the longer side."""
     with (folder / TRAIN_FILE).open("rb") as file:
-        rows = sum(1 for _ in file)
-    measured = [(_length(row, at, encoder), "text" in row) for at, row in _sample(folder / TRAIN_FILE, rows)]
+        sizes = array("Q", map(len, file))
+    rows = len(sizes)
+    sample = set(random.Random(0).sample(range(1, rows + 1), min(rows, _SAMPLE_ROWS)))
+    largest = heapq.nlargest(_LARGEST_ROWS, range(1, rows + 1), key=lambda number: sizes[number - 1])
+    found = {
+        number: (_length(row, number, encoder), "text" in row)
+        for number, row in _rows_at(folder / TRAIN_FILE, sample.union(largest))
+    }
+    measured = [found[number] for number in sample]
     lengths = sorted(length for length, _ in measured)
     if not lengths:
         raise InputError("The dataset has no training rows.")
@@ -48,14 +64,16 @@ def token_lengths(folder: Path, encoder: ChatEncoder, max_length: int) -> Length
         max_length=max_length,
         mean=sum(lengths) / len(lengths),
         percentiles={name: lengths[rank - 1] for name, rank in ranks.items()} | {"max": lengths[-1]},
+        longest_example=max(
+            min(length, window if is_text else length, max_length) for length, is_text in found.values()
+        ),
         truncated_rows=len(truncated),
         truncated_share=len(truncated) / len(lengths),
         lost_token_share=sum(truncated) / max(sum(lengths), 1),
     )
 
 
-def _sample(path: Path, rows: int) -> Iterator[tuple[int, Any]]:
-    chosen = set(random.Random(0).sample(range(1, rows + 1), min(rows, _SAMPLE_ROWS)))
+def _rows_at(path: Path, chosen: set[int]) -> Iterator[tuple[int, Any]]:
     with path.open("rb") as file:
         yield from ((number, loads(line)) for number, line in enumerate(file, start=1) if number in chosen)
 
@@ -70,7 +88,6 @@ def _length(row: Any, number: int, encoder: ChatEncoder) -> int:
             replies = (row[side] for side in ("chosen", "rejected", "completion") if side in row)
             examples = [encoder.reply(row["prompt"], reply, row.get("tools")) for reply in replies]
     except InputError as error:
-        turns = row.get("messages") or row.get("prompt") or []
-        start = next((turn["content"][:60] for turn in turns if turn["role"] == "user"), "")
-        raise InputError(f"Training row {number}, which starts {start!r}: {error}") from None
+        # The row is not quoted, since it may be a caller's text and Dagster's log has no login.
+        raise InputError(f"Row {number} of the prepared {TRAIN_FILE}: {error}") from None
     return max(len(example.ids) for example in examples)

@@ -17,8 +17,6 @@ training:
   method: sft
   epochs: 3
   lora_rank: 16
-  # Tokens per row. Longer rows are cut.
-  max_length: 512
   # Left out, it follows the model's size.
   #learning_rate: 2.0e-4
 

@@ -7,40 +7,41 @@ from typing import Any
 
 from modelyard.backends.compute import WorkRequest
 from modelyard.chat.config import ChatFormat
-from modelyard.chat.encoder import ChatEncoder
 from modelyard.checkpoints.inspection import inspect_adapter
 from modelyard.core.errors import InputError
 from modelyard.installation.addresses import ADAPTER
+from modelyard.installation.spec import RewardTraining, Spec
 from modelyard.sources.folders import FolderReference
 from modelyard.stages.base_model import fetch_model
 from modelyard.stages.checkpoint import check_gate_fits
-from modelyard.stages.dataset import prepare_data
+from modelyard.stages.dataset import measure_lengths, prepare_data
 from modelyard.stages.inputs import model_folder, model_input, model_outline
 from modelyard.stages.step import Product, Step
 from modelyard.stages.workers import build_in_worker
 from modelyard.store.manifest import Manifest, artifact_key
-from modelyard.training.config import TrainingConfig, check_method
-from modelyard.training.curves import draw_run
+from modelyard.training.config import check_method
 from modelyard.training.memory import check_fits
-from modelyard.training.task import LOSS_PICTURE, Losses, TrainSummary, TrainTask
-from modelyard.training.tokens import tokens_to_learn
+from modelyard.training.task import TrainSummary, TrainTask
 
-CODE_VERSION = "1"
+CODE_VERSION = "2"
 _NO_EFFECT_ON_WEIGHTS = {"continue_from", "checkpoint_seconds", "gradient_checkpointing", "report_to"}
 
 
 def build_adapter(step: Step) -> Product:
+    if kept := step.kept("adapter"):
+        return kept
     spec, parent = step.spec, _parent_adapter(step)
     dataset = step.upstream("dataset")
     if dataset.key is None:
-        return _with_own_picture(parent)
-    longest = dataset.summary["lengths"]["percentiles"]["max"]
+        return parent if "losses" in parent.summary else replace(parent, pictures={})
     keys = {
         "base_model": step.upstream("base_model").key,
         "dataset": dataset.key,
         "parent_adapter": parent.key,
     }
-    product = _train(step, "adapter", spec.base_model, spec.training, keys, longest)
+    chat_format, lengths = spec.chat_format_for(dataset.summary), dataset.summary["lengths"]
+    longest = lengths.get("longest_example") or lengths["max_length"]
+    product = _train(step, "adapter", spec, spec.base_model, chat_format, keys, longest)
     return replace(product, summary=product.summary | {"parent_adapter": parent.key})
 
 
@@ -48,42 +49,39 @@ def build_reward_model(step: Step) -> Product:
     spec, reward = step.spec, step.spec.reward_model
     if reward is None:
         return Product()
+    if kept := step.kept("reward_model"):
+        return kept
     if isinstance(reward, str):
         model = fetch_model(step, reward, "sequence_classification")
         return _copy(step, artifact_key("reward_model", CODE_VERSION, model=model.key), reward, model.summary)
     address, dataset = reward.base_model or spec.base_model, prepare_data(step, reward)
     check_method(reward.training, dataset.summary["kind"])
     keys = {"base_model": fetch_model(step, address, None).key, "dataset": dataset.key}
-    return _train(step, "reward_model", address, reward.training, keys, None)
+    chat_format = spec.chat_format if address == spec.base_model else ChatFormat()
+    longest = measure_lengths(step, dataset, address, chat_format, reward.training)["longest_example"]
+    return _train(step, "reward_model", reward, address, chat_format, keys, longest)
 
 
 def _train(
     step: Step,
     kind: str,
+    config: Spec | RewardTraining,
     address: str,
-    training: TrainingConfig,
+    chat_format: ChatFormat,
     keys: dict[str, str | None],
-    longest: int | None,
+    longest: int,
 ) -> Product:
-    spec = step.spec
+    training = config.training
     task = TrainTask(
         training=training,
-        chat_format=spec.chat_format if address == spec.base_model else ChatFormat(),
+        chat_format=chat_format,
+        skip_bad_rows=config.skip_bad_rows,
         trust=step.yard.settings.trust,
         run_name=step.submission.id,
         base_model_name=address.partition("@")[0],
     )
     settings = training.model_dump(exclude=_NO_EFFECT_ON_WEIGHTS)
-    key = artifact_key(kind, CODE_VERSION, inputs=keys, training=settings, chat_format=task.chat_format)
-    corrected = artifact_key(kind, CODE_VERSION, corrects=key)
-    # Reward models were once merged into other weights than QLoRA had trained them on.
-    was_merged_wrongly = training.traits.scores and training.lora_type == "qlora"
-    if (
-        was_merged_wrongly
-        or step.yard.store.find(corrected)
-        or _left_tokens_unlearned(step, key, address, task)
-    ):
-        key = corrected
+    key = artifact_key(kind, CODE_VERSION, inputs=keys, training=settings, chat_format=chat_format)
 
     def build() -> Manifest:
         inputs: dict[str, FolderReference] = {"base_model": model_input(step, address).reference}
@@ -103,35 +101,7 @@ def _train(
     if product.cached:
         for warning in TrainSummary.model_validate(product.summary, extra="ignore").warnings:
             step.reporter.warn(warning)
-    return _with_own_picture(product)
-
-
-def _left_tokens_unlearned(step: Step, key: str, address: str, task: TrainTask) -> bool:
-    """Whether the stored adapter predates the training of unlearned tokens, and its base model has some."""
-    stored = step.yard.store.find(key)
-    if (
-        not stored
-        or "learned_tokens" in stored.summary
-        or not step.computes_here
-        or task.training.traits.scores
-    ):
-        return False
-    if task.training.continue_from or step.spec.adapter or step.upstream("dataset").summary["kind"] == "text":
-        return False
-    folder = model_folder(step, address)
-    encoder = ChatEncoder.load(folder, task.chat_format)
-    chat = encoder.reply([{"role": "user", "content": "Hi"}], [{"role": "assistant", "content": "Hello"}])
-    return bool(tokens_to_learn(task.training, folder, encoder, chat.ids))
-
-
-def _with_own_picture(product: Product) -> Product:
-    """Redraw a stored loss curve, since older ones carry the id of the submission that came first."""
-    if "losses" not in product.summary:
-        return replace(product, pictures={})
-    if "learned_tokens" in product.summary:
-        return product
-    losses = Losses.model_validate(product.summary, extra="ignore")
-    return replace(product, pictures={LOSS_PICTURE: draw_run(losses)})
+    return product
 
 
 def _disk_to_train(model: FolderReference, dataset: FolderReference) -> int:

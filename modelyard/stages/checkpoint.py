@@ -13,6 +13,7 @@ from modelyard.checkpoints.programs import VllmProgram
 from modelyard.checkpoints.task import ConvertTask
 from modelyard.core.hardware import usable_memory
 from modelyard.installation.spec import Spec
+from modelyard.registry.records import SERVING
 from modelyard.sources.folders import FolderReference
 from modelyard.stages.inputs import model_input
 from modelyard.stages.step import Product, Step
@@ -20,7 +21,7 @@ from modelyard.stages.workers import build_in_worker
 from modelyard.store.manifest import Manifest, artifact_key
 from modelyard.training.devices import guess_device
 
-CODE_VERSION = "1"
+CODE_VERSION = "2"
 _DISK_PER_SOURCE_BYTE = 1.2
 _NO_ADAPTERS = "the transformers engine serves only merged models"
 
@@ -52,8 +53,7 @@ class Conversion:
             CODE_VERSION,
             model=step.upstream("base_model").key,
             inputs=self._inputs,
-            # Only QLoRA's checkpoints got new keys when they began to be merged into rounded weights.
-            task=self._task.model_dump(exclude={"trust"} if self._task.qlora else {"trust", "qlora"}),
+            task=self._task.model_dump(exclude={"trust"}),
         )
 
     def obtain(self) -> Product:
@@ -104,6 +104,11 @@ def check_gate_fits(step: Step) -> None:
 def build_checkpoint(step: Step) -> Product:
     if not step.spec.has_weights:
         return Product()
+    # A live model keeps the checkpoint that it runs on. One that is redeployed is converted by today's code.
+    if step.submission.status in SERVING and (kept := step.kept("quantized_checkpoint")):
+        base = kept.summary["checkpoint"].get("base")
+        if base is None or step.yard.store.find(base):
+            return kept
     product = Conversion(step, base=_shared_base(step) if step.spec.shared_base else None).obtain()
     if product.cached:
         for note in product.summary["notes"]:

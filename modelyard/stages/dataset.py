@@ -1,60 +1,65 @@
 """Reads a spec's data into a training and a held-out file, and measures it with the model's tokenizer."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from modelyard.chat.config import ChatFormat
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.datasets.config import DatasetConfig
-from modelyard.datasets.lengths import LengthSummary, token_lengths
+from modelyard.datasets.lengths import TEXT_WINDOW, LengthSummary, token_lengths
 from modelyard.datasets.prepare import DatasetSummary, prepare
-from modelyard.datasets.rows import HELD_OUT_FILE, TRAIN_FILE
 from modelyard.installation.addresses import VOTES, as_list
-from modelyard.installation.scratch import scratch_space
-from modelyard.installation.spec import Spec
-from modelyard.stages.inputs import Input, data_folder, data_input, model_outline
+from modelyard.stages.inputs import Input, data_folder, data_input, model_input, model_outline
 from modelyard.stages.step import Product, Step
-from modelyard.store.manifest import FileEntry, artifact_key
-from modelyard.training.config import check_method
+from modelyard.store.manifest import artifact_key
+from modelyard.training.config import TrainingConfig, check_method
 from modelyard.training.shape import ModelShape
 
-CODE_VERSION = "2"
-_CORRECTED_VERSION = "3"
+CODE_VERSION = "4"
 
 
 def build_dataset(step: Step) -> Product:
     spec = step.spec
     if spec.dataset is None:
         return Product()
+    # A model's lineage names the rows that it learned from, even if its files would be read differently now.
+    if step.kept("adapter") and (kept := step.kept("dataset")):
+        return kept
     product = prepare_data(step, spec)
     check_method(spec.training, product.summary["kind"])
 
-    def measure(*_: Path) -> dict[str, object]:
-        with model_outline(step, spec.base_model) as folder:
-            return measure_lengths(step.folder_of(str(product.key)), folder, spec).model_dump(mode="json")
-
-    # Apart from the rows, so that models with other tokenizers still share one dataset and one split.
-    key = artifact_key(
-        "token_lengths",
-        CODE_VERSION,
-        dataset=product.key,
-        model=step.upstream("base_model").key,
-        chat_format=spec.chat_format,
-        max_length=spec.training.max_length,
-    )
+    chat_format = spec.chat_format_for(product.summary)
     addresses = as_list(spec.dataset)
     votes = [step.submission.sources[address]["key"] for address in addresses if address.startswith(VOTES)]
     facts = {
-        "lengths": step.obtain_here(key, measure).summary,
+        "lengths": measure_lengths(step, product, spec.base_model, chat_format, spec.training),
         "sources": ", ".join(addresses),
         "vote_snapshot": ", ".join(votes) or None,
     }
     return replace(product, summary=product.summary | facts)
 
 
-def measure_lengths(dataset: Path, model: Path, spec: Spec) -> LengthSummary:
-    encoder, limit = ChatEncoder.load(model, spec.chat_format), spec.training.max_length
-    return token_lengths(dataset, encoder, min(limit, ModelShape.read(model).context_length or limit))
+def measure_lengths(
+    step: Step, dataset: Product, address: str, chat_format: ChatFormat, training: TrainingConfig
+) -> dict[str, Any]:
+    """Lengths are stored apart from the rows, so that models with other tokenizers share a dataset and its split."""
+
+    def measure(*_: Path) -> LengthSummary:
+        with model_outline(step, address) as model:
+            encoder, context = ChatEncoder.load(model, chat_format), ModelShape.read(model).context_length
+            limit, window = training.length_limit(context), training.max_length or TEXT_WINDOW
+            return token_lengths(step.folder_of(str(dataset.key)), encoder, limit, window)
+
+    key = artifact_key(
+        "token_lengths",
+        CODE_VERSION,
+        dataset=dataset.key,
+        model=model_input(step, address).identity,
+        chat_format=chat_format,
+        max_length=training.max_length,
+    )
+    return step.obtain_here(key, measure).summary
 
 
 def prepare_data(step: Step, config: DatasetConfig) -> Product:
@@ -68,29 +73,8 @@ def prepare_data(step: Step, config: DatasetConfig) -> Product:
         return prepare(files, config, output, step.reporter)
 
     reading = config.model_dump(include=set(DatasetConfig.model_fields) - {"dataset"})
-    inputs = {"data": [source.identity for _, source in sources], "reading": reading}
-    key, corrected = (
-        artifact_key("dataset", version, **inputs) for version in (CODE_VERSION, _CORRECTED_VERSION)
-    )
-    return step.obtain_here(corrected if _was_misread(step, key, corrected, build) else key, build)
-
-
-def _was_misread(step: Step, key: str, corrected: str, build: Callable[[Path, Path], DatasetSummary]) -> bool:
-    """Whether the stored rows come from the first release's reader, and differ from what is read today.
-
-    Rows that it read correctly keep their key, and so their adapters. A submission keeps the rows that it has.
-    """
-    if step.submission.id in step.yard.holds.holders(key):
-        return False
-    if step.yard.store.find(corrected):
-        return True
-    stored = step.yard.store.find(key)
-    if stored is None or "reasoning_rows" in stored.summary:  # that release did not count them
-        return False
-    with scratch_space(step.yard) as scratch:
-        output = scratch.new_folder()
-        build(output, scratch.new_folder())
-        return any(FileEntry.of(output / name) != stored.files[name] for name in (TRAIN_FILE, HELD_OUT_FILE))
+    data = [source.identity for _, source in sources]
+    return step.obtain_here(artifact_key("dataset", CODE_VERSION, data=data, reading=reading), build)
 
 
 def _shown(address: str, source: Input, name: str) -> str:

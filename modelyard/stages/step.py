@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -55,7 +55,7 @@ class Step:
 
     @property
     def rerun_key(self) -> dict[str, str | None]:
-        return {"occasion": self.rerun_id}  # stored keys hash this name, so it cannot change
+        return {"rerun": self.rerun_id}
 
     @property
     def compute_profile(self) -> str:
@@ -79,6 +79,24 @@ class Step:
 
     def folder_of(self, key: str) -> Path:
         return self.yard.store.open(self.manifest_of(key), self.reporter)
+
+    def kept(self, stage: str) -> Product | None:
+        """What this submission's stage made before, if that is still stored and whole.
+
+        A newer release may compute another key from the same spec. Only new submissions follow it: the model
+        that an id names does not change when it is redeployed or materialized again.
+        """
+        recorded = self.yard.journal.stages(self.submission.id).get(stage)
+        if recorded is None or recorded.key is None or self.yard.store.find(recorded.key) is None:
+            return None
+
+        def give_up() -> Manifest:
+            raise DamagedError(f"The stored {recorded.key} is damaged.")
+
+        try:
+            return replace(self.obtain(recorded.key, give_up), summary=recorded.summary)
+        except DamagedError:
+            return None
 
     def obtain(self, key: str, build: Callable[[], Manifest]) -> Product:
         """Hold the artifact, and `build` it unless it is there and whole. One of several askers builds."""

@@ -10,6 +10,7 @@ from modelyard.training.methods import METHODS, Method, MethodName
 
 Precision = Literal["bfloat16", "float16", "float32"]
 Tracker = Literal["tensorboard", "wandb", "mlflow", "comet_ml", "clearml", "trackio", "swanlab"]
+_MOST_TOKENS = 1_048_576
 _Name = Annotated[str, Field(min_length=1, max_length=200)]
 
 
@@ -27,8 +28,8 @@ class TrainingConfig(Section):
     learning_rate: float | None = Field(default=None, gt=0, le=1)
     """The peak rate. Left out: for SFT, 1e-3 on the smallest models down to 2e-4 at 7B parameters;
     half of that for a reward model, and a tenth for DPO and KTO."""
-    max_length: int = Field(default=512, ge=8, le=1_048_576)
-    """Tokens per row. Longer rows are cut so that each keeps something to learn from."""
+    max_length: int | None = Field(default=None, ge=8, le=_MOST_TOKENS)
+    """Cut rows to this many tokens. Left out, no row is cut, and one that the model cannot hold is refused."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Fixes the first weights, the order of rows and dropout."""
     continue_from: _Name | None = None
@@ -89,6 +90,10 @@ class TrainingConfig(Section):
     def can_adapt_experts(self) -> bool:
         """Whether a mixture's experts can take LoRA. PEFT has neither dropout nor DoRA for them."""
         return not self.lora_dropout and self.lora_type != "dora"
+
+    def length_limit(self, context_length: int | None) -> int:
+        """The most tokens that an example may have, for a model with this context."""
+        return min(self.max_length or _MOST_TOKENS, context_length or _MOST_TOKENS)
 
     @field_validator("report_to", "target_modules", "added_tokens", mode="before")
     @classmethod

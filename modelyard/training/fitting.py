@@ -34,7 +34,7 @@ def fit(prepared: PreparedRun, job: Job) -> TrainSummary:
     except torch.OutOfMemoryError:
         raise InputError(
             "Training ran out of GPU memory. Under training, set gradient_checkpointing: true, "
-            "lower batch_size or max_length, or set lora_type: qlora."
+            "lower batch_size, set max_length to cut the rows, or set lora_type: qlora."
         ) from None
 
 

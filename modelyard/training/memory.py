@@ -15,19 +15,19 @@ _RUNTIME_BYTES = 700e6
 
 
 def check_fits(
-    model_folder: Path, config: TrainingConfig, longest: int | None = None, device: Device | None = None
+    model_folder: Path, config: TrainingConfig, longest: int, device: Device | None = None
 ) -> None:
     """Raise an InputError that says what to change, unless training fits in memory.
 
-    `longest` is the longest row in tokens, where it is known. `device` defaults to this machine's.
+    `longest` is the longest example in tokens. `device` defaults to this machine's.
     """
     shape, device = ModelShape.read(model_folder), device or guess_device()
-    longest = min(longest or config.max_length, config.max_length, shape.context_length or config.max_length)
 
     def needed(**changes: Any) -> float:
         changed = config.model_copy(update=changes)
         recompute = changed.gradient_checkpointing is not False
-        return estimate_bytes(shape, changed, device, min(longest, changed.max_length), recompute)
+        tokens = min(longest, changed.length_limit(shape.context_length))
+        return estimate_bytes(shape, changed, device, tokens, recompute)
 
     if needed() <= device.memory:
         return
@@ -37,7 +37,8 @@ def check_fits(
             changes[name] = value
         if needed(**changes) <= device.memory:
             settings = ", ".join(f"{name}: {str(value).lower()}" for name, value in changes.items())
-            fix = f"It would fit with these under training: {settings}."
+            cuts = f" if it cut rows of up to {longest:,} tokens," if "max_length" in changes else ""
+            fix = f"It would fit{cuts} with these under training: {settings}."
             break
     else:
         fix = "No setting makes it fit: choose a smaller base_model, or compute with more memory."

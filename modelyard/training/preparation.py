@@ -41,13 +41,14 @@ def prepare_run(task: TrainTask, job: Job) -> PreparedRun:
     shape, parent = ModelShape.read(job.inputs["base_model"]), job.inputs.get("parent_adapter")
     encoder = load_encoder(task, job.inputs)
 
-    max_length = min(config.max_length, shape.context_length or config.max_length)
-    writer = RecordWriter(encoder, config.traits, max_length, reporter)
+    max_length = config.length_limit(shape.context_length)
+    writer = RecordWriter(encoder, config.traits, max_length, reporter, may_cut=config.max_length is not None)
     job.resume.mkdir(parents=True, exist_ok=True)
     train = writer.write(dataset / TRAIN_FILE, job.resume / "train.arrow")
     held_out = writer.write(dataset / HELD_OUT_FILE, job.resume / "held_out.arrow", config.eval_rows)
     for warning in (
         *encoder.notes,
+        *_review_lengths(task, max_length, train, held_out),
         *_review(config, max_length, train, held_out),
         *_review_model(config, shape, parent),
     ):
@@ -82,6 +83,23 @@ def _review_model(config: TrainingConfig, shape: ModelShape, parent: Path | None
         yield "Experts take neither lora_dropout nor DoRA, so only the layers outside them are trained."
 
 
+def _review_lengths(task: TrainTask, context: int, train: RecordFile, held_out: RecordFile) -> Iterator[str]:
+    """Refuse examples that the model cannot hold, or warn of them if the spec says to skip bad rows."""
+    if not (lengths := train.too_long + held_out.too_long):
+        return
+    total = len(lengths) + train.count + held_out.count
+    found = (
+        f"{len(lengths):,} of {total:,} examples are longer than the {context:,} tokens that the model takes"
+    )
+    if not (task.skip_bad_rows and train.count):
+        skip = " `skip_bad_rows: true` to train without them, or" if train.count else ""
+        raise InputError(
+            f"{found}. Choose a base_model with a context of at least {max(lengths):,} tokens. Or set{skip} "
+            f"`training.max_length: {context}` to cut them."
+        )
+    yield f"{found}, and are left out."
+
+
 def _review(
     config: TrainingConfig, max_length: int, train: RecordFile, held_out: RecordFile
 ) -> Iterator[str]:
@@ -89,12 +107,13 @@ def _review(
     paired = config.traits.paired
     fault = f"two replies that are alike within {max_length} tokens" if paired else "no reply to learn from"
     if not train.count:
-        raise InputError(f"Every training row has {fault}. Fix the rows, or raise training.max_length.")
+        fix = "Fix the rows, or raise training.max_length." if config.max_length else "Fix the rows."
+        raise InputError(f"Every training row has {fault}. {fix}")
     if train.skipped:
         yield f"{train.skipped} training rows have {fault}, and are left out."
     if train.truncated:
         raisable = max_length == config.max_length
-        fix = "Raise training.max_length to keep more." if raisable else "The model takes no more."
+        fix = "Leave out training.max_length to keep them whole." if raisable else "The model takes no more."
         yield (
             f"{train.truncated} of {train.count} training examples are longer than {max_length} tokens, and "
             f"are cut. {fix}"

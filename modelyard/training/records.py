@@ -13,6 +13,7 @@ from modelyard.chat.encoder import ChatEncoder, Example
 from modelyard.chat.truncation import fit_together
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import Reporter
+from modelyard.datasets.lengths import TEXT_WINDOW
 from modelyard.datasets.rows import Kind, Row, read_rows
 from modelyard.training.methods import Method
 
@@ -41,6 +42,8 @@ class RecordFile:
     longest: int = 0
     good: int = 0
     truncated: int = 0
+    too_long: list[int] = field(default_factory=list)
+    """The length of each example that was left out because it does not fit and may not be cut."""
     skipped: int = 0
     """Rows that were left out because they hold nothing to learn from."""
     ids: set[int] = field(default_factory=set)
@@ -61,6 +64,7 @@ class RecordWriter:
     method: Method
     max_length: int
     reporter: Reporter
+    may_cut: bool
 
     def write(self, rows: Path, path: Path, limit: int | None = None) -> RecordFile:
         """Tokenize at most `limit` rows. They are spread evenly, since a dataset may be sorted by topic."""
@@ -87,6 +91,10 @@ class RecordWriter:
         encoded = self._encode(dict(row))
         tally.skipped += not encoded
         for whole, good in encoded:
+            length = max(len(example.ids) for example in whole)
+            if length > self.max_length and not self.may_cut:
+                tally.too_long.append(length)
+                continue
             examples = self._fit(whole)
             alike = len(examples) == 2 and examples[0].ids == examples[1].ids
             # The first token has nothing before it to be predicted from.
@@ -96,7 +104,7 @@ class RecordWriter:
             tally.count += 1
             tally.ids.update(*(example.ids for example in examples))
             tally.good += good
-            tally.truncated += any(len(example.ids) > self.max_length for example in whole)
+            tally.truncated += length > self.max_length
             tally.longest = max(tally.longest, *(len(example.ids) for example in examples))
             yield {
                 "ids": [one.ids for one in examples],
@@ -113,7 +121,8 @@ class RecordWriter:
         if "text" in row:
             ids = self.encoder.text(row["text"], end=True)
             # Windows overlap by a token, so that each token is predicted once.
-            windows = [ids[at : at + self.max_length] for at in range(0, len(ids) - 1, self.max_length - 1)]
+            size = self.max_length if self.may_cut else min(self.max_length, TEXT_WINDOW)
+            windows = [ids[at : at + size] for at in range(0, len(ids) - 1, size - 1)]
             return [([Example(window, [True] * len(window))], True) for window in windows]
         if "label" in row:
             return [([reply("completion")], row["label"])]

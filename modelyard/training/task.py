@@ -17,6 +17,8 @@ class TrainTask(Section):
     training: TrainingConfig
     chat_format: ChatFormat = ChatFormat()
     trust: Trust = Trust()
+    skip_bad_rows: bool = False
+    """Leave out the rows that the model cannot hold, instead of refusing the dataset."""
     run_name: str = "modelyard"
     """What experiment trackers call this run."""
     base_model_name: str | None = None

@@ -2,7 +2,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modelyard.chat.encoder import Example
-from modelyard.chat.truncation import fit_example, fit_together
+from modelyard.chat.truncation import fit_together
+
+
+def fit_example(example, limit):
+    return fit_together([example], limit)[0]
 
 
 def example(prompt, reply):

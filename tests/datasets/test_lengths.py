@@ -1,7 +1,5 @@
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.datasets.lengths import token_lengths
-from modelyard.installation.spec import Spec
-from modelyard.stages.dataset import measure_lengths
 from tests import tiny
 from tests.datasets.samples import as_jsonl, assistant, save, user
 
@@ -38,9 +36,7 @@ def test_plain_text_is_split_into_windows_and_loses_nothing(tmp_path):
     assert (summary.truncated_rows, summary.lost_token_share, summary.percentiles["max"]) == (0, 0, 51)
 
 
-def test_a_short_context_cuts_rows_before_max_length_does(tmp_path):
-    model = tiny.write_tokenizer(tmp_path / "model")
-    save(model, "config.json", '{"max_position_embeddings": 32}')
-    save(tmp_path, "train.jsonl", as_jsonl([{"messages": [user("Q"), assistant("#" * 50)]}]))
-    summary = measure_lengths(tmp_path, model, Spec(name="bot", base_model="org/base"))
-    assert (summary.max_length, summary.truncated_rows) == (32, 1)
+def test_memory_is_planned_for_a_long_row_that_the_sample_missed(tmp_path):
+    rows = [{"messages": [user("Q"), assistant("#" * (300 if row == 0 else 1))]} for row in range(9000)]
+    _, summary = measure(tmp_path, rows, 2048)
+    assert summary.percentiles["max"] < 300 < summary.longest_example

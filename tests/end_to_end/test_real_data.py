@@ -37,12 +37,12 @@ def test_sixty_rows_teach_smollm2_its_name_with_the_defaults(installation, share
 
 
 @pytest.mark.slow
-def test_long_chinese_rows_warn_and_still_train(installation, shared_data):
+def test_long_chinese_rows_are_cut_as_asked_and_still_train(installation, shared_data):
     status = installation.submit(
         "--until",
         "adapter",
         dataset=first_rows(shared_data / "oaast_sft_zh.json", installation.folder),
-        training={"batch_size": 4, "gradient_accumulation": 4},
+        training={"batch_size": 4, "gradient_accumulation": 4, "max_length": 512},
     )
     assert status["figures"]["held_out_loss"] < status["figures"]["held_out_loss_before"]
     assert "max_length" in log_of(installation, "tiny-v1")

@@ -7,12 +7,12 @@ from modelyard.stages.adapter import build_adapter
 from modelyard.stages.base_model import fetch_model
 from modelyard.stages.dataset import build_dataset
 from modelyard.stages.step import Step
-from modelyard.training.curves import draw_losses, draw_run
+from modelyard.training.curves import draw_run
 from modelyard.training.run import run
 from modelyard.training.task import LOSS_PICTURE, Losses, TrainTask
 from tests.homes import write_chats
 from tests.records import record_stage
-from tests.training.conftest import Recorder, write_base_model
+from tests.training.conftest import Recorder
 
 
 @pytest.fixture
@@ -20,16 +20,13 @@ def build(yard, tmp_path, monkeypatch):
     """Submit a spec and run its stages up to the adapter, with the worker in this process."""
     write_chats(tmp_path / "chats.jsonl")
 
-    def build(name, base, as_first_release=False, until="endpoint"):
+    def build(name, base, until="endpoint"):
         def work(step, request):
             assert request.conversion_follows == (until == "endpoint")
             inputs = {name: yard.folders.open(each, step.reporter) for name, each in request.inputs.items()}
             job = Job(inputs, *(yard.home.folder(kind, request.key) for kind in ("drafts", "resume")))
             summary = run(TrainTask.model_validate(request.task), job)
-            if as_first_release:
-                (job.output / LOSS_PICTURE).write_bytes(draw_losses({step.submission.id: summary}))
-            later = {"learned_tokens", "replies_checked", "replies_ended"} if as_first_release else None
-            return yard.store.publish(request.key, job.output, summary.model_dump(mode="json", exclude=later))
+            return yard.store.publish(request.key, job.output, summary.model_dump(mode="json"))
 
         monkeypatch.setattr("modelyard.stages.adapter.build_in_worker", work)
         spec = {"name": name, "base_model": str(base), "dataset": "chats.jsonl", "training": {"max_steps": 1}}
@@ -46,21 +43,11 @@ def build(yard, tmp_path, monkeypatch):
     return build
 
 
-@pytest.mark.parametrize("as_first_release", [False, True])
-def test_a_reused_adapters_loss_curve_names_no_other_submission(build, tiny_llama, as_first_release):
-    first, _ = build("first", tiny_llama, as_first_release)
+def test_a_reused_adapter_names_no_other_submission_and_repeats_its_warnings(build, tiny_llama):
+    first, _ = build("first", tiny_llama, until="adapter")
     second, warnings = build("second", tiny_llama)
 
     assert (second.key, second.cached) == (first.key, True)
     assert second.pictures[LOSS_PICTURE] == draw_run(Losses.model_validate(second.summary, extra="ignore"))
     # One step does not teach a random model to end its replies, and reusing it does not hide that.
-    assert any("ends only 0" in warning for warning in warnings) != as_first_release
-
-
-def test_an_old_adapter_that_left_its_end_token_unlearned_is_trained_again_once(build, tmp_path):
-    base = write_base_model(tmp_path / "base")
-    old, _ = build("first", base, as_first_release=True, until="adapter")
-    (new, _), (reused, _) = build("second", base), build("third", base)
-
-    assert (new.key != old.key, new.cached, new.summary["learned_tokens"]) == (True, False, ["<|im_end|>"])
-    assert (reused.key, reused.cached) == (new.key, True)
+    assert any("ends only 0" in warning for warning in warnings)

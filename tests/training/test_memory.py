@@ -53,20 +53,21 @@ def llama_7b(tmp_path_factory):
         ({}, 12, "lora_type: qlora"),
         ({"gradient_checkpointing": False}, 20, "under training: gradient_checkpointing: true."),
         ({"precision": "float32"}, 24, "precision: auto"),
-        ({"method": "dpo", "max_length": 32768}, 16, "max_length: "),
+        ({"method": "dpo"}, 16, "if it cut rows of up to 32,768 tokens"),
     ],
 )
 def test_a_run_that_cannot_fit_is_told_what_would(llama_7b, options, gigabytes, advice):
+    longest = 32768 if "cut rows" in advice else 512
     with pytest.raises(InputError, match=re.escape(advice)) as refusal:
-        check_fits(llama_7b, TrainingConfig(**options), device=gpu(gigabytes))
+        check_fits(llama_7b, TrainingConfig(**options), longest, device=gpu(gigabytes))
     assert f"has {gigabytes}.0 GB" in str(refusal.value)
     changes = yaml.safe_load("{" + str(refusal.value).partition("under training: ")[2].rstrip(".") + "}")
-    check_fits(llama_7b, TrainingConfig(**options | changes), device=gpu(gigabytes))
+    check_fits(llama_7b, TrainingConfig(**options | changes), longest, device=gpu(gigabytes))
 
 
 def test_a_model_that_no_setting_saves_is_said_to_be_too_big(llama_7b):
     with pytest.raises(InputError, match=r"6\.7 billion.*smaller base_model"):
-        check_fits(llama_7b, TrainingConfig(), device=gpu(3))
+        check_fits(llama_7b, TrainingConfig(), 512, device=gpu(3))
 
 
 def test_qlora_is_not_advised_for_experts_that_it_cannot_shrink(tmp_path):
@@ -76,9 +77,11 @@ def test_qlora_is_not_advised_for_experts_that_it_cannot_shrink(tmp_path):
     }
     write_outline(tmp_path, sizes, layer)
     with pytest.raises(InputError, match=r"about 1\d\d\.\d GB.*No setting makes it fit.*experts"):
-        check_fits(tmp_path, TrainingConfig(), device=gpu(80))
+        check_fits(tmp_path, TrainingConfig(), 512, device=gpu(80))
     with pytest.raises(InputError, match=r"about 9\d\.\d GB"):
-        check_fits(tmp_path, TrainingConfig(lora_type="qlora", target_modules=["q_proj"]), device=gpu(80))
+        check_fits(
+            tmp_path, TrainingConfig(lora_type="qlora", target_modules=["q_proj"]), 512, device=gpu(80)
+        )
     (tmp_path / "model.safetensors").unlink()
 
 
@@ -86,7 +89,7 @@ def test_short_rows_fit_under_a_generous_max_length(llama_7b):
     config = TrainingConfig(max_length=100_000)
     check_fits(llama_7b, config, longest=300, device=gpu(24))
     with pytest.raises(InputError):
-        check_fits(llama_7b, config, device=gpu(24))
+        check_fits(llama_7b, config, longest=100_000, device=gpu(24))
 
 
 def test_the_worker_checks_before_it_loads_the_model(train, monkeypatch):
@@ -97,7 +100,7 @@ def test_the_worker_checks_before_it_loads_the_model(train, monkeypatch):
 
 def test_a_folder_without_a_model_is_named(tmp_path):
     with pytest.raises(InputError, match=re.escape(str(tmp_path))):
-        check_fits(tmp_path, TrainingConfig())
+        check_fits(tmp_path, TrainingConfig(), 512)
 
 
 def test_gpus_are_found_without_torch(tmp_path, monkeypatch):

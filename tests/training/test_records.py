@@ -26,7 +26,7 @@ def encoder(folder):
 
 def write(folder, encoder, rows, method="sft", max_length=512, limit=None):
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    tally = RecordWriter(encoder, METHODS[method], max_length, SILENT).write(
+    tally = RecordWriter(encoder, METHODS[method], max_length, SILENT, may_cut=True).write(
         folder / "rows.jsonl", folder / "ids", limit
     )
     return tally, pa.ipc.open_stream((folder / "ids").read_bytes()).read_all().to_pylist()

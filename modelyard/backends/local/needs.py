@@ -30,7 +30,7 @@ def worker_need(request: WorkRequest, inputs: Mapping[str, str], gpus: int) -> N
         TrainTask.model_validate(request.task).training,
         ModelShape.read(Path(inputs["base_model"])),
     )
-    longest = min(filter(None, (config.max_length, shape.context_length, request.longest)))
+    longest = request.longest or config.length_limit(shape.context_length)
     device = Device("cuda", "bfloat16", 0)
     least, whole = (estimate_bytes(shape, config, device, longest, recompute) for recompute in (True, False))
     wanted = least if config.gradient_checkpointing else whole

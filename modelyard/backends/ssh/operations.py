@@ -17,6 +17,7 @@ from modelyard.backends.deployment import Deployment
 from modelyard.backends.local.compute import LocalCompute
 from modelyard.backends.local.deployer import LocalDeployer
 from modelyard.backends.ssh.channel import Channel
+from modelyard.backends.ssh.code import check_versions
 from modelyard.backends.ssh.config import NodeSettings, SshComputeProfile, SshServingProfile
 from modelyard.checkpoints.programs import Programs
 from modelyard.core.disk import check_free_space
@@ -104,6 +105,7 @@ class _Workers(_Operations):
         wanted = TypeAdapter(WorkRequest).validate_python(request)
         with self._locked(wanted.key):
             if not self._compute.is_running(wanted.key) and not self._compute.has_succeeded(wanted.key):
+                check_versions()
                 self._compute.check_free_space(wanted)
                 self._download_models(wanted, credentials)
                 self._compute.start(wanted, environment, self._reporter)

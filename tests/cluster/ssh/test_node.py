@@ -61,6 +61,16 @@ def test_an_interpreter_that_lacks_packages_is_left_alone_and_the_fix_keeps_its_
     assert list(packages.iterdir()) == [torch]
 
 
+def test_a_library_of_an_untested_version_stops_new_jobs_and_nothing_else(sshd, context, tmp_path):
+    (trl := tmp_path / "trl-0.9.6.dist-info").mkdir()
+    (trl / "METADATA").write_text("Name: trl\nVersion: 0.9.6\n")
+    write_program(tmp_path / "python", f'PYTHONPATH={tmp_path} exec {sshd.profile()["python"]} "$@"')
+    compute = SshCompute(SshComputeProfile(**sshd.profile(python=str(tmp_path / "python"))), context)
+    with pytest.raises(ModelyardError, match=r"has trl 0\.9\.6, .* pip install 'trl<.*' torch=="):
+        compute.start(broken_work(), PIPES)
+    assert compute.all_keys() == []
+
+
 def test_a_node_that_never_answered_is_not_waited_for(sshd, context):
     with sshd.relay.outage(), pytest.raises(UnreachableError, match="cannot be reached"):
         SshCompute(SshComputeProfile(**sshd.profile()), context).start(broken_work(), PIPES)
