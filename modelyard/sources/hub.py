@@ -1,13 +1,19 @@
 """Models and datasets on the Hugging Face Hub, through its ordinary cache."""
 
-import contextlib
 import re
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_download, hf_hub_url
-from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_session,
+    hf_hub_download,
+    hf_hub_url,
+    snapshot_download,
+)
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
@@ -96,12 +102,8 @@ class Hub(Remote):
         info = ask(self._repository, revision=self._revision, files_metadata=True, timeout=TIMEOUT_SECONDS)
         if not re.fullmatch("[0-9a-f]{40}", commit := info.sha or ""):
             raise TransientError(f"The Hub named no commit for {self.address}. Check HF_ENDPOINT.")
-        if self._revision != commit:
-            # Downloading by commit leaves no note of the branch, which pinning offline needs.
-            # `resolve_revision` would write one, but through a second request that has no time limit.
-            with contextlib.suppress(OSError):
-                self._reference().parent.mkdir(parents=True, exist_ok=True)
-                self._reference().write_text(commit)
+        # Downloading by commit leaves no note of the branch in the cache, which pinning offline needs.
+        HfApi().resolve_revision(self._repository, repo_type=self._kind, revision=self._revision)
         return commit, {
             file.rfilename: RemoteFile(size=file.size, sha256=file.lfs.sha256)
             if file.lfs
@@ -110,20 +112,14 @@ class Hub(Remote):
         }
 
     def _cached_snapshot(self) -> Path | None:
-        snapshots = self._cache() / "snapshots"
-        commit = self._reference().read_text().strip() if self._reference().is_file() else self._revision
-        if commit and (snapshots / commit).is_dir():
-            return snapshots / commit
-        if self._revision:
+        try:
+            # With no file asked for, this finds the folder even if the cache has only part of the repository.
+            found = snapshot_download(
+                self._repository, revision=self._revision, allow_patterns=[], local_files_only=True
+            )
+        except errors.LocalEntryNotFoundError:
             return None
-        return max(snapshots.glob("*/"), key=lambda path: path.stat().st_mtime, default=None)
-
-    def _reference(self) -> Path:
-        return self._cache() / "refs" / (self._revision or "main")
-
-    def _cache(self) -> Path:
-        folder = repo_folder_name(repo_id=self._repository, repo_type=self._kind)
-        return Path(constants.HF_HUB_CACHE).expanduser() / folder
+        return Path(found)
 
 
 def _hub_cache() -> Destination:
