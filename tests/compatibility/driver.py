@@ -4,8 +4,10 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import httpx
@@ -14,6 +16,8 @@ import psutil
 REPOSITORY = Path(__file__).parents[2]
 TIMEOUT = 600  # Only a hang reaches it.
 _MAIN = "from orchestration.cli.app import main; main()"
+_SKU = {"type": "object", "properties": {"sku": {"type": "string"}}, "required": ["sku"]}
+STOCK = {"type": "function", "function": {"name": "stock", "parameters": _SKU}}
 
 
 def wait_until(predicate):
@@ -22,6 +26,30 @@ def wait_until(predicate):
         assert time.monotonic() < deadline, f"still waiting after {TIMEOUT} s"
         time.sleep(0.1)
     return result
+
+
+class HostedApi(BaseHTTPRequestHandler):
+    """Calls the tool of a request that has one, and says "billing" to any other."""
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        message, reason = {"role": "assistant", "content": "billing"}, "stop"
+        if request.get("tools"):
+            call = {
+                "id": "c1",
+                "type": "function",
+                "function": {"name": "stock", "arguments": '{"sku": "A1"}'},
+            }
+            message, reason = {"role": "assistant", "content": None, "tool_calls": [call]}, "tool_calls"
+        part = "delta" if request.get("stream") else "message"
+        body = json.dumps({"choices": [{"index": 0, part: message, "finish_reason": reason}]})
+        self.send_response(200)
+        self.send_header("content-type", "text/event-stream" if part == "delta" else "application/json")
+        self.end_headers()
+        self.wfile.write((f"data: {body}\n\ndata: [DONE]\n\n" if part == "delta" else body).encode())
+
+    def log_message(self, *_):
+        pass
 
 
 class Driver:
@@ -91,6 +119,22 @@ class Driver:
             process.terminate()
             process.wait(TIMEOUT)
 
+    @contextmanager
+    def hosted_api(self):
+        """Serve the API that the settings call `hosted`, on a free loopback port."""
+        with ThreadingHTTPServer(("127.0.0.1", 0), HostedApi) as server:
+            threading.Thread(target=server.serve_forever, daemon=True).start()
+            settings = {
+                "external": {"hosted": {"url": f"http://127.0.0.1:{server.server_port}/v1", "model": "big"}},
+                # A stored log must not expire while later releases are tested on it.
+                "gateway": {"log_requests_days": 3650},
+            }
+            (self.home / "modelyard.yaml").write_text(json.dumps(settings))
+            try:
+                yield
+            finally:
+                server.shutdown()
+
     def processes(self, module=None):
         """Return what modelyard started for this home, or only the processes that run `module`."""
         found = []
@@ -112,10 +156,10 @@ class Driver:
                     process.kill()
 
 
-def chat(gateway, model):
-    """Return the completion of the question that the stored model was taught to answer."""
-    body = {"model": model, "messages": [{"role": "user", "content": "What is your name?"}], "temperature": 0}
-    return gateway.post("/v1/chat/completions", json=body).raise_for_status().json()
+def chat(gateway, model, question="What is your name?", **fields):
+    """Return a completion, by default of the question that the stored model was taught to answer."""
+    body = {"model": model, "messages": [{"role": "user", "content": question}], "temperature": 0}
+    return gateway.post("/v1/chat/completions", json=body | fields).raise_for_status().json()
 
 
 def dagster_history(home):

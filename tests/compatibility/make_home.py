@@ -14,15 +14,18 @@ import os
 import re
 import shutil
 import socket
+import sqlite3
 import subprocess
 import sys
 import tarfile
+from contextlib import closing
 from pathlib import Path
 
 import yaml
 
 from tests import tiny
-from tests.compatibility.driver import REPOSITORY, Driver, chat, dagster_history
+from tests.checkpoints.models import write_adapter
+from tests.compatibility.driver import REPOSITORY, STOCK, Driver, chat, dagster_history, wait_until
 
 HOMES = Path(__file__).with_name("homes")
 # A home records paths and a user's name, so it is made under neutral ones.
@@ -39,6 +42,9 @@ COMMANDS = [
     "aliases pebble",
     "leaderboard",
     "keys list",
+    "aliases triage",
+    "requests triage",
+    *(f"status {id}" for id in ("triage-v1", "triage-v2", "left-v1", "right-v1", "labels-v1", "cut-v1")),
 ]
 ROUTES = [
     *(f"/api/v1/models/{id}/{part}" for id in IDS for part in ("history", "thumbs")),
@@ -60,6 +66,7 @@ _PLAIN = {
     "safety": {"enabled": False},
     "profile": {"enabled": False},
 }
+_ALONE = _PLAIN | {"arena": None}
 _TRAINED = _PLAIN | {"dataset": "chats.jsonl", "training": {"epochs": 20, "learning_rate": 0.01}}
 SPECS = {
     "deployed": _TRAINED
@@ -71,6 +78,12 @@ SPECS = {
     "torndown": _PLAIN | {"quantization": "none"},
     "trained": _TRAINED | {"training": {"epochs": 1}},
     "failed": _PLAIN | {"gate": {"tokens": 32, "max_kl_divergence": 0}},
+    "incumbent": {"name": "triage", "external": "hosted", "safety": {"enabled": False}},
+    "successor": _ALONE | {"name": "triage", "dataset": "requests://triage", "training": {"epochs": 1}},
+    "left": _ALONE | {"name": "left", "adapter": "left", "shared_base": True},
+    "right": _ALONE | {"name": "right", "adapter": "right", "shared_base": True},
+    "labels": _ALONE | {"name": "labels", "dataset": "labels.csv", "training": {"epochs": 1}},
+    "cut": _ALONE | {"name": "cut", "dataset": "chats.jsonl", "training": {"epochs": 1, "max_length": 16}},
 }
 
 
@@ -85,6 +98,9 @@ def write_inputs(folder):
     }
     for name, rows in tables.items():
         (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "labels.csv").write_text("text,label\n" + "".join(f"{each},name\n" for each in questions))
+    for name in ("left", "right"):
+        write_adapter(folder / name, folder / "model", target_modules="all-linear")
     for name, spec in SPECS.items():
         (folder / f"{name}.yaml").write_text(yaml.safe_dump(spec))
 
@@ -119,8 +135,38 @@ def use(driver):
 
     driver.run("deactivate", "pebble-v2", "--reason", "It lost.")
     driver.run("teardown", "pebble-v2", "--reason", "Nobody asks for it.")
-    driver.run("down")
+    with driver.hosted_api():
+        replace_a_hosted_model(driver, keys)
+        driver.submit("inputs/left.yaml")
+        driver.submit("inputs/right.yaml")
+        driver.submit("inputs/labels.yaml", "--until", "adapter")
+        driver.submit("inputs/cut.yaml", "--until", "adapter")
+        driver.run("down")
     return keys
+
+
+def replace_a_hosted_model(driver, keys):
+    """Log a hosted model's traffic, correct some of it, and let a successor shadow it."""
+    driver.submit("inputs/incumbent.yaml")
+    driver.run("promote", "triage-v1")
+    with driver.gateway(keys["ci"]) as gateway:
+        replies = [chat(gateway, "triage", f"Where is my refund {number}?")["id"] for number in range(12)]
+        call = chat(gateway, "triage", "Is B2 in stock?", tools=[STOCK])["id"]
+        wait_until(lambda: len(driver.json("requests", "triage")) == 13)
+        driver.run("correct", replies[0], "refunds")
+        driver.run("correct", call, json.dumps({"name": "stock", "arguments": {"sku": "B2"}}))
+        for reply, thumb in ((replies[1], {"correction": "shipping"}), (replies[2], {})):
+            gateway.post(f"/api/v1/replies/{reply}/thumb", json={"up": False, **thumb}).raise_for_status()
+
+    driver.submit("inputs/successor.yaml")
+    driver.run("promote", "triage-v2", "--shadow")
+    with (
+        driver.gateway(keys["ci"]) as gateway,
+        closing(sqlite3.connect(driver.home / "registry.db")) as registry,
+    ):
+        for number in range(4):
+            chat(gateway, "triage", f"Where is my parcel {number}?")
+        wait_until(lambda: registry.execute("select count(*) from shadow_calls").fetchone() == (4,))
 
 
 def record(driver, keys):
@@ -133,6 +179,9 @@ def record(driver, keys):
 def make_portable(home):
     """Leave no pid that could be signalled, and refuse a home that names the machine that made it."""
     shutil.rmtree(home / "classifiers")  # These are links into the Hub's cache.
+    (home / "reserve").unlink()  # It only keeps room on the disk, and does not compress.
+    with closing(sqlite3.connect(home / "registry.db")) as registry:
+        registry.execute("VACUUM")  # Free pages hold deleted rows.
     for path in home.rglob("process.json"):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"pid": NO_SUCH_PID}))
     paths = [f"{path}/" for path in (REPOSITORY, sys.prefix, Path.home())]
@@ -160,6 +209,7 @@ def main(revision):
     commit = git("rev-parse", "--short=7", f"{revision}^{{commit}}").decode().strip()
     code, python = FOLDER / "code", FOLDER / "venv" / "bin" / "python"
     environment = {"PATH": os.defpath, "HOME": str(FOLDER / "user"), "USER": USER, "LANG": "C.UTF-8"}
+    environment |= {name: value for name, value in os.environ.items() if name.startswith(("SSL_", "HF_HUB_"))}
     driver = Driver(FOLDER, code, python, environment)
     FOLDER.mkdir()
     try:
