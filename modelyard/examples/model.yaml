@@ -28,7 +28,8 @@ quantization: q8
 
 # The endpoint's defaults, which a request may override.
 generation:
-  temperature: 0.7
+  # Left out, 0 if the replies are labels, JSON or tool calls, and otherwise 0.7.
+  #temperature: 0.7
   max_output_tokens: 64
 
 # Models in one arena share its traffic and compete for votes. The losers are retired.
