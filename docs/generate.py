@@ -17,10 +17,33 @@ from orchestration.cli.app import build
 FOLDER = Path(__file__).with_name("reference")
 _Schema = dict[str, Any]
 _NOTICE = "<!-- Generated from the code by `make docs`. Edit the docstrings there. -->"
+_COLUMNS = ("field", "type", "default", "meaning")
 _TYPES = {"string": "text", "integer": "whole number", "boolean": "`true` or `false`", "null": "`null`"}
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 _SPEC = """A spec is a YAML file that says all that there is to say about one model. `modelyard init` writes one.
 Paths in it are relative to the file. A field that is not listed here is refused."""
+_MOST_USED_IN_SPECS = (
+    *("name", "base_model", "dataset", "columns", "training.method", "training.epochs"),
+    *(
+        "training.learning_rate",
+        "quantization",
+        "evaluation.prompts",
+        "arena",
+        "external",
+        "takeover.min_agreement",
+    ),
+)
+_MOST_USED_SETTINGS = (
+    *("gateway.host", "gateway.port", "gateway.log_requests_days", "ui.port", "external", "judge"),
+    *(
+        "compute.default",
+        "compute.profiles",
+        "serving.profiles",
+        "serving.idle_seconds",
+        "store.url",
+        "registry.url",
+    ),
+)
 _SETTINGS = """`modelyard.yaml` in the home (`MODELYARD_HOME`, or `~/.modelyard`) holds what belongs to the
 installation. Every field, and the file itself, may be left out. `modelyard doctor` checks it."""
 _COMMANDS = """Exit codes: 0 done, 1 the work failed, 2 the input was wrong. With `--json`, standard output is one
@@ -29,8 +52,8 @@ JSON value and nothing else, and an error is `{"error": ...}`."""
 
 def pages() -> dict[str, str]:
     parts = {
-        "spec.md": ["# The spec", _SPEC, *_Blocks(Spec).text()],
-        "settings.md": ["# The settings", _SETTINGS, *_Blocks(Settings).text()],
+        "spec.md": ["# The spec", _SPEC, *_Blocks(Spec).text(_MOST_USED_IN_SPECS)],
+        "settings.md": ["# The settings", _SETTINGS, *_Blocks(Settings).text(_MOST_USED_SETTINGS)],
         "commands.md": [
             "# The commands",
             _COMMANDS,
@@ -54,13 +77,16 @@ class _Blocks:
         self._root = root.model_json_schema(schema_generator=_WithAllDefaults)
         self._headings: dict[str, str] = {}
         self._waiting: list[tuple[str, str, _Schema]] = []
+        self._rows: dict[str, list[str]] = {}
 
-    def text(self) -> Iterator[str]:
-        yield self._fields(self._root, "")
+    def text(self, most_used: Sequence[str]) -> list[str]:
+        """The fields that most people need come first, and then every field."""
+        every = ["## The top level", self._fields(self._root, "")]
         while self._waiting:
             heading, path, block = self._waiting.pop(0)
-            yield f"## {heading}"
-            yield self._fields(block, f"{path}.")
+            every += [f"## {heading}", self._fields(block, f"{path}.")]
+        first = ([f"`{path}`", *self._rows[path][1:]] for path in most_used)
+        return ["## What most people need", _table(_COLUMNS, first), *every]
 
     def _fields(self, block: _Schema, prefix: str) -> str:
         required, rows = block.get("required", []), []
@@ -69,7 +95,8 @@ class _Blocks:
             rows.append(
                 [f"`{name}`", self._type(field, prefix + name), default, field.get("description", "")]
             )
-        return _table(["field", "type", "default", "meaning"], rows)
+            self._rows[prefix + name] = rows[-1]
+        return _table(_COLUMNS, rows)
 
     def _type(self, schema: _Schema, path: str) -> str:
         if "$ref" in schema:
