@@ -80,8 +80,7 @@ class ChatFormat(Section):
     """`auto` (the model's own, or a plain one if it has none), `chatml`, `alpaca`, or Jinja source text."""
     formatter: Formatter | None = None
     """Plain templates to use in place of a chat template."""
-    # Left out where empty, so that it is no part of the artifact keys of a spec without any.
-    template_variables: TemplateVariables = Field(default_factory=dict, exclude_if=lambda given: not given)
+    template_variables: TemplateVariables = Field(default_factory=dict)
     """Passed to the template. They come before those that were saved with an adapter or a checkpoint."""
 
     @field_validator("template")

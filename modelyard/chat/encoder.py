@@ -120,6 +120,16 @@ class ChatEncoder:
         """The ids that an engine is sent. To fit, a chat loses its oldest exchanges, never its system prompt."""
         if max_tokens is None:
             return self._tokens.encode(self.prompt_text(messages, tools, variables))
+        return self.fit_prompt(messages, tools, max_tokens, variables)[0]
+
+    def fit_prompt(
+        self,
+        messages: Sequence[Message],
+        tools: list[Tool] | None,
+        max_tokens: int,
+        variables: Mapping[str, Any] | None,
+    ) -> tuple[list[int], int]:
+        """The ids of `prompt`, and how many messages were dropped to fit."""
         system = next((at for at, message in enumerate(messages) if message["role"] != "system"), 0)
         # Only a user's message can open a chat: templates demand it, and a tool's result needs its call.
         starts = [at for at in range(len(messages) - 1, system, -1) if messages[at]["role"] == "user"]
@@ -136,7 +146,7 @@ class ChatEncoder:
 
         characters = sum(len(message.get("content") or "") for message in messages)
         if characters <= max_tokens * _USUAL_TOKEN_CHARACTERS and (ids := fitting(len(starts) - 1)):
-            return ids
+            return ids, 0
         # Search from the newest end, so that the cost follows what is kept and not what was sent.
         bound = 1
         while bound < len(starts) and fitting(bound):
@@ -144,7 +154,7 @@ class ChatEncoder:
         choices = range(min(bound, len(starts)))
         too_long = bisect_left(choices, True, lo=bound // 2, key=lambda choice: fitting(choice) is None)
         if too_long and (ids := fitting(too_long - 1)):
-            return ids
+            return ids, starts[too_long - 1] - system
         raise InputError(
             f"The last message{' and the system prompt' if system else ''} will not fit in {max_tokens} "
             "tokens. Shorten the text, or raise max_input_tokens."

@@ -30,7 +30,7 @@ class _SavedFormat(Stored):
 
     stop_ids: list[int]
     """An adapter's folder has no generation_config.json to name these."""
-    template_variables: dict[str, Any] = Field(default_factory=dict, exclude_if=lambda given: not given)
+    template_variables: dict[str, Any] = Field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """What a checkpoint folder says about itself: all that an endpoint needs to start its engine."""
 
-from pydantic import Field
-
 from modelyard.checkpoints.config import EngineName, Profile
 from modelyard.core.formats import Stored
 
@@ -19,5 +17,5 @@ class Checkpoint(Stored):
     context_length: int
     size_bytes: int
     """The size of the weight files, with those of its `base`."""
-    base: str | None = Field(default=None, exclude_if=lambda base: base is None)
+    base: str | None = None
     """If `weights` is an unmerged adapter, the artifact key of the checkpoint that it is served on."""

@@ -51,6 +51,8 @@ class Gate:
         too_big = kept.is_too_big(self._limits)
         at = profiles.index(first)
         for profile in profiles[:at][::-1] if too_big else profiles[at + 1 :]:
+            if kept.wrong_text:  # every profile has the same vocabulary
+                break
             if not tried[-1].faults(self._limits) or (tried[-1].is_too_big(self._limits) and not too_big):
                 break
             candidate, measurement = self._try(profile, scratch)
@@ -70,7 +72,11 @@ class Gate:
         if self._converter.is_gguf:  # nothing to compare with, but it has to run
             if not all(self._predict(folder, checkpoint, [Passage(self._passages[0].ids[:8], 1)])):
                 raise ModelyardError(f"{checkpoint.weights} predicts nothing. Download it again.")
-            return Measurement(profile=checkpoint.profile, size_bytes=checkpoint.size_bytes)
+            return Measurement(
+                profile=checkpoint.profile,
+                size_bytes=checkpoint.size_bytes,
+                wrong_text=self._wrong_text(folder, checkpoint),
+            )
         reference = self._reference
         self._converter.unload()
         pairs = list(zip(reference, self._predict(folder, checkpoint, self._passages), strict=True))
@@ -80,7 +86,35 @@ class Gate:
             kl_divergence=fmean(kl_divergence(*pair) for pair in pairs),
             top_token_agreement=fmean(same_top_token(*pair) for pair in pairs),
             tokens=len(pairs),
+            wrong_text=self._wrong_text(folder, checkpoint),
         )
+
+    def _wrong_text(self, folder: Path, checkpoint: Checkpoint) -> str | None:
+        """The first token that the engine would write otherwise than the tokenizer, in words.
+
+        Only llama.cpp has a vocabulary of its own: the other engines decode with the tokenizer's file.
+        """
+        if checkpoint.engine != "llama.cpp":
+            return None
+        if base := self._converter.base:
+            folder, checkpoint = base, Checkpoint.read(base / CHECKPOINT_FILE)
+        encoder = self._converter.encoder
+        tokenizer, end = encoder.tokenizer, encoder.stop_ids[0]
+        # A byte-level tokenizer itself garbles an added word that is not ASCII, so it is no reference for those.
+        added = tokenizer.get_added_tokens_decoder()
+        skipped = {
+            id for id, token in added.items() if token.special or not token.content.replace("▁", "").isascii()
+        }
+        words = sorted(set(tokenizer.get_vocab().values()) - skipped - {end})
+        ids = [id for word in words for id in (end, word)]  # one request, to be split at the end token
+        with predictions.llama_cpp(folder / checkpoint.weights) as engine:
+            texts = engine.detokenize(ids), tokenizer.decode(ids, skip_special_tokens=False)
+        # The two mark a part of a character with different numbers of replacement characters.
+        written, expected = (text.replace("\ufffd", "").split(tokenizer.id_to_token(end)) for text in texts)
+        for theirs, ours in zip(written, expected, strict=False):
+            if theirs and theirs != ours:  # the endpoint spells a token for which llama.cpp has no text
+                return f"llama.cpp writes {theirs[:40]!r} where the tokenizer has {ours[:40]!r}"
+        return None
 
     def _try(self, profile: Profile, scratch: Path) -> tuple[Checkpoint, Measurement]:
         folder = scratch / profile

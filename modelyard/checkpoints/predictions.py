@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from inspect import signature
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelyard.checkpoints.divergence import REPORTED_TOKENS, Prediction
 from modelyard.checkpoints.kv_cache import cache_bytes_per_token
@@ -66,7 +66,7 @@ def from_llama_cpp(
     """
     request = {"n_predict": 1, "n_probs": REPORTED_TOKENS, "logit_bias": [[letter_id, 1000]], "top_k": 1}
     found: list[list[Prediction]] = [[] for _ in passages]
-    with llama_cpp(path, adapter) as complete:
+    with llama_cpp(path, adapter) as engine:
         for first in range(0, len(passages), _SLOTS):
             group = range(first, min(first + _SLOTS, len(passages)))
             while open_ := [at for at in group if len(found[at]) < passages[at].compared]:
@@ -74,7 +74,7 @@ def from_llama_cpp(
                     passages[at].ids[: len(passages[at].ids) - passages[at].compared + len(found[at]) + 1]
                     for at in open_
                 ]
-                for at, answer in zip(open_, complete(request | {"prompt": prompts}), strict=True):
+                for at, answer in zip(open_, engine.complete(request | {"prompt": prompts}), strict=True):
                     steps = (answer.get("logprobs") or {}).get("content") or [{"top_logprobs": []}]
                     found[at].append(
                         {t["id"]: t["logprob"] for t in steps[0]["top_logprobs"] if _is_number(t["logprob"])}
@@ -117,18 +117,25 @@ def from_vllm(
     return predictions
 
 
+class LlamaCpp(NamedTuple):
+    complete: Callable[[dict[str, Any]], list[dict[str, Any]]]
+    """Answers a completion request, with one answer for each prompt."""
+    detokenize: Callable[[list[int]], str]
+    """The text that it writes for ids, with that of control tokens."""
+
+
 @contextmanager
-def llama_cpp(
-    path: Path, adapter: Path | None = None
-) -> Iterator[Callable[[dict[str, Any]], list[dict[str, Any]]]]:
-    """A function that answers llama.cpp's completion requests, with one answer for each prompt."""
+def llama_cpp(path: Path, adapter: Path | None = None) -> Iterator[LlamaCpp]:
+    import httpx
     import xllamacpp
 
     params = xllamacpp.CommonParams()
     params.model.path = str(path)
     params.lora_adapters = [xllamacpp.CommonAdapterLoraInfo(str(adapter), 1.0)] if adapter else []
     params.hostnames, params.port = ["127.0.0.1"], 0
-    params.api_keys = [secrets.token_hex()]  # it always opens a port, which nobody is meant to use
+    params.api_keys = [
+        key := secrets.token_hex()
+    ]  # it always opens a port, which nobody else is meant to use
     params.n_parallel, params.n_ctx = _SLOTS, _SLOTS * _SLOT_LENGTH
     params.cpuparams.n_threads = params.cpuparams_batch.n_threads = usable_cpus()
     params.cache_ram_mib = params.n_ctx_checkpoints = 0
@@ -146,8 +153,17 @@ def llama_cpp(
             raise ModelyardError(f"llama.cpp cannot run {path.name}: {answer}")
         return sorted(answer["choices"], key=lambda choice: choice["index"])
 
+    def detokenize(ids: list[int]) -> str:
+        url, headers = f"{servers[0].listening_address}/detokenize", {"authorization": f"Bearer {key}"}
+        answer = httpx.post(url, json={"tokens": ids}, headers=headers, timeout=None, trust_env=False)
+        if answer.is_error:
+            raise ModelyardError(
+                f"{path.name} lacks some of its tokenizer's tokens. Use the model's own tokenizer."
+            )
+        return str(answer.json()["content"])
+
     try:
-        yield complete
+        yield LlamaCpp(complete, detokenize)
     finally:
         servers.clear()  # it stops when its last reference goes
 

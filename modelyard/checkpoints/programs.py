@@ -23,25 +23,21 @@ def _from_anywhere(program: str) -> str:
     return program
 
 
-def _is_unset(value: object) -> bool:
-    return value is None
-
-
 _Program = Annotated[str, AfterValidator(_from_anywhere)]
 _Argument = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
-# Unset fields are not written, so that artifact keys stay, and an older image can read its task or bundle.
 class VllmProgram(Section):
-    vllm_python: _Program | None = Field(default=None, exclude_if=_is_unset)
+    vllm_python: _Program | None = None
     """The Python of an environment that has vLLM. Left out of a profile, as `serving` says."""
-    vllm_arguments: list[_Argument] | None = Field(default=None, exclude_if=_is_unset)
+    vllm_arguments: list[_Argument] | None = None
     """More arguments for `vllm serve`, such as `[--enforce-eager]`. They come last, and so overrule ours."""
 
     @classmethod
     def first_of(cls, *places: "VllmProgram") -> Self:
         """Each field from the first of these places that sets it."""
-        merged = {name: value for place in reversed(places) for name, value in place.model_dump().items()}
+        given = [place.model_dump(exclude_none=True) for place in reversed(places)]
+        merged = {name: value for fields in given for name, value in fields.items()}
         return cls.model_validate(merged, extra="ignore")
 
     def find_vllm(self) -> str:
@@ -56,7 +52,7 @@ class VllmProgram(Section):
 
 
 class Programs(VllmProgram):
-    llama_server: _Program | None = Field(default=None, exclude_if=_is_unset)
+    llama_server: _Program | None = None
     """A `llama-server` to run in place of the built-in llama.cpp, such as one that is built for CUDA."""
 
     def find_llama_server(self) -> str | None:

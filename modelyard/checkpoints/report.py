@@ -13,12 +13,14 @@ class Measurement(Section):
     """Mean over positions, in nats. None where there is no unquantized model to compare with."""
     top_token_agreement: float | None = None
     tokens: int = 0
+    wrong_text: str | None = None
+    """How the engine's text for a token differs from the tokenizer's, if it does for any."""
 
     def is_too_big(self, limits: GateLimits) -> bool:
         return limits.max_size_gb is not None and self.size_bytes > limits.max_size_gb * 1e9
 
     def faults(self, limits: GateLimits) -> list[str]:
-        faults = []
+        faults = [self.wrong_text] if self.wrong_text else []
         if self.kl_divergence is not None and self.kl_divergence > limits.max_kl_divergence:
             faults.append(f"gate.max_kl_divergence is {limits.max_kl_divergence:g}")
         if self.top_token_agreement is not None and self.top_token_agreement < limits.min_top_token_agreement:
@@ -60,6 +62,10 @@ def judge(kept: Measurement, others: list[Measurement], limits: GateLimits, text
 
 
 def _advice(tried: list[Measurement], limits: GateLimits) -> str:
+    if tried[0].wrong_text:
+        return (
+            "Its replies would be garbled at any profile. Set `engine: transformers`, and please report it."
+        )
     if passing := next((trial for trial in tried if not trial.faults(limits)), None):
         return f"Use `quantization: {passing.profile}`, which passes: {passing.figures()}."
     if any(trial.profile == "none" and trial.faults(GateLimits()) for trial in tried):

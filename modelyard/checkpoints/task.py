@@ -27,9 +27,9 @@ class ConvertTask(Section):
     """What `target_hardware` gave for the artifact's key. Leave out to look at the worker's machine."""
     qlora: Precision | None = None
     """The precision that the adapter was trained in, if by QLoRA. Older adapters do not say so themselves."""
-    vllm: VllmProgram = Field(default_factory=VllmProgram, exclude_if=lambda vllm: vllm == VllmProgram())
+    vllm: VllmProgram = Field(default_factory=VllmProgram)
     """What the gate runs a vLLM checkpoint with."""
-    base: str | None = Field(default=None, exclude_if=lambda base: base is None)
+    base: str | None = None
     """The key of the input `base_checkpoint`, if the adapter is to run on that unmerged."""
 
 

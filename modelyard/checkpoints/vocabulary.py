@@ -105,6 +105,9 @@ def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary | None:
             types[index] = TokenType.BYTE
         elif token == model.get("unk_token"):
             types[index] = TokenType.UNKNOWN
+        elif _SPACE in token and types[index] == TokenType.USER_DEFINED:
+            # Gemma's runs of spaces are added tokens, and llama.cpp turns the mark into a space only in normal ones.
+            types[index] = TokenType.NORMAL
     return Vocabulary(
         "llama",
         tokens,

@@ -2,7 +2,8 @@
 
 import json
 import random
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import httpx
@@ -30,7 +31,9 @@ def submission_behind(yard: Yard, name: str) -> str:
     return name
 
 
-def stream_reply(target: ChatTarget, request: dict[str, Any]) -> Iterator[str]:
+def stream_reply(
+    target: ChatTarget, request: dict[str, Any], warn: Callable[[str], None] = warnings.warn
+) -> Iterator[str]:
     """Yields the answer as it arrives, without any reasoning."""
     url, key, model = target
     body = json.dumps(request | {"model": model, "stream": True})
@@ -47,9 +50,13 @@ def stream_reply(target: ChatTarget, request: dict[str, Any]) -> Iterator[str]:
             if response.is_error:
                 kind = InputError if response.status_code in (400, 401, 403, 404) else ModelyardError
                 raise kind(json.loads(response.read())["error"]["message"])
-            for event in sent_events(response):
+            for number, event in enumerate(sent_events(response)):
                 if "error" in event:
                     raise ModelyardError(event["error"]["message"])
+                if number == 0 and (dropped := event.get("dropped_messages")):
+                    warn(
+                        f"The chat is too long for this model, which did not read its {dropped} oldest messages."
+                    )
                 yield "".join(choice["delta"].get("content") or "" for choice in event["choices"])
     except httpx.HTTPError as error:
         raise ModelyardError(

@@ -20,15 +20,17 @@ from modelyard.exports.card import hub_id
 from modelyard.exports.config import ExportFormat
 from modelyard.exports.ollama import modelfile
 from modelyard.exports.readme import readme
-from modelyard.installation.deployments import verified_folder
+from modelyard.installation.deployments import generation_of, verified_folder
 from modelyard.installation.scratch import Scratch, scratch_space
 from modelyard.installation.spec import spec_of, weightless_origin
 from modelyard.installation.yard import Yard
+from modelyard.serving.config import GenerationConfig
 from modelyard.stages.checkpoint import trained_in_four_bits
 from modelyard.stages.detached import NO_RUN
 from modelyard.stages.inputs import model_folder
 from modelyard.stages.step import Step
 
+_SAMPLING_FIELDS = {"do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"}
 _UNSCORED = "The scores above are those of the served checkpoint, not of these files."
 _FOUR_BITS = (
     " It was trained by QLoRA, so pass `quantization_config=BitsAndBytesConfig(load_in_4bit=True, "
@@ -99,9 +101,10 @@ class _Model:
         (output / CHECKPOINT_FILE).unlink()
         # The chat format may end a turn with a token that the base model never stopped at.
         generation = output / "generation_config.json"
-        stops = {"eos_token_id": converter.encoder.stop_ids}
-        write_json((read_json(generation) if generation.exists() else {}) | stops, generation)
-        return f"The whole model, not quantized, with its tokenizer and chat template. {_UNSCORED}"
+        own = read_json(generation) if generation.exists() else {}
+        kept = {name: value for name, value in own.items() if name not in _SAMPLING_FIELDS}
+        write_json(kept | {"eos_token_id": converter.encoder.stop_ids} | self._sampling(), generation)
+        return f"The whole model, not quantized, with its tokenizer, chat template and sampling defaults. {_UNSCORED}"
 
     def write_gguf(self, output: Path) -> str:
         folder, contents = self._gguf_checkpoint()
@@ -113,12 +116,26 @@ class _Model:
         checkpoint = Checkpoint.read(folder / CHECKPOINT_FILE)
         _copy(folder.glob("*.gguf"), output)
         text, notes = modelfile(
-            checkpoint.weights, ChatEncoder.load(folder), self._spec.generation, checkpoint.context_length
+            checkpoint.weights, ChatEncoder.load(folder), self._generation(), checkpoint.context_length
         )
         (output / "Modelfile").write_text(text, "utf-8")
         for note in notes:
             self._reporter.warn(note)
         return f"{contents} The Modelfile has the endpoint's chat format, stop words and sampling defaults."
+
+    def _generation(self) -> GenerationConfig:
+        """The settings that it is served with, or would be."""
+        endpoint = self._stages.get("endpoint")
+        if endpoint and "generation" in endpoint.summary:
+            return GenerationConfig.model_validate(endpoint.summary["generation"])
+        return generation_of(self._yard, self.submission)
+
+    def _sampling(self) -> dict[str, object]:
+        """Those settings as transformers names them."""
+        settings = self._generation()
+        if not settings.temperature:
+            return {"do_sample": False}
+        return {"do_sample": True} | settings.model_dump(include=_SAMPLING_FIELDS)
 
     def _gguf_checkpoint(self) -> tuple[Path, str]:
         """The folder of the stored checkpoint or of a new one, and the README's words for it."""
@@ -126,7 +143,7 @@ class _Model:
         profile: Profile = "q8" if self._spec.quantization == "auto" else self._spec.quantization
         if stage and stage.key and stage.summary["checkpoint"]["engine"] == "llama.cpp":
             profile = stage.summary["checkpoint"]["profile"]
-            if "base" not in stage.summary["checkpoint"]:  # or it is only an adapter
+            if not stage.summary["checkpoint"].get("base"):  # or it is only an adapter
                 with suppress(DamagedError):  # a teardown has freed it
                     folder = self._held(stage.key)
                     return folder, "The checkpoint that is described above, with its chat template."

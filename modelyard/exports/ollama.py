@@ -18,8 +18,9 @@ def modelfile(
 ) -> tuple[str, list[str]]:
     """The Modelfile, and what its reader should know."""
     template, notes = _template(encoder)
+    longest_prompt = generation.max_input_tokens or context_length
     parameters: list[tuple[str, object]] = [
-        ("num_ctx", min(context_length, generation.max_input_tokens + generation.max_output_tokens)),
+        ("num_ctx", min(context_length, longest_prompt + generation.max_output_tokens)),
         ("num_predict", generation.max_output_tokens),
         ("repeat_penalty", 1.0),  # Ollama's default is 1.1, and the endpoint has none
         *generation.model_dump(

@@ -10,6 +10,7 @@ from modelyard.installation.yard import Yard
 from modelyard.registry.keys import Keys
 from modelyard.registry.records import Status, Submission
 from modelyard.serving.bundle import Bundle
+from modelyard.serving.config import GenerationConfig
 from modelyard.serving.guards import key_digest
 from modelyard.store.manifest import Manifest
 
@@ -63,6 +64,14 @@ def closing_file(home: Home) -> Path:
     return home.folder("endpoints") / "closed"
 
 
+def generation_of(yard: Yard, submission: Submission) -> GenerationConfig:
+    """The spec's `generation`, with what it leaves to the dataset filled in."""
+    spec, dataset = spec_of(submission), yard.journal.stages(submission.id).get("dataset")
+    return (
+        spec.generation.fitted_to(dataset.summary if dataset else {}) if spec.has_weights else spec.generation
+    )
+
+
 def deployment_of(yard: Yard, submission: Submission, checkpoint: str | None = None) -> Deployment:
     """What to deploy, but for a shared base. Another `checkpoint` gives a baseline, with no reward model."""
     spec, stages, serving = spec_of(submission), yard.journal.stages(submission.id), yard.settings.serving
@@ -81,7 +90,9 @@ def deployment_of(yard: Yard, submission: Submission, checkpoint: str | None = N
         checkpoint="checkpoint" if spec.has_weights else "",
         reward_model=keys["reward_model"] and "reward_model",
         chat_format=spec.chat_format,
-        generation=spec.generation.model_copy(update={} if keys["reward_model"] else {"best_of": 1}),
+        generation=generation_of(yard, submission).model_copy(
+            update={} if keys["reward_model"] else {"best_of": 1}
+        ),
         trust=yard.settings.trust,
         slots=profile.slots or serving.slots,
         threads=profile.threads or serving.threads,

@@ -1,6 +1,7 @@
 """Deploys the submissions that share a base checkpoint and a serving profile as members of one endpoint."""
 
 import hashlib
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -15,6 +16,7 @@ from modelyard.installation.deployments import deployment_of, shared_base_of, ve
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import SERVING, Status, Submission
 from modelyard.serving.bundle import Bundle, member_path
+from modelyard.serving.limits import window_for
 from modelyard.store.manifest import Manifest
 
 
@@ -112,9 +114,7 @@ class SharingDeployer:
             each.bundle.model_copy(update={role: place(manifest) for role, manifest in each.folders.items()})
             for each in sorted(members, key=lambda each: each.bundle.path)
         ]
-        widest = max(
-            bundles, key=lambda each: each.generation.max_input_tokens + each.generation.max_output_tokens
-        )
+        widest = max(bundles, key=lambda each: window_for(each.generation, sys.maxsize))
         bundle = Bundle(
             **widest.model_dump(include={"trust", "slots", "threads", "gpus", "programs", "speculate"}),
             model=label.submission,

@@ -38,7 +38,11 @@ def create_app(
             raise ApiError(404, message, param="model", code="model_not_found")
 
     async def health(_request: Request) -> Response:
-        identity = {"model": bundle.model, "attempt": bundle.attempt}
+        identity = {
+            "model": bundle.model,
+            "attempt": bundle.attempt,
+            "max_input_tokens": planner.max_input_tokens,
+        }
         engine = endpoint.engine.health()
         load = {"idle_seconds": metrics.idle_seconds, "open_requests": metrics.open_requests}
         status, code = ("stalled", 503) if engine.stalled else ("ok", 200)

@@ -37,24 +37,23 @@ class Bundle(Stored):
     """Requests that may wait for a slot. One more gets 429."""
     drain_seconds: float = Field(default=30, ge=0, le=3600)
     """How long open requests may take to finish after SIGTERM."""
-    # These are left out at their defaults, so that an older image can read such a bundle.
-    programs: Programs = Field(default_factory=Programs, exclude_if=lambda programs: programs == Programs())
+    programs: Programs = Field(default_factory=Programs)
     """Where vLLM and `llama-server` are."""
-    stall_seconds: float = Field(default=30, gt=0, exclude_if=lambda seconds: seconds == 30)
+    stall_seconds: float = Field(default=30, gt=0)
     """How long the engine may show no sign of life before it is killed."""
-    speculate: bool = Field(default=False, exclude_if=lambda speculate: not speculate)
+    speculate: bool = False
     """Whether llama.cpp drafts tokens from n-grams."""
-    linger_seconds: float = Field(default=0, ge=0, exclude_if=lambda seconds: not seconds)
+    linger_seconds: float = Field(default=0, ge=0)
     """How long new requests are still taken after SIGTERM, while a cluster moves its routes to a successor."""
-    key_sha256: str | None = Field(default=None, pattern="^[0-9a-f]{64}$", exclude_if=lambda hash: not hash)
+    key_sha256: str | None = Field(default=None, pattern="^[0-9a-f]{64}$")
     """The SHA-256 of the key that every route but /health asks for. It is required beyond loopback."""
-    keyless_until: str | None = Field(default=None, exclude_if=lambda file: not file)
+    keyless_until: str | None = None
     """A file's absolute path. Until that file exists, callers on this machine need no key."""
-    max_request_tokens: int = Field(default=0, ge=0, exclude_if=lambda tokens: not tokens)
+    max_request_tokens: int = Field(default=0, ge=0)
     """Raises the limit on the tokens that one request may ask for, if it is above the default."""
     allowed_hosts: list[str] = Field(default_factory=list)
     """More names that clients may use for an endpoint on loopback, such as a reverse proxy's."""
-    members: list["Bundle"] = Field(default_factory=list, exclude_if=lambda members: not members)
+    members: list["Bundle"] = Field(default_factory=list)
     """The adapters that share an engine on this checkpoint. Each is an endpoint, at its `path`."""
 
     @property

@@ -1,6 +1,7 @@
 """The `generation` block of a spec: the defaults of an endpoint, which a request may override."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
 
 from pydantic import Field
 
@@ -8,6 +9,7 @@ from modelyard.core.schema import Section
 from modelyard.serving.json_schemas import JsonSchema
 
 MAX_REPLIES = 16
+_USUAL_TEMPERATURE = 0.7
 
 Temperature = Annotated[float, Field(ge=0, le=2)]
 TopP = Annotated[float, Field(ge=0, le=1)]
@@ -21,8 +23,8 @@ ReplyCount = Annotated[int, Field(ge=1, le=MAX_REPLIES)]
 
 
 class GenerationConfig(Section):
-    temperature: Temperature = 0.7
-    """How freely tokens are sampled. 0 always takes the likeliest."""
+    temperature: Temperature | None = None
+    """How freely tokens are sampled; 0 takes the likeliest. Left out, 0 for labels, JSON or tool calls, else 0.7."""
     top_p: TopP = 1.0
     """Sample among the likeliest tokens that together have this probability. 1 turns it off."""
     top_k: TopK = 40
@@ -37,12 +39,28 @@ class GenerationConfig(Section):
     """Stop words: a reply ends before the first of these."""
     seed: Seed | None = None
     """Makes sampling repeatable. Left out, each request draws its own."""
-    max_input_tokens: TokenCount = 2048
-    """The longest prompt. A longer chat loses its oldest messages. Shrinks to fit a short context."""
+    max_input_tokens: TokenCount | None = None
+    """The longest prompt. A longer chat loses its oldest messages. Left out, what the model and the memory allow."""
     max_output_tokens: TokenCount = 512
     """The longest reply. Shrinks to fit a short context."""
     best_of: ReplyCount = 1
     """Sample this many replies and return the one that the reward model prefers."""
-    # Left out where unset, so that it is no part of the artifact keys of a spec without one.
-    json_schema: JsonSchema | None = Field(default=None, exclude_if=lambda schema: schema is None)
+    json_schema: JsonSchema | None = None
     """The JSON schema that chat replies are held to, unless a request gives its own `response_format`."""
+
+    @property
+    def effective_temperature(self) -> float:
+        return _USUAL_TEMPERATURE if self.temperature is None else self.temperature
+
+    def fitted_to(self, dataset_summary: Mapping[str, Any]) -> Self:
+        """These settings with a temperature: greedy if most rows teach a label, JSON or a tool call.
+
+        Such a reply is right or wrong, so sampling can only spoil it. A spec that sets `best_of` or a filter
+        has asked for sampling.
+        """
+        if self.temperature is not None:
+            return self
+        sampling = {"best_of", "top_k", "top_p", "min_p"}
+        asks_to_sample = self.model_dump(include=sampling, exclude_defaults=True)
+        is_greedy = not asks_to_sample and (self.json_schema or dataset_summary.get("exact_share", 0) >= 0.5)
+        return self.model_copy(update={"temperature": 0.0 if is_greedy else _USUAL_TEMPERATURE})

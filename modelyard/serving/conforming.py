@@ -1,7 +1,8 @@
 """Brings a whole reply into line with its request's demands.
 
-A reply that may reason, or choose between an answer and a call, is first drafted freely, since each model
-has its own form for those. Whatever in the draft fails the demands is then decoded again under its schema.
+Every reply is first drafted freely, and a draft that meets the demands is returned as it is. A grammar would
+change it, since it fixes the order of keys, the spacing and even how the text is cut into tokens. Only what
+fails the demands is decoded again under its schema.
 """
 
 import asyncio
@@ -44,11 +45,11 @@ def read_whole(reply: Piece, plan: ReplyPlan) -> ChatReply:
 
 
 async def conform(reply: ChatReply, plan: ReplyPlan, endpoint: Endpoint, usage: Usage) -> ChatReply:
-    """The reply, fixed if it is a draft. One that the token limit cut is left for the client to notice."""
+    """The reply, fixed if need be. One that the token limit cut is left for the client to notice."""
     if not plan.demands:
         return reply
     still_reasoning = reply.finish == "length" and reply.message.keys() == {"reasoning_content"}
-    if plan.is_draft and not still_reasoning and plan.demands.problem(reply.message):
+    if not still_reasoning and plan.demands.problem(reply.message):
         reply = await _Redecoding(reply, plan, endpoint, usage).run()
     if reply.finish == "stop" and (problem := plan.demands.problem(reply.message)):
         raise ApiError(502, f"{problem} Try again, or simplify the schema.", code=INVALID_REPLY)
@@ -80,9 +81,10 @@ class _Redecoding:
             message["tool_calls"] = [await self._call(name)] if name else []
         else:
             assert demands.schema is not None
-            message["content"] = await self._decode(
-                await asyncio.to_thread(self._openings.answer), demands.schema
-            )
+            # With `best_of`, the reward model chooses again, since the drafts that it ranked are gone.
+            candidates = self._plan.engine_request.replies // self._plan.keep
+            opening = await asyncio.to_thread(self._openings.answer)
+            message["content"] = await self._decode(opening, demands.schema, candidates)
         cut = any(piece.finish == "length" for piece in self._pieces)
         logprobs = [token for piece in self._pieces for token in piece.logprobs]
         said = {name: part for name, part in message.items() if part}
@@ -101,13 +103,14 @@ class _Redecoding:
         opening = await asyncio.to_thread(self._openings.arguments, name)
         return new_call(name, await self._decode(opening, self._plan.demands.parameters[name]))
 
-    async def _decode(self, opening: list[int], schema: Schema) -> str:
-        request = self._plan.held_to(schema, opening).engine_request
+    async def _decode(self, opening: list[int], schema: Schema, candidates: int = 1) -> str:
+        held = self._plan.held_to(schema, opening)
+        request = held.engine_request
         piece = Piece(0, "", "length")
         if request.max_tokens > 0:  # the reasoning may have filled the context
-            alone = replace(request, replies=1, seed=request.seed + self._draft.index)
+            own = replace(request, replies=candidates, seed=request.seed + self._draft.index * candidates)
             cost = Usage()
-            (piece,) = await self._endpoint.replies(replace(self._plan, engine_request=alone, keep=1), cost)
+            (piece,) = await self._endpoint.replies(replace(held, engine_request=own, keep=1), cost)
             self._usage.add_attempt(cost)
         self._pieces.append(piece)
         return piece.text.strip()

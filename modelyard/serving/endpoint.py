@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from modelyard.core.errors import TransientError
 from modelyard.serving.admission import Admission
 from modelyard.serving.engines.interface import Capacity, Generator, Piece
+from modelyard.serving.json_schemas import may_become_json
 from modelyard.serving.metrics import Metrics
 from modelyard.serving.prompts import ReplyPlan
 
@@ -99,7 +100,10 @@ class Endpoint:
         finished: list[Piece] = []
         for first in range(0, request.replies, at_once):
             batch = replace(request, replies=min(at_once, request.replies - first), seed=request.seed + first)
-            async with aclosing(self.engine.generate(batch)) as pieces:
+            pieces = self.engine.generate(batch)
+            if plan.answers_in_json:
+                pieces = _while_json(pieces, batch.replies)
+            async with aclosing(pieces):
                 async for piece in pieces:
                     if started is not None:
                         self._metrics.first_token_seconds.observe(time.perf_counter() - started)
@@ -135,3 +139,20 @@ class Endpoint:
                 texts,
                 plan.engine_request.sampling.max_input_tokens,
             )
+
+
+async def _while_json(pieces: AsyncGenerator[Piece, None], replies: int) -> AsyncGenerator[Piece, None]:
+    """Ends each draft once it cannot become JSON, so that a model that writes prose costs only a token."""
+    unfinished = dict.fromkeys(range(replies), "")
+    async with aclosing(pieces):
+        async for piece in pieces:
+            if piece.index not in unfinished:
+                continue
+            text = unfinished.pop(piece.index) + piece.text
+            if piece.finish is None and may_become_json(text):
+                unfinished[piece.index] = text
+                yield piece
+                continue
+            yield replace(piece, finish=piece.finish or "stop")
+            if not unfinished:
+                return

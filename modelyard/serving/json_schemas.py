@@ -8,6 +8,7 @@ from pydantic import AfterValidator
 from pydantic_core import from_json, to_json
 
 _LONGEST_SCHEMA = 100_000
+_LONGEST_BLANK = 256
 
 
 def check_schema(schema: dict[str, Any]) -> dict[str, Any]:
@@ -34,6 +35,15 @@ def violation(schema: Mapping[str, Any], text: str) -> str | None:
     except ValueError as error:
         return _explained(error, "$")
     return None
+
+
+def may_become_json(text: str) -> bool:
+    """Whether the text is JSON, or the beginning of JSON, that has not run away into white space."""
+    try:
+        from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        return str(error).startswith("EOF") and len(text) - len(text.rstrip()) < _LONGEST_BLANK
+    return True
 
 
 def _validator(schema: Mapping[str, Any]) -> Any:

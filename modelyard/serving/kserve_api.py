@@ -26,7 +26,9 @@ async def predict(body: Json, planner: Planner, endpoint: Endpoint) -> Json:
     plans = await asyncio.to_thread(_plans, request, planner)
     replies = await endpoint.replies_to_each(plans, Usage())
     pairs = zip(plans, replies, strict=True)
-    return {"predictions": [await _answer(reply, plan, endpoint) for plan, (reply,) in pairs]}
+    answer: Json = {"predictions": [await _answer(reply, plan, endpoint) for plan, (reply,) in pairs]}
+    dropped = [plan.dropped_messages for plan in plans]
+    return answer | {"dropped_messages": dropped} if any(dropped) else answer
 
 
 async def _answer(reply: Piece, plan: ReplyPlan, endpoint: Endpoint) -> str:

@@ -15,7 +15,7 @@ from modelyard.serving.app import create_app
 from modelyard.serving.bundle import Bundle
 from modelyard.serving.endpoint import Endpoint
 from modelyard.serving.engines.interface import Generator
-from modelyard.serving.limits import input_limit, window_for
+from modelyard.serving.limits import input_limit
 from modelyard.serving.metrics import Metrics
 from modelyard.serving.prompts import Planner
 
@@ -43,10 +43,16 @@ def checkpoint_of(bundle: Bundle) -> Checkpoint:
 
 
 def load_app(
-    bundle: Bundle, checkpoint: Checkpoint, engine: Generator, admission: Admission, *, on_loopback: bool
+    bundle: Bundle,
+    checkpoint: Checkpoint,
+    engine: Generator,
+    window: int,
+    admission: Admission,
+    *,
+    on_loopback: bool,
 ) -> Starlette:
     """One model's routes. The engine need not have started yet."""
-    window, slots = window_for(bundle.generation, checkpoint.context_length), engine.capacity.slots
+    slots = engine.capacity.slots
     encoder = ChatEncoder.load(bundle.checkpoint, bundle.chat_format)
     scorer = _load_scorer(bundle) if bundle.reward_model else None
     for note in encoder.notes:

@@ -14,7 +14,7 @@ from modelyard.serving.api_errors import ApiError
 from modelyard.serving.bundle import Bundle
 from modelyard.serving.engines.interface import Capacity
 from modelyard.serving.engines.rolling import AdapterOnEngine, RollingEngine
-from modelyard.serving.limits import window_for
+from modelyard.serving.engines.sizing import served_window
 from modelyard.serving.loading import checkpoint_of, load_app
 
 _log = logging.getLogger(__name__)
@@ -24,6 +24,7 @@ _WATCH_SECONDS = 0.2
 class MemberHost:
     def __init__(self, file: Path, bundle: Bundle, checkpoint: Checkpoint, *, on_loopback: bool) -> None:
         self._file, self._bundle, self._on_loopback = file, bundle, on_loopback
+        self._checkpoint = checkpoint
         self._engine = RollingEngine(bundle, checkpoint)
         self._admission = Admission(Capacity(0, 0), bundle.max_waiting)
         self._members: dict[str, tuple[Bundle, ASGIApp]] = {}
@@ -70,18 +71,25 @@ class MemberHost:
 
     async def _serve(self, wanted: Bundle) -> None:
         """Change the members. Open requests end where they began, even those of a member that leaves."""
-        members = [(each, checkpoint_of(each)) for each in wanted.within(self._file.parent).members]
+        group = wanted.within(self._file.parent)
+        members = [(each, checkpoint_of(each)) for each in group.members]
         adapters = [Path(each.checkpoint) / checkpoint.weights for each, checkpoint in members]
-        window = max(window_for(each.generation, checkpoint.context_length) for each, checkpoint in members)
-        await self._engine.serve(list(dict.fromkeys(adapters)), window)
+        windows = [served_window(each.generation, group, self._checkpoint) for each in group.members]
+        await self._engine.serve(list(dict.fromkeys(adapters)), max(windows))
         self._admission.capacity = self._engine.current.capacity
         loaded = {}
-        for (member, checkpoint), adapter in zip(members, adapters, strict=True):
+        for (member, checkpoint), adapter, window in zip(members, adapters, windows, strict=True):
             known, app = self._members.get(member.path, (None, None))
             if app is None or known != member:
                 engine = AdapterOnEngine(self._engine, adapter)
                 app = await asyncio.to_thread(
-                    load_app, member, checkpoint, engine, self._admission, on_loopback=self._on_loopback
+                    load_app,
+                    member,
+                    checkpoint,
+                    engine,
+                    window,
+                    self._admission,
+                    on_loopback=self._on_loopback,
                 )
             loaded[member.path] = member, app
         self._members, self._state = loaded, {"revision": wanted.revision, "refused": ""}

@@ -30,17 +30,15 @@ class OpenAiApi:
         if request.stream:
             return self._chat_events(request, plan)
         usage = Usage()
-        if plan.skips_draft:
-            replies = [ChatReply(index) for index in range(plan.keep)]
-        else:
-            replies = [read_whole(piece, plan) for piece in await self._endpoint.replies(plan, usage)]
+        replies = [read_whole(piece, plan) for piece in await self._endpoint.replies(plan, usage)]
         choices = []
         for draft in replies:
             reply = await conform(draft, plan, self._endpoint, usage)
             said, finish = _ending(reply, request)
             message = {"role": "assistant", "content": ""} | said
             choices.append(_choice(reply.index, finish, _logprobs(reply.logprobs, request), message=message))
-        return self._head("chatcmpl", "chat.completion") | {"choices": choices, "usage": _usage(usage)}
+        head = self._head("chatcmpl", "chat.completion") | _dropped(plan)
+        return head | {"choices": choices, "usage": _usage(usage)}
 
     async def completions(self, _request: Request, body: Json) -> Json | Events:
         request = read_request(CompletionRequest, body)
@@ -55,7 +53,10 @@ class OpenAiApi:
         return self._head("cmpl", "text_completion") | {"choices": choices, "usage": _usage(usage)}
 
     async def _chat_events(self, request: ChatRequest, plan: ReplyPlan) -> Events:
-        head, usage = self._stream_head(request, "chatcmpl", "chat.completion.chunk"), Usage()
+        head, usage = (
+            self._stream_head(request, "chatcmpl", "chat.completion.chunk") | _dropped(plan),
+            Usage(),
+        )
         unopened = list(range(plan.keep))
         async with aclosing(self._chat_deltas(request, plan, usage)) as choices:
             async for choice in choices:
@@ -71,16 +72,14 @@ class OpenAiApi:
         """The choices of a chat's chunks. Calls, and the answer of a draft, are sent once they are whole."""
         replies = [ChatReply(index) for index in range(plan.keep)]
         readers = [plan.reader() for _ in replies]
-        live = ("reasoning_content",) if plan.is_draft else ("reasoning_content", "content")
-        if not plan.skips_draft:
-            async with aclosing(self._endpoint.stream(plan, usage)) as pieces:
-                async for piece in pieces:
-                    delta = readers[piece.index].read(piece.text, last=piece.finish is not None)
-                    replies[piece.index].add(piece, delta)
-                    tokens = (
-                        _logprobs(piece.logprobs, request) if piece.logprobs and not plan.is_draft else None
-                    )
-                    yield _choice(piece.index, None, tokens, delta={k: delta[k] for k in live if k in delta})
+        is_draft = bool(plan.demands)
+        live = ("reasoning_content",) if is_draft else ("reasoning_content", "content")
+        async with aclosing(self._endpoint.stream(plan, usage)) as pieces:
+            async for piece in pieces:
+                delta = readers[piece.index].read(piece.text, last=piece.finish is not None)
+                replies[piece.index].add(piece, delta)
+                tokens = _logprobs(piece.logprobs, request) if piece.logprobs and not is_draft else None
+                yield _choice(piece.index, None, tokens, delta={k: delta[k] for k in live if k in delta})
         for draft in replies:  # once the slots are free, since decoding again needs one
             reply = await conform(draft, plan, self._endpoint, usage)
             said, finish = _ending(reply, request)
@@ -88,7 +87,7 @@ class OpenAiApi:
             for position, call in enumerate(rest.get("tool_calls", ())):
                 call["index"] = position
             yield _choice(
-                reply.index, None, _logprobs(reply.logprobs, request) if plan.is_draft else None, delta=rest
+                reply.index, None, _logprobs(reply.logprobs, request) if is_draft else None, delta=rest
             )
             yield _choice(reply.index, finish, None, delta={})
 
@@ -110,6 +109,10 @@ class OpenAiApi:
 
     def _stream_head(self, request: GenerationRequest, prefix: str, kind: str) -> Json:
         return self._head(prefix, kind) | ({"usage": None} if request.stream_options.include_usage else {})
+
+
+def _dropped(plan: ReplyPlan) -> Json:
+    return {"dropped_messages": plan.dropped_messages} if plan.dropped_messages else {}
 
 
 def _ending(reply: ChatReply, request: ChatRequest) -> tuple[Json, str]:

@@ -29,14 +29,8 @@ class Openings:
         return self._ids(self._before(_call(_HERE, "{}")).removesuffix('"'))
 
     def arguments(self, name: str) -> list[int]:
-        text = self._before_first_argument(name)
+        text = self._before(_call(name, f'{{"{_HERE}": 0}}'))
         return self._ids(text[: max(text.rfind("{"), text.rfind("<"), 0)])
-
-    def has_json_arguments(self) -> bool:
-        return self._before_first_argument("look_up").endswith('{"')
-
-    def _before_first_argument(self, name: str) -> str:
-        return self._before(_call(name, f'{{"{_HERE}": 0}}'))
 
     def _before(self, reply: Message) -> str:
         reply["reasoning_content"] = self.reasoning

@@ -35,13 +35,10 @@ class ReplyPlan:
     demands: Demands = field(default_factory=Demands)
     openings: Openings | None = None
     window: int = 0
-    skips_draft: bool = False
-    """Whether the reply can only be a call in JSON, so that nothing is left to decode freely."""
-
-    @property
-    def is_draft(self) -> bool:
-        """Whether the engine is free to write what the demands do not allow."""
-        return bool(self.demands) and self.engine_request.json_schema is None
+    answers_in_json: bool = False
+    """Whether the whole reply must be JSON, with no reasoning and no call, so that a draft can fail early."""
+    dropped_messages: int = 0
+    """How many of the chat's oldest messages the prompt had no room for."""
 
     def held_to(self, schema: Schema, opening: list[int]) -> "ReplyPlan":
         """This plan, for a reply that carries on from `opening` with JSON. Only the schema ends it."""
@@ -55,12 +52,10 @@ class ReplyPlan:
             shown_tokens={},
             ignore_eos=False,
         )
-        return replace(self, engine_request=held, tools=[])
+        return replace(self, engine_request=held, tools=[], answers_in_json=False)
 
     def reader(self) -> ReplyReader:
         assert self.reply_format is not None
-        if self.engine_request.json_schema is not None:
-            return ReplyReader(None, None, [], [])
         return self.reply_format.reader(self.engine_request.prompt, self.tools)
 
     def answer(self, reply: str) -> str:
@@ -78,6 +73,7 @@ class Planner:
         self._window = window
         self._format = ReplyFormat(encoder)
         self._can_rank = can_rank
+        self.max_input_tokens = input_limit(defaults, window)
         self._stop_tokens = {id: str(encoder.tokenizer.id_to_token(id)) for id in encoder.stop_ids}
 
     def chat(self, request: ChatRequest) -> ReplyPlan:
@@ -93,7 +89,8 @@ class Planner:
             begun = _begun(messages, openings, demands) if request.continues else []
             if request.continues:
                 messages.pop()
-            prompt = self._encoder.prompt(messages, tools or None, max(limit - len(begun), 0), variables)
+            room = max(limit - len(begun), 0)
+            prompt, dropped = self._encoder.fit_prompt(messages, tools or None, room, variables)
         except InputError as error:
             code = "context_length_exceeded" if "max_input_tokens" in str(error) else None
             raise ApiError(400, str(error), param="messages", code=code) from None
@@ -104,15 +101,20 @@ class Planner:
             shown_tokens=self._format.shown_tokens(tools),
             stop_words=[*engine_request.stop_words, *stop_texts],
         )
-        plan = ReplyPlan(engine_request, request.n, messages, tools, self._format, request.continues)
-        if not demands:
-            return plan
-        plan = replace(plan, demands=demands, openings=openings, window=self._window)
-        reasons = self._encoder.may_reason(variables)
-        if demands.schema is not None and not tools and not reasons:
-            return plan.held_to(demands.schema, openings.answer())
-        skips_draft = bool(demands.must_call) and not reasons and openings.has_json_arguments()
-        return replace(plan, skips_draft=skips_draft)
+        must_answer = demands.schema is not None and not tools
+        return ReplyPlan(
+            engine_request,
+            request.n,
+            messages,
+            tools,
+            self._format,
+            request.continues,
+            demands,
+            openings,
+            self._window,
+            answers_in_json=must_answer and not self._encoder.may_reason(variables),
+            dropped_messages=dropped,
+        )
 
     def completion(self, request: GenerationRequest, prompt: str | list[int]) -> ReplyPlan:
         if isinstance(prompt, str):
@@ -156,6 +158,7 @@ class Planner:
             seed=secrets.randbelow(_SEEDS) if settings.seed is None else settings.seed % _SEEDS,
             stop_words=settings.stop,
             stop_tokens=self._stop_tokens,
+            decode=self._encoder.decode,
             logit_bias=logit_bias,
             ignore_eos=request.ignore_eos,
             cache_prompt=request.cache_prompt,
@@ -172,7 +175,7 @@ class Planner:
             )
             raise ApiError(400, message, param="best_of", code="unsupported_parameter")
         # Greedy replies are all alike, so there is nothing to choose from.
-        return max(request.n, settings.best_of) if settings.temperature else request.n
+        return max(request.n, settings.best_of) if settings.effective_temperature else request.n
 
     def _check_ids(self, ids: list[int], param: str) -> None:
         if ids and max(ids) >= (size := self._encoder.vocabulary_size):

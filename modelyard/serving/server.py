@@ -21,8 +21,8 @@ from modelyard.serving.bundle import Bundle
 from modelyard.serving.engines.devices import unused_gpu
 from modelyard.serving.engines.interface import Engine
 from modelyard.serving.engines.selection import select_engine
+from modelyard.serving.engines.sizing import served_window
 from modelyard.serving.guards import is_loopback
-from modelyard.serving.limits import window_for
 from modelyard.serving.loading import load_app, read_bundle
 from modelyard.serving.members import MemberHost
 
@@ -57,10 +57,9 @@ async def serve(bundle_file: Path, host: str, port: int, address_file: Path | No
             engine = MemberHost(bundle_file, bundle, checkpoint, on_loopback=is_loopback(host))
             load = engine.load()
         else:
-            engine = select_engine(
-                bundle, checkpoint, window_for(bundle.generation, checkpoint.context_length)
-            )
-            load = _load(bundle, checkpoint, engine, is_loopback(host))
+            window = served_window(bundle.generation, bundle, checkpoint)
+            engine = select_engine(bundle, checkpoint, window)
+            load = _load(bundle, checkpoint, engine, window, is_loopback(host))
         stopped = asyncio.create_task(stop.wait())
         try:
             loading = asyncio.create_task(load)
@@ -101,11 +100,13 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def _load(bundle: Bundle, checkpoint: Checkpoint, engine: Engine, on_loopback: bool) -> ASGIApp:
+async def _load(
+    bundle: Bundle, checkpoint: Checkpoint, engine: Engine, window: int, on_loopback: bool
+) -> ASGIApp:
     """The engine starts while the rest is read."""
     admission = Admission(engine.capacity, bundle.max_waiting)
     reading = asyncio.create_task(
-        asyncio.to_thread(load_app, bundle, checkpoint, engine, admission, on_loopback=on_loopback)
+        asyncio.to_thread(load_app, bundle, checkpoint, engine, window, admission, on_loopback=on_loopback)
     )
     try:
         await engine.start()

@@ -1,28 +1,31 @@
 """Starts the endpoint and stresses it. The model is deployed only once that passes."""
 
+from typing import Any
+
 from modelyard.backends.deployer import lease_of
 from modelyard.core.errors import CancelledError, ConflictError, ModelyardError
+from modelyard.core.probing import ask
 from modelyard.evaluation.stress import run_stress
-from modelyard.installation.deployments import deployment_of
+from modelyard.installation.deployments import deployment_of, generation_of
 from modelyard.installation.endpoints import deployer_of, live_label, stop_quietly
-from modelyard.installation.spec import Spec
 from modelyard.installation.stage_table import STAGES
 from modelyard.registry.records import SERVING, Status
+from modelyard.serving.bundle import Bundle
 from modelyard.stages.step import Product, Step
 from modelyard.store.manifest import artifact_key
 
 CODE_VERSION = "1"
 
 
-def endpoint_key(spec: Spec, checkpoint: str | None, reward_model: str | None) -> str:
+def endpoint_key(step: Step, checkpoint: str | None, reward_model: str | None) -> str:
     """The endpoint's artifact key, which is equal for endpoints that answer alike."""
     return artifact_key(
         "endpoint",
         CODE_VERSION,
         checkpoint=checkpoint,
         reward_model=reward_model,
-        generation=spec.generation,
-        chat_format=spec.chat_format,
+        generation=generation_of(step.yard, step.submission),
+        chat_format=step.spec.chat_format,
     )
 
 
@@ -52,11 +55,20 @@ def deploy(step: Step) -> Product:
         "stress": stress.model_dump(),
         "serving": yard.serving_profile(submission),
         "manifests": deployer.render(label, deployment),
-        "generation": step.spec.generation.model_dump(
-            exclude_none=True, exclude_unset=not step.spec.has_weights
-        ),
+        "generation": _served_settings(step, deployment.bundle, url),
     }
     return Product(key, summary, refusal=None if stress.passed else stress.reason)
+
+
+def _served_settings(step: Step, bundle: Bundle, url: str) -> dict[str, Any]:
+    """What a request gets for the settings that it leaves out. A model without weights has its own defaults."""
+    if not step.spec.has_weights:
+        return step.spec.generation.model_dump(exclude_none=True, exclude_unset=True)
+    settings = bundle.generation.model_dump(exclude_none=True)
+    # Only the endpoint knows how much memory it has.
+    if longest := (ask(f"{url}/health", timeout=30) or {}).get("max_input_tokens"):
+        settings["max_input_tokens"] = longest
+    return settings
 
 
 def _identity(step: Step) -> tuple[str, str]:
@@ -68,7 +80,7 @@ def _identity(step: Step) -> tuple[str, str]:
         return key, step.spec.kind
     if not checkpoint.summary["gate"]["passed"]:  # a blocking check only blocks within its own run
         raise ModelyardError(checkpoint.summary["gate"]["message"])
-    key = endpoint_key(step.spec, checkpoint.key, step.upstream("reward_model").key)
+    key = endpoint_key(step, checkpoint.key, step.upstream("reward_model").key)
     return key, checkpoint.summary["checkpoint"]["engine"]
 
 

@@ -132,7 +132,7 @@ def _baseline(step: Step, config: EvaluationConfig) -> tuple[str, tuple[str | No
         with throwaway(step.yard, submission, "baseline", deployment, step.reporter) as url:
             yield url
 
-    return "the base model", (endpoint_key(step.spec, conversion.key, None), serve)
+    return "the base model", (endpoint_key(step, conversion.key, None), serve)
 
 
 def _live(step: Step, id: str) -> tuple[str | None, _Serve]:

@@ -23,7 +23,7 @@ def chat(
         str | None, typer.Argument(metavar="[TEXT]", help="Leave out for a conversation.")
     ] = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="In place of the spec's.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="In place of the model's default.")] = None,
 ) -> None:
     """Get one reply from a model, or talk with it."""
     service = connect()
@@ -41,7 +41,7 @@ def print_reply(target: "ChatTarget", request: dict[str, Any]) -> str:
     from modelyard.control.conversation import stream_reply
 
     pieces = []
-    for piece in stream_reply(target, request):
+    for piece in stream_reply(target, request, remark):
         pieces.append(piece)
         print(printable(piece), end="", flush=True)
     print()

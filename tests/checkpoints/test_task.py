@@ -66,6 +66,19 @@ def test_an_adapter_without_a_chat_template_takes_the_base_models(tiny_llama, tm
     assert ChatEncoder.load(output).template == (own or tiny.CHATML)
 
 
+def test_a_checkpoint_whose_engine_writes_other_text_than_the_tokenizer_is_refused(
+    submit, tiny_llama, tmp_path
+):
+    file = shutil.copytree(tiny_llama, tmp_path / "model") / "tokenizer.json"
+    replacing = {"type": "Replace", "pattern": {"String": "Ġthe"}, "content": "ĠTHE"}
+    decoders = [replacing, json.loads(file.read_text())["decoder"]]
+    change_json(file, decoder={"type": "Sequence", "decoders": decoders})
+    gate = submit(file.parent, quantization="auto").gate
+    assert (gate.passed, gate.others) == (False, [])
+    assert "llama.cpp writes ' the' where the tokenizer has ' THE'" in gate.message
+    assert "`engine: transformers`" in gate.message
+
+
 def test_a_model_without_a_chat_template_is_told_so(submit, tmp_path):
     assert "no chat template" in submit(tiny.write_model(tmp_path / "model", template=None)).notes[0]
 

@@ -114,7 +114,7 @@ async def serving(folder, checkpoint):
     engine = select_engine(bundle, checkpoint, 2048)
     try:
         await engine.start()
-        app = load_app(bundle, checkpoint, engine, Admission(engine.capacity, 8), on_loopback=True)
+        app = load_app(bundle, checkpoint, engine, 2048, Admission(engine.capacity, 8), on_loopback=True)
         async with httpx.AsyncClient(
             transport=httpx.ASGITransport(app), base_url="http://localhost"
         ) as client:

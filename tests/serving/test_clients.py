@@ -48,6 +48,26 @@ def test_openai_parses_a_chat_and_a_response_whole_and_streamed(gateway):
     assert gateway.http.post(f"/api/v1/replies/{whole.id}/thumb", json={"up": True}).json()["text_stored"]
 
 
+def test_every_form_of_reply_says_how_many_messages_were_dropped(gateway, endpoint, encoder):
+    chat = [*QUESTION, {"role": "assistant", "content": "A small model."}] * 2 + QUESTION
+    short = {"max_input_tokens": len(encoder.prompt(chat[2:])), "max_output_tokens": 2}
+    client, asked = gateway.openai, {"model": "bot-v1", "extra_body": short}
+    *_, last = client.responses.create(input=chat, stream=True, **asked)
+    replies = [
+        client.chat.completions.create(messages=chat, **asked),
+        *client.chat.completions.create(messages=chat, stream=True, **asked),
+        client.responses.create(input=chat, **asked),
+        last.response,
+    ]
+    assert {reply.model_extra.get("dropped_messages") for reply in replies} == {2}
+    assert not client.chat.completions.create(messages=chat[2:], **asked).model_extra
+    instances = {"instances": ["Hi", {"messages": chat}], "parameters": short}
+    assert endpoint.http.post("/v1/models/pebble:predict", json=instances).json()["dropped_messages"] == [
+        0,
+        2,
+    ]
+
+
 def test_a_response_says_that_it_was_cut_and_refuses_state(endpoint):
     cut = endpoint.openai.responses.create(
         model="any", input="Hi", max_output_tokens=2, extra_body={"ignore_eos": True}

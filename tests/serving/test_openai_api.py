@@ -75,7 +75,8 @@ def test_a_reply_is_cut_where_the_context_ends(endpoint):
 
 
 def test_completions_take_several_prompts_whole_and_streamed(endpoint, encoder):
-    settings = {"temperature": 0, "n": 2, "ignore_eos": True}
+    # Later on two tokens nearly tie, and the rounding depends on what else the engine has cached.
+    settings = {"temperature": 0, "n": 2, "ignore_eos": True, "max_tokens": 5}
     alone = [endpoint.complete(text, **settings).json()["choices"][0]["text"] for text in ("The", "Hello")]
     prompts = ["The", encoder.text("Hello")]
     choices = endpoint.complete(prompts, **settings).json()["choices"]

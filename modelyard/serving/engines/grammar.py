@@ -11,8 +11,11 @@ from modelyard.core.errors import InputError
 from modelyard.serving.engines.interface import EngineRequest
 
 _OPTIONS = {
-    # With no bound, a model that wants to write prose writes white space until its tokens run out.
-    "whitespace_pattern": r" |\n{1,2}[ \t]{0,20}",
+    # A model that wants to write prose writes white space until its tokens run out. The older llguidance in
+    # llama.cpp and vLLM cannot bound it, as it repeats a `whitespace_pattern`, so the spacing is fixed.
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
     # A keyword that no grammar can express is left to the check of the whole reply.
     "lenient": True,
 }

@@ -1,6 +1,6 @@
 """What an endpoint asks of an engine. Engines get token ids, and never see a message or a template."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -26,6 +26,8 @@ class EngineRequest:
     """The ids that end a turn, with their text."""
     shown_tokens: Mapping[int, str] = field(default_factory=dict)
     """The special tokens to write out. Any other has no text."""
+    decode: Callable[[Sequence[int]], str] = lambda ids: ""
+    """The tokenizer's text for ids, without special tokens."""
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     ignore_eos: bool = False
     cache_prompt: bool = True
@@ -49,7 +51,7 @@ class Logprob:
 
 @dataclass(frozen=True)
 class Piece:
-    """More text of one reply. A reply's last piece has `finish` and the counts."""
+    """More text of one reply, with its counts so far. A reply's last piece has `finish`."""
 
     index: int
     text: str

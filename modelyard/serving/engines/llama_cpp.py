@@ -14,7 +14,7 @@ from modelyard.core.processes import python_module
 from modelyard.serving.bundle import Bundle
 from modelyard.serving.engines.grammar import with_options
 from modelyard.serving.engines.inner_server import InnerServer
-from modelyard.serving.engines.interface import Capacity, EngineHealth, EngineRequest, Logprob, Piece
+from modelyard.serving.engines.interface import Capacity, EngineHealth, EngineRequest, Finish, Logprob, Piece
 from modelyard.serving.engines.reply_text import StopWords
 
 _PENALTY_WINDOW = 64
@@ -86,34 +86,26 @@ class LlamaCppEngine:
 
         A prompt's last token rounds differently alone, after a cache hit, than in a batch.
         """
-        must_repeat = request.sampling.seed is not None or request.sampling.temperature == 0
+        must_repeat = request.sampling.seed is not None or request.sampling.effective_temperature == 0
         cached = self._last_read == (request.adapter, request.prompt)
         batched = self._open_requests[request.adapter] > 0  # then its rounding depends on the others anyway
         return must_repeat and request.cache_prompt and not cached and not batched
 
     async def _complete(self, request: EngineRequest) -> AsyncGenerator[Piece, None]:
-        # Stop words are ours to find: llama.cpp loses the start of one when the reply's limit cuts it.
-        # The file's end tokens need not be the template's, so those are stop words too.
-        words = [*request.stop_words, *([] if request.ignore_eos else request.stop_tokens.values())]
-        unfinished = {index: StopWords(words) for index in range(request.replies)}
-        async with aclosing(
-            self._server.events("/completion", _body(request) | self._choice(request))
-        ) as events:
-            async for event in events:
-                if (reply := unfinished.get(index := event["index"])) is None:
-                    continue
-                text = reply.advance(event["content"], last=event["stop"])
-                logprobs = _logprobs(event, request)
-                if reply.stopped or event["stop"]:
-                    cut = not reply.stopped and event["stop_type"] == "limit"
-                    cached = max(0, event.get("timings", {}).get("cache_n", 0))
-                    tokens = event["tokens_predicted"]
-                    yield Piece(index, text, "length" if cut else "stop", tokens, cached, logprobs)
-                    del unfinished[index]
-                    if not unfinished:
-                        return
-                elif text or logprobs:
-                    yield Piece(index, text, logprobs=logprobs)
+        replies = [_Reply(request, index) for index in range(request.replies)]
+        body = _body(request) | self._choice(request)
+        reading = replies
+        while reading:
+            async with aclosing(self._server.events("/completion", body)) as events:
+                async for event in events:
+                    reply = reading[event["index"]]
+                    if reply.is_running and (piece := reply.read(event)):
+                        yield piece
+                    if not any(each.is_running for each in reading):
+                        break
+            reading = [reply for reply in replies if reply.is_interrupted][:1]
+            for reply in reading:
+                body |= reply.resume()
 
     def _choice(self, request: EngineRequest) -> dict[str, Any]:
         """Unless told one adapter, llama.cpp applies all; told one that it lacks, it applies none."""
@@ -122,6 +114,62 @@ class LlamaCppEngine:
         if request.adapter not in self._adapters:
             raise TransientError("This model has left the engine.")
         return {"lora": [{"id": self._adapters.index(request.adapter), "scale": 1.0}]}
+
+
+class _Reply:
+    """Reads one reply from llama.cpp's events.
+
+    llama.cpp takes some ordinary tokens for control tokens by their spelling alone, such as the `</s>` of Qwen
+    and Gemma 3. It writes no text for them and may stop there, so they are spelt here and the reply is resumed.
+    """
+
+    def __init__(self, request: EngineRequest, index: int) -> None:
+        self._request, self._index = request, index
+        # Stop words are ours to find: llama.cpp loses the start of one when the reply's limit cuts it.
+        self._stop_words = StopWords(request.stop_words)
+        self._written: list[int | str] = []
+        """Its ids. For a character of several tokens llama.cpp sends only the last id, so that is kept as text."""
+        self._tokens = self._resumed_at = self._cached = 0
+        self._last_was_spelt = False
+        self.is_running, self.is_interrupted = True, False
+
+    def read(self, event: Mapping[str, Any]) -> Piece | None:
+        request, text, ended = self._request, event["content"], False
+        tokens = self._resumed_at + event["tokens_predicted"]
+        if not event["stop"]:
+            token = event["tokens"][-1]
+            if ended := token in request.stop_tokens:  # the file's end tokens need not be the template's
+                text = text.removesuffix(request.stop_tokens[token])
+            # Under a schema, such a token can only be the grammar's end.
+            spelt = "" if text or ended or request.json_schema is not None else request.decode([token])
+            text, self._last_was_spelt = text or spelt, bool(spelt)
+            self._written.append(token if tokens == self._tokens + 1 else text)
+        elif event["stop_type"] == "eos" and self._last_was_spelt and tokens < request.max_tokens:
+            self.is_running, self.is_interrupted = False, True
+            return None
+        self._tokens = tokens
+        if not self._resumed_at:
+            self._cached = max(0, event.get("timings", {}).get("cache_n", 0))
+        text = self._stop_words.advance(text, last=ended or event["stop"])
+        finish: Finish | None = None
+        if ended or self._stop_words.stopped:
+            finish = "stop"
+        elif event["stop"]:
+            finish = "length" if event["stop_type"] == "limit" or self._last_was_spelt else "stop"
+        self.is_running, logprobs = finish is None, _logprobs(event, request)
+        piece = Piece(self._index, text, finish, tokens, self._cached, logprobs)
+        return piece if text or logprobs or finish else None
+
+    def resume(self) -> dict[str, Any]:
+        """The fields of a request that carries on from here."""
+        request, self._resumed_at = self._request, self._tokens
+        self.is_running, self.is_interrupted, self._last_was_spelt = True, False, False
+        return {
+            "prompt": [*request.prompt, *self._written],
+            "n_cmpl": 1,
+            "n_predict": request.max_tokens - self._tokens,
+            "seed": request.seed + self._index + self._tokens * request.replies,
+        }
 
 
 def server_settings(weights: Path, capacity: Capacity, threads: int) -> dict[str, Any]:
@@ -187,7 +235,7 @@ def _body(request: EngineRequest) -> dict[str, Any]:
         "n_predict": request.max_tokens,
         "seed": request.seed,
         "samplers": ["penalties", "top_k", "temperature", "top_p", "min_p"],  # as the other engines do
-        "temperature": sampling.temperature,
+        "temperature": sampling.effective_temperature,
         "top_k": sampling.top_k,
         "top_p": sampling.top_p,
         "min_p": sampling.min_p,
@@ -204,9 +252,10 @@ def _body(request: EngineRequest) -> dict[str, Any]:
         "n_probs": 0 if request.top_logprobs is None else max(request.top_logprobs, 1),
         # Always streamed: llama.cpp notices a disconnect when it next writes.
         "stream": True,
+        "return_tokens": True,
         "timings_per_token": True,  # they count the cached tokens, and a stop word can end a reply anywhere
         "response_fields": [
             *("index", "content", "stop", "stop_type"),
-            *("tokens_predicted", "timings", "completion_probabilities"),
+            *("tokens", "tokens_predicted", "timings", "completion_probabilities"),
         ],
     }

@@ -40,9 +40,9 @@ class Sampler:
         logits[list(request.logit_bias)] += torch.tensor(list(request.logit_bias.values()))
         if request.ignore_eos:
             logits[list(request.stop_tokens)] = -torch.inf
-        if settings.temperature < _GREEDY_BELOW:
+        if settings.effective_temperature < _GREEDY_BELOW:
             return int(logits.argmax())
-        scores = logits[None] / settings.temperature
+        scores = logits[None] / settings.effective_temperature
         for keep_likely in self._filters:
             scores = keep_likely(None, scores)
         return int(torch.multinomial(scores.softmax(-1), 1, generator=self._random))

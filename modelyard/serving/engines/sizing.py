@@ -5,11 +5,12 @@ from pathlib import Path
 
 from modelyard.checkpoints.description import Checkpoint
 from modelyard.checkpoints.kv_cache import cache_bytes_per_token
-from modelyard.core.gpus import claimed_bytes
+from modelyard.core.gpus import claimed_bytes, expected_gpus, visible_gpus
 from modelyard.core.hardware import usable_memory
 from modelyard.serving.bundle import Bundle
-from modelyard.serving.config import MAX_REPLIES
+from modelyard.serving.config import MAX_REPLIES, GenerationConfig
 from modelyard.serving.engines.interface import Capacity
+from modelyard.serving.limits import window_for
 
 TORCH_BYTES = 1_500_000_000
 """What torch takes of a GPU besides weights: its CUDA context, and the activations of a batch."""
@@ -20,6 +21,11 @@ _TOKENS_PER_SLOT = 1024
 _CACHE_SHARE = 0.25  # of the main memory that the weights leave
 _SMALL_CACHE_BYTES = 2**27
 _GPU_CACHE_SHARE = 0.1  # of a card: with it, three endpoints of 8B weights at 16 bits fit on 80 GB
+_WINDOW_SHARE = (
+    0.1  # of the main memory that the weights leave, since other models are served beside this one
+)
+_USABLE_CARD_SHARE = 0.7  # the least of a card that vLLM is told to use
+_LONGEST_ON_TRANSFORMERS = 16_384  # it reads a prompt in one pass, which takes far more memory than the cache
 
 
 @dataclass(frozen=True)
@@ -34,12 +40,18 @@ class Footprint:
     other_bytes: int
     """The engine's working memory, and the reward model."""
     slots_are_set: bool
+    wanted_window: int
+    """The window if memory allows: the model's context, unless every spec sets `max_input_tokens`."""
     engines: int = 1
     """How many run at once: llama.cpp takes a new adapter only by starting a successor."""
 
     @classmethod
     def of(cls, bundle: Bundle, checkpoint: Checkpoint, window: int) -> "Footprint":
         gpus, is_vllm = max(1, bundle.gpus), checkpoint.engine == "vllm"
+        context = checkpoint.context_length
+        if checkpoint.engine == "transformers":
+            context = min(context, _LONGEST_ON_TRANSFORMERS)
+        is_limited = all(each.generation.max_input_tokens for each in bundle.members or [bundle])
         return cls(
             slots=(bundle.slots or _VLLM_SLOTS) if is_vllm else min(bundle.slots or MAX_REPLIES, _MOST_SLOTS),
             window=window,
@@ -48,6 +60,7 @@ class Footprint:
             token_bytes=cache_bytes_per_token(Path(bundle.checkpoint), gpus),
             other_bytes=_RUNTIME_BYTES[checkpoint.engine] + sum(map(reward_bytes, [bundle, *bundle.members])),
             slots_are_set=bundle.slots is not None,
+            wanted_window=window if is_limited else context,
             engines=2 if bundle.members and not is_vllm else 1,
         )
 
@@ -58,10 +71,21 @@ class Footprint:
 
     def wanted_bytes(self, card_bytes: int) -> int:
         """The GPU memory for a typical chat in every slot. Unless `slots` was set, the cache stays modest."""
-        tokens = self.slots * _TOKENS_PER_SLOT
+        tokens, modest = self.slots * _TOKENS_PER_SLOT, int(card_bytes * _GPU_CACHE_SHARE) // self.token_bytes
         if not self.slots_are_set:
-            tokens = min(tokens, int(card_bytes * _GPU_CACHE_SHARE) // self.token_bytes)
-        return self._bytes_with(max(self.window, tokens))
+            tokens = min(tokens, modest)
+        return self._bytes_with(max(self.window, tokens, min(self.wanted_window, modest)))
+
+    def affordable_window(self) -> int:
+        """The tokens of one chat that fit in this process's claim on a GPU, or in a share of the memory."""
+        if (claimed := claimed_bytes() or 0) >= self.least_bytes:
+            return (claimed - self._bytes_with(0)) // self.engines // self.token_bytes
+        cache_bytes = (usable_memory() - self.weight_bytes * self.gpus) * _WINDOW_SHARE
+        if not claimed and expected_gpus():  # as in a pod, which has its cards to itself
+            card_bytes = min((gpu.total_bytes for gpu in visible_gpus()), default=0)
+            spare = (card_bytes * _USABLE_CARD_SHARE - self._bytes_with(0)) / self.engines
+            cache_bytes = min(spare, card_bytes * _GPU_CACHE_SHARE)
+        return int(cache_bytes) // self.token_bytes
 
     def capacity(self) -> Capacity:
         """What fits in the GPU memory that was claimed for this process, or else in main memory."""
@@ -76,6 +100,15 @@ class Footprint:
 
     def _bytes_with(self, tokens: int) -> int:
         return self.engines * (self.weight_bytes + self.other_bytes + tokens * self.token_bytes)
+
+
+def served_window(generation: GenerationConfig, bundle: Bundle, checkpoint: Checkpoint) -> int:
+    """The most tokens of a prompt and its reply, for a model with these settings on the bundle's engine."""
+    least = window_for(generation, checkpoint.context_length)
+    if generation.max_input_tokens:
+        return least
+    footprint = Footprint.of(bundle, checkpoint, least)
+    return max(least, min(footprint.wanted_window, footprint.affordable_window()))
 
 
 def reward_bytes(bundle: Bundle) -> int:

@@ -80,7 +80,7 @@ class VllmEngine:
                     if reason in ("stop", "length"):
                         yield Piece(index, text, reason, tokens[index], logprobs=logprobs)
                     elif text or logprobs:
-                        yield Piece(index, text, logprobs=logprobs)
+                        yield Piece(index, text, None, tokens[index], logprobs=logprobs)
 
     def health(self) -> EngineHealth:
         return self._server.health()
@@ -104,7 +104,7 @@ def _logprobs(choice: Mapping[str, Any], request: EngineRequest, spelling: LLTok
 
 
 def _body(request: EngineRequest) -> Mapping[str, Any]:
-    sampling = request.sampling
+    sampling, temperature = request.sampling, request.sampling.effective_temperature
     body: dict[str, Any] = {
         "model": str(request.adapter or SERVED_NAME),
         "prompt": request.prompt,
@@ -115,8 +115,8 @@ def _body(request: EngineRequest) -> Mapping[str, Any]:
         # vLLM refuses several greedy replies and a top_p of 0. Keeping one token is the same thing.
         **(
             {"temperature": 1.0, "top_k": 1}
-            if sampling.temperature < _LEAST_TEMPERATURE or sampling.top_p == 0
-            else {"temperature": sampling.temperature, "top_k": sampling.top_k or -1, "top_p": sampling.top_p}
+            if temperature < _LEAST_TEMPERATURE or sampling.top_p == 0
+            else {"temperature": temperature, "top_k": sampling.top_k or -1, "top_p": sampling.top_p}
         ),
         "min_p": sampling.min_p,
         "presence_penalty": sampling.presence_penalty,

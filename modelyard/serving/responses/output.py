@@ -42,6 +42,8 @@ class Output:
     def add(self, chunk: Json) -> Iterator[Json]:
         if "id" not in self.response:  # the chat's id, by which the reply can get a thumb
             self.response |= {"id": chunk.get("id"), "model": chunk.get("model")}
+            if "dropped_messages" in chunk:
+                self.response["dropped_messages"] = chunk["dropped_messages"]
             for stage in ("created", "in_progress"):
                 yield {"type": f"response.{stage}", "response": self.response}
         if chunk.get("usage"):

@@ -150,6 +150,14 @@ def test_json_mode_gives_an_object_and_a_cut_reply_says_that_it_was_cut(served, 
     assert (cut["message"]["content"], cut["finish_reason"]) == ("{", "length")
 
 
+def test_a_model_that_prefers_white_space_still_finishes_its_json(served, encoder):
+    blanks = {str(encoder.text(blank)[0]): 100 for blank in "\n \t"}
+    fields = {"response_format": json_format(Ticket.model_json_schema()), "logit_bias": blanks, "seed": 1}
+    (choice,) = served.chat(**fields, max_tokens=400).json()["choices"]
+    assert choice["finish_reason"] == "stop"
+    assert Ticket.model_validate_json(choice["message"]["content"])
+
+
 def test_a_reply_that_fails_what_no_grammar_can_express_is_an_error(served, encoder):
     schema = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
     no_padding = {str(encoder.tokenizer.token_to_id(sign)): 100 for sign in "[1,]"}

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from modelyard.checkpoints.description import Checkpoint
-from modelyard.core.gpus import SHARE_VARIABLE
+from modelyard.core.gpus import SHARE_VARIABLE, Gpu
 from modelyard.serving.bundle import Bundle
-from modelyard.serving.engines.sizing import Footprint
+from modelyard.serving.engines.sizing import Footprint, served_window
 
 LLAMA_2_7B = {"num_hidden_layers": 32, "num_attention_heads": 32, "hidden_size": 4096}  # 0.5 MiB a token
 GIB = 2**30
@@ -15,7 +15,7 @@ GIB = 2**30
 def footprint(tmp_path):
     def of(engine="llama.cpp", size_bytes=14 * GIB, **fields):
         (tmp_path / "config.json").write_text(json.dumps(LLAMA_2_7B))
-        checkpoint = Checkpoint.model_construct(engine=engine, weights="model.gguf", size_bytes=size_bytes)
+        checkpoint = Checkpoint.model_construct(engine=engine, size_bytes=size_bytes, context_length=131_072)
         return Footprint.of(Bundle(model="m", checkpoint=str(tmp_path), **fields), checkpoint, window=4096)
 
     return of
@@ -44,3 +44,19 @@ def test_three_vllm_endpoints_of_7b_fit_on_one_card_and_each_keeps_to_its_claim(
     assert 14 * GIB < wanted < 0.95 * 80 * GIB / 3
     monkeypatch.setenv(SHARE_VARIABLE, str(wanted))
     assert footprint("vllm").capacity().tokens == 8 * GIB // 2**19
+
+
+def test_with_no_limit_in_the_spec_the_window_is_what_the_context_and_the_memory_allow(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_2_7B))
+
+    def window(free_gib, **generation):
+        monkeypatch.setattr("modelyard.serving.engines.sizing.usable_memory", lambda: (14 + free_gib) * GIB)
+        checkpoint = Checkpoint.model_construct(engine="vllm", size_bytes=14 * GIB, context_length=131_072)
+        bundle = Bundle(model="m", checkpoint=str(tmp_path), generation=generation)
+        return served_window(bundle.generation, bundle, checkpoint)
+
+    assert [window(free_gib) for free_gib in (1, 50, 5000)] == [4096, 10_240, 131_072]
+    assert window(5000, max_input_tokens=2048) == 4096
+    for module in ("core.gpus", "serving.engines.sizing"):
+        monkeypatch.setattr(f"modelyard.{module}.visible_gpus", lambda: [Gpu("0", "a", total_bytes=40 * GIB)])
+    assert window(5000) == 8192
