@@ -1,6 +1,7 @@
-"""What `modelyard up` costs while nothing happens, beside an empty Dagster: `python benchmarks/idle.py [SECONDS]`.
+"""What an installation costs while nothing happens: `python -m benchmarks.idle [SECONDS [SETTLING_SECONDS]]`.
 
-Both are measured side by side, by CPU time and by the bytes that their processes send to storage. It needs Linux.
+`modelyard up`, a team's own Dagster with modelyard's definitions, and an empty Dagster are measured side by side, by
+CPU time and by the bytes that their processes send to storage. It needs Linux.
 """
 
 import os
@@ -22,6 +23,19 @@ from orchestration.services import NAMES, Services
 
 SETTLING_SECONDS = 150
 """Long enough for a new home's first leaderboard, and for the ticks that follow it."""
+EMPTY = "import dagster as dg\n\ndefs = dg.Definitions()\n"
+HOST = """
+from pathlib import Path
+
+import dagster as dg
+
+from modelyard import build_definitions
+
+defs = dg.Definitions.merge(
+    dg.Definitions([dg.AssetSpec("chats")]),
+    build_definitions(Path(__file__).with_name("home"), "ml", {"chats": "chats"}),
+)
+"""
 
 
 def free_port() -> int:
@@ -38,18 +52,18 @@ def start_modelyard(folder: Path, stack: ExitStack) -> dict[str, int]:
     return {name: process.pid for name, process in records.items()}
 
 
-def start_empty_dagster(folder: Path, stack: ExitStack) -> dict[str, int]:
-    """The same three Dagster processes, with Dagster's default settings and no definitions."""
+def start_dagster(folder: Path, definitions: str, stack: ExitStack) -> dict[str, int]:
+    """The same three Dagster processes, with Dagster's default settings."""
     folder.mkdir()
     port, workspace = free_port(), folder / "workspace.yaml"
-    (folder / "empty.py").write_text("import dagster as dg\n\ndefs = dg.Definitions()\n")
+    (folder / "defs.py").write_text(definitions)
     (folder / "dagster.yaml").write_text("telemetry: {enabled: false}\n")
     workspace.write_text(
         yaml.safe_dump({"load_from": [{"grpc_server": {"host": "127.0.0.1", "port": port}}]})
     )
     commands = {
         "code": python_module(
-            "dagster", "api", "grpc", "-f", folder / "empty.py", "-h", "127.0.0.1", "-p", port
+            "dagster", "api", "grpc", "-f", folder / "defs.py", "-h", "127.0.0.1", "-p", port
         ),
         "daemon": [str(Path(sys.executable).with_name("dagster-daemon")), "run", "-w", str(workspace)],
         "ui": python_module("dagster_webserver", "-w", workspace, "-h", "127.0.0.1", "-p", free_port()),
@@ -61,9 +75,8 @@ def start_empty_dagster(folder: Path, stack: ExitStack) -> dict[str, int]:
         stack.callback(process.stop, 3)
         pids[name] = process.pid
         # The next needs this one's port, or its tables.
-        while process.is_running() and not any(
-            sign in log.read_text() for sign in ("Started", "daemons", "Serving")
-        ):
+        while not any(sign in log.read_text() for sign in ("Started", "daemons", "Serving")):
+            assert process.is_running(), log.read_text()
             time.sleep(0.5)
     return pids
 
@@ -86,14 +99,15 @@ def report(title: str, pids: dict[str, int], used: Counter[tuple[str, str]], sec
         print(f"  {label:22} {100 * cpu / seconds:11.1f} {written / 1e6 * 3600 / seconds:12.1f}")
 
 
-def main(seconds: float) -> None:
+def main(seconds: float = 3600, settling_seconds: float = SETTLING_SECONDS) -> None:
     os.environ.pop("DAGSTER_HOME", None)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         subjects = {
             "modelyard up": start_modelyard(Path(folder, "home"), stack),
-            "an empty Dagster": start_empty_dagster(Path(folder, "empty"), stack),
+            "a host's deployment": start_dagster(Path(folder, "host"), HOST, stack),
+            "an empty Dagster": start_dagster(Path(folder, "empty"), EMPTY, stack),
         }
-        time.sleep(SETTLING_SECONDS)
+        time.sleep(settling_seconds)
         before = {title: usage(pids) for title, pids in subjects.items()}
         time.sleep(seconds)
         for title, pids in subjects.items():
@@ -101,4 +115,4 @@ def main(seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]) if sys.argv[1:] else 3600)
+    main(*map(float, sys.argv[1:]))

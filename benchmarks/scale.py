@@ -117,9 +117,7 @@ def webserver(yard: Yard) -> Iterator[str]:
         port = trial.getsockname()[1]
     workspace = Path(__file__).parents[1] / "workspace.yaml"
     server = subprocess.Popen(
-        python_module(
-            "orchestration.webserver", "--workspace", workspace, "--port", port, "--log-level", "error"
-        ),
+        python_module("orchestration.webserver", workspace, "127.0.0.1", port),
         env=os.environ | {"DAGSTER_HOME": str(yard.home.folder("dagster"))},
         stdout=subprocess.DEVNULL,
     )

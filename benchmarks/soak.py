@@ -39,7 +39,7 @@ VICTIMS = {
     "run": "--multiprocessing-fork",
     "endpoint": "modelyard.serving",
     "gateway": "modelyard.gateway",
-    "daemon": "orchestration.daemon",
+    "daemon": "dagster._daemon",
 }
 HELLO = [{"role": "user", "content": "What is your name?"}]
 IN_FLIGHT, VERSIONS_PER_ADAPTER, PATIENCE = 6, 20, 900

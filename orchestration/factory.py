@@ -1,4 +1,4 @@
-"""Builds everything that Dagster loads for one home. This only wires, and never imports torch."""
+"""Builds everything that Dagster loads for one home. It never imports torch."""
 
 import os
 import warnings
@@ -13,9 +13,9 @@ from modelyard.core.errors import InputError
 from modelyard.core.home import Home
 from modelyard.installation.settings import load_settings
 from modelyard.installation.settings.automation import AutomationSettings
-from orchestration.jobs import actions, controllers, pipeline
+from orchestration.jobs import all_jobs
 from orchestration.schedules import all_schedules
-from orchestration.sensors.catalog import all_sensors, refresh_sensor
+from orchestration.sensors import all_sensors
 from resources.namespace import Namespace
 from resources.yard import YardResource
 
@@ -43,23 +43,22 @@ def build_definitions(
 
 
 def assemble(names: Namespace, home: str | None = None, s3: Any = None) -> dg.Definitions:
-    settings = automation_settings(home)
+    settings = _automation_settings(home)
     with warnings.catch_warnings():
-        # Partitioned checks and some more are previews. Dagster's version is bounded, so users need not know.
+        # Dagster calls partitioned checks, and a few other features that we use, previews. Users cannot act on that.
         for notice in (dg.PreviewWarning, dg.BetaWarning):
             warnings.simplefilter("ignore", notice)
-        jobs = pipeline.jobs(names) | actions.jobs(names) | controllers.jobs(names)
-        sensors = [sensor.define(names, jobs) for sensor in all_sensors(names, settings)]
+        jobs = all_jobs(names)
         return dg.Definitions(
             assets=all_assets(names, settings.schedules),
             jobs=list(jobs.values()),
-            sensors=[*sensors, refresh_sensor(names)],
+            sensors=all_sensors(names, jobs, settings),
             schedules=all_schedules(names, jobs, settings.schedules),
             resources={names.resource: YardResource(home=home, s3=s3)},
         )
 
 
-def automation_settings(home: str | None) -> AutomationSettings:
+def _automation_settings(home: str | None) -> AutomationSettings:
     folder = home.get_value() if isinstance(home, dg.EnvVar) else home
     # Wrong settings should fail runs with a clear error, not hide every definition.
     with suppress(InputError):

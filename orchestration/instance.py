@@ -1,7 +1,5 @@
 """Dagster's own storage: in the home, or in the PostgreSQL and S3 that the settings name."""
 
-import hashlib
-import os
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,7 +10,7 @@ from filelock import FileLock
 
 from modelyard.core.errors import InputError, ModelyardError, TransientError
 from modelyard.core.formats import write_atomically
-from modelyard.core.home import Home, shared_folder
+from modelyard.core.home import HOME_VARIABLE, Home
 from modelyard.installation.yard import Yard
 from modelyard.registry.dialects import driver_url
 
@@ -27,19 +25,13 @@ _SHIPPED = Path(__file__).with_name("dagster.yaml")
 
 
 def dagster_folder(home: Home) -> Path:
-    """Dagster's folder in the home, or a link to it. Dagster puts the path into URLs without quoting it."""
-    folder = home.folder("dagster")
-    if not set("%#?") & set(str(folder)):
-        return folder
-    link = shared_folder("homes") / hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
-    if set("%#?") & set(str(link)):
+    """Dagster puts this path into its databases' URLs without quoting it, and would write somewhere else."""
+    if set("%#?") & set(str(home.root)):
         raise InputError(
-            f"Dagster cannot use {folder}, since its path holds %, # or ?. Move the home, or set XDG_CACHE_HOME "
-            "to a folder whose path has none."
+            f"Dagster cannot use the home {home.root}, since its path holds %, # or ?. "
+            f"Run `modelyard down`, move the folder to a path without them, and set {HOME_VARIABLE} to that."
         )
-    with suppress(FileExistsError):
-        link.symlink_to(folder)
-    return link
+    return home.folder("dagster")
 
 
 def dagster_home(yard: Yard) -> Path:

@@ -1,69 +1,119 @@
-"""Sees submissions through from outside Dagster, with or without `up`."""
+"""Decides who launches a submission's run, and follows it to its end from outside Dagster.
 
+A run is launched either by a daemon's sensor, or by a runner that the command starts. The daemon is the one of
+`modelyard up`, or a *host's*: that of a team's own Dagster deployment, which has loaded `build_definitions`.
+"""
+
+import fcntl
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import IO
 
-from modelyard.control.actions import cancel, evaluate_again
-from modelyard.control.hosting import is_hosted
-from modelyard.control.runs import abandoned, fail_abandoned, is_winding_down
-from modelyard.control.sweeps import INTERRUPTED, undeployed_best
-from modelyard.core.errors import ConflictError
-from modelyard.core.processes import last_lines
+from filelock import FileLock
+
+from modelyard.control import actions
+from modelyard.control.operations import Operations
+from modelyard.control.runs import is_winding_down
+from modelyard.control.sweeps import undeployed_best
+from modelyard.core.home import Home
+from modelyard.installation.addresses import asset_addresses
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Launcher, Status, Submission
-from orchestration.runner.processes import Runner, start_runner
+from orchestration.dead_runs import end_dead_runs
+from orchestration.runner import Runner, start_runner
 from orchestration.services import Services
 
+_HOST_LOCK = "host.lock"
 
-def choose_launcher(yard: Yard, *, wait: bool) -> Launcher:
-    """Who launches a submission: a team's own daemon, or ours if it runs and nobody waits, or else the command."""
-    if is_hosted(yard.home):
-        return "sensor"
+
+def choose_launcher(yard: Yard, submission: Submission, *, wait: bool) -> Launcher:
+    """Who launches what a command has submitted. `wait` says whether the command stays for the result."""
+    if _unread_assets(submission) or is_hosted(yard.home):
+        return "sensor"  # only a host can read its assets, and its team expects every run in its own UI
     return "sensor" if not wait and Services(yard).is_running("daemon") else "command"
 
 
+def sensor_launches(home: Home, *, in_host: bool) -> bool:
+    """Whether the sensor that asks is the one to launch this home's submissions. A host's comes before `up`'s."""
+    if in_host:
+        _hold_until_exit(home.folder("services") / _HOST_LOCK)
+    return in_host or not is_hosted(home)
+
+
+def is_hosted(home: Home) -> bool:
+    """Whether a host's code server that has evaluated our sensor is still alive, however busy it is."""
+    folder = home.folder("services")
+    # Of two that asked at once, one would take the other for a host.
+    with FileLock(folder / f"asking-{_HOST_LOCK}"), (folder / _HOST_LOCK).open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+@cache
+def _hold_until_exit(path: Path) -> IO[str]:
+    """The cache keeps the file open, and the system releases its lock however the process ends."""
+    file = path.open("a+")
+    fcntl.flock(file, fcntl.LOCK_SH)
+    return file
+
+
+def _unread_assets(submission: Submission) -> list[str]:
+    return [address for address in asset_addresses(submission.document) if address not in submission.sources]
+
+
 class Launch:
-    def __init__(self, yard: Yard, submissions: Sequence[Submission]) -> None:
+    """Starts a runner for the submissions that a command has claimed, or hands them to a sensor."""
+
+    def __init__(self, yard: Yard, submissions: Sequence[Submission], *, wait: bool = True) -> None:
         self._yard = yard
         self.ids = [submission.id for submission in submissions]
-        ours = [
-            each.id for each in submissions if each.status is Status.PENDING and each.launcher == "command"
-        ]
-        self._runner: Runner | None = start_runner(yard, ours) if ours else None
+        self._own_ids: list[str] = []
+        for submission in submissions:
+            if submission.status is Status.PENDING and submission.launcher == "command":
+                if choose_launcher(yard, submission, wait=wait) == "command":
+                    self._own_ids.append(submission.id)
+                else:
+                    self._hand_to_sensor(submission)
+        self._runner: Runner | None = start_runner(yard, self._own_ids) if self._own_ids else None
 
     def is_over(self, submissions: Sequence[Submission]) -> bool:
         """Whether all have ended. It fails those whose run has died, since there may be no daemon to do that."""
-        runner_died = self._runner is not None and not self._runner.process.is_running()
-        dead = abandoned(self._yard, submissions)
-        for submission in submissions:
-            was_the_runners = (
-                runner_died and submission.status is Status.PENDING and submission.launcher == "command"
-            )
-            if was_the_runners or submission in dead:
-                detail = last_lines(self._runner.log, 3) if self._runner and submission.run_id is None else ""
-                with suppress(ConflictError):
-                    fail_abandoned(self._yard, submission, "command line", detail)
-        if any(each.status is Status.PENDING for each in submissions):
+        exited = self._runner if self._runner and not self._runner.process.is_running() else None
+        if pending := [each.id for each in submissions if each.status is Status.PENDING]:
+            end_dead_runs(self._yard, pending, exited_runner_log=exited.log if exited else None)
             return False
-        if runner_died:
+        if exited:
             return True
         if undeployed_best(self._yard, submissions):
             return False
         return not any(is_winding_down(self._yard, each) for each in submissions)
 
     def cancel(self, actor: str) -> None:
-        for id in self.ids:
-            with suppress(ConflictError):
-                cancel(self._yard, id, actor, INTERRUPTED + actor)
+        actions.interrupt(self._yard, self.ids, actor)
         wait_for_runs(self._yard, self._yard.submissions.find(ids=self.ids))
+
+    def _hand_to_sensor(self, submission: Submission) -> None:
+        if (assets := _unread_assets(submission)) and not is_hosted(self._yard.home):
+            notice = (
+                f"Waiting for the Dagster deployment that can read {assets[0]}. Start the one that passes this "
+                "asset to build_definitions, with its sensors on."
+            )
+            self._yard.journal.log(submission.id, "dataset", notice, "warning")
+        self._yard.submissions.requeue(submission)
 
 
 def evaluate_now(yard: Yard, id: str, actor: str) -> None:
     """Evaluate a model again, and return once the new evaluation is in or has failed."""
-    evaluate_again(yard, id, actor)
-    runner = start_runner(yard, [id])
-    while runner.process.is_running() and not yard.journal.stages(id)["evaluation"].summary:
+    submission = actions.evaluate_again(yard, id, actor)
+    runner = start_runner(yard, [id]) if choose_launcher(yard, submission, wait=True) == "command" else None
+    while runner.process.is_running() if runner else Operations(yard, actor).is_evaluating(id):
+        if yard.journal.stages(id)["evaluation"].summary:
+            return
         time.sleep(0.2)
 
 

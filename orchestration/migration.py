@@ -60,16 +60,13 @@ def _stop_home(yard: Yard) -> None:
 
 def _carry_automation_over(yard: Yard) -> None:
     """Copy partitions, cursors and schedule states, or old news would be announced and stopped schedules start."""
-    from dagster._core.storage.schedules import SqliteScheduleStorage
+    from resources.dagster_internals import copy_automation_states
+    from resources.namespace import Namespace
 
-    from assets.partitions import models
-
-    old = SqliteScheduleStorage.from_local(str(dagster_folder(yard.home) / "schedules"))
     with open_instance(yard) as instance:
-        instance.add_dynamic_partitions(str(models.name), [each.id for each in yard.submissions.find()])
-        for state in old.all_instigator_state():
-            if instance.get_instigator_state(state.instigator_origin_id, state.selector_id) is None:
-                instance.add_instigator_state(state)
+        ids = [each.id for each in yard.submissions.find(documents=False)]
+        instance.add_dynamic_partitions(str(Namespace().partitions.name), ids)
+        copy_automation_states(dagster_folder(yard.home), instance)
 
 
 def _set_sqlite_aside(home: Home) -> Path:

@@ -11,7 +11,7 @@ from modelyard.installation.settings.automation import ScheduleSettings
 from modelyard.installation.stage_table import STAGES, wanted_scores
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Status
-from orchestration.jobs.controllers import staged_arenas
+from orchestration.jobs import staged_arenas
 from resources.namespace import Namespace
 from resources.pipeline import FRESH_TAG
 

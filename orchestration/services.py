@@ -1,30 +1,85 @@
-"""The long-running parts: Dagster's code server, daemon and UI, and the gateway."""
+"""`up` and `down`: Dagster's code server, daemon and UI, and the gateway."""
 
 import socket
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from pathlib import Path
 
 import yaml
 from filelock import FileLock
 
+from modelyard.backends.local.deployer import LocalEndpoints
+from modelyard.backends.ssh.tunnels import close_tunnels
+from modelyard.control.runs import is_abandoned
 from modelyard.core.errors import InputError, ModelyardError
 from modelyard.core.formats import write_atomically
-from modelyard.core.home import HOME_VARIABLE, shared_folder
+from modelyard.core.home import HOME_VARIABLE, Home, shared_folder
 from modelyard.core.listening import announce
 from modelyard.core.probing import ask
 from modelyard.core.processes import Process, last_lines, python_module
-from modelyard.installation.endpoints import stop_local_endpoints
+from modelyard.core.redaction import describe
+from modelyard.core.reporting import Reporter
+from modelyard.core.reserve import spending_reserve
+from modelyard.installation.endpoints import running_label, stop_local_endpoints
 from modelyard.installation.yard import Yard
+from modelyard.registry.records import Status
+from orchestration.dead_runs import close_interrupted_runs, note_interruption, requeue_if_interrupted
 from orchestration.instance import CALLER_FOLDER_VARIABLE, LOCATION, dagster_folder, open_instance
-from orchestration.interruption import close_runs, requeue_if_interrupted
-from orchestration.runner.processes import stop_scoring
-from orchestration.service_processes import ServiceProcesses
+from orchestration.runner import stop_scoring
 
+_DRAIN_SECONDS = 60
 _READY_SECONDS = 300
 _USUAL_PORTS = {"ui": 3000, "gateway": 8800}
 NAMES = ("code", "daemon", "ui", "gateway")
+
+
+class ServiceProcesses:
+    """Finds and stops the services. Each has a folder in the home with its process, its address and its log.
+
+    It needs neither the registry nor the settings, so no fault in those can keep `down` from working.
+    """
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._lock = FileLock(home.folder("services") / "lock")
+
+    def is_running(self, name: str) -> bool:
+        process = self._process(name)
+        return process is not None and process.is_running()
+
+    def address(self, name: str) -> str | None:
+        with suppress(FileNotFoundError):
+            return (self._folder(name) / "address").read_text().strip() if self.is_running(name) else None
+        return None
+
+    def log(self, name: str) -> Path:
+        return self._folder(name) / "service.log"
+
+    def stop_processes(self) -> None:
+        with self._lock, ThreadPoolExecutor() as pool:
+            drained = pool.submit(self._stop, "gateway", _DRAIN_SECONDS)
+            self._stop_dagster()
+            drained.result()
+
+    def _stop_dagster(self) -> None:
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(self._stop, ("daemon", "ui"), (3, 3)))
+        if code := self._process("code"):
+            code.stop(0)  # its runs are killed with it; asked nicely, they would cancel themselves
+            note_interruption(self._home, self._folder("code") / "process.json")
+
+    def _stop(self, name: str, grace_seconds: float) -> None:
+        if process := self._process(name):
+            process.stop(grace_seconds)
+            (self._folder(name) / "process.json").unlink(missing_ok=True)
+
+    def _process(self, name: str) -> Process | None:
+        return Process.recorded_in(self._folder(name) / "process.json")
+
+    def _folder(self, name: str) -> Path:
+        return self._home.folder("services", name)
 
 
 class Services(ServiceProcesses):
@@ -70,38 +125,41 @@ class Services(ServiceProcesses):
         requeue_if_interrupted(self._yard)
 
     def _start(self, names: list[str]) -> None:
-        settings, dagster = self._yard.settings, dagster_folder(self._home)
+        from resources.dagster_internals import daemon_command, last_daemon_heartbeat
+
+        settings, dagster, began = self._yard.settings, dagster_folder(self._home), time.time()
         workspace = self._folder("code") / "workspace.yaml"
         if "gateway" in names:
             port = self._port("gateway", settings.gateway.host, settings.gateway.port)
             address_file = self._folder("gateway") / "address"
             address_file.unlink(missing_ok=True)
-            self._launch("gateway", "modelyard.gateway", "--port", port, "--address-file", address_file)
+            self._launch(
+                "gateway", python_module("modelyard.gateway", "--port", port, "--address-file", address_file)
+            )
         if "code" in names:
             # First, since a new home's tables are made here, and two processes that both make them spoil them.
             with open_instance(self._yard) as instance:
-                close_runs(self._yard, instance)
+                close_interrupted_runs(self._yard, instance)
             port = self._port("code", "127.0.0.1", 0)
             server = {"host": "127.0.0.1", "port": port, "location_name": LOCATION}
             write_atomically(workspace, yaml.safe_dump({"load_from": [{"grpc_server": server}]}))
             what = ("--module-name", "orchestration.definitions", "--location-name", LOCATION)
             where = ("--host", "127.0.0.1", "--port", port, "--working-directory", dagster)
-            self._launch("code", "dagster", "api", "grpc", *what, *where)
-            self._wait("code", lambda: "Started Dagster code server" in last_lines(self.log("code"), 100))
+            self._launch("code", python_module("dagster", "api", "grpc", *what, *where))
+            self._wait("code", lambda: _is_listening(port))  # it listens once the definitions are loaded
         if "ui" in names:
             host, port = settings.ui.host, self._port("ui", settings.ui.host, settings.ui.port)
-            self._launch(
-                "ui", "orchestration.webserver", "--workspace", workspace, "--host", host, "--port", port
-            )
+            self._launch("ui", python_module("orchestration.webserver", workspace, host, port))
             announce(host, port, self._folder("ui") / "address")
         if "daemon" in names:
-            self._launch("daemon", "orchestration.daemon", "run", "--workspace", workspace)
+            self._launch("daemon", [*daemon_command(), "run", "--workspace", str(workspace)])
         self._wait("gateway", lambda: self.address("gateway"))
         self._wait("ui", lambda: ask(f"{self.address('ui')}/server_info"))
         if "daemon" in names:
-            self._wait("daemon", lambda: b"the following daemons" in self.log("daemon").read_bytes())
+            with open_instance(self._yard) as instance:
+                self._wait("daemon", lambda: last_daemon_heartbeat(instance) > began)
 
-    def _launch(self, name: str, module: str, *arguments: object) -> None:
+    def _launch(self, name: str, command: list[str]) -> None:
         environment = {
             HOME_VARIABLE: str(self._yard.home.root),
             CALLER_FOLDER_VARIABLE: str(Path.cwd()),
@@ -109,7 +167,6 @@ class Services(ServiceProcesses):
         }
         with suppress(FileNotFoundError):
             self.log(name).replace(self.log(name).with_suffix(".previous.log"))
-        command = python_module(module, *arguments)
         Process.start(command, self._folder(name) / "process.json", self.log(name), environment=environment)
 
     def _wait(self, name: str, is_ready: Callable[[], object]) -> None:
@@ -133,3 +190,44 @@ class Services(ServiceProcesses):
         raise InputError(
             f"{self._yard.home.settings_file}: {name}: cannot listen on {host}:{wanted}. Choose another port, or 0."
         )
+
+
+def _is_listening(port: int) -> bool:
+    with suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=1):
+        return True
+    return False
+
+
+def shut_down(home: Home, reporter: Reporter, *, keep_endpoints: bool) -> list[str]:
+    """Stop all that runs for a home on this machine, even when the disk is full or the registry is away.
+
+    Returns the submissions that a runner is still building.
+    """
+    with spending_reserve(home.root):
+        try:
+            yard = Yard(home)
+            with closing(yard.database):
+                Services(yard).stop(keep_endpoints=keep_endpoints)
+                pending = yard.submissions.find(Status.PENDING, launcher="command")
+                building = {
+                    each.id: running_label(yard, each) for each in pending if not is_abandoned(yard, each)
+                }
+        except ModelyardError as error:
+            reporter.warn(f"{describe(error)}\nStopping without the registry.")
+            _stop_without_registry(home, keep_endpoints)
+            building = {}
+        if not keep_endpoints:
+            close_tunnels(home, keep={label.submission for label in building.values()})
+    return list(building)
+
+
+def _stop_without_registry(home: Home, keep_endpoints: bool) -> None:
+    """Runners stop too, since none can finish. The reconciler later corrects the endpoints' addresses."""
+    ServiceProcesses(home).stop_processes()
+    for record in home.root.glob("runners/*/process.json"):
+        if runner := Process.recorded_in(record):
+            runner.stop(grace_seconds=0)
+    endpoints = LocalEndpoints(home)
+    labels = [label for label in endpoints.labels() if label.is_throwaway or not keep_endpoints]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(endpoints.stop, labels))

@@ -1,73 +1,72 @@
-"""`python -P -m orchestration.webserver`: Dagster's UI, closed to other sites' pages and fitted to many models."""
+"""`python -P -m orchestration.webserver WORKSPACE HOST PORT`: Dagster's UI, closed to other sites' pages."""
 
+import sqlite3
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from typing import Any
 
-from dagster._core.instance.types import CachingDynamicPartitionsLoader
-from dagster_graphql.schema.asset_graph import GrapheneAssetNode
-from dagster_webserver.cli import main
-from dagster_webserver.webserver import DagsterWebserver
-from starlette.datastructures import QueryParams
-from starlette.middleware import Middleware
+import dagster as dg
+import uvicorn
+from starlette.datastructures import MutableHeaders, QueryParams
 from starlette.responses import PlainTextResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from modelyard.core.home import Home
 from modelyard.installation.settings import load_settings
 from modelyard.serving.guards import OriginGuard
+from orchestration.instance import dagster_folder
+from resources.dagster_internals import sqlite_files, webserver_app
 
 
-class MutationsNeedPost:
-    """Dagster runs a mutation from a GET, which any page can send through a link or an image, naming no origin."""
+class LinkAndFrameGuard:
+    """Refuses the two things that another site's page can do without naming its origin."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_get = scope.get("method") in ("GET", "HEAD")
-        if is_get and any(
+        # Dagster runs a mutation from a GET, which any page can send through a link or an image.
+        if scope.get("method") in ("GET", "HEAD") and any(
             "mutation" in query for query in QueryParams(scope["query_string"]).getlist("query")
         ):
             refusal = PlainTextResponse("Send a mutation by POST.", 405, {"Allow": "POST"})
             return await refusal(scope, receive, send)
-        return await self._app(scope, receive, send)
+
+        async def send_unframeable(message: Message) -> None:
+            # In another page's frame, a click that was meant for that page could press Launch.
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)["X-Frame-Options"] = "SAMEORIGIN"
+            await send(message)
+
+        return await self._app(scope, receive, send_unframeable)
 
 
-def _has_partition(
-    loader: CachingDynamicPartitionsLoader, partitions_def_name: str, partition_key: str
-) -> bool:
-    """To show an asset's checks, Dagster 1.13 asks its database whether each partition exists, on every refresh.
+def count_present_partitions(resolve: Callable[..., Any], parent: Any, info: Any, /, **arguments: Any) -> Any:
+    """GraphQL middleware that leaves grey partitions out of an asset's total.
 
-    Its loader can answer from the list of partitions that it keeps for the request.
+    The graph shows an asset as missing if one partition is, so one model that is only trained would grey half of it.
     """
-    return partition_key in loader.get_dynamic_partitions(partitions_def_name)
+    is_total = info.field_name == "numPartitions" and info.parent_type.name == "PartitionStats"
+    present = is_total and parent.numMaterialized + parent.numFailed + parent.numMaterializing
+    return present or resolve(parent, info, **arguments)
 
 
-def _count_only_present_partitions() -> None:
-    """Dagster shows an asset as missing if one partition is, so one trained-only model would grey half the graph."""
-    node: Any = GrapheneAssetNode
-    count = node.resolve_partitionStats
-
-    async def count_present(self: Any, info: Any) -> Any:
-        stats = await count(self, info)
-        if stats and (present := stats.numMaterialized + stats.numFailed + stats.numMaterializing):
-            stats.numPartitions = present
-        return stats
-
-    node.resolve_partitionStats = count_present
-
-
-def _guard(hosts: list[str]) -> None:
-    guards = [Middleware(OriginGuard, hosts), Middleware(MutationsNeedPost)]
-    server: Any = DagsterWebserver
-    middleware, headers = server.build_middleware, server.make_security_headers
-    server.build_middleware = lambda self: [*guards, *middleware(self)]
-    # In another page's frame, a click that was meant for that page could press Launch.
-    server.make_security_headers = lambda self: headers(self) | {"X-Frame-Options": "SAMEORIGIN"}
+@contextmanager
+def guarded_ui(home: Home, workspace: Path) -> Iterator[ASGIApp]:
+    settings, folder = load_settings(home).ui, dagster_folder(home)
+    with ExitStack() as stack:
+        instance = stack.enter_context(dg.DagsterInstance.from_config(str(folder)))
+        # Dagster connects anew for each query. With no other connection open, SQLite then makes and deletes its
+        # 32 KB index file each time, so that an idle daemon writes hundreds of megabytes an hour by only reading.
+        for file in sqlite_files(folder):
+            stack.enter_context(closing(sqlite3.connect(file))).execute("PRAGMA schema_version").fetchall()
+        app = stack.enter_context(webserver_app(instance, workspace, [count_present_partitions]))
+        yield OriginGuard(LinkAndFrameGuard(app), [settings.host, *settings.allowed_hosts])
 
 
 if __name__ == "__main__":
-    settings = load_settings(Home.default())
-    _guard([settings.ui.host, *settings.ui.allowed_hosts])
-    _count_only_present_partitions()
-    CachingDynamicPartitionsLoader.has_dynamic_partition = _has_partition  # type: ignore[method-assign,assignment]
-    main()  # type: ignore[no-untyped-call]
+    workspace, host, port = sys.argv[1:]
+    with guarded_ui(Home.default(), Path(workspace)) as ui:
+        uvicorn.run(ui, host=host, port=int(port), log_level="warning")

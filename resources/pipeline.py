@@ -8,17 +8,17 @@ from collections.abc import Callable
 from functools import partial
 
 import dagster as dg
-from dagster._core.events import EngineEventData
 
 from modelyard.control.attempts import Attempt, DeclinedError
 from modelyard.control.overview import withheld
 from modelyard.control.runs import await_next_step
-from modelyard.core.errors import CancelledError, ModelyardError
+from modelyard.core.errors import CancelledError
 from modelyard.core.redaction import describe
 from modelyard.installation.addresses import reads_callers_text
 from modelyard.installation.yard import Yard
-from modelyard.registry.records import Status, Submission
+from modelyard.registry.records import Status
 from modelyard.stages.step import Product, Step
+from resources.dagster_internals import log_link_to_run
 from resources.failures import attempt
 from resources.namespace import Namespace
 from resources.pipes import open_pipes
@@ -90,15 +90,6 @@ def runs_in_process(job: dg.JobDefinition) -> bool:
     return job.executor_def.name in ("in_process", "execute_in_process_executor")
 
 
-def end_with_run(yard: Yard, submission: Submission, run: dg.DagsterRun) -> None:
-    """Fail or cancel a submission that is still pending although its run is over."""
-    was_stopped = run.status in _ENDING
-    error = (
-        CancelledError("its run was terminated") if was_stopped else ModelyardError("Its run ended early.")
-    )
-    Attempt(yard, submission.id, run.run_id, submission.attempt).fail(error)
-
-
 def _attempt_of(context: dg.AssetExecutionContext, names: Namespace, yard: Yard) -> Attempt:
     """The run's first step chooses the attempt, and the later ones keep to it."""
     id, instance = context.partition_key, context.instance
@@ -122,8 +113,7 @@ def _attempt_of(context: dg.AssetExecutionContext, names: Namespace, yard: Yard)
 def _link_from_submit_run(instance: dg.DagsterInstance, request_key: str, id: str, run_id: str) -> None:
     """The request key of a submission that the `submit` job made is the id of that job's run."""
     if submit_run := instance.get_run_by_id(request_key):
-        link = EngineEventData(metadata={"built_by": dg.MetadataValue.dagster_run(run_id)})
-        instance.report_engine_event(f"The run that builds {id} has started.", submit_run, link)
+        log_link_to_run(instance, submit_run, f"The run that builds {id} has started.", built_by=run_id)
 
 
 def _is_ending(instance: dg.DagsterInstance, run_id: str) -> bool:

@@ -1,6 +1,7 @@
 """The life-cycle actions. The command line, the Dagster jobs and the REST API all call these."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from modelyard.control.cleanup import Freed, delete_if_unheld, release
 from modelyard.core.errors import ConflictError
@@ -21,6 +22,15 @@ def cancel(yard: Yard, id: str, actor: str, reason: str = "") -> Submission:
     """Stop a pending submission. Its run notices, and ends its worker."""
     submission = _expect(yard, id, "cancelled", Status.PENDING)
     return yard.statuses.move(submission, Status.CANCELLED, actor, reason or f"cancelled by {actor}")
+
+
+def interrupt(yard: Yard, ids: list[str], actor: str) -> None:
+    """Cancel those that are still pending, after Ctrl-C. A sweep that is interrupted deploys nothing."""
+    for submission in yard.submissions.find(Status.PENDING, ids=ids):
+        with suppress(ConflictError):
+            yard.statuses.move(
+                submission, Status.CANCELLED, actor, f"interrupted by {actor}", interrupted=True
+            )
 
 
 def retry(yard: Yard, id: str, actor: str, reason: str = "", *, launcher: Launcher = "sensor") -> Submission:

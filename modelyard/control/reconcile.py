@@ -1,15 +1,16 @@
-"""Makes what runs match what the registry says."""
+"""Makes the endpoints and workers that are running match the registry, and keeps their logs from filling the disk."""
 
+import os
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from modelyard.backends.compute import Compute
 from modelyard.backends.deployer import Deployer, Label, lease_of
 from modelyard.control.changes import Change
 from modelyard.control.cleanup import release, unfinished_teardowns
-from modelyard.control.log_rotation import long_logs
-from modelyard.control.runs import abandoned, fail_abandoned
 from modelyard.core.errors import DamagedError, ModelyardError
 from modelyard.core.probing import ask
 from modelyard.installation.deployments import awaits_rebuilding
@@ -24,23 +25,16 @@ from modelyard.installation.endpoints import (
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import SERVING, Status, Submission
 
-_ACTOR = "reconciler"
+MAX_LOG_BYTES = 10 << 20
+_LOGS = ("services/*/service.log", "endpoints/*/endpoint.log")
 
 
 def reconcile(yard: Yard) -> Iterator[Change]:
-    yield from dead_runs(yard)
     yield from _orphans(yard)
     yield from abandoned_jobs(yard)
     yield from _unfinished_teardowns(yard)
     yield from dead_endpoints(yard)
     yield from long_logs(yard)
-
-
-def dead_runs(yard: Yard) -> Iterator[Change]:
-    for submission in abandoned(yard, yard.submissions.find(Status.PENDING)):
-        yield Change(
-            f"Fail {submission.id}: its run died.", partial(fail_abandoned, yard, submission, _ACTOR)
-        )
 
 
 def dead_endpoints(yard: Yard) -> Iterator[Change]:
@@ -115,3 +109,17 @@ def _cancel(yard: Yard, compute: Compute, key: str) -> None:
 def _revive(yard: Yard, submission: Submission) -> None:
     with suppress(DamagedError):  # a sensor launches the rebuild
         ensure_running(yard, submission.id)
+
+
+def long_logs(yard: Yard) -> Iterator[Change]:
+    for log in (log for pattern in _LOGS for log in yard.home.root.glob(pattern)):
+        with suppress(FileNotFoundError):  # its endpoint has just been removed
+            if log.stat().st_size > MAX_LOG_BYTES:
+                yield Change(f"Rotate {log}.", partial(_rotate, log))
+
+
+def _rotate(log: Path) -> None:
+    """Copy and truncate, since the process keeps the file open. It appends, so it writes on from the start."""
+    with suppress(FileNotFoundError):
+        shutil.copyfile(log, log.with_suffix(".previous.log"))
+        os.truncate(log, 0)

@@ -2,19 +2,14 @@
 
 import socket
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
-from modelyard.control.cleanup import stop_endpoints
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Status, Submission
 
 _STARTUP_SECONDS = 60
-_WAKING_SECONDS = 2
 _WIND_DOWN_SECONDS = 10
-_BETWEEN_STEPS = "waiting for the next step"
-T = TypeVar("T")
 
 
 def run_lease(run_id: str) -> str:
@@ -37,9 +32,15 @@ def await_next_step(yard: Yard, id: str, run_id: str, stage: str) -> None:
 
     If no further step comes, a sensor finds the run over and ends the submission.
     """
-    progress = {"stage": stage, "activity": _BETWEEN_STEPS, "done": 0, "total": None, "figures": {}}
+    progress = {
+        "stage": stage,
+        "activity": "waiting for the next step",
+        "done": 0,
+        "total": None,
+        "figures": {},
+    }
     for submission in yard.submissions.find(Status.PENDING, id=id, run_id=run_id):
-        yard.submissions.set_progress(submission, progress)
+        yard.submissions.set_progress(submission, progress | {"between_steps": True})
 
 
 def runs_elsewhere(yard: Yard, run_id: str) -> bool:
@@ -57,37 +58,15 @@ def is_building(yard: Yard, submission: Submission) -> bool:
     return submission.status is Status.PENDING or is_winding_down(yard, submission)
 
 
-def confirmed_dead(candidates: Iterable[T], seems_dead: Callable[[T], bool]) -> list[T]:
-    """The candidates that seem dead twice. When a laptop wakes, every lease has expired until it is renewed."""
-    suspects = list(filter(seems_dead, candidates))
-    time.sleep(_WAKING_SECONDS if suspects else 0)
-    return list(filter(seems_dead, suspects))
-
-
-def abandoned(yard: Yard, submissions: Iterable[Submission]) -> list[Submission]:
-    def seems_dead(seen: Submission) -> bool:
-        if not is_abandoned(yard, seen):
-            return False
-        now = yard.submissions.get(seen.id)
-        return now.changed_at == seen.changed_at and is_abandoned(yard, now)
-
-    return confirmed_dead(submissions, seems_dead)
-
-
 def is_abandoned(yard: Yard, submission: Submission) -> bool:
+    """Whether it is pending, although the run or the runner that claimed it shows no sign of life."""
     if submission.status is not Status.PENDING:
         return False
     if submission.run_id:
-        is_between_steps = (submission.progress or {}).get("activity") == _BETWEEN_STEPS
+        is_between_steps = (submission.progress or {}).get("between_steps")
         return not is_between_steps and not yard.leases.is_held(run_lease(submission.run_id))
     overdue = submission.launcher == "command" and time.time() - submission.changed_at > _STARTUP_SECONDS
     return overdue and not yard.leases.is_held(runner_lease(submission.id))
-
-
-def fail_abandoned(yard: Yard, submission: Submission, actor: str, detail: str = "") -> None:
-    reason = f"Its run died. `modelyard retry {submission.id}` continues where it stopped.\n{detail}".strip()
-    yard.statuses.move(submission, Status.FAILED, actor, reason)
-    stop_endpoints(yard, submission)
 
 
 def _home_lease(yard: Yard, run_id: str) -> str:

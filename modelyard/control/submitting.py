@@ -27,14 +27,15 @@ from modelyard.sources.models import pin_model
 _SETTLE_SECONDS = 2
 
 
-def inbox_specs(yard: Yard) -> Iterator[Change]:
+def inbox_specs(yard: Yard, at: float | None = None) -> Iterator[Change]:
+    """Submit the specs that have no receipt yet. With `at`, only those that were already there at that time."""
     inbox = yard.home.root / Path(yard.settings.automation.inbox).expanduser()
     inbox.mkdir(parents=True, exist_ok=True)
     for spec in sorted(inbox.iterdir()):
         if spec.suffix.lower() not in (".yaml", ".yml") or spec.name.startswith(".") or not spec.is_file():
             continue
         receipt, changed_at = spec.with_name(f"{spec.name}.receipt"), spec.stat().st_ctime
-        still_being_written = time.time() - changed_at < _SETTLE_SECONDS
+        still_being_written = (at or time.time()) - changed_at < _SETTLE_SECONDS
         if not still_being_written and (not receipt.exists() or receipt.stat().st_mtime < changed_at):
             yield Change(f"Submit {spec}.", partial(_submit_from_inbox, yard, spec, receipt))
 

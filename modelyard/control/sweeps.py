@@ -5,9 +5,6 @@ from collections.abc import Sequence
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Launcher, Status, Submission
 
-INTERRUPTED = "interrupted by "
-"""How the reason starts for a submission that Ctrl-C cancelled. An interrupted sweep deploys nothing."""
-
 
 def undeployed_best(yard: Yard, members: Sequence[Submission]) -> tuple[Submission, float] | None:
     """The member with the lowest held-out loss, if a finished sweep should deploy one and has not yet."""
@@ -15,7 +12,7 @@ def undeployed_best(yard: Yard, members: Sequence[Submission]) -> tuple[Submissi
         return None
     if any(member.status is Status.PENDING or member.until == "endpoint" for member in members):
         return None
-    if any(member.reason.startswith(INTERRUPTED) for member in members):
+    if any(member.interrupted for member in members):
         return None
     trained = [member for member in members if member.status is Status.TRAINED]
     losses = [

@@ -47,7 +47,7 @@ def down(
     as_json: JsonFlag = False,
 ) -> None:
     """Stop what `up` started, the local endpoints and the SSH tunnels. No status changes."""
-    from orchestration.shutdown import shut_down
+    from orchestration.services import shut_down
 
     building = shut_down(Home.default(), TerminalReporter(), keep_endpoints=keep_endpoints)
     if as_json:

@@ -17,7 +17,7 @@ from modelyard.installation.yard import Yard
 from modelyard.registry.records import Submission, Until
 from orchestration.connection.opening import actor
 from orchestration.connection.service import Service
-from orchestration.launch import Launch, choose_launcher, evaluate_now, wait_for_runs
+from orchestration.launch import Launch, evaluate_now, wait_for_runs
 
 
 class Local(Service):
@@ -26,8 +26,8 @@ class Local(Service):
         self.place = str(yard.home.root)
         self._launch: Launch | None = None
 
-    def launch(self, submissions: Sequence[Submission]) -> list[str]:
-        self._launch = Launch(self.yard, submissions)
+    def launch(self, submissions: Sequence[Submission], wait: bool = True) -> list[str]:
+        self._launch = Launch(self.yard, submissions, wait=wait)
         return self._launch.ids
 
     def submit(
@@ -35,7 +35,6 @@ class Local(Service):
     ) -> list[str]:
         from modelyard.control import intake
 
-        launcher = choose_launcher(self.yard, wait=wait)
         return self.launch(
             intake.submit(
                 self.yard,
@@ -44,13 +43,13 @@ class Local(Service):
                 folder=folder,
                 overrides=overrides,
                 until=until,
-                launcher=launcher,
-            )
+                launcher="command",
+            ),
+            wait,
         )
 
     def reopen(self, action: str, id: str, reason: str, wait: bool) -> None:
-        launcher = choose_launcher(self.yard, wait=wait)
-        self.launch([actions.ACTIONS[action](self.yard, id, self.actor, reason, launcher=launcher)])
+        self.launch([actions.ACTIONS[action](self.yard, id, self.actor, reason, launcher="command")], wait)
 
     def interrupt(self, ids: list[str]) -> None:
         assert self._launch is not None

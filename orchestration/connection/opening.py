@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from modelyard.core.home import Home
-from modelyard.core.reporting import SILENT
 
 if TYPE_CHECKING:
     from modelyard.installation.yard import Yard
@@ -15,14 +14,16 @@ URL_VARIABLE, KEY_VARIABLE = "MODELYARD_URL", "MODELYARD_KEY"
 
 def open_yard(home: Home | None = None) -> "Yard":
     """Open the home, and fail the submissions whose run has died: there may be no daemon to notice."""
-    from modelyard.control.changes import apply_all
-    from modelyard.control.reconcile import dead_runs
     from modelyard.installation.yard import Yard
-    from orchestration.interruption import requeue_if_interrupted
+    from orchestration.dead_runs import end_dead_runs, requeue_if_interrupted
+    from orchestration.instance import dagster_folder
 
+    dagster_folder(
+        home or Home.default()
+    )  # refuses a home that could run nothing, before any work is accepted
     yard = Yard(home)
     requeue_if_interrupted(yard)
-    apply_all(dead_runs(yard), SILENT)
+    end_dead_runs(yard)
     return yard
 
 

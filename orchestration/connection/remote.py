@@ -12,7 +12,6 @@ import httpx
 from pydantic import ValidationError
 
 from modelyard.control.operations import OPERATIONS, Json, Operations
-from modelyard.control.sweeps import INTERRUPTED
 from modelyard.core.documents import Document, dotted_fields, with_fields
 from modelyard.core.errors import ConflictError, InputError, ModelyardError, NotFoundError
 from modelyard.core.redaction import holds_secret
@@ -24,7 +23,7 @@ from modelyard.installation.snapshots import model_files_in
 from modelyard.installation.spec import Sweep
 from modelyard.registry.records import Until
 from modelyard.sources.datasets import data_files
-from orchestration.connection.opening import KEY_VARIABLE, URL_VARIABLE, actor
+from orchestration.connection.opening import KEY_VARIABLE, URL_VARIABLE
 from orchestration.connection.service import Service
 
 _ERRORS = {400: InputError, 404: NotFoundError, 409: ConflictError, 413: InputError}
@@ -71,9 +70,7 @@ class Remote(Service):
         self._call("act", {"action": action, "id": id, "reason": reason})
 
     def interrupt(self, ids: list[str]) -> None:
-        for id in ids:
-            with suppress(ConflictError):
-                self.act("cancel", id, INTERRUPTED + actor())
+        self._call("interrupt", {"ids": ids})
 
     def upload(self, file: Path) -> str:
         return self._send_files("datasets", "file", {file.name: file})

@@ -9,9 +9,9 @@ from dagster_aws.s3 import S3Resource
 from modelyard import build_definitions
 from modelyard.control import actions
 from modelyard.installation.yard import Yard
-from orchestration.expiry import expire_housekeeping
 from orchestration.instance import open_instance
-from orchestration.partition_states import correct_partition_states
+from orchestration.jobs import expire_housekeeping
+from orchestration.sensors import clear_outdated_colours
 from resources.namespace import Namespace
 from tests.records import configure, deployed, pending
 
@@ -60,7 +60,7 @@ def test_colours_are_corrected_and_old_reports_expire_in_postgresql(home_path, p
         for each in (live, gone):
             instance.report_runless_asset_event(dg.AssetMaterialization(endpoint, partition=each.id))
             instance.report_runless_asset_event(dg.AssetObservation("votes"))
-        correct_partition_states(instance, names, yard)
+        clear_outdated_colours(yard, instance, names)
         states = instance.get_status_by_partition(endpoint, [live.id, gone.id], names.partitions)
         assert {id for id, state in states.items() if state} == {live.id}
 

@@ -1,13 +1,11 @@
 import os
 from pathlib import Path
 
-import dagster as dg
 import pytest
 
+from modelyard import Client
 from modelyard.core.errors import InputError
-from modelyard.core.home import Home
 from modelyard.installation.yard import Yard
-from orchestration.instance import open_instance
 from tests.records import deployed, store_artifact
 
 
@@ -37,17 +35,8 @@ def test_an_address_is_no_home(address, tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_dagster_works_in_a_home_whose_path_looks_like_a_url(tmp_path, monkeypatch):
-    @dg.asset
-    def table():
-        return dg.MaterializeResult()
-
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    yard = Yard(Home(tmp_path / "homes" / "100%20 #1?x=y"))
-    with open_instance(yard) as instance:
-        dg.materialize([table], instance=instance)
-    with open_instance(yard) as instance:
-        assert [run.is_success for run in instance.get_runs()] == [True]
-    assert list(yard.home.root.parent.iterdir()) == [yard.home.root]
-    assert (yard.home.root / "dagster/history/runs.db").exists()
-    yard.database.close()
+def test_a_home_whose_path_dagster_would_misread_is_refused_before_anything_is_made(tmp_path):
+    home = tmp_path / "homes" / "100%20 #1?x=y"
+    with pytest.raises(InputError, match="move the folder"):
+        Client(home).submit({"name": "bot", "base_model": "org/base"}, wait=False)
+    assert not home.parent.exists()

@@ -134,9 +134,10 @@ def test_an_idle_endpoint_sleeps_and_the_next_request_wakes_it(home):
 
 def test_an_upgrade_restarts_no_endpoint(home):
     before = home.processes("modelyard.serving")
+    assert home.processes("dagster._daemon")
     home.run("down", "--keep-endpoints")
     assert home.processes("modelyard.serving") == before != []
-    assert home.processes("orchestration.daemon") == []
+    assert home.processes("dagster._daemon") == []
     assert home.up() == home.addresses
     assert home.processes("modelyard.serving") == before
 

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 import warnings
 
 import dagster as dg
@@ -10,7 +11,6 @@ import pandas as pd
 import pytest
 
 from modelyard import Client, build_definitions
-from modelyard.control.hosting import is_hosted
 from modelyard.control.intake import submit
 from modelyard.core.documents import Document
 from modelyard.core.errors import InputError
@@ -19,6 +19,7 @@ from modelyard.exports.card import model_card
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Status
 from orchestration.definitions import definitions
+from orchestration.launch import is_hosted
 from tests.homes import write_chats
 from tests.records import pending
 
@@ -154,16 +155,43 @@ def test_an_upstream_asset_that_cannot_be_read_says_why(host, name, message):
     assert message in failure.event_specific_data.error.message
 
 
-def test_each_new_materialization_is_looked_at_once(yard, host, tick):
+def test_each_new_materialization_is_looked_at_once(yard, host, tick, instance):
     host.materialize("table")
     host.read("asset://table", resubmit={"on_change": True})
     yard.statuses.move(yard.submissions.get("bot-v1"), Status.DEPLOYED, "test", "")
-    assert tick("ml_watch_assets", of=host.defs).run_requests == []
+    assert tick("ml_resubmit_sensor", of=host.defs).run_requests == []
     host.materialize("table")
-    keys = {
-        request.run_key for _ in range(2) for request in tick("ml_watch_assets", of=host.defs).run_requests
-    }
-    assert len(keys) == 1
+    [request] = tick("ml_resubmit_sensor", of=host.defs).run_requests
+    tags = {"dagster/run_key": request.run_key, "modelyard/owner": "ml"}
+    instance.add_run(dg.DagsterRun(request.job_name, tags=tags))
+    assert tick("ml_resubmit_sensor", of=host.defs).run_requests == []
+
+
+def test_a_spec_that_reads_an_asset_waits_for_a_host_that_has_not_ticked_yet(yard):
+    made = Client().submit({"name": "bot", "base_model": "org/base", "dataset": "asset://chats"}, wait=False)
+    assert (yard.submissions.get(made.id).launcher, made.status) == ("sensor", "pending")
+    assert "Waiting for the Dagster deployment" in yard.journal.lines(made.id)[-1].message
+
+
+def test_a_busy_host_keeps_its_submissions_however_long_ago_it_ticked(yard, tick, monkeypatch):
+    tick("launch_submissions", of=build_definitions())
+    now = time.time
+    monkeypatch.setattr(time, "time", lambda: now() + 3600)
+    made = Client().submit({"name": "bot", "base_model": "org/base"}, wait=False)
+    assert yard.submissions.get(made.id).launcher == "sensor"
+
+
+def test_a_home_is_its_own_again_once_the_host_has_exited(yard):
+    code = (
+        "from orchestration.launch import *; sensor_launches(Home.default(), in_host=True); print(); input()"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-uc", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as host:
+        host.stdout.readline()
+        assert is_hosted(yard.home)
+        host.kill()
+    assert not is_hosted(yard.home)
 
 
 @pytest.mark.parametrize("table", [ROWS, pd.DataFrame(ROWS)], ids=["dicts", "frame"])

@@ -3,7 +3,7 @@ import pytest
 
 from modelyard.installation.spec import spec_of
 from orchestration.definitions import definitions
-from orchestration.expiry import expire_housekeeping
+from orchestration.jobs import expire_housekeeping
 from resources.namespace import HOUSEKEEPING, Namespace
 from tests.homes import write_chats
 from tests.records import configure, deployed, record_stage

@@ -9,7 +9,7 @@ from dagster._core.events import EngineEventData
 from dagster._utils.error import SerializableErrorInfo
 
 from modelyard import build_definitions
-from modelyard.control import actions
+from modelyard.control import actions, submitting
 from modelyard.control.promotion import promote
 from modelyard.control.runs import await_next_step, heartbeat
 from modelyard.registry.ballots import Ballot
@@ -35,8 +35,16 @@ def webhook(monkeypatch):
         server.shutdown()
 
 
-def partitions(result):
-    return [request.partition_key for request in result.run_requests]
+def partitions(result, job=None):
+    return [each.partition_key for each in result.run_requests if job in (None, each.job_name)]
+
+
+def jobs(result):
+    return {request.job_name for request in result.run_requests}
+
+
+def of_endpoints(result):
+    return [event for event in result.asset_events if event.asset_key.path[-1] == "endpoint"]
 
 
 def test_only_requests_that_the_command_line_has_not_claimed_are_launched(yard, tick):
@@ -86,8 +94,7 @@ def test_between_two_steps_a_submission_lives_as_long_as_its_run(yard, tick, ins
     submission, run = pending(yard), add_run(instance, "__ASSET_JOB", end)
     yard.submissions.claim(submission, run.run_id)
     await_next_step(yard, submission.id, run.run_id, "dataset")
-    assert tick("reconcile_sensor").run_requests == []
-    tick("launch_submissions")
+    tick("upkeep_sensor")
     assert status_of(yard, submission) == status
 
 
@@ -115,12 +122,12 @@ def test_only_our_own_silent_runs_are_closed(yard, tick, instance, much_later, m
 
     with heartbeat(yard, alive.run_id):
         configure(yard, {"automation": {"run_start_seconds": 3 * 86_400}})
-        tick("close_dead_runs")
+        tick("upkeep_sensor")
         assert closed() == []
         configure(yard, {})
-        tick("close_dead_runs", of=build_definitions())  # here Materialize has a process per step
+        tick("upkeep_sensor", of=build_definitions())  # here Materialize has a process per step
         assert closed() == ours[:1]
-        tick("close_dead_runs")
+        tick("upkeep_sensor")
         assert closed() == ours
 
 
@@ -129,7 +136,7 @@ def test_a_new_model_is_scored_and_a_scored_one_is_left(yard, tick):
     deployed(yard, safety={"enabled": False}, profile={"enabled": False})
     for stage in ("safety_score", "profile"):
         record_stage(yard, scored, stage)
-    assert partitions(tick("launch_scores")) == ["bot-v2"]
+    assert partitions(tick("launch_submissions")) == ["bot-v2"]
 
 
 def test_an_evaluation_is_repeated_on_request_and_not_by_the_weekly_schedule(yard, tick, instance):
@@ -139,7 +146,7 @@ def test_an_evaluation_is_repeated_on_request_and_not_by_the_weekly_schedule(yar
     add_run(instance, "score", "SUCCESS", partition=model.id)
     instance.add_dynamic_partitions("models", [model.id])
     actions.evaluate_again(yard, model.id, "ann")
-    [request] = tick("launch_scores").run_requests
+    [request] = tick("launch_submissions").run_requests
     assert request.asset_selection == [dg.AssetKey("evaluation")]
 
     options = {"resources": definitions.resources, "repository_def": definitions.get_repository_def()}
@@ -151,33 +158,90 @@ def test_an_evaluation_is_repeated_on_request_and_not_by_the_weekly_schedule(yar
 def test_a_deployed_model_whose_checkpoint_is_gone_is_rebuilt(yard, tick):
     deployed(yard)
     record_stage(yard, deployed(yard), "quantized_checkpoint", "quantized_checkpoint-gone")
-    assert partitions(tick("launch_rebuilds")) == ["bot-v2"]
+    assert partitions(tick("launch_submissions"), "deploy") == ["bot-v2"]
 
 
-def test_an_inbox_that_runs_cannot_see_costs_one_run(yard, tick, instance, much_later):
+def test_an_inbox_that_runs_cannot_see_costs_one_run(yard, tick, instance, monkeypatch):
+    monkeypatch.setattr(submitting, "_SETTLE_SECONDS", -5)
     spec = yard.home.folder("inbox") / "bot.yaml"
     spec.write_text("name: bot\nbase_modle: org/base\n")
-    first = tick("submit_inbox_sensor")
-    assert len(first.run_requests) == 1
+    assert jobs(tick("launch_submissions")) == {"submit_inbox"}
     add_run(instance, "submit_inbox", "SUCCESS")  # and it found nothing
 
-    assert tick("submit_inbox_sensor", first.cursor).run_requests == []
+    assert tick("launch_submissions").run_requests == []
     assert "Did you mean 'base_model'?" in spec.with_name("bot.yaml.receipt").read_text()
-    assert tick("submit_inbox_sensor", first.cursor).skip_message == "Nothing is due."
+    assert tick("launch_submissions").skip_message == "Nothing is due."
+
+
+def test_a_duty_that_fails_holds_up_no_other_and_fails_an_otherwise_idle_tick(yard, tick):
+    yard.home.root.joinpath("inbox").touch()  # no folder can be made there
+    with pytest.raises(FileExistsError):
+        tick("launch_submissions")
+    pending(yard)
+    assert partitions(tick("launch_submissions")) == ["bot-v1"]
+
+
+def test_a_slower_duty_is_done_once_in_each_period(yard, tick, monkeypatch):
+    deployed(yard)
+    pending(yard)
+    now = time.time() // 10 * 10 + 7
+    monkeypatch.setattr(time, "time", lambda: now)
+    assert jobs(tick("launch_submissions", previous_at=now - 5)) == {"deploy"}
+    assert jobs(tick("launch_submissions", previous_at=now - 8)) == {"deploy", "score"}
+
+
+def test_there_are_few_sensors_and_an_idle_home_launches_only_its_first_leaderboard(tick):
+    names = {sensor.name for sensor in definitions.sensors} - {"refresh_on_change", "upkeep_sensor"}
+    assert names == {
+        "launch_submissions",
+        "deactivate_underperformers_sensor",
+        "settle_promotions_sensor",
+        "resubmit_sensor",
+        "call_webhook",
+    }
+    assert {tick(name).skip_message for name in names} == {"Nothing is due."}
+    first = tick("upkeep_sensor")
+    assert jobs(first) == {"refresh_leaderboard"}
+    assert tick("upkeep_sensor", first.cursor).skip_message == "Nothing is due."
+
+
+def test_the_cursors_and_runs_that_the_release_left_are_honoured(yard, tick, instance, webhook):
+    for _ in range(2):
+        yard.statuses.move(pending(yard), Status.FAILED, "test", "")
+    tick("call_webhook", str(yard.submissions.history("bot-v1")[-1].id))
+    assert [body["id"] for body in webhook.bodies] == ["bot-v2"]
+
+    queued = pending(yard)
+    add_run(instance, "deploy", "STARTING", run_key=f"bot-v3:1:{queued.changed_at}")
+    assert tick("launch_submissions").run_requests == []
+    for name in ("deactivate_underperformers_sensor", "settle_promotions_sensor", "resubmit_sensor"):
+        assert tick(name, "Nothing is due.").run_requests == []
+
+
+def test_a_torn_down_endpoint_stays_grey_when_another_model_is_submitted(yard, tick, instance):
+    models, key = [deployed(yard), deployed(yard)], dg.AssetKey("endpoint")
+    instance.add_dynamic_partitions("models", [model.id for model in models])
+    for model in models:
+        instance.report_runless_asset_event(dg.AssetMaterialization(key, partition=model.id))
+    actions.teardown(yard, "bot-v1", "ann")
+    tick("upkeep_sensor")
+    instance.add_dynamic_partitions("models", ["bot-v3"])  # Dagster now works every colour out again
+    states = instance.get_status_by_partition(key, ["bot-v1", "bot-v2"], Namespace().partitions)
+    assert [id for id, state in states.items() if state] == ["bot-v2"]
 
 
 def test_a_controllers_sensor_launches_only_when_something_is_due(yard, tick):
     model = deployed(yard, grace_seconds=0)
-    assert tick("tear_down_inactive_sensor").run_requests == []
+    assert "tear_down_inactive" not in jobs(tick("upkeep_sensor"))
     actions.deactivate(yard, model.id, "ann")
-    assert len(tick("tear_down_inactive_sensor").run_requests) == 1
+    assert "tear_down_inactive" in jobs(tick("upkeep_sensor"))
 
 
 def test_the_reason_for_a_status_shows_on_the_asset(yard, tick):
     actions.deactivate(yard, deployed(yard).id, "ann", "won 3 of 40 votes")
-    result = tick("show_statuses")
+    result = tick("upkeep_sensor")
     assert result.asset_events[-1].metadata["reason"].value == "won 3 of 40 votes"
-    assert tick("show_statuses", result.cursor).asset_events == []
+    assert tick("upkeep_sensor", result.cursor).asset_events == []
 
 
 def values(event):
@@ -188,8 +252,8 @@ def test_an_endpoint_shows_whether_it_serves_and_is_promoted(yard, tick):
     configure(yard, {"gateway": {"port": 8800}})
     model, gone = deployed(yard, dataset="s3://data/chats.jsonl"), deployed(yard)
     actions.teardown(yard, gone.id, "ann")
-    result = tick("show_statuses", "1")  # the cursor as 0.1.0 left it
-    latest = {event.partition: values(event) for event in result.asset_events}
+    result = tick("upkeep_sensor")
+    latest = {event.partition: values(event) for event in of_endpoints(result)}
     assert (latest[gone.id]["serves_now"], latest[gone.id]["gateway"]) == (False, "none")
     wanted = {
         "serves_now": True,
@@ -200,22 +264,22 @@ def test_an_endpoint_shows_whether_it_serves_and_is_promoted(yard, tick):
     assert wanted.items() <= latest[model.id].items()
 
     promote(yard, model.id, "ann")
-    [event] = tick("show_statuses", result.cursor).asset_events
+    [event] = of_endpoints(tick("upkeep_sensor", result.cursor))
     assert (values(event)["promoted"], values(event)["dataset"]) == ("yes, as bot", "s3://data/chats.jsonl")
 
 
 def test_the_list_of_models_and_the_votes_are_reported_after_each_change_and_only_then(yard, tick):
     first, second = deployed(yard, arena="ring"), deployed(yard, arena="ring")
     yard.statuses.move(pending(yard), Status.FAILED, "test", "out of memory")
-    cursor = tick("observe_registry").cursor
-    assert tick("observe_registry", cursor).asset_events == []
+    cursor = tick("upkeep_sensor").cursor
+    assert tick("upkeep_sensor", cursor).asset_events == []
 
     yard.votes.add("ring", [Ballot(first.id, second.id, "a", None, None)] * 5)
-    result = tick("observe_registry", cursor)
+    result = tick("upkeep_sensor", cursor)
     assert values(result.asset_events[0])["people"] == 5
 
     promote(yard, first.id, "ann")
-    events = tick("observe_registry", result.cursor).asset_events
+    events = tick("upkeep_sensor", result.cursor).asset_events
     [event] = [each for each in events if each.asset_key.path[-1] == "models"]
     rows = [record.data for record in event.metadata["models"].records]
     assert [(row["id"], row["status"], row["alias"]) for row in rows] == [
@@ -232,7 +296,7 @@ def test_a_vote_or_a_retirement_refreshes_what_depends_on_it(yard, tick, instanc
     cursors = {"sensor": None, "conditions": None}
 
     def requested():
-        result = tick("observe_registry", cursors["sensor"])
+        result = tick("upkeep_sensor", cursors["sensor"])
         for event in result.asset_events:
             instance.report_runless_asset_event(event)
         evaluated = dg.evaluate_automation_conditions(definitions, instance, cursor=cursors["conditions"])

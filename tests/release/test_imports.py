@@ -49,6 +49,8 @@ def test_each_import_inside_a_function_defers_a_slow_library():
         f"{FILES[module].relative_to(ROOT)}:{line} {name}"
         for module in FILES
         for name, line, in_function in imports_of(module)
+        if module
+        != "resources.dagster_internals"  # where a name that Dagster changes must break only one function
         if in_function and slow_libraries_behind(name) <= slow_libraries_behind(module)
     }
     assert not needless, "Move these to the top of their file:\n" + "\n".join(sorted(needless))

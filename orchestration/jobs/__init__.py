@@ -1,1 +1,0 @@
-"""What can be launched: by a sensor, a schedule, the command line, or a person in the Launchpad."""

@@ -1,1 +1,0 @@
-"""The process that runs submissions for the command line, where no daemon does."""
