@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -7,10 +8,10 @@ from tests.homes import Installation
 
 
 @pytest.fixture(scope="session")
-def built_store(tmp_path_factory, tiny_llama, worker_id):
+def built_store(tmp_path_factory, tiny_llama):
     """A store that holds the tiny model's checkpoint, built once for all workers."""
     shared = tmp_path_factory.getbasetemp()
-    folder = (shared if worker_id == "master" else shared.parent) / "built"
+    folder = (shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared) / "built"
     with FileLock(f"{folder}.lock"):
         if not (folder / "done").exists():
             builder = Installation(folder, tiny_llama)
