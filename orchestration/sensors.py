@@ -39,6 +39,8 @@ from resources.namespace import HOUSEKEEPING, OWNER_TAG, Namespace
 
 _RUN_KEY = "dagster/run_key"
 _PARTITION = "dagster/partition"
+_PROMPT_SECONDS = 10
+"""The longest interval for work that a person may be waiting to see."""
 _LAUNCH_TRIES = 3
 _RETRY_CONTROLLER_SECONDS = 60
 _RETRY_STOPPED_SECONDS = 120
@@ -78,6 +80,7 @@ def all_sensors(
     names: Namespace, jobs: Mapping[str, Any], settings: AutomationSettings
 ) -> list[dg.SensorDefinition]:
     seconds = settings.sensor_seconds
+    promptly = min(seconds, _PROMPT_SECONDS)
 
     def sensor(
         name: str, description: str, seconds: int, duties: Sequence[Duty], targets: Sequence[str] = ()
@@ -103,7 +106,7 @@ def all_sensors(
             "launch_submissions",
             "Build and score what is submitted, including the specs in the inbox and the best of each sweep.",
             min(3, seconds),  # Dagster looks every 5 s at most, and this is due each time
-            [_launch_submissions, *(_every(seconds, duty) for duty in less_urgent)],
+            [_launch_submissions, *(_every(promptly, duty) for duty in less_urgent)],
             ["deploy", "train", "score", "submit_inbox", "deploy_best_of_sweeps"],
         ),
         sensor(
@@ -130,7 +133,7 @@ def all_sensors(
         sensor(
             "upkeep_sensor",
             "Make the endpoints, the runs and the UI match the registry, and tear down inactive models.",
-            seconds,
+            promptly,
             [_end_dead_runs, *map(_controller, upkeep_jobs), _update_ui],
             [*upkeep_jobs, "refresh_leaderboard"],
         ),

@@ -16,7 +16,7 @@ from tests.homes import Installation, wait_until, write_chats
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("daemon")]
 SETTINGS = {
-    "automation": {"teardown_grace_seconds": 0, "schedules": {"flywheel": "* * * * *"}},
+    "automation": {"sensor_seconds": 10, "teardown_grace_seconds": 0, "schedules": {"flywheel": "* * * * *"}},
 }
 FLYWHEEL = {"arenas": {"ring": {"flywheel": {"min_new_votes": 5, "training": {"max_steps": 2}}}}}
 

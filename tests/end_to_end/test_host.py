@@ -32,7 +32,7 @@ def host(installation):
         f"load_from: [python_file: {{relative_path: definitions.py, location_name: {LOCATION}}}]\n"
     )
     # Shorter than the three minutes of the host's run, which has no heartbeat of ours.
-    installation.configure({"automation": {"run_start_seconds": 100}})
+    installation.configure({"automation": {"run_start_seconds": 100, "sensor_seconds": 10}})
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [str(Path(sys.executable).with_name("dagster")), "dev", "-h", "127.0.0.1", "-p", str(port)]

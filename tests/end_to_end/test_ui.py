@@ -27,7 +27,7 @@ def home(tmp_path_factory, tiny_llama, built_store):
     """Two models that serve, one that failed its stress check, one torn down and one only trained."""
     home = Installation(tmp_path_factory.mktemp("ui") / "home", tiny_llama)
     shutil.copytree(built_store, home.path / "store")
-    home.configure({"compute": {"training_slots": 1}})
+    home.configure({"compute": {"training_slots": 1}, "automation": {"sensor_seconds": 10}})
     try:
         home.addresses, home.client = home.up(), Client(home.path)
         for name in ("good", "poor", "gone"):

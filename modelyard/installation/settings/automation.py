@@ -20,8 +20,8 @@ class ScheduleSettings(Section):
 
 
 class AutomationSettings(Section):
-    sensor_seconds: int = Field(default=10, ge=1, le=86_400)
-    """How often the sensors look. Read when `up` starts."""
+    sensor_seconds: int = Field(default=30, ge=1, le=86_400)
+    """How often the sensors look. Launching and upkeep look at least every 10 s. Read when `up` starts."""
     run_start_seconds: float = Field(default=120, gt=0)
     """How long a launched run may take to start before it counts as dead. A pod that pulls an image needs more."""
     teardown_grace_seconds: float = Field(default=3600, ge=0)
