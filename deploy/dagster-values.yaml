@@ -46,7 +46,7 @@ dagsterDaemon:
           - {key: modelyard/kind, value: submission, limit: 8}
           - {key: modelyard/kind, value: scores, limit: 2}
   # The chart's monitoring would fail runs that wait 300 s for a node, and the command line's, which have no Job.
-  # The sensor close_dead_runs does its work, by each run's heartbeat.
+  # modelyard's upkeep_sensor does its work, by each run's heartbeat.
   runMonitoring:
     enabled: false
   runRetries:

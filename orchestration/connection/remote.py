@@ -23,7 +23,7 @@ from modelyard.installation.snapshots import model_files_in
 from modelyard.installation.spec import Sweep
 from modelyard.registry.records import Until
 from modelyard.sources.datasets import data_files
-from orchestration.connection.opening import KEY_VARIABLE, URL_VARIABLE
+from orchestration.connection.opening import KEY_VARIABLE, URL_VARIABLE, actor
 from orchestration.connection.service import Service
 
 _ERRORS = {400: InputError, 404: NotFoundError, 409: ConflictError, 413: InputError}
@@ -70,7 +70,9 @@ class Remote(Service):
         self._call("act", {"action": action, "id": id, "reason": reason})
 
     def interrupt(self, ids: list[str]) -> None:
-        self._call("interrupt", {"ids": ids})
+        for id in ids:
+            with suppress(ConflictError):
+                self.act("cancel", id, f"interrupted by {actor()}")
 
     def upload(self, file: Path) -> str:
         return self._send_files("datasets", "file", {file.name: file})
