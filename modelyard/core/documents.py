@@ -89,7 +89,7 @@ class _Loader(yaml.SafeLoader):
 
     def scan_plain(self) -> yaml.ScalarToken:
         """Read text that has no quotes, and refuse a lookalike where YAML's own space or colon belongs."""
-        token: yaml.ScalarToken = super().scan_plain()  # type: ignore[no-untyped-call]
+        token: yaml.ScalarToken = super().scan_plain()
         start = token.start_mark
         if not token.value.isascii():
             text = start.buffer[start.pointer - start.column : token.end_mark.pointer]

@@ -87,8 +87,9 @@ class DatasetConfig(Section):
     """How a record is arranged. `auto` tells from the columns of each file."""
     columns: Columns = Field(default_factory=Columns)
     """Which column holds what, where the usual names do not say."""
-    encoding: _Name | None = None
-    """The text encoding, such as `cp1250`. Detected when left out; a byte-order mark overrides it."""
+    encoding: _Name | None = "auto"
+    """The text encoding, such as `cp1252`; a byte-order mark overrides it. `auto` reads UTF-8 and UTF-16, and
+    refuses anything else. `null` accepts a guess, which may garble the text."""
     held_out: float = Field(default=0.1, ge=0, le=0.5)
     """The share of rows kept out of training, to measure it."""
     max_held_out_rows: int = Field(default=500, ge=1, le=1_000_000)
@@ -102,7 +103,7 @@ class DatasetConfig(Section):
     @classmethod
     def _is_text_encoding(cls, encoding: str | None) -> str | None:
         try:
-            io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
+            io.TextIOWrapper(io.BytesIO(), "utf-8" if encoding in ("auto", None) else encoding)
         except LookupError:
             raise ValueError(f"{encoding!r} is not a text encoding. Try utf-8, cp1252 or gb18030.") from None
         return encoding

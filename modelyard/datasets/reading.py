@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from modelyard.core.errors import InputError
 from modelyard.core.schema import Section, suggest
+from modelyard.datasets.charsets import GUESS
 from modelyard.datasets.config import DatasetConfig, Layout
 from modelyard.datasets.conversion import rows_of
 from modelyard.datasets.features import Features
@@ -154,9 +155,8 @@ class DatasetReader:
         layout, suffix = self._config.layout, PurePath(name.lower().removesuffix(".gz")).suffix
         is_text = suffix in (".txt", ".text", ".md") if layout == "auto" else layout == "text"
         may_be_prose = is_text and suffix not in (".csv", ".tsv") and not self._finder.named
-        records = scan_records(
-            path, name, self._finder.is_known, self._config.encoding, self.notes, may_be_prose
-        )
+        encoding = None if self._config.encoding == "auto" else self._config.encoding or GUESS
+        records = scan_records(path, name, self._finder.is_known, encoding, self.notes, may_be_prose)
         return records if layout == "text" or self._finder.named else with_trees_joined(records)
 
     def _reshaped(self, raw: RawRecord) -> _Reshaped:

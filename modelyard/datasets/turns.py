@@ -224,7 +224,7 @@ def _with_calls_joined(messages: list[Message]) -> list[Message]:
             continue
         both: Message = {**last, "tool_calls": last.get("tool_calls", []) + turn["tool_calls"]}
         for key in ("content", "reasoning_content"):
-            if text := join_parts(filter(None, (last.get(key), turn.get(key)))):
+            if text := join_parts(str(each[key]) for each in (last, turn) if each.get(key)):
                 both[key] = text
         joined[-1] = both
     return joined

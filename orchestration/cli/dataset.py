@@ -36,9 +36,13 @@ _Source = Annotated[
 _Layout = Annotated[str, typer.Option(help="The layout, where it should not be detected.")]
 _Columns = Annotated[
     list[str] | None,
-    typer.Option("--column", metavar="FIELD=NAME", help="Which column holds what, as in prompt=Frage."),
+    typer.Option(
+        "--column",
+        metavar="FIELD=NAME",
+        help="Which column holds what, as in prompt=Frage or prompt=inputs.question.",
+    ),
 ]
-_Encoding = Annotated[str | None, typer.Option(help="The text encoding, where it should not be detected.")]
+_Encoding = Annotated[str, typer.Option(help="The text encoding, where it is not UTF-8 or UTF-16.")]
 
 
 @_dataset.command()
@@ -46,7 +50,7 @@ def check(
     source: _Source,
     layout: _Layout = "auto",
     columns: _Columns = None,
-    encoding: _Encoding = None,
+    encoding: _Encoding = "auto",
     as_json: JsonFlag = False,
 ) -> None:
     """Read a dataset as a submission would, and list its bad rows."""
@@ -76,7 +80,7 @@ def convert(
     source: _Source,
     layout: _Layout = "auto",
     columns: _Columns = None,
-    encoding: _Encoding = None,
+    encoding: _Encoding = "auto",
     skip_bad_rows: Annotated[
         bool, typer.Option("--skip-bad-rows", help="Print the good rows anyway.")
     ] = False,
@@ -114,7 +118,7 @@ def _print_all(lines: IO[bytes]) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _config(layout: str, columns: Sequence[str], encoding: str | None) -> "DatasetConfig":
+def _config(layout: str, columns: Sequence[str], encoding: str) -> "DatasetConfig":
     from modelyard.core.schema import parse
     from modelyard.datasets.config import DatasetConfig
 

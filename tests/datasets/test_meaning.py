@@ -1,6 +1,7 @@
 """Files that could be read without an error and still train the wrong thing, through the command line."""
 
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -273,6 +274,28 @@ def test_a_logged_reply_that_failed_or_was_cut_is_left_out_with_a_count(tmp_path
     )
     assert converted(path) == [QA]
     assert "4 rows are left out" in checked(path)["notes"][0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("Un café, s'il vous plaît", "I don\u2019t know the fee", "voilà", "Zażółć gęślą jaźń", "Thanks 😀"),
+        *("布洛芬的区别是什么", "日本の首都はどこですか", "Привет", "ما هي عاصمة بلدك", "מה בירת המדינה שלך"),
+    ],
+)
+def test_utf8_with_a_damaged_byte_is_refused_or_loses_only_that_row(tmp_path, text):
+    whole, chance = as_csv([{"text": text}] * 5).encode(), random.Random(0)
+    for stray in (b"\xff", b"\xe9", b"\x92", b"\xc3"):
+        at = chance.randrange(len("text\n"), len(whole))
+        path = save(tmp_path, "a.csv", whole[:at] + stray + whole[at:])
+        assert "a.csv is not valid UTF-8" in refusal("dataset", "convert", path, "--skip-bad-rows")
+        assert converted(path, "--skip-bad-rows", "--encoding=utf-8") == [{"text": text}] * 4
+
+
+def test_another_encoding_is_read_once_it_is_named(tmp_path):
+    path = save(tmp_path, "a.csv", "text\n布洛芬的区别是什么\n".encode("gbk"))
+    assert "--encoding gb18030" in refusal("dataset", "convert", path)
+    assert converted(path, "--encoding=gb18030") == [{"text": "布洛芬的区别是什么"}]
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ SAVED = {
     "bom.csv": CSV.encode("utf-8-sig"),
     "utf16.txt": as_csv(RECORDS, delimiter="\t").encode("utf-16"),
     "utf16-without-bom.csv": CSV.encode("utf-16-be"),
-    "windows.csv": CSV.replace("\n", "\r\n").encode("cp1252"),
+    "windows.csv": CSV.replace("\n", "\r\n"),
     "old-mac.csv": CSV.replace("\n", "\r"),
     "semicolons.csv": as_csv(RECORDS, delimiter=";"),
     "stated-separator.csv": "sep=|\n" + as_csv(RECORDS, delimiter="|"),
@@ -78,8 +78,8 @@ def test_a_file_as_people_save_it_gives_the_clean_records(tmp_path, name):
         ("cp1252", "“Größe” für 5 € — ¿qué año? Ação, l’été, 20°C"),  # noqa: RUF001
     ],
 )
-def test_legacy_encodings_are_told_apart_and_noted(tmp_path, encoding, text):
-    reader, rows, _ = read(save(tmp_path, "a.csv", as_csv([{"text": text}]).encode(encoding)))
+def test_a_spec_that_accepts_a_guess_has_legacy_encodings_told_apart(tmp_path, encoding, text):
+    reader, rows, _ = read(save(tmp_path, "a.csv", as_csv([{"text": text}]).encode(encoding)), encoding=None)
     assert rows == [{"text": text}]
     assert "not UTF-8" in reader.notes[0]
 
@@ -92,7 +92,9 @@ def test_a_named_encoding_is_used_unless_the_file_has_a_byte_order_mark(tmp_path
 
 def test_a_legacy_character_far_into_the_file_is_found(tmp_path):
     path = save(tmp_path, "a.csv", ("text\n" + ("x" * 999 + "\n") * 1500 + "café\n").encode("cp1252"))
-    assert list(read_records(path))[-1] == {"text": "café"}
+    with pytest.raises(InputError, match="not valid UTF-8"):
+        list(read_records(path))
+    assert read(path, encoding=None)[1][-1] == {"text": "café"}
 
 
 def test_a_stray_byte_in_utf8_spoils_only_its_row(tmp_path):
