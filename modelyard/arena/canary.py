@@ -61,7 +61,7 @@ def review_canary(
     # Only the first call of a request is a random sample: a stand-in gets the requests that made another fail.
     calls = [call for call in calls if not call.replayed and not call.shared]
     sides = [[call for call in calls if (call.submission == canary) == is_own] for is_own in (True, False)]
-    failed = [[call.failed or call.form == "empty" for call in side] for side in sides]
+    failed = [[call.failed or call.form in ("empty", "refused") for call in side] for side in sides]
     broken = [[call.form == "broken" for call in side if call.form in ("kept", "broken")] for side in sides]
     no_json = [[call.form == "text" for call in side if call.form in ("json", "text")] for side in sides]
     if not no_json[1] or sum(no_json[1]) > (1 - _MOSTLY_JSON) * len(no_json[1]):
@@ -141,7 +141,7 @@ def _pairs(calls: Sequence[Call], canary: str) -> Iterator[tuple[float, float]]:
     partners: deque[tuple[int, float]] = deque(maxlen=_PARTNERS)
     for call in calls:
         length = max(1, call.characters or 0)
-        if call.failed:
+        if call.failed or call.form == "refused":
             continue
         if call.submission != canary:
             partners.appendleft((length, call.seconds))

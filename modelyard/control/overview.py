@@ -60,8 +60,9 @@ def withheld(what: str, id: str) -> str:
 
 def public_reason(submission: Submission, state: Submission | Transition) -> str:
     """The reason for a status, as Dagster and the webhook may show it. An error can quote the rows."""
-    if state.status is Status.FAILED and reads_callers_text(submission.document):
-        return withheld("The error", submission.id)
+    may_hold_an_error = state.status in (Status.FAILED, Status.TORNDOWN)  # a teardown repeats the last reason
+    if may_hold_an_error and reads_callers_text(submission.document):
+        return withheld("The reason", submission.id)
     return state.reason
 
 

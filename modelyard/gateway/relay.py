@@ -20,7 +20,7 @@ from modelyard.gateway.routing import Route
 from modelyard.gateway.state import GatewayState
 from modelyard.gateway.upstream import CHAT_PATH, Cause, EndpointError, Json, length_of
 from modelyard.registry.request_log import Exchange
-from modelyard.registry.traffic import Form
+from modelyard.registry.traffic import Call, Form
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.demands import Demands
 
@@ -44,6 +44,7 @@ class Relay(Response):
         self._sticky = route.chooses and path == CHAT_PATH
         self._streaming = False
         self._answer: Answer | None = None
+        self._calls: list[Call] = []
         self._began = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -56,6 +57,7 @@ class Relay(Response):
 
         async def answer(attempt: Attempt[T]) -> T:
             with gateway.ledger.request(self._route.name) as calls:
+                self._calls = calls
                 result = await gateway.dispatcher.answer(candidates, attempt, calls)
                 if self._route.has_canary and self._answer:
                     calls[-1] = calls[-1]._replace(reply_id=self._id, form=_form(self._request, self._answer))
@@ -124,6 +126,10 @@ class Relay(Response):
         try:
             yield
         except ApiError as error:
+            if self._route.has_canary:  # clients' own mistakes reach both versions alike
+                self._calls.append(
+                    Call(target.id, time.time(), 0, replayed=bool(self._calls), form="refused")
+                )
             if self._has_fallback(target):
                 raise EndpointError(Cause.UNFIT, "refused the request") from error
             raise

@@ -11,12 +11,12 @@ from modelyard.registry.database import Database
 from modelyard.registry.gateway_tables import authors, calls
 from modelyard.registry.vote_tables import thumbs
 
-Form = Literal["kept", "broken", "json", "text", "empty"]
+Form = Literal["kept", "broken", "json", "text", "empty", "refused"]
 """Whether a reply kept or broke its request's format or tools, or else what it was without being asked."""
 
 
 class Call(NamedTuple):
-    """One request to one endpoint. A client's own mistake and a full queue are not recorded."""
+    """One request to one endpoint. A full queue is not recorded, nor is a refusal unless the alias has a canary."""
 
     submission: str
     at: float

@@ -33,7 +33,11 @@ def promote(
 @commands.command()
 def rollback(name: _Name, reason: Reason = "", as_json: JsonFlag = False) -> None:
     """End an alias's canary or shadow, or else take it one version further back."""
-    _print_alias(connect().rollback(name, reason), as_json)
+    service = connect()
+    alias = service.rollback(name, reason)
+    if not alias["rejected"] and not as_json:
+        say(f"The trial of {service.alias_history(name)[-1]['submission']} is over.")
+    _print_alias(alias, as_json)
 
 
 @commands.command()

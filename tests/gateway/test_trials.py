@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from modelyard.arena.agreement import fingerprint, fingerprints_taught
 from modelyard.control.changes import apply_all
 from modelyard.control.promotion import promotions
+from modelyard.control.webhook import notify
 from modelyard.core.errors import ConflictError
 from modelyard.core.reporting import SILENT
 from modelyard.datasets.config import DatasetConfig
@@ -19,6 +20,7 @@ from modelyard.datasets.prepare import prepare
 from modelyard.datasets.rows import TRAIN_FILE, read_rows
 from modelyard.gateway import ledger
 from modelyard.registry import dialects
+from modelyard.registry.alarms import raise_alarm
 from modelyard.registry.gateway_tables import calls, requests, shadow_calls
 from modelyard.registry.submissions import update
 from orchestration.cli.promotion import commands
@@ -149,6 +151,12 @@ def test_a_canary_that_answers_nonsense_is_undone(rig, versions, traffic, reason
     assert "alpha = 0.05" in history
 
 
+def test_a_canary_that_refuses_what_the_promoted_version_takes_is_undone(rig, versions):
+    versions[1].mode = 400
+    current, running, history = canary(rig, versions, "Right.")
+    assert (current, running, "requests failed" in history) == ("bot-v1", None, True)
+
+
 def test_a_promoted_canarys_reason_says_what_was_not_judged(rig, versions):
     current, _, history = canary(rig, versions, "Right.")
     assert current == "bot-v2"
@@ -165,6 +173,8 @@ def test_each_rollback_goes_further_back_and_says_from_what_to_what(rig, version
     third, fourth = rig.deploy("bot"), rig.deploy("bot")
     command("promote", "bot-v2")
     command("promote", third.id)
+    command("promote", fourth.id, "--shadow")
+    assert "The trial of bot-v4 is over.\n'bot' points at bot-v3." in command("rollback", "bot")
     said = command("rollback", "bot")
     command("promote", fourth.id)
     rolled = [rig.serve().http.post("/api/v1/aliases/bot/rollback").json() for _ in range(2)]
@@ -211,3 +221,12 @@ def test_logged_requests_outlast_a_locked_registry_and_a_loss_is_announced(home_
         reason = rig.yard.submissions.get("bot-v1").reason
         assert reason.startswith("alarm: the gateway could not write")
         assert "3 logged requests" in reason
+
+
+def test_an_alarm_reaches_the_webhook(rig, monkeypatch):
+    hook = rig.deploy("hook")
+    hook.mode = 200
+    monkeypatch.setenv("MODELYARD_WEBHOOK", hook.url)
+    raise_alarm(rig.yard.database, rig.yard.submissions.get(hook.id), "test", "it lags")
+    notify(rig.yard, rig.yard.submissions.last_transition())
+    assert [(body["event"], body["text"]) for body in hook.requests] == [("alarm", "hook-v1 alarm: it lags")]

@@ -4,6 +4,7 @@ import time
 
 import dagster as dg
 
+from modelyard.control.actions import teardown
 from modelyard.control.intake import submit
 from modelyard.control.promotion import promote
 from modelyard.core.documents import Document
@@ -48,6 +49,8 @@ def test_neither_a_preview_a_warning_nor_an_error_quotes_a_logged_request(yard, 
         assert any(SECRET in line.message for line in yard.journal.lines(model.id))
     assert SECRET in yard.submissions.get(model.id).reason
     assert SECRET not in events_of(instance, ["models", "logged_requests"])[1]
+    assert SECRET in teardown(yard, model.id, "ann").reason
+    assert SECRET not in events_of(instance, ["models"])[1]
 
 
 def test_the_shadows_asset_has_figures_and_no_text(yard, instance):
