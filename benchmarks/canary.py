@@ -1,4 +1,4 @@
-"""Simulates canaries through the real verdict, which is asked every 10 s as the sensor asks it.
+"""Simulates canaries through the real verdict, which is asked every 10 s.
 
 python -m benchmarks.canary [--runs 200]
 """

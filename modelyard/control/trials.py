@@ -184,8 +184,8 @@ class Shadow(Trial):
         )
 
     def due(self) -> Change | None:
-        # Each review is a run, so it waits for a few sensor ticks' worth of requests.
-        settled = time.time() - 2 * self.yard.settings.automation.sensor_seconds
+        # Each review is a run, so it waits for a sensor tick's worth of requests.
+        settled = time.time() - self.yard.settings.automation.sensor_seconds
         if any(call.at < settled for call in self.calls.unreviewed(1).values()) or self.verdict():
             return Change(f"Review the replies of the shadow {self.candidate.id}.", self._review_and_settle)
         return None

@@ -132,5 +132,4 @@ def _scores_no_lower(scorer: "Scorer", reply_id: str, texts: Json) -> bool:
 
     incumbent = texts["incumbent"]
     prompt = Prompt(reply_id, texts["messages"], row={"reference": incumbent}, reference=incumbent)
-    ours, theirs = scorer.score(prompt, [texts["shadow"]], [incumbent])
-    return ours >= theirs
+    return scorer.lead(prompt, texts["shadow"], incumbent) >= 0
