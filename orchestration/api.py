@@ -181,15 +181,29 @@ class Client:
         *,
         since: str | None = None,
         thumb: Literal["up", "down"] | None = None,
+        proposed: bool = False,
     ) -> list[dict[str, Any]]:
         """What `modelyard requests --json` prints."""
         with self._connected() as service:
-            return service.requests(model, since, thumb)
+            return service.requests(model, since, thumb, None, proposed)
 
     def correct(self, reply_id: str, text: str) -> None:
         """Store the reply that should have been given."""
         with self._connected() as service:
             service.correct(reply_id, text)
+
+    def withdraw_correction(self, reply_id: str) -> None:
+        with self._connected() as service:
+            service.review_correction(reply_id, "withdraw")
+
+    def accept_correction(self, reply_id: str) -> None:
+        """Accept the correction that someone who is no admin proposed with a thumb."""
+        with self._connected() as service:
+            service.review_correction(reply_id, "accept")
+
+    def reject_correction(self, reply_id: str) -> None:
+        with self._connected() as service:
+            service.review_correction(reply_id, "reject")
 
     def compare(self, *ids: str) -> Comparison:
         with self._connected() as service:

@@ -14,7 +14,7 @@ from modelyard.installation.yard import Yard
 from modelyard.registry.erasure import erase_quotations, erase_rows
 from modelyard.registry.records import Status, Submission
 from orchestration.erasure import compact, erase_from_history
-from orchestration.launch import choose_launcher, wait_for_runs
+from orchestration.launch import wait_for_runs
 
 
 def forget(
@@ -29,11 +29,7 @@ def forget(
     steps.replace_sources(yard, traces, phrase)
     successors: dict[str, str] = {}
     for id, until in steps.to_retrain(traces).items():
-        build(
-            new := steps.submit_successor(
-                yard, id, until, successors, actor, choose_launcher(yard, wait=True)
-            )
-        )
+        build(new := steps.submit_successor(yard, id, until, successors, actor, "command"))
         while (new := yard.submissions.get(new.id)).awaiting and yard.leases.is_held(runner_lease(new.id)):
             time.sleep(0.5)
         if new.status not in (Status.DEPLOYED, Status.TRAINED):

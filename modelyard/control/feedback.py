@@ -2,13 +2,14 @@
 
 import re
 import time
-from typing import Any
+from typing import Any, Literal
 
+from modelyard.arena.logged_chats import corrected_reply
 from modelyard.control.views import timestamp
-from modelyard.core.errors import InputError, NotFoundError
-from modelyard.evaluation.agreement import as_text
+from modelyard.core.errors import ConflictError, InputError, NotFoundError
+from modelyard.evaluation.agreement import as_text, same_reply
 from modelyard.installation.yard import Yard
-from modelyard.registry.request_log import Entry
+from modelyard.registry.request_log import Entry, Exchange
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
@@ -19,6 +20,8 @@ def find_requests(
     since: str | None = None,
     thumb: str | None = None,
     limit: int | None = None,
+    *,
+    proposed: bool = False,
 ) -> list[dict[str, Any]]:
     """The requests of a model, an alias or an arena, newest first. One with a thumb need not be logged."""
     if name and not (yard.submissions.find(id=name) or yard.submissions.find(name=name, documents=False)):
@@ -28,22 +31,50 @@ def find_requests(
                 f"There is no model, alias or arena {name!r:.80}. `modelyard status` lists them."
             )
     start = time.time() - _duration(since) if since else 0
-    return [
-        _view(entry)
-        for entry in yard.requests.newest(name, start, None if thumb is None else thumb == "up", limit)
-    ]
+    up = None if thumb is None else thumb == "up"
+    return list(map(_view, yard.requests.newest(name, start, up, limit, proposed=proposed)))
 
 
 def correct(yard: Yard, reply_id: str, text: str) -> dict[str, Any]:
     """Store the reply that should have been given. `requests://` has it in place of the one that was."""
+    entry = _entry(yard, reply_id)
+    check_correction(entry.exchange, text)
+    yard.requests.correct(entry.exchange, text)
+    return _view(entry) | {"correction": text, "proposal": None}
+
+
+def review(yard: Yard, reply_id: str, action: Literal["accept", "reject", "withdraw"]) -> dict[str, Any]:
+    """Accept or reject a reply's proposed correction, or withdraw the correction that it has."""
+    entry, days = _entry(yard, reply_id), yard.settings.gateway.log_requests_days
+    if action == "withdraw":
+        if entry.correction is None:
+            hint = " It has a proposal, which you can reject." if entry.proposal else ""
+            raise ConflictError(f"{reply_id} has no correction to withdraw.{hint}")
+        yard.requests.withdraw(reply_id, days)
+        return _view(entry) | {"correction": None}
+    if entry.proposal is None:
+        raise ConflictError(
+            f"{reply_id} has no proposed correction. `modelyard requests --proposed` lists those that wait."
+        )
+    if action == "accept":
+        return correct(yard, reply_id, entry.proposal)
+    yard.requests.reject(reply_id, days)
+    return _view(entry) | {"proposal": None}
+
+
+def check_correction(exchange: Exchange, text: str) -> None:
     if not text.strip():
         raise InputError("The correction is empty. To keep a reply out of training, give it a thumb down.")
+    if same_reply(corrected_reply(exchange, text), exchange.reply):
+        raise InputError("The correction says the same as the reply. Change it, or leave the reply as it is.")
+
+
+def _entry(yard: Yard, reply_id: str) -> Entry:
     if (entry := yard.requests.get(reply_id)) is None:
         raise NotFoundError(
             f"No request with the reply {reply_id!r:.80} is kept. `modelyard requests` lists them."
         )
-    yard.requests.correct(entry.exchange, text)
-    return _view(entry) | {"correction": text}
+    return entry
 
 
 def _duration(text: str) -> float:
@@ -65,4 +96,5 @@ def _view(entry: Entry) -> dict[str, Any]:
         "thumb": None if entry.up is None else "up" if entry.up else "down",
         "comment": entry.comment,
         "correction": entry.correction,
+        "proposal": entry.proposal,
     }

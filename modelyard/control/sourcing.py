@@ -39,6 +39,11 @@ class Sourcing:
         self._reports: dict[str, CheckReport] = {}
 
     def gather(self, spec: Spec, inherited: dict[str, Any]) -> dict[str, Any]:
+        inherited = {
+            address: source
+            for address, source in inherited.items()
+            if not snapshots.is_spoiled(self._yard, address, source)
+        }
         for config in (spec, spec.reward_model):
             if isinstance(config, Spec | RewardTraining):
                 self._precheck_data(config, skip=set(inherited))

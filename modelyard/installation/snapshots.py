@@ -5,16 +5,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from modelyard.arena.logged_chats import export_chats
+from modelyard.arena.logged_chats import export_chats, incumbents
 from modelyard.arena.preferences import export_preferences, last_vote
 from modelyard.core.errors import InputError
+from modelyard.core.reporting import SILENT, Reporter
 from modelyard.core.trust import Trust
 from modelyard.installation.addresses import REQUESTS, VOTES
 from modelyard.installation.scratch import Scratch, scratch_space
 from modelyard.installation.yard import Yard
+from modelyard.registry.records import Promotion
 from modelyard.sources.datasets import data_files
 from modelyard.sources.model_files import choose_files
 from modelyard.store.manifest import Manifest, artifact_key, entries_of, files_in
+
+_REQUESTS_VERSION = 2
 
 
 def snapshot_key(files: Mapping[str, Path]) -> str:
@@ -91,19 +95,47 @@ def write_votes(yard: Yard, arena: str, folder: Path) -> Path:
     return path
 
 
-def write_requests(yard: Yard, name: str, folder: Path) -> Path:
+def write_requests(yard: Yard, name: str, folder: Path, reporter: Reporter = SILENT) -> Path:
     """Write the logged chats of a model, an alias or an arena into a file in `folder`."""
-    path = folder / "requests.jsonl"
-    if not export_chats(yard.requests.each(name), path):
+    path, history = folder / "requests.jsonl", yard.aliases.history(name)
+    left_out = export_chats(yard.requests.each(name), path, _imitators(yard, name, history))
+    notes = [f"{count:,} left out: {reason}" for reason, count in left_out.most_common()]
+    if not path.stat().st_size:
         is_on = yard.settings.gateway.log_requests_days
         fix = "`modelyard requests` lists those that there are" if is_on else "Set gateway.log_requests_days"
-        raise InputError(f"{REQUESTS}{name} has no logged chats to learn from. {fix}.")
+        raise InputError("\n  ".join([f"{REQUESTS}{name} has no logged chats to learn from. {fix}.", *notes]))
+    for note in notes:
+        reporter.info(f"{REQUESTS}{name}: {note}")
     return path
 
 
 def snapshot_requests(yard: Yard, scratch: Scratch, name: str) -> dict[str, Any]:
     path = write_requests(yard, name, scratch.new_folder())
-    return {"key": snapshot(yard, scratch, {path.name: path}).key}
+    return {"key": snapshot(yard, scratch, {path.name: path}).key, "version": _REQUESTS_VERSION}
+
+
+def is_spoiled(yard: Yard, address: str, source: Mapping[str, Any]) -> bool:
+    """Whether a source is a first-version copy of the log with a successor's replies, or with a call as prose."""
+    if (
+        not address.startswith(REQUESTS)
+        or "version" in source
+        or not (copy := yard.store.find(source["key"]))
+    ):
+        return False
+    name = address.removeprefix(REQUESTS)
+    history = [step for step in yard.aliases.history(name) if step.at < copy.created_at]
+    served = {step.submission for step in history if step.action in ("promote", "canary")}
+    return bool(served & _imitators(yard, name, history)) or any(
+        entry.correction and entry.exchange.request.get("tools") and entry.exchange.at < copy.created_at
+        for entry in yard.requests.each(name)
+    )
+
+
+def _imitators(yard: Yard, name: str, history: list[Promotion]) -> set[str]:
+    """An alias's versions other than its incumbents."""
+    documents = {each.id: each.document for each in yard.submissions.find(name=name)}
+    versions = documents.keys() | {step.submission for step in history}
+    return versions - incumbents(history, documents) if history else set()
 
 
 def keep_preferences(yard: Yard, arena: str) -> dict[str, Any]:

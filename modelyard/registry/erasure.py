@@ -9,7 +9,7 @@ from modelyard.core.phrase import Phrase
 from modelyard.registry.database import Database
 from modelyard.registry.gateway_tables import requests, shadow_calls
 from modelyard.registry.tables import log_lines, promotions, stages, submissions, transitions
-from modelyard.registry.vote_tables import battles, thumbs, votes
+from modelyard.registry.vote_tables import battles, erasures, thumbs, votes
 
 _USERS_TEXT = {
     requests: ("request", "reply", "correction"),
@@ -42,6 +42,11 @@ def erase_rows(database: Database, phrase: Phrase) -> None:
                 connection.execute(change.filter_by(**key))
                 if table is battles:
                     connection.execute(votes.update().filter_by(battle=key["id"]).values(is_preference=False))
+
+
+def last_erasure(database: Database) -> float:
+    with database.read() as connection:
+        return connection.scalar(sa.select(sa.func.max(erasures.c.at))) or 0
 
 
 def erase_quotations(database: Database, phrase: Phrase, datasets: Collection[str]) -> None:

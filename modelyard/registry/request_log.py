@@ -9,11 +9,12 @@ import sqlalchemy as sa
 
 from modelyard.registry.database import Database
 from modelyard.registry.gateway_tables import requests
+from modelyard.registry.tables import promotions, submissions
 from modelyard.registry.vote_tables import thumbs
 
 _WITH_THUMBS = sa.select(
     *requests.c["id", "model", "route", "request", "reply", "finished", "seconds", "at", "correction"],
-    *thumbs.c["up", "comment"],
+    *thumbs.c["up", "comment", "proposal"],
 ).outerjoin_from(requests, thumbs, thumbs.c.reply_id == requests.c.id)
 
 
@@ -37,9 +38,12 @@ class Exchange(NamedTuple):
 @dataclass(frozen=True)
 class Entry:
     exchange: Exchange
-    correction: str | None
-    up: bool | None
-    comment: str | None
+    correction: str | None = None
+    """The reply that should have been given. Calls to tools are written as JSON."""
+    up: bool | None = None
+    comment: str | None = None
+    proposal: str | None = None
+    """A correction that is not trained on until an admin accepts it."""
 
 
 class RequestLog:
@@ -61,10 +65,14 @@ class RequestLog:
         ]
         return next(iter(found), None)
 
-    def newest(self, name: str | None, since: float, up: bool | None, limit: int | None) -> list[Entry]:
+    def newest(
+        self, name: str | None, since: float, up: bool | None, limit: int | None, *, proposed: bool = False
+    ) -> list[Entry]:
         rated = sa.true() if up is None else thumbs.c.up == up
+        if proposed:
+            rated &= thumbs.c.proposal.is_not(None)
         query = _WITH_THUMBS.where(_of(name), requests.c.at >= since, rated).order_by(requests.c.at.desc())
-        named = sa.true() if name is None else (thumbs.c.model == name) | (thumbs.c.arena == name)
+        named = sa.true() if name is None else _is_named(thumbs.c.model, name) | (thumbs.c.arena == name)
         found = [
             *self._entries(query.limit(limit)),
             *self._thumbed(rated & named & (thumbs.c.at >= since), limit),
@@ -76,19 +84,35 @@ class RequestLog:
         return self._entries(_WITH_THUMBS.where(_of(name)).order_by(requests.c.number))
 
     def correct(self, exchange: Exchange, text: str) -> None:
-        """Store a correction, and with it the exchange if that was never logged. Neither then expires."""
-        values = {"correction": text, "corrected_at": time.time(), "expires_at": None}
+        """Store a correction in place of any proposal. Its request then never expires."""
         with self._database.write() as connection:
-            if not connection.execute(requests.update().filter_by(id=exchange.id).values(values)).rowcount:
-                connection.execute(requests.insert().values(exchange._asdict() | values))
+            _keep(connection, exchange, correction=text)
+            connection.execute(thumbs.update().filter_by(reply_id=exchange.id).values(proposal=None))
+
+    def propose(self, exchange: Exchange, text: str) -> None:
+        """Add a proposal to the reply's thumb. Its request does not expire while the proposal waits."""
+        with self._database.write() as connection:
+            _keep(connection, exchange)
+            connection.execute(thumbs.update().filter_by(reply_id=exchange.id).values(proposal=text))
+
+    def reject(self, id: str, days: float | None) -> None:
+        with self._database.write() as connection:
+            connection.execute(thumbs.update().filter_by(reply_id=id).values(proposal=None))
+            _let_expire(connection, id, days)
+
+    def withdraw(self, id: str, days: float | None) -> None:
+        with self._database.write() as connection:
+            connection.execute(requests.update().filter_by(id=id).values(correction=None))
+            _let_expire(connection, id, days)
 
     def counts(self) -> list[dict[str, Any]]:
         """How many requests each model has answered under each name, and what people said of them."""
-        corrected = requests.c.corrected_at.is_not(None)
+        corrected = requests.c.correction.is_not(None)
         query = _WITH_THUMBS.with_only_columns(
             *requests.c["route", "model"],
             sa.func.count().label("requests"),
             sa.func.count(sa.case((corrected, 1))).label("corrected"),
+            sa.func.count(thumbs.c.proposal).label("proposed"),
             sa.func.count(sa.case((~corrected & ~thumbs.c.up, 1))).label("thumbs_down_uncorrected"),
         )
         with self._database.read() as connection:
@@ -122,20 +146,44 @@ class RequestLog:
             rows = connection.execute(
                 thumbs.select().where(condition, unlogged).order_by(thumbs.c.at.desc()).limit(limit)
             )
-            return [Entry(_exchange_of(row), None, row.up, row.comment) for row in rows]
+            return [Entry(_exchange_of(row), None, row.up, row.comment, row.proposal) for row in rows]
 
     def _entries(self, query: sa.Select[*tuple[Any, ...]]) -> Iterator[Entry]:
         with self._database.read() as connection:
-            for *exchange, correction, up, comment in connection.execute(
+            for *exchange, correction, up, comment, proposal in connection.execute(
                 query.execution_options(yield_per=1000)
             ):
-                yield Entry(Exchange(*exchange), correction, up, comment)
+                yield Entry(Exchange(*exchange), correction, up, comment, proposal)
+
+
+def _keep(connection: sa.Connection, exchange: Exchange, **values: Any) -> None:
+    """Keep a request from expiring, and store it if it was never logged."""
+    values |= {"corrected_at": time.time(), "expires_at": None}
+    if not connection.execute(requests.update().filter_by(id=exchange.id).values(values)).rowcount:
+        connection.execute(requests.insert().values(exchange._asdict() | values))
+
+
+def _let_expire(connection: sa.Connection, id: str, days: float | None) -> None:
+    """Give a request the log's usual `days` again, unless a correction or a proposal still needs it."""
+    now, is_it = time.time(), requests.c.id == id
+    proposed = sa.exists().where(thumbs.c.reply_id == id, thumbs.c.proposal.is_not(None))
+    unneeded = requests.update().where(is_it, requests.c.correction.is_(None), ~proposed)
+    connection.execute(unneeded.values(expires_at=requests.c.at + (days or 0) * 86_400, corrected_at=now))
+    connection.execute(requests.delete().where(is_it, requests.c.expires_at <= now))
 
 
 def _of(name: str | None) -> sa.ColumnElement[bool]:
     if name is None:
         return sa.true()
-    return (requests.c.model == name) | requests.c.route.in_([f"alias:{name}", f"arena:{name}"])
+    return _is_named(requests.c.model, name) | (requests.c.route == f"arena:{name}")
+
+
+def _is_named(model: sa.ColumnElement[str], name: str) -> sa.ColumnElement[bool]:
+    """An alias names all of its versions, whichever name a request asked for."""
+    is_alias = sa.exists().where(promotions.c.name == name)
+    return (model == name) | model.in_(
+        sa.select(submissions.c.id).where(submissions.c.name == name, is_alias)
+    )
 
 
 def _exchange_of(thumb: sa.Row[*tuple[Any, ...]]) -> Exchange:

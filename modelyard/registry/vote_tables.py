@@ -55,6 +55,7 @@ tallies = sa.Table(
     sqlite_with_rowid=False,
 )
 
+# A `proposal` is a correction that waits for an admin.
 thumbs = sa.Table(
     "thumbs",
     metadata,
@@ -67,7 +68,16 @@ thumbs = sa.Table(
     sa.Column("messages", sa.JSON(none_as_null=True)),
     sa.Column("reply", sa.JSON(none_as_null=True)),
     sa.Column("at", sa.Double, nullable=False),
+    sa.Column("proposal", sa.JSON(none_as_null=True)),
     sa.Index("ix_thumbs_model", "model", "up"),
+)
+
+# When `forget` ran. A thumb must not store text that a gateway remembers from before then.
+erasures = sa.Table(
+    "erasures",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("at", sa.Double, nullable=False),
 )
 
 # `fingerprint` is of the whole file, in order. `identities` has 8 bytes for each vote that this import first saw.

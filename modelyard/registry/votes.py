@@ -95,17 +95,17 @@ class Votes:
     ) -> bool:
         """Store a reply's thumb in place of any that it had, and return whether its chat is stored too.
 
-        A chat that an earlier thumb stored is never erased.
+        A chat or a proposed correction that an earlier thumb stored stays.
         """
-        values = {"model": model, "arena": arena, "up": up, "voter": pseudonym(voter), "at": time.time()}
-        replace = (
-            thumbs.delete().where(thumbs.c.reply_id == reply_id).returning(*thumbs.c["messages", "reply"])
-        )
+        values: dict[str, Any] = {"model": model, "arena": arena, "up": up, "voter": pseudonym(voter)}
+        replace = thumbs.delete().filter_by(reply_id=reply_id).returning(thumbs)
         with self.database.write() as connection:
-            if (earlier := connection.execute(replace).first()) and earlier.reply is not None:
-                messages, reply = earlier
+            if earlier := connection.execute(replace).first():
+                values["proposal"] = earlier.proposal
+                if earlier.reply is not None:
+                    messages, reply = earlier.messages, earlier.reply
             text = {"comment": comment or None, "messages": messages, "reply": reply}
-            connection.execute(thumbs.insert().values(reply_id=reply_id, **values, **text))
+            connection.execute(thumbs.insert().values(reply_id=reply_id, at=time.time(), **values, **text))
         return reply is not None
 
     def voted_battle(self, id: str) -> Battle | None:

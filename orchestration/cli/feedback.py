@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from modelyard.core.errors import InputError
 from orchestration.cli.output import JsonFlag, print_json, print_table, say
 from orchestration.connection.choosing import connect
 
@@ -19,43 +20,69 @@ def requests(
     ] = None,
     since: Annotated[str | None, typer.Option(help="Only the last 30m, 12h, 1d or the like.")] = None,
     thumb: Annotated[Literal["up", "down"] | None, typer.Option(help="Only replies with this thumb.")] = None,
+    proposed: Annotated[
+        bool, typer.Option("--proposed", help="Only replies whose correction waits for an admin.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """List the logged requests and their replies, newest first."""
-    found = connect().requests(model, since, thumb, None if as_json else _ROWS_SHOWN + 1)
+    limit = None if as_json else _ROWS_SHOWN + 1
+    found = connect().requests(model, since, thumb, limit, proposed)
     if as_json:
         print_json(found)
     elif not found:
-        say("There are none. The gateway keeps requests if the setting gateway.log_requests_days is given.")
+        hint = " The gateway keeps requests if the setting gateway.log_requests_days is given."
+        say("No correction is waiting." if proposed else f"There are none.{hint}")
+    elif proposed:  # in full, since an admin accepts all of the text
+        for each in found[:_ROWS_SHOWN]:
+            say(f"{each['id']} ({each['model']})\nasked: {each['messages'][-1].get('content')}")
+            say(f"reply: {each['reply']}\nproposal: {each['proposal']}\n")
+        say("Decide with `modelyard correct REPLY_ID --accept` or `--reject`.")
     else:
+        texts = ["reply", "thumb", "comment", "correction", "proposal"]
         rows = (
             [
                 each["id"],
                 each["model"],
-                _short(each["messages"][-1].get("content")),
-                _short(each["reply"]),
-                each["thumb"],
+                *map(_short, [each["messages"][-1].get("content"), *map(each.get, texts)]),
             ]
-            + [_short(each[name]) for name in ("comment", "correction")]
             for each in found[:_ROWS_SHOWN]
         )
-        print_table(["id", "model", "asked", "reply", "thumb", "comment", "correction"], rows)
-        if len(found) > _ROWS_SHOWN:
-            say(f"These are the newest {_ROWS_SHOWN}. --json lists all.")
+        print_table(["id", "model", "asked", *texts], rows)
+    if limit and len(found) == limit:
+        say(f"These are the newest {_ROWS_SHOWN}. --json lists all.")
 
 
 @commands.command()
 def correct(
     reply_id: Annotated[str, typer.Argument(metavar="REPLY_ID", help="The `id` of a completion.")],
-    text: Annotated[str, typer.Argument(metavar="TEXT", help="The reply that should have been given.")],
+    text: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[TEXT]",
+            help='The reply that should have been given. A call is {"name": ..., "arguments": {...}}.',
+        ),
+    ] = None,
+    accept: Annotated[bool, typer.Option("--accept", help="Accept the proposed correction.")] = False,
+    reject: Annotated[bool, typer.Option("--reject", help="Reject the proposed correction.")] = False,
+    withdraw: Annotated[bool, typer.Option("--withdraw", help="Take the reply's correction back.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Correct a logged reply. Training on `requests://` takes the correction in its place."""
-    corrected = connect().correct(reply_id, text)
-    if as_json:
-        print_json(corrected)
+    if (text is not None) + accept + reject + withdraw != 1:
+        raise InputError("Give one of TEXT, --accept, --reject and --withdraw.")
+    if text is None:
+        result = connect().review_correction(
+            reply_id, "accept" if accept else "reject" if reject else "withdraw"
+        )
     else:
-        say(f"Corrected the reply of {corrected['model']}.")
+        result = connect().correct(reply_id, text)
+    if as_json:
+        print_json(result)
+    elif reject or withdraw:
+        say("Rejected the proposal." if reject else "Withdrew the correction.")
+    else:
+        say(f"Corrected the reply of {result['model']}.")
 
 
 def _short(text: object) -> str | None:

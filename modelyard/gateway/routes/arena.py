@@ -1,6 +1,7 @@
 """Battles, votes, thumbs and the leaderboard."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
@@ -10,7 +11,7 @@ from fastapi import APIRouter, Request
 from pydantic import Field
 
 from modelyard.arena.leaderboard import Row, arenas
-from modelyard.chat.messages import Message
+from modelyard.control.feedback import check_correction
 from modelyard.core.errors import ConflictError, NotFoundError
 from modelyard.core.schema import suggest
 from modelyard.gateway.access import Caller, Client
@@ -25,7 +26,9 @@ from modelyard.gateway.state import Gateway, GatewayState
 from modelyard.gateway.upstream import CHAT_PATH, Json, length_of
 from modelyard.installation.yard import Yard
 from modelyard.registry.ballots import Winner
+from modelyard.registry.erasure import last_erasure
 from modelyard.registry.records import Source
+from modelyard.registry.request_log import Exchange
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.config import Temperature, TokenCount
 
@@ -97,13 +100,15 @@ class Thumb(Body):
     up: bool
     comment: str | None = Field(default=None, max_length=4000, pattern=NO_NUL)
     correction: str | None = Field(default=None, max_length=200_000)
-    """The reply that should have been given. Training data has it in place of this one."""
+    """The reply that should have been given. Unless an admin sends it, it waits for one to accept it."""
     voter: _Voter = None
 
 
 class StoredThumb(Thumb):
     text_stored: bool
     """Whether the chat is stored with it. It is not if `keep_text` is off, or the gateway no longer knows the text."""
+    correction_status: Literal["accepted", "proposed"] | None
+    """Empty if no correction was sent, or if the chat that it needs is not stored."""
 
 
 @router.get("/arenas")
@@ -152,29 +157,39 @@ async def give_thumb(id: str, body: Thumb, gateway: Gateway, caller: Caller) -> 
     reply, voter = await gateway.replies.get(id), _voter(gateway, caller, body.voter)
     correction = body.correction if (body.correction or "").strip() else None
 
-    def store() -> bool:
-        yard, text = gateway.yard, _text_of(gateway.yard, id, reply)
-        arena = yard.submissions.get(reply.model).arena
-        if (
-            is_kept := yard.votes.thumb(id, reply.model, arena, body.up, body.comment, voter, *text)
-        ) and correction:
-            entry = yard.requests.get(id)
-            assert entry is not None
-            yard.requests.correct(reply.exchange or entry.exchange, correction)
-        return is_kept
+    def store() -> StoredThumb:
+        yard, status = gateway.yard, None
+        arena, entry = yard.submissions.get(reply.model).arena, yard.requests.get(id)
+        exchange = _exchange_of(yard, id, reply, arena) or (entry.exchange if entry else None)
+        if exchange and correction:
+            check_correction(exchange, correction)
+            status = "accepted" if caller.is_admin else "proposed"
+            # If a proposal could be replaced, an admin might read one text and accept another.
+            if status == "proposed" and entry and entry.proposal not in (None, correction):
+                raise ConflictError("Another correction of this reply is waiting for an admin.")
+        text = (chat_of(exchange.request), exchange.reply["content"]) if exchange else (None, None)
+        is_kept = yard.votes.thumb(id, reply.model, arena, body.up, body.comment, voter, *text)
+        if exchange and correction:
+            (yard.requests.correct if caller.is_admin else yard.requests.propose)(exchange, correction)
+        return StoredThumb(**body.model_dump(), text_stored=is_kept, correction_status=status)
 
-    return StoredThumb(**body.model_dump(), text_stored=await gateway.write(store))
+    return await gateway.write(store)
 
 
-def _text_of(yard: Yard, id: str, reply: Reply) -> tuple[list[Message] | None, str | None]:
-    """A reply's chat and its text, from its battle, the gateway's memory or the request log."""
-    if id.startswith("battle-"):
-        _, battle_id, side = id.split("-")
-        if not (battle := yard.votes.voted_battle(battle_id)):
-            raise ConflictError("Vote first: on the leaderboard, a thumb would give this reply's model away.")
-        return battle.messages, battle.reply_a if side == "a" else battle.reply_b
-    exchange = reply.exchange or (entry.exchange if (entry := yard.requests.get(id)) else None)
-    return (chat_of(exchange.request), exchange.reply["content"]) if exchange else (None, None)
+def _exchange_of(yard: Yard, id: str, reply: Reply, arena: str | None) -> Exchange | None:
+    """A reply with its request, from its battle or from the gateway's memory."""
+    if not id.startswith("battle-"):
+        # What the gateway remembers from before a `forget` may hold the text that was erased.
+        return reply.exchange if reply.exchange and reply.exchange.at > last_erasure(yard.database) else None
+    _, battle_id, side = id.split("-")
+    if not (battle := yard.votes.voted_battle(battle_id)):
+        raise ConflictError("Vote first: on the leaderboard, a thumb would give this reply's model away.")
+    if battle.messages is None:
+        return None
+    said = {"role": "assistant", "content": battle.reply_a if side == "a" else battle.reply_b}
+    return Exchange(
+        id, reply.model, f"arena:{arena}", {"messages": battle.messages}, said, True, 0, time.time()
+    )
 
 
 def _voter(gateway: GatewayState, caller: Client, claimed: str | None) -> str:

@@ -38,11 +38,11 @@ dialog.querySelector(".forget").addEventListener("click", () => {
 });
 keyButton.addEventListener("click", async () => (await askForKey(false)) && location.reload());
 
-async function send(path, body, signal) {
+async function send(path, body, signal, method = body ? "POST" : "GET") {
   const key = sessionStorage.getItem(KEY);
   const isForm = body instanceof FormData;
   const response = await fetch(path, {
-    method: body ? "POST" : "GET",
+    method,
     headers: { ...(!isForm && { "Content-Type": "application/json" }), ...(key && { Authorization: `Bearer ${key}` }) },
     body: isForm ? body : body && JSON.stringify(body),
     signal,
@@ -52,7 +52,7 @@ async function send(path, body, signal) {
   if (response.ok) return response;
   if (response.status === 401) {
     keyButton.hidden = false;
-    if (!declined && (await askForKey(Boolean(key)))) return send(path, body, signal);
+    if (!declined && (await askForKey(Boolean(key)))) return send(path, body, signal, method);
     declined = true;
     throw new Error("This gateway needs a key. Press Key to give one.");
   }
@@ -72,6 +72,10 @@ export async function openSession() {
 
 export async function call(path, body, signal) {
   return (await send(path, body, signal)).json();
+}
+
+export async function remove(path) {
+  return (await send(path, undefined, undefined, "DELETE")).json();
 }
 
 /** The chunks of a streamed completion. */
