@@ -1,10 +1,7 @@
-"""Erases a phrase from Dagster's history, which has no call for that, and from SQLite's free pages."""
+"""Erases a phrase from Dagster's history, which has no call for that."""
 
 import json
-import sqlite3
-import time
 from collections.abc import Collection, Iterator
-from contextlib import closing, suppress
 from typing import Any
 
 import sqlalchemy as sa
@@ -12,6 +9,7 @@ import sqlalchemy as sa
 from modelyard.core.phrase import Phrase
 from modelyard.installation.yard import Yard
 from modelyard.registry.dialects import driver_url
+from modelyard.registry.erasure import WAIT_SECONDS
 
 _BODIES = {
     "event_logs": "event",
@@ -22,7 +20,6 @@ _BODIES = {
     "jobs": "job_body",
     "instigators": "instigator_body",
 }
-_WAIT_SECONDS = 60
 
 
 def erase_from_history(yard: Yard, phrase: Phrase, datasets: Collection[str]) -> None:
@@ -48,27 +45,11 @@ def erase_from_history(yard: Yard, phrase: Phrase, datasets: Collection[str]) ->
                 connection.commit()
 
 
-def compact(yard: Yard, phrase: Phrase) -> None:
-    """SQLite keeps what was deleted in its free pages and its write-ahead log, until it is rebuilt."""
-    for path in [*yard.home.root.glob("*.db"), *(yard.home.root / "dagster").rglob("*.db")]:
-        deadline = time.monotonic() + _WAIT_SECONDS
-        with suppress(OSError, sqlite3.OperationalError):  # whatever stays is reported
-            if not any(map(phrase.is_in_file, path.parent.glob(f"{path.name}*"))):
-                continue
-            with closing(sqlite3.connect(path, _WAIT_SECONDS, isolation_level=None)) as connection:
-                connection.execute("VACUUM")
-                while (
-                    connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
-                    and time.monotonic() < deadline
-                ):
-                    time.sleep(0.1)
-
-
 def _dagster_databases(yard: Yard) -> Iterator[sa.URL]:
     if yard.settings.registry.url:
         yield driver_url(yard.settings.registry.url)
     for path in (yard.home.root / "dagster").rglob("*.db"):
-        yield sa.URL.create("sqlite", database=str(path), query={"timeout": str(_WAIT_SECONDS)})
+        yield sa.URL.create("sqlite", database=str(path), query={"timeout": str(WAIT_SECONDS)})
 
 
 def _without(value: Any, phrase: Phrase, drops_preview: bool) -> Any:

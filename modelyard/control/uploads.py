@@ -12,7 +12,6 @@ from modelyard.datasets.config import DatasetConfig
 from modelyard.datasets.prepare import preview
 from modelyard.datasets.reading import DatasetReader, Rejected
 from modelyard.datasets.records import read_records
-from modelyard.installation.addresses import UPLOAD
 from modelyard.installation.deployments import verified_folder
 from modelyard.installation.scratch import Scratch, scratch_space
 from modelyard.installation.snapshots import model_files_at, snapshot
@@ -62,6 +61,9 @@ def _keep(
         manifest.key.removeprefix(_KEY_PREFIX), name, manifest.size_bytes, layout, rows, actor, time.time()
     )
     yard.holds.add(manifest.key, upload.address)
+    for key, holders in yard.holds.all().items():
+        if upload.address in holders and key != manifest.key:  # the copy that `forget` left in its place
+            yard.holds.drop(upload.address, key)
     with yard.database.write() as connection:
         connection.execute(uploads.delete().where(uploads.c.id == upload.id))
         connection.execute(uploads.insert().values(asdict(upload)))
@@ -78,7 +80,8 @@ def list_uploads(yard: Yard) -> list[Upload]:
 def upload_key(yard: Yard, address: str) -> str:
     if all(upload.address != address for upload in list_uploads(yard)):
         raise NotFoundError(f"There is no upload {address}. GET /api/v1/datasets lists them.")
-    return _KEY_PREFIX + address.removeprefix(UPLOAD)
+    # The address comes from the key of what was uploaded, but `forget` may have replaced that with fewer rows.
+    return next(key for key, holders in yard.holds.all().items() if address in holders)
 
 
 def _survey(path: Path) -> tuple[str, int]:

@@ -1,58 +1,202 @@
-"""A text to find and to erase, however its case, its accents or JSON's escapes spell it."""
+"""A text to find and to erase in what people wrote, however it is encoded and whatever structure surrounds it."""
 
+import ast
+import html
 import json
-import mmap
 import re
 import unicodedata
+import warnings
+from bisect import bisect_right
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from modelyard.core.errors import InputError
 
 ERASED = "[forgotten]"
 _SHORTEST = 4
+_CHUNK_BYTES, _OVERLAP_BYTES = 1 << 23, 1 << 16
+_MOST_DECODINGS = 8
+
+_Decoder = tuple[re.Pattern[str], Callable[[str], str]]
+_DECODERS: list[_Decoder] = [
+    (
+        re.compile(r'\\(?:u[dD][89abAB][0-9a-fA-F]{2}\\u[0-9a-fA-F]{4}|u[0-9a-fA-F]{4}|["\\/bfnrt])'),
+        lambda escape: json.loads(f'"{escape}"'),
+    ),
+    (re.compile(r"\\x[0-9a-fA-F]{2}|\\'"), lambda escape: ast.literal_eval(f'"{escape}"')),
+    (re.compile(r"(?:%[0-9a-fA-F]{2})+"), unquote),
+    (re.compile(r"&(?:[a-zA-Z]{2,32}|#[xX]?[0-9a-fA-F]{1,7});"), html.unescape),
+]
+_INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u2060\ufeff]")
+_FOLDABLE = re.compile(r"[A-Z]+|[^\0-\x7f]")
+# A space may have become a line break, and a word may be hyphenated. A quoted email puts ">" before each line.
+_SPACE, _BREAK = r"\s[\s>]*", r"(?:[-=]?[ \t]*\r?\n[\s>]*)?"
+
+_KIND_FIELDS = ("role", "from", "speaker", "author", "type", "tool_choice")
+_KINDS = {
+    *("system", "developer", "user", "human", "prompter", "assistant", "gpt", "chatgpt", "chatbot", "model"),
+    *("tool", "function", "observation", "function_call", "function_response", "tool_call", "tool_response"),
+    *("tool_use", "tool_result", "message", "text", "input_text", "output_text", "image_url", "thinking"),
+    *("auto", "none", "required"),
+}
+_SCHEMA_FIELDS = ("tools", "functions", "tool_choice", "response_format")
+_SCHEMA_KEYWORDS = ("type", "name", "required", "format", "$ref")
+_CALL_FIELDS = {"function", "arguments", "tool_call_id", "call_id"}
+_FIELD_NAME = re.compile(r"[^\W\d][\w-]*|[a-z][a-z\d _-]*|\$\w+")
+_MARKUP = re.compile(r"^(?:Human|User|Assistant):|</?(?:think|tools|tool_call|tool_response)>", re.MULTILINE)
 
 
 class Phrase:
     def __init__(self, text: str) -> None:
-        if len(text := text.strip()) < _SHORTEST:
+        if len(text.strip()) < _SHORTEST or not (letters := " ".join(_folded(text).split())):
             raise InputError(
                 f"The text needs {_SHORTEST} characters or more, or it would match almost every row."
             )
-        cases = (text, text.lower(), text.upper(), text.title())
-        spellings = {unicodedata.normalize(form, each) for form in ("NFC", "NFD") for each in cases}
-        for _ in range(2):  # a tool's arguments are JSON within JSON
-            spellings |= {
-                json.dumps(each, ensure_ascii=plain)[1:-1] for each in spellings for plain in (True, False)
-            }
-        pattern = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
-        self._in_text = re.compile(pattern, re.IGNORECASE)
-        self._in_bytes = re.compile(pattern.encode(errors="replace"), re.IGNORECASE)
+        first, *rest = (_SPACE if letter == " " else re.escape(letter) for letter in letters)
+        # A break inside a word counts only between word boundaries, or "the house\nRoom 4" would hold "user".
+        broken = "".join(each if each == _SPACE else _BREAK + each for each in rest)
+        self._pattern = re.compile(
+            f"{first}(?:{''.join(rest)}|(?<![a-z0-9].){broken}(?![a-z0-9]))(?![\u0300-\u036f])"
+        )
 
-    def is_in(self, value: object) -> bool:
-        """Whether a text holds it, or any text or number within a list or a mapping."""
+    def is_in(self, value: object, *, in_schema: bool = False) -> bool:
+        """Whether someone wrote it in a text, or anywhere in a record.
+
+        Roles, the names of fields and of tools, and a schema's keywords are structure, which no one wrote.
+        """
         if isinstance(value, dict):
-            return any(map(self.is_in, value.values()))
+            return any(
+                (not _FIELD_NAME.fullmatch(str(name)) and self.is_spelled_in(str(name)))
+                or (
+                    not _is_structure(name, value, in_schema)
+                    and self.is_in(inner, in_schema=in_schema or name in _SCHEMA_FIELDS)
+                )
+                for name, inner in value.items()
+            )
         if isinstance(value, list | tuple):
-            return any(map(self.is_in, value))
-        return value is not None and not isinstance(value, bool) and bool(self._in_text.search(str(value)))
+            return any(self.is_in(item, in_schema=in_schema) for item in value)
+        if value is None or isinstance(value, bool) or not self.is_spelled_in(text := str(value)):
+            return False
+        if (record := _parsed(text)) is not None:  # such as a tool's arguments, or a table's cell of messages
+            return self.is_in(record, in_schema=in_schema)
+        # A speaker's label or a tag is structure, but a phrase such as "User: Ann" reaches beyond it.
+        return self.is_spelled_in(
+            _MARKUP.sub(lambda tag: "\0" if self.is_spelled_in(tag[0]) else tag[0], text)
+        )
+
+    def is_spelled_in(self, text: str) -> bool:
+        """Whether a text holds it anywhere, as it stands or once its escapes are decoded."""
+        for _ in range(_MOST_DECODINGS):
+            if self._pattern.search(_folded(text)):
+                return True
+            if (step := _decoded(text)) is None:
+                break
+            text = step.text
+        return False
 
     def is_in_file(self, path: Path) -> bool:
-        if not path.stat().st_size:
-            return False
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            return bool(self._in_bytes.search(content))
+        """Whether a file spells it anywhere, in its structure too."""
+        with path.open("rb") as file:
+            tail = b""
+            while chunk := file.read(_CHUNK_BYTES):
+                if self.is_spelled_in((tail + chunk).decode(errors="replace")):
+                    return True
+                tail = chunk[-_OVERLAP_BYTES:]
+        return False
 
     def erased_from(self, value: Any) -> Any:
-        """The value with the phrase replaced in its prose. A single word may be a name that something relies on."""
+        """The value with the phrase replaced. A lone id or path stays, since something may rely on it."""
         if isinstance(value, dict):
             return {name: self.erased_from(inner) for name, inner in value.items()}
         if isinstance(value, list):
             return list(map(self.erased_from, value))
-        return self._in_text.sub(ERASED, value) if isinstance(value, str) and " " in value else value
+        if isinstance(value, str) and not re.fullmatch(r"[\w./:-]*", value, re.ASCII) and self.is_in(value):
+            for start, end in reversed(self._spans(value)):
+                value = value[:start] + ERASED + value[end:]
+        return value
 
     def overwrite_in(self, path: Path) -> None:
         """Blank the phrase in a log. The length stays, since a process may be appending to it."""
-        with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
-            for start, end in [match.span() for match in self._in_bytes.finditer(content)]:
-                content[start:end] = b"*" * (end - start)
+        with path.open("r+b") as file:
+            text, done = file.read().decode(errors="surrogateescape"), 0
+            file.seek(0)
+            for start, end in self._spans(text):
+                file.seek(len(text[done:start].encode(errors="surrogateescape")), 1)
+                file.write(b"*" * len(text[start:end].encode(errors="surrogateescape")))
+                done = end
+
+    def _spans(self, text: str, decodings: int = _MOST_DECODINGS) -> list[tuple[int, int]]:
+        """Where the text spells it, in order and without overlaps."""
+        folded = _Rewritten(text, _FOLDABLE, _folded)
+        found = [folded.origin(*match.span()) for match in self._pattern.finditer(folded.text)]
+        if decodings and (step := _decoded(text)):
+            found += [step.origin(*span) for span in self._spans(step.text, decodings - 1)]
+        spans: list[tuple[int, int]] = []
+        for start, end in sorted(found):
+            if spans and start < spans[-1][1]:
+                start, end = spans[-1][0], max(end, spans.pop()[1])
+            spans.append((start, end))
+        return spans
+
+
+class _Rewritten:
+    """A text with each match of a pattern replaced, and the way back to places in the original."""
+
+    def __init__(self, original: str, pattern: re.Pattern[str], replacement: Callable[[str], str]) -> None:
+        self._edits = [(0, 0, 0, 0)]  # the start and end of each in this text, and then in the original
+
+        def replace(match: re.Match[str]) -> str:
+            if len(new := replacement(match[0])) != len(match[0]):
+                _, end, _, old_end = self._edits[-1]
+                start = end + match.start() - old_end
+                self._edits.append((start, start + len(new), *match.span()))
+            return new
+
+        self.text = pattern.sub(replace, original)
+
+    def origin(self, start: int, end: int) -> tuple[int, int]:
+        return self._character(start)[0], self._character(end - 1)[1]
+
+    def _character(self, place: int) -> tuple[int, int]:
+        _, end, old_start, old_end = self._edits[
+            bisect_right(self._edits, place, key=lambda edit: edit[0]) - 1
+        ]
+        return (old_start, old_end) if place < end else (old_end + place - end, old_end + place - end + 1)
+
+
+def _decoded(text: str) -> _Rewritten | None:
+    """The text with one layer of escapes decoded, or None if it has none."""
+    steps = (_Rewritten(text, *decoder) for decoder in _DECODERS if decoder[0].search(text))
+    return next((step for step in steps if step.text != text), None)
+
+
+def _folded(text: str) -> str:
+    if text.isascii():
+        return text.lower()
+    return _INVISIBLE.sub("", unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold()))
+
+
+def _parsed(text: str) -> dict[Any, Any] | list[Any] | None:
+    """The record that a text holds as JSON, or in Python's notation as pandas writes it."""
+    if text.lstrip().startswith(("{", "[")):
+        for parse in (json.loads, ast.literal_eval):
+            errors = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
+            with suppress(*errors), warnings.catch_warnings(action="ignore"):
+                if isinstance(record := parse(text.strip()), dict | list):
+                    return record
+    return None
+
+
+def _is_structure(name: str, record: dict[str, Any], in_schema: bool) -> bool:
+    """A field's name does not decide this alone: `from` may hold a role, or a customer's address."""
+    value = record[name]
+    if in_schema and name in _SCHEMA_KEYWORDS and not isinstance(value, dict):
+        return True
+    if not isinstance(value, str):
+        return False
+    if name in ("name", "id", "tool_call_id", "call_id"):
+        return bool(_CALL_FIELDS & record.keys() and re.fullmatch(r"[\w.-]+", value))
+    return name in _KIND_FIELDS and value.strip().lower() in _KINDS

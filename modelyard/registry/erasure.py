@@ -1,41 +1,51 @@
-"""Finds a phrase in the registry, and erases it."""
+"""The SQL of `forget`: finds a phrase in the registry, and erases it from rows and from SQLite's free pages."""
 
-from collections.abc import Callable, Collection
-from typing import Any
+import sqlite3
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from modelyard.core.phrase import Phrase
 from modelyard.registry.database import Database
 from modelyard.registry.gateway_tables import requests, shadow_calls
-from modelyard.registry.tables import log_lines, promotions, stages, submissions, transitions
+from modelyard.registry.records import Upload
+from modelyard.registry.tables import holds, log_lines, promotions, stages, submissions, transitions, uploads
 from modelyard.registry.vote_tables import battles, erasures, thumbs, votes
 
+WAIT_SECONDS = 60
 _USERS_TEXT = {
     requests: ("request", "reply", "correction"),
     shadow_calls: ("texts",),
     battles: ("messages", "reply_a", "reply_b"),
-    thumbs: ("comment", "messages", "reply"),
+    thumbs: ("comment", "messages", "reply", "proposal"),
 }
-_QUOTING = {
-    log_lines: ("message",),
-    transitions: ("reason",),
-    promotions: ("reason",),
-    submissions: ("reason", "document"),
-}
+_QUOTING = {log_lines: "message", transitions: "reason", promotions: "reason", submissions: "reason"}
 
 
-def count_rows(database: Database, phrase: Phrase) -> dict[str, int]:
-    return {
-        table.name: len(_matches(database, table, names, phrase.is_in))
-        for table, names in _USERS_TEXT.items()
-    }
+class Count(NamedTuple):
+    matching: int
+    total: int
+
+
+def count_rows(database: Database, phrase: Phrase) -> dict[str, Count]:
+    counts = {}
+    for table, names in _USERS_TEXT.items():
+        with database.read() as connection:
+            total = connection.scalar(sa.select(sa.func.count()).select_from(table))
+        counts[table.name] = Count(len(_matches(database, table, names, phrase)), total or 0)
+    return counts
 
 
 def erase_rows(database: Database, phrase: Phrase) -> None:
     """Delete the logged requests that hold it. Any other row loses its text, and still counts."""
+    with database.write() as connection:
+        connection.execute(erasures.insert().values(at=time.time()))
     for table, names in _USERS_TEXT.items():
-        found = _matches(database, table, names, phrase.is_in)
+        found = _matches(database, table, names, phrase)
         with database.write() as connection:
             for key in found:
                 change = table.delete() if table is requests else table.update().values(dict.fromkeys(names))
@@ -50,43 +60,76 @@ def last_erasure(database: Database) -> float:
 
 
 def erase_quotations(database: Database, phrase: Phrase, datasets: Collection[str]) -> None:
-    """Erase it from logs, reasons and specs, and drop the rows that stages show, as of these datasets' previews."""
-    for table, names in _QUOTING.items():
-        _rewrite(database, table, names, phrase.is_in, phrase.erased_from)
+    """Erase it from logs, reasons and descriptions, and drop the rows that stages show, such as a preview's."""
 
     def without_rows(summary: dict[str, Any]) -> Any:
         tables = {name: rows for name, rows in summary.items() if isinstance(rows, list)}
         kept = {name: [row for row in rows if not phrase.is_in(row)] for name, rows in tables.items()}
         return phrase.erased_from(summary | kept)
 
-    _rewrite(database, stages, ["summary"], phrase.is_in, without_rows)
+    def without_description(spec: dict[str, Any]) -> Any:
+        # The rest of a spec, such as its template, decides how the model behaves.
+        return spec | {
+            name: phrase.erased_from(spec[name]) for name in ("description", "tags") if name in spec
+        }
+
+    for table, name in _QUOTING.items():
+        _rewrite(database, table, name, phrase, phrase.erased_from)
+    _rewrite(database, submissions, "document", phrase, without_description)
+    _rewrite(database, stages, "summary", phrase, without_rows)
     with database.write() as connection:
         for row in connection.execute(stages.select().where(stages.c.key.in_(datasets))).all():
             change = stages.update().filter_by(submission=row.submission, name=row.name)
             connection.execute(change.values(summary=row.summary | {"preview": []}))
 
 
+def replace_upload(database: Database, upload: Upload, key: str | None) -> None:
+    """Have an upload's address stand for other files, which `upload` describes. With no `key`, remove it."""
+    with database.write() as connection:
+        if key is None:
+            connection.execute(uploads.delete().filter_by(id=upload.id))
+            return
+        facts = {"filename": upload.filename, "size_bytes": upload.size_bytes, "rows": upload.rows}
+        connection.execute(uploads.update().filter_by(id=upload.id).values(facts))
+        connection.execute(holds.update().filter_by(holder=upload.address).values(key=key))
+
+
+def delete_stages(database: Database, id: str, names: Collection[str]) -> None:
+    with database.write() as connection:
+        connection.execute(stages.delete().where(stages.c.submission == id, stages.c.name.in_(names)))
+
+
+def compact(path: Path) -> None:
+    """SQLite keeps what was deleted in its free pages and its write-ahead log, until the file is rebuilt."""
+    deadline = time.monotonic() + WAIT_SECONDS
+    with closing(sqlite3.connect(path, WAIT_SECONDS, isolation_level=None)) as connection:
+        connection.execute("VACUUM")
+        while (
+            connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+            and time.monotonic() < deadline
+        ):
+            time.sleep(0.1)
+
+
+def texts_in(path: Path) -> Iterator[str]:
+    """Every cell of an SQLite file that holds text."""
+    with closing(sqlite3.connect(path, WAIT_SECONDS)) as connection:
+        for [table] in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
+            for row in connection.execute(f'SELECT * FROM "{table}"'):
+                yield from (cell for cell in row if isinstance(cell, str))
+
+
 def _rewrite(
-    database: Database,
-    table: sa.Table,
-    names: Collection[str],
-    matches: Callable[[Any], bool],
-    change: Callable[[Any], Any],
+    database: Database, table: sa.Table, name: str, phrase: Phrase, change: Callable[[Any], Any]
 ) -> None:
-    for key in _matches(database, table, names, matches):
+    for key in _matches(database, table, [name], phrase):
         with database.write() as connection:
-            for row in (
-                connection.execute(sa.select(*(table.c[name] for name in names)).filter_by(**key))
-                .mappings()
-                .all()
-            ):
-                connection.execute(
-                    table.update().filter_by(**key).values({name: change(row[name]) for name in names})
-                )
+            for value in connection.scalars(sa.select(table.c[name]).filter_by(**key)).all():
+                connection.execute(table.update().filter_by(**key).values({name: change(value)}))
 
 
 def _matches(
-    database: Database, table: sa.Table, names: Collection[str], matches: Callable[[Any], bool]
+    database: Database, table: sa.Table, names: Collection[str], phrase: Phrase
 ) -> list[dict[str, Any]]:
     """The primary keys of the rows that match. SQL could not look past case and JSON's escapes."""
     query = sa.select(*table.primary_key, *(table.c[name] for name in names)).execution_options(
@@ -96,5 +139,5 @@ def _matches(
         return [
             {column.name: row[column.name] for column in table.primary_key}
             for row in connection.execute(query).mappings()
-            if matches([row[name] for name in names])
+            if phrase.is_in([row[name] for name in names])
         ]

@@ -1,6 +1,7 @@
 """`forget` and `delete`: the commands that cannot be undone."""
 
 import sys
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -8,7 +9,7 @@ import typer
 from modelyard.core.errors import CancelledError, InputError
 from modelyard.core.phrase import Phrase
 from orchestration.cli.context import SubmissionId
-from orchestration.cli.output import JsonFlag, print_json, remark, say
+from orchestration.cli.output import JsonFlag, TerminalReporter, print_json, remark, say
 from orchestration.connection.choosing import connect
 from orchestration.connection.opening import open_yard
 
@@ -31,33 +32,50 @@ def forget(
     as_json: JsonFlag = False,
 ) -> None:
     """Erase the rows that hold a text, and retrain the live models that learned from them."""
-    from modelyard.control.forgetting import steps
-    from modelyard.control.forgetting.traces import find_traces
-    from orchestration import forgetting
+    from modelyard.control import forgetting
     from orchestration.cli.running import see_through
     from orchestration.connection.local import Local
+    from orchestration.erasure import erase_from_history
 
     yard, phrase = open_yard(), Phrase(sys.stdin.read() if text == "-" else text)
-    traces, local = find_traces(yard, phrase), Local(yard)
-    rows, ids, unreached = (
-        sum(traces.rows.values()),
-        [each.id for each in traces.models],
-        forgetting.out_of_reach(yard, traces),
-    )
-    result = {"rows": rows, "places": traces.rows, "models": ids, "out_of_reach": unreached}
-    tell = remark if as_json else say
-    places = ", ".join(f"{count:,} in {place}" for place, count in traces.rows.items() if count)
-    tell(
-        f"Rows that hold it: {places or 'none'}.\nModels that learned from them: {', '.join(ids) or 'none'}."
-    )
-    if retrained := steps.to_retrain(traces):
-        tell(f"To be trained again, as new versions: {', '.join(retrained)}.")
-    if not dry_run:
-        _confirm("Erase these rows, and delete those models' weights?", yes or not (rows or ids))
-        result["successors"] = forgetting.forget(
-            yard, phrase, traces, local.actor, lambda new: see_through(local, local.launch([new]))
+    traces, local, tell = forgetting.find_traces(yard, phrase), Local(yard), remark if as_json else say
+    counts, ids = traces.datasets | traces.tables, [each.id for each in traces.models]
+    obstacles, unreached = forgetting.obstacles(yard, traces, phrase), forgetting.out_of_reach(yard, traces)
+    result = {
+        "rows": sum(count.matching for count in counts.values()),
+        "places": {
+            "datasets": sum(count.matching for count in traces.datasets.values()),
+            **{table: count.matching for table, count in traces.tables.items()},
+        },
+        "counts": {place: count._asdict() for place, count in counts.items()},
+        "models": ids,
+        "obstacles": obstacles,
+        "out_of_reach": unreached,
+    }
+    places = [f"{found:,} of {total:,} in {place}" for place, (found, total) in counts.items() if found]
+    tell("\n  ".join(["Rows that hold it:", *places]) if places else "Rows that hold it: none.")
+    tell(f"Models that learned from them: {', '.join(ids) or 'none'}.")
+    if traces.retrained:
+        tell(f"To be trained again, as new versions: {', '.join(traces.retrained)}.")
+    if obstacles:
+        advice = (
+            "Nothing was changed. Give a more exact text, or first tear such a model down to go without it."
         )
-        result["left"] = left = [str(path) for path in steps.files_holding(yard, phrase)]
+        if not dry_run:
+            raise InputError("\n".join([*obstacles, advice]))
+        tell("\n".join([*obstacles, advice]))
+    if not dry_run:
+        what = "these rows, those models' weights and " if ids else "these rows and " if places else ""
+        _confirm(f"Erase {what}every quotation of it in logs, reports and Dagster's history?", yes)
+        result["successors"] = forgetting.forget(
+            yard,
+            phrase,
+            local.actor,
+            build=lambda new: see_through(local, local.launch([new])),
+            erase_history=partial(erase_from_history, yard, phrase),
+            reporter=TerminalReporter(),
+        )
+        result["left"] = left = list(map(str, forgetting.files_holding(yard, phrase)))
         tell(f"It is still in: {', '.join(left)}." if left else "No file in the home holds it now.")
     tell("\n  ".join(["Out of reach:", *unreached]))
     if as_json:

@@ -7,19 +7,17 @@ from hypothesis import strategies as st
 
 from modelyard.control import actions
 from modelyard.control.disk import disk_usage
-from modelyard.control.forgetting import steps
-from modelyard.control.forgetting.traces import find_traces, records_in
+from modelyard.control.forgetting import files_holding, find_traces, forget, out_of_reach
 from modelyard.control.intake import submit
 from modelyard.control.promotion import promote
 from modelyard.control.submitting import stale_versions
 from modelyard.core.documents import Document
 from modelyard.core.errors import ConflictError, InputError, ModelyardError, NotFoundError
 from modelyard.core.phrase import Phrase
-from modelyard.datasets.config import DatasetConfig
+from modelyard.datasets.records import read_records
 from modelyard.registry.ballots import Ballot
 from modelyard.registry.records import Status
 from modelyard.registry.request_log import Exchange
-from orchestration.forgetting import forget
 from tests.records import deployed, pending, record_stage, store_artifact
 
 SECRET = Phrase("Zoë Quill")
@@ -29,6 +27,14 @@ SAID = [{"role": "user", "content": "I am ZOË QUILL."}]
 @given(st.text(min_size=4).filter(lambda text: len(text.strip()) >= 4), st.booleans())
 def test_a_phrase_is_found_however_json_spells_it(text, as_ascii):
     assert Phrase(text).is_in({"turns": [json.dumps(f"a {text} b", ensure_ascii=as_ascii)]})
+
+
+@given(st.text(), st.text(), st.integers(0, 3), st.booleans())
+def test_erasing_takes_the_phrase_and_nothing_else(before, after, layers, as_ascii):
+    parts = [f"é{before} ", "ZOË\n Quill", f" {after}"]
+    for _ in range(layers):
+        parts = [json.dumps(part, ensure_ascii=as_ascii)[1:-1] for part in parts]
+    assert SECRET.erased_from("".join(parts)) == f"{parts[0]}[forgotten]{parts[2]}"
 
 
 def test_a_text_that_would_match_everything_is_refused():
@@ -85,9 +91,10 @@ def test_descendants_are_retrained_in_order_and_an_interrupted_forget_goes_on(
     yard.journal.log("innocent-v1", "dataset", "Row 3 says Zoë Quill.")
 
     traces = find_traces(yard, SECRET)
-    assert traces.rows == {"datasets": 1, "requests": 1, "shadow_calls": 0, "battles": 1, "thumbs": 1}
+    assert traces.tables == {"requests": (1, 1), "shadow_calls": (0, 0), "battles": (1, 1), "thumbs": (1, 1)}
+    assert traces.datasets == {str(tmp_path / "tainted.xlsx"): (1, 2)}
     assert [each.id for each in traces.models] == ["parent-v1", "child-v1", "ranked-v1", "mix-v1"]
-    assert steps.origins(yard, traces) == [str(tmp_path / "tainted.xlsx")]
+    assert out_of_reach(yard, traces)[0].startswith(str(tmp_path / "tainted.xlsx"))
 
     def fail_the_child(new):
         return (
@@ -95,15 +102,10 @@ def test_descendants_are_retrained_in_order_and_an_interrupted_forget_goes_on(
         )
 
     with pytest.raises(ModelyardError, match="child-v2, which should replace child-v1, is failed"):
-        forget(yard, SECRET, traces, "test", fail_the_child)
+        forget(yard, SECRET, "test", fail_the_child, print)
     assert yard.aliases.find("child").current == "child-v1"
-    successors = forget(
-        yard,
-        SECRET,
-        find_traces(yard, SECRET),
-        "test",
-        lambda new: new.status == "pending" and build(yard, new),
-    )
+    assert yard.requests.get("chatcmpl-1")
+    successors = forget(yard, SECRET, "test", lambda new: build(yard, new), print)
 
     assert successors == {f"{name}-v1": f"{name}-v2" for name in ("parent", "child", "ranked", "mix")}
     live = {each.id: each for each in yard.submissions.find(Status.DEPLOYED)}
@@ -113,11 +115,9 @@ def test_descendants_are_retrained_in_order_and_an_interrupted_forget_goes_on(
     assert yard.aliases.find("child").current == "child-v2"
     assert not any(yard.store.find(f"adapter-{name}-v1") for name in ("parent", "child"))
     [source] = yard.submissions.get("parent-v2").sources.values()
-    assert [
-        row["customer"]
-        for row in records_in(yard.store.open(yard.store.find(source["key"])), DatasetConfig())
-    ] == ["Other"]
-    assert (find_traces(yard, SECRET).models, list(steps.files_holding(yard, SECRET))) == ([], [])
+    [copy] = yard.store.open(yard.store.find(source["key"])).iterdir()
+    assert [row["customer"] for row in read_records(copy)] == ["Other"]
+    assert (find_traces(yard, SECRET).models, files_holding(yard, SECRET)) == ([], [])
     assert list(stale_versions(yard)) == []
     assert yard.leaderboard("a")[0].battles == 1
 

@@ -1,5 +1,6 @@
 import json
 
+import psutil
 import pytest
 
 from tests.end_to_end.looking import QUESTION, TEACHING, client, reply
@@ -57,3 +58,22 @@ def test_a_secret_that_a_model_repeats_is_then_in_no_reply_and_no_file(installat
     assert installation.json("forget", SECRET, "--yes")["rows"] == 0
     assert installation.json("delete", "tiny-v1", "--yes")["id"] == "tiny-v1"
     assert [each["id"] for each in installation.json("status")] == ["tiny-v2"]
+
+
+@pytest.mark.long
+def test_after_a_kill_the_first_rerun_finishes(installation):
+    data = installation.folder / "chats.jsonl"
+    write_chats(data)
+    data.write_text(data.read_text().replace("name? 3", SECRET))
+    installation.submit(dataset=data, training={"max_steps": 2})
+    installation.run("promote", "tiny-v1")
+
+    first = installation.start("forget", SECRET, "--yes")
+    wait_until(lambda: "dataset" in installation.yard.journal.stages("tiny-v2"))
+    for process in [parent := psutil.Process(first.pid), *parent.children(recursive=True)]:
+        process.kill()
+    first.communicate()
+    done = installation.json("forget", SECRET, "--yes")
+
+    assert (done["successors"], done["left"]) == ({"tiny-v1": "tiny-v2"}, [])
+    assert installation.yard.aliases.find("tiny").current == "tiny-v2"

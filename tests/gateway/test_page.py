@@ -223,6 +223,15 @@ def test_an_owner_starts_a_fine_tune_follows_it_acts_on_it_and_corrects_a_reply(
     page.get_by_role("button", name="Save correction").click()
     expect(page.get_by_text("Corrected")).to_be_visible()
     assert rig.yard.requests.get(id).correction == "Good day."
+    page.get_by_text("Correct it").click()
+    page.get_by_role("button", name="Withdraw correction").click()
+    expect(page.get_by_text("Corrected")).to_be_hidden()
+    rig.yard.requests.propose(rig.yard.requests.get(id).exchange, MARKUP)
+    page.get_by_label("Show").select_option("Proposals")
+    expect(page.locator(".correction .text")).to_have_text(MARKUP)
+    page.get_by_role("button", name="Accept").click()
+    expect(page.get_by_text("Corrected")).to_be_visible()
+    assert rig.yard.requests.get(id).correction == MARKUP
     assert page.locator("main :is(img, script, b)").count() == 0
 
 

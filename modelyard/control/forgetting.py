@@ -1,0 +1,501 @@
+"""`forget`: finds the rows that hold a text and the models that learned from them, and undoes both.
+
+Nothing is erased until every live model has a successor in service. Each step is safe to repeat, and the stored
+datasets, which show who learned the text, are deleted last. So a `forget` that was killed is finished by the next.
+"""
+
+import hashlib
+import json
+import shutil
+import sqlite3
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from modelyard.control import actions, promotion
+from modelyard.control.cleanup import BACKUP_LEASE, CHECKPOINT_PREFIX, collect_garbage, delete_if_unheld
+from modelyard.control.intake import submit
+from modelyard.control.runs import is_winding_down, run_lease, runner_lease
+from modelyard.control.uploads import list_uploads, upload_key
+from modelyard.core.documents import Document
+from modelyard.core.errors import ConflictError, DamagedError, InputError, ModelyardError
+from modelyard.core.phrase import Phrase
+from modelyard.core.reporting import SILENT, Reporter
+from modelyard.datasets.config import DatasetConfig
+from modelyard.datasets.prepare import prepare
+from modelyard.datasets.reading import DatasetReader
+from modelyard.datasets.rows import HELD_OUT_FILE, REJECTS_FILE, TRAIN_FILE
+from modelyard.installation.addresses import REQUESTS, UPLOAD, VOTES, as_list
+from modelyard.installation.scratch import Scratch, scratch_space
+from modelyard.installation.snapshots import snapshot
+from modelyard.installation.spec import RewardTraining, spec_of
+from modelyard.installation.stage_table import due_scores
+from modelyard.installation.yard import Yard
+from modelyard.registry import erasure
+from modelyard.registry.erasure import Count
+from modelyard.registry.leases import Leases
+from modelyard.registry.records import Status, Submission, Until
+from modelyard.sources.datasets import fetch_dataset
+from modelyard.sources.pinned import PinnedSource
+from modelyard.store.manifest import Manifest, files_in
+
+_REASON = "it learned from rows that were forgotten"
+_FILES, _DATASET = "files-", "dataset-"
+_WEIGHT_PREFIXES = ("adapter-", "reward_model-", CHECKPOINT_PREFIX)
+_BUILT_STAGES = ("dataset", "adapter", "reward_model", "quantized_checkpoint")
+_WEIGHT_FILES = (".safetensors", ".gguf", ".bin")
+_VOCABULARY_FILES = ("tokenizer", "vocab", "merges", "special_tokens", "added_tokens", "chat_template")
+# Longer than other leases last. Once a killed `forget` has lost this one, it has lost those on its artifacts too.
+_LEASE_SECONDS = 28
+
+
+@dataclass(frozen=True)
+class Traces:
+    """Where a phrase is, and which models descend from it."""
+
+    tables: dict[str, Count]
+    """The registry's rows, by table."""
+    datasets: dict[str, Count]
+    """The rows of each stored dataset that holds it, by its address."""
+    artifacts: set[str]
+    """The keys of those that hold it."""
+    models: list[Submission]
+    """Those that learned from it or descend from one that did, oldest first."""
+    retrained: dict[str, Until]
+    """The live ones among them and those that they are made from, each with how far its successor must go."""
+
+
+def forget(
+    yard: Yard,
+    phrase: Phrase,
+    actor: str,
+    build: Callable[[Submission], object],
+    erase_history: Callable[[set[str]], object],
+    reporter: Reporter = SILENT,
+) -> dict[str, str]:
+    """Erase the phrase, and return each retrained model's successor.
+
+    `build` runs a pending submission to its end. `erase_history` erases the phrase, and the previews of the given
+    datasets, from Dagster's history.
+    """
+    if yard.leases.is_held(BACKUP_LEASE):
+        raise ConflictError("A backup is being made, and nothing is deleted meanwhile. Try again after it.")
+    if yard.leases.is_held("forget"):
+        reporter.info("Waiting for another `forget`. If that one was killed, this takes half a minute.")
+    with Leases(yard.database, _LEASE_SECONDS).hold("forget"):
+        traces = find_traces(yard, phrase)
+        for old in traces.models:
+            if old.status is Status.PENDING:
+                _cancel(yard, old, actor)
+        _replace_sources(yard, traces, phrase)
+        successors: dict[str, str] = {}
+        for id, until in traces.retrained.items():
+            successors[id] = _retrain(yard, yard.submissions.get(id), until, successors, actor, build).id
+        _retire(yard, traces, successors, actor)
+
+        erasure.erase_rows(yard.database, phrase)
+        traces = find_traces(yard, phrase)  # the successors' evaluations may quote the old models
+        _replace_uploads(yard, traces, phrase)
+        datasets = _prepared_datasets(yard, traces)
+        erasure.erase_quotations(yard.database, phrase, datasets)
+        erase_history(datasets)
+        _delete_artifacts(yard, traces, datasets)
+        _clear_files(yard, phrase)
+    return successors
+
+
+def find_traces(yard: Yard, phrase: Phrase) -> Traces:
+    """Looking changes nothing."""
+    submissions, holds, readings = yard.submissions.find(), yard.holds.all(), _readings(yard)
+    counts = {
+        manifest.key: count
+        for manifest in filter(None, map(yard.store.find, yard.store.all_keys()))
+        if (count := _count(yard, manifest, phrase, readings.get(manifest.key, DatasetConfig()))).matching
+    }
+    names = {key: key for key in counts if key.startswith(_FILES)}
+    names |= {key: holder for key in names for holder in holds.get(key, ()) if "://" in holder}
+    models: dict[str, Submission] = {}
+    adapters: set[str] = set()  # those whose own adapter learned it, and not only a reward model or a member
+    for each in submissions:
+        found = {key for key in counts if each.id in holds.get(key, ())}
+        for address, source in each.sources.items():
+            names |= dict.fromkeys(found & _keys_of(source), address)
+        datasets = {key for key in found if key.startswith(_DATASET)}
+        own, reward = (found & _training_keys(each, config) for config in _configs(each))
+        if not (own or reward):  # its files are elsewhere, so these rows are not copies of counted ones
+            names |= dict.fromkeys(datasets, f"the dataset of {each.id}")
+        stage = yard.journal.stages(each.id).get("dataset") if datasets else None
+        if own or (stage and stage.key in datasets) or spec_of(each).training.continue_from in adapters:
+            adapters.add(each.id)
+        if each.id in adapters or reward or datasets or models.keys() & (each.document.get("blend") or {}):
+            models[each.id] = each
+    by_name: dict[str, Count] = {}
+    for key, name in names.items():
+        by_name[f"{name} ({key})" if name in by_name else name] = counts[key]
+    learners = list(models.values())
+    tables = erasure.count_rows(yard.database, phrase)
+    return Traces(tables, by_name, set(counts), learners, _to_retrain(learners, adapters))
+
+
+def obstacles(yard: Yard, traces: Traces, phrase: Phrase) -> list[str]:
+    """Why models could not be trained again without the rows. This prepares their data as their runs would."""
+    found = []
+    for model in traces.models:
+        for config in _configs(model):
+            if model.id not in traces.retrained or not config.dataset:
+                continue
+            try:
+                with scratch_space(yard) as scratch:
+                    files = {
+                        f"{address}: {name}": path
+                        for address in as_list(config.dataset)
+                        for name, path in _without(
+                            yard, scratch, model.sources[address], config, phrase
+                        ).items()
+                    }
+                    if not files:
+                        raise InputError("No row would be left.")
+                    prepare(files, config, scratch.new_folder(), SILENT)
+            except ModelyardError as error:
+                found.append(f"{model.id} could not be trained again. {error}")
+    return found
+
+
+def files_holding(yard: Yard, phrase: Phrase) -> list[Path]:
+    """Search the home. Weights hold no text, and a model's vocabulary and template are no one's."""
+    datasets = {
+        manifest.key: manifest
+        for manifest in filter(None, map(yard.store.find, yard.store.all_keys()))
+        if manifest.key.startswith((_FILES, _DATASET))
+    }
+    readings, found = _readings(yard), []
+    for path in yard.home.root.rglob("*"):
+        place = path.relative_to(yard.home.root).parts
+        if place[0] == "models" or path.suffix in _WEIGHT_FILES or path.name.startswith(_VOCABULARY_FILES):
+            continue
+        with suppress(FileNotFoundError):  # it has just been deleted
+            if path.name in datasets:
+                config = readings.get(path.name, DatasetConfig())
+                found += [path] if _count(yard, datasets[path.name], phrase, config).matching else []
+            elif datasets.keys().isdisjoint(place) and path.is_file() and _file_holds(path, phrase):
+                found.append(path)
+    return found
+
+
+def out_of_reach(yard: Yard, traces: Traces) -> list[str]:
+    """What may hold the phrase, and is not ours to change."""
+    origins = {
+        address
+        for each in yard.submissions.find()
+        for address, source in each.sources.items()
+        if traces.artifacts & _keys_of(source) or _is_remote_data(each, address, traces)
+    }
+    places = [
+        f"{address}: erase it there too, or the next submission reads it again"
+        for address in sorted(origins)
+        if not address.startswith((UPLOAD, VOTES, REQUESTS))
+    ]
+    places += [
+        "backups, exported models and the output of `predict`",
+        "external APIs, experiment trackers, and the history of a Dagster deployment of your own",
+    ]
+    if yard.settings.registry.url:
+        places.append("PostgreSQL's old row versions, until `VACUUM FULL`, and its backups")
+    if yard.settings.store.url:
+        places.append("older versions of objects, if the bucket keeps them")
+    return places
+
+
+# Which submissions read which files.
+
+
+def _configs(submission: Submission) -> tuple[DatasetConfig, DatasetConfig]:
+    """How its own dataset is read, and how its reward model's is."""
+    spec = spec_of(submission)
+    return spec, spec.reward_model if isinstance(spec.reward_model, RewardTraining) else DatasetConfig()
+
+
+def _config_for(submission: Submission, address: str) -> DatasetConfig | None:
+    return next((config for config in _configs(submission) if address in as_list(config.dataset)), None)
+
+
+def _keys_of(source: dict[str, Any]) -> set[str]:
+    """A source's stored copy, and those that a `forget` has replaced but may not have deleted yet."""
+    return {key for key in (source.get("key"), *source.get("replaces", ())) if key}
+
+
+def _training_keys(submission: Submission, config: DatasetConfig) -> set[str]:
+    return {
+        key for address in as_list(config.dataset) for key in _keys_of(submission.sources.get(address, {}))
+    }
+
+
+def _readings(yard: Yard) -> dict[str, DatasetConfig]:
+    """How each stored copy of training data is read, by its key."""
+    return {
+        key: config
+        for each in yard.submissions.find()
+        for config in _configs(each)
+        for key in _training_keys(each, config)
+    }
+
+
+def _is_remote_data(submission: Submission, address: str, traces: Traces) -> bool:
+    """Whether a model that learned the phrase was trained on this remote address."""
+    learned = any(each.id == submission.id for each in traces.models)
+    return (
+        learned and "pinned" in submission.sources[address] and _config_for(submission, address) is not None
+    )
+
+
+def _to_retrain(models: list[Submission], adapters: set[str]) -> dict[str, Until]:
+    needed: dict[str, Until] = {}
+    for each in reversed(models):
+        if each.status is Status.DEPLOYED:
+            needed[each.id] = "endpoint"
+        if each.id in needed:
+            needed |= dict.fromkeys(each.document.get("blend") or (), "endpoint")
+            if (parent := spec_of(each).training.continue_from) in adapters:
+                needed.setdefault(str(parent), "adapter")
+    return {each.id: needed[each.id] for each in models if each.id in needed}
+
+
+# Searching files, and copying them without the rows.
+
+
+def _count(yard: Yard, manifest: Manifest, phrase: Phrase, config: DatasetConfig) -> Count:
+    """How many of an artifact's rows hold the phrase. One that has no rows, such as a report, counts as one."""
+    if manifest.key.startswith("base_model-") or any(name.endswith(_WEIGHT_FILES) for name in manifest.files):
+        return Count(0, 0)
+    files = files_in(yard.store.open(manifest))
+    if manifest.key.startswith(_FILES):
+        counts = [_count_records(name, path, config, phrase) for name, path in files.items()]
+        return Count(sum(each.matching for each in counts), sum(each.total for each in counts))
+    if not manifest.key.startswith(_DATASET):
+        return Count(
+            int(phrase.is_in(manifest.summary) or any(_file_holds(path, phrase) for path in files.values())),
+            1,
+        )
+    matches = []
+    for name in files.keys() & {TRAIN_FILE, HELD_OUT_FILE, REJECTS_FILE}:
+        with files[name].open(encoding="utf-8", newline="\n") as lines:
+            matches += [
+                phrase.is_in(json.loads(line)["record"] if name == REJECTS_FILE else line) for line in lines
+            ]
+    return Count(sum(matches), len(matches))
+
+
+def _count_records(name: str, path: Path, config: DatasetConfig, phrase: Phrase) -> Count:
+    matches = [phrase.is_in(record) for record in _records(name, path, config)]
+    if any(matches) or not phrase.is_in_file(path):
+        return Count(sum(matches), len(matches))
+    # The file spells it either in its rows' structure, or outside of its rows, as in a title above the header.
+    is_structure = any(phrase.is_spelled_in(repr(record)) for record in _records(name, path, config))
+    return Count(0, len(matches)) if is_structure else Count(1, len(matches) + 1)
+
+
+def _records(name: str, path: Path, config: DatasetConfig) -> Iterator[Any]:
+    """Each record's fields, or its text as found if it is a bad one."""
+    with suppress(InputError):  # a file that cannot be read was neither trained on nor accepted as an upload
+        yield from (record.value for record in DatasetReader({name: path}, config).raw_records())
+
+
+def _file_holds(path: Path, phrase: Phrase) -> bool:
+    if not phrase.is_in_file(path):
+        return False
+    if path.suffix in (".db", ".db-wal"):
+        with suppress(sqlite3.DatabaseError):
+            cells = list(filter(phrase.is_spelled_in, erasure.texts_in(path.with_suffix(".db"))))
+            return not cells or phrase.is_in(cells)  # what no cell spells is in a free page
+    if path.suffix in (".json", ".jsonl"):
+        text = path.read_text("utf-8", "replace")
+        return phrase.is_in(text.split("\n") if path.suffix == ".jsonl" else text)
+    return True
+
+
+def _without(
+    yard: Yard, scratch: Scratch, source: dict[str, Any], config: DatasetConfig, phrase: Phrase
+) -> dict[str, Path]:
+    """A source's files. One that holds the phrase becomes JSON Lines of its other rows, or goes if it has none."""
+    if "key" not in source:
+        fetch_dataset(PinnedSource.model_validate(source["pinned"]), folder := scratch.new_folder(), SILENT)
+    elif manifest := yard.store.find(source["key"]):
+        folder = yard.store.open(manifest)
+    else:
+        raise DamagedError(f"The stored {source['key']} is gone.")
+    files = {}
+    for name, path in files_in(folder).items():
+        if not _count_records(name, path, config, phrase).matching:
+            files[name] = path
+            continue
+        # A bad row stays a bad row, and the byte-order mark overrides any `encoding` of the spec.
+        kept = (row for row in _records(name, path, config) if row is not None and not phrase.is_in(row))
+        lines = [json.dumps(row if isinstance(row, dict) else {"unread": row}, default=str) for row in kept]
+        if lines:
+            copy = files[name if name.endswith(".jsonl") else f"{name}.jsonl"] = scratch.new_folder() / "rows"
+            copy.write_text("\n".join([*lines, ""]), "utf-8-sig")
+    return files
+
+
+def _replace_sources(yard: Yard, traces: Traces, phrase: Phrase) -> None:
+    """Point every submission at a copy of its files without the rows, so that no retry can learn them again."""
+    for each in yard.submissions.find():
+        sources = dict(each.sources)
+        for address, source in each.sources.items():
+            if (
+                source["key"] in traces.artifacts
+                if "key" in source
+                else _is_remote_data(each, address, traces)
+            ):
+                config = _config_for(each, address) or DatasetConfig()
+                with scratch_space(yard) as scratch:
+                    key = snapshot(yard, scratch, _without(yard, scratch, source, config, phrase)).key
+                    yard.holds.add(key, each.id)
+                sources[address] = source | {"key": key, "replaces": sorted(_keys_of(source))}
+        if sources != each.sources:
+            yard.submissions.set_sources(each.id, sources)
+
+
+def _replace_uploads(yard: Yard, traces: Traces, phrase: Phrase) -> None:
+    """An upload keeps its address and its other rows."""
+    readings = _readings(yard)
+    for upload in list_uploads(yard):
+        if (key := upload_key(yard, upload.address)) not in traces.artifacts:
+            continue
+        with scratch_space(yard) as scratch:
+            config = readings.get(key, DatasetConfig())
+            if not (files := _without(yard, scratch, {"key": key}, config, phrase)):
+                erasure.replace_upload(yard.database, upload, None)
+                continue
+            [(name, path)], copy = files.items(), snapshot(yard, scratch, files)
+            rows = sum(1 for _ in _records(name, path, config))
+            smaller = replace(upload, filename=name, size_bytes=copy.size_bytes, rows=rows)
+            erasure.replace_upload(yard.database, smaller, copy.key)
+
+
+# Replacing the models.
+
+
+def _retrain(
+    yard: Yard,
+    old: Submission,
+    until: Until,
+    successors: dict[str, str],
+    actor: str,
+    build: Callable[[Submission], object],
+) -> Submission:
+    """Build the version that replaces `old`, or go on with the one that an earlier `forget` began."""
+    spec: dict[str, Any] = {"from": old.id, "takeover": None}
+    if (parent := spec_of(old).training.continue_from) in successors:
+        spec["training"] = {"continue_from": successors[str(parent)]}
+    if blend := old.document.get("blend"):
+        spec["blend"] = {successors.get(member, member): weight for member, weight in blend.items()}
+    if (evaluation := spec_of(old).evaluation) and evaluation.against == "promoted":
+        spec["evaluation"] = {"min_win_rate": None}  # it is to replace its twin, and need not beat it
+    key = (
+        "forget:"
+        + hashlib.sha256(json.dumps([spec, until, old.sources], sort_keys=True).encode()).hexdigest()
+    )
+    if begun := yard.submissions.find(request_key=key):
+        new = _resume(yard, begun[0].id, actor)
+    else:
+        document = Document(spec, f"the spec of {old.id}")
+        [new] = submit(yard, document, actor, until=until, launcher="command", request_key=key)
+    if new.status is Status.PENDING:
+        build(new)
+    if (new := _wait_for_runner(yard, new.id)).status not in (Status.DEPLOYED, Status.TRAINED):
+        raise ModelyardError(
+            f"{new.id}, which should replace {old.id}, is {new.status}: {new.reason}\n"
+            f"Nothing has been erased. Run `forget` again to go on, or first tear {old.id} down to go without it."
+        )
+    return new
+
+
+def _resume(yard: Yard, id: str, actor: str) -> Submission:
+    """A successor's runner may have outlived the `forget` that started it, or have been killed with it."""
+    new = _wait_for_runner(yard, id)
+    if new.launcher == "command":
+        if new.status is Status.PENDING:
+            new = _cancel(yard, new, actor)
+        elif new.status is Status.DEPLOYED and set(new.awaiting) & set(
+            due_scores(new, yard.journal.stages(id))
+        ):
+            new = actions.deactivate(yard, id, actor, "its scores were interrupted")
+    if new.status in (Status.PENDING, Status.DEPLOYED, Status.TRAINED):
+        return new
+    return actions.retry(yard, id, actor, launcher="command")
+
+
+def _wait_for_runner(yard: Yard, id: str) -> Submission:
+    """Wait while a process is building the submission, or is measuring a score that holds back its traffic."""
+    while True:
+        new = yard.submissions.get(id)
+        is_at_work = any(map(yard.leases.is_held, (runner_lease(id), run_lease(str(new.run_id)))))
+        if not (is_at_work and (new.status is Status.PENDING or new.awaiting)):
+            return yard.submissions.get(id)
+        time.sleep(0.5)
+
+
+def _cancel(yard: Yard, submission: Submission, actor: str) -> Submission:
+    cancelled = actions.cancel(yard, submission.id, actor, "`forget` stopped it")
+    while is_winding_down(yard, cancelled):
+        time.sleep(0.05)
+    return cancelled
+
+
+def _retire(yard: Yard, traces: Traces, successors: dict[str, str], actor: str) -> None:
+    """Move each alias to its model's successor, and tear the old models down, blends before their members."""
+    for old in reversed(traces.models):
+        alias = yard.aliases.find(old.name)
+        if alias and alias.canary == old.id:
+            promotion.rollback(yard, old.name, actor, _REASON)
+        if alias and alias.current == old.id:
+            promotion.promote(
+                yard, successors[old.id], actor, f"{old.id} learned from rows that were forgotten"
+            )
+        if old.pinned and old.id in successors:
+            yard.submissions.set_pinned(successors[old.id], True)
+        actions.teardown(yard, old.id, actor, _REASON)
+
+
+# Deleting.
+
+
+def _prepared_datasets(yard: Yard, traces: Traces) -> set[str]:
+    """Those that have the rows, even if not the column that holds the phrase."""
+    learned = {each.id for each in traces.models}
+    held = {key for key, holders in yard.holds.all().items() if holders <= learned}
+    return {key for key in held | traces.artifacts if key.startswith(_DATASET)}
+
+
+def _delete_artifacts(yard: Yard, traces: Traces, datasets: set[str]) -> None:
+    for old in traces.models:
+        erasure.delete_stages(yard.database, old.id, _BUILT_STAGES)
+        for prefix in _WEIGHT_PREFIXES:
+            yard.holds.drop(old.id, prefix, old.attempt)
+    collect_garbage(yard)
+    holds = yard.holds.all()
+    for key in sorted(traces.artifacts | datasets, key=lambda key: (key.startswith(_FILES), key in datasets)):
+        # A hold that is dropped marks the key as garbage, so what a kill leaves half deleted goes with the next `gc`.
+        yard.holds.add(key, "forget")
+        for holder in {"forget", *holds.get(key, ())}:
+            yard.holds.drop(holder, key, 2**31 - 1)
+        delete_if_unheld(yard, key)
+
+
+def _clear_files(yard: Yard, phrase: Phrase) -> None:
+    """Blank the phrase in logs, delete the half-done work that holds it, and compact the databases."""
+    for path in files_holding(yard, phrase):
+        place = path.relative_to(yard.home.root).parts
+        with suppress(OSError):  # whatever stays is reported
+            if path.suffix in (".log", ".out", ".err"):
+                phrase.overwrite_in(path)
+            elif place[0] == "resume" and not yard.leases.is_held(place[1]):
+                shutil.rmtree(yard.home.root.joinpath(*place[:2]))
+    for path in [*yard.home.root.glob("*.db"), *(yard.home.root / "dagster").rglob("*.db")]:
+        with suppress(OSError, sqlite3.OperationalError):
+            if any(map(phrase.is_in_file, path.parent.glob(f"{path.name}*"))):
+                erasure.compact(path)

@@ -1,1 +1,0 @@
-"""`forget`: finds the rows that hold a text and the models that learned from them, and undoes both."""
