@@ -87,18 +87,15 @@ def forget(
         reporter.info("Waiting for another `forget`. If that one was killed, this takes half a minute.")
     with Leases(yard.database, _LEASE_SECONDS).hold("forget"):
         traces = find_traces(yard, phrase)
-        for old in traces.models:
-            if old.status is Status.PENDING:
-                _cancel(yard, old, actor)
         _replace_sources(yard, traces, phrase)
-        successors: dict[str, str] = {}
-        for id, until in traces.retrained.items():
-            successors[id] = _retrain(yard, yard.submissions.get(id), until, successors, actor, build).id
-        _retire(yard, traces, successors, actor)
+        successors = _replace_models(yard, traces, actor, build)
 
         erasure.erase_rows(yard.database, phrase)
-        traces = find_traces(yard, phrase)  # the successors' evaluations may quote the old models
-        _replace_uploads(yard, traces, phrase)
+        _replace_uploads(yard, traces := find_traces(yard, phrase), phrase)
+        _replace_sources(yard, traces, phrase)
+        # Whatever was submitted meanwhile may have learned the rows too.
+        if late := [each.id for each in traces.models if each.status is not Status.TORNDOWN]:
+            raise ConflictError(f"{', '.join(late)} read the rows meanwhile. Run `forget` again to finish.")
         datasets = _prepared_datasets(yard, traces)
         erasure.erase_quotations(yard.database, phrase, datasets)
         erase_history(datasets)
@@ -299,6 +296,8 @@ def _count_records(name: str, path: Path, config: DatasetConfig, phrase: Phrase)
 
 def _records(name: str, path: Path, config: DatasetConfig) -> Iterator[Any]:
     """Each record's fields, or its text as found if it is a bad one."""
+    if config.encoding == "auto":  # an upload may be in an encoding that a spec would have to name
+        config = config.model_copy(update={"encoding": None})
     with suppress(InputError):  # a file that cannot be read was neither trained on nor accepted as an upload
         yield from (record.value for record in DatasetReader({name: path}, config).raw_records())
 
@@ -355,6 +354,9 @@ def _replace_sources(yard: Yard, traces: Traces, phrase: Phrase) -> None:
                     key = snapshot(yard, scratch, _without(yard, scratch, source, config, phrase)).key
                     yard.holds.add(key, each.id)
                 sources[address] = source | {"key": key, "replaces": sorted(_keys_of(source))}
+            if address.startswith(REQUESTS) and each.id in traces.retrained:
+                # Its successor would replace a copy that has no version with today's log, which still has the rows.
+                sources[address] = {"version": 1} | sources[address]
         if sources != each.sources:
             yard.submissions.set_sources(each.id, sources)
 
@@ -377,6 +379,19 @@ def _replace_uploads(yard: Yard, traces: Traces, phrase: Phrase) -> None:
 
 
 # Replacing the models.
+
+
+def _replace_models(
+    yard: Yard, traces: Traces, actor: str, build: Callable[[Submission], object]
+) -> dict[str, str]:
+    for old in traces.models:
+        if old.status is Status.PENDING:
+            _cancel(yard, old, actor)
+    successors: dict[str, str] = {}
+    for id, until in traces.retrained.items():
+        successors[id] = _retrain(yard, yard.submissions.get(id), until, successors, actor, build).id
+    _retire(yard, traces, successors, actor)
+    return successors
 
 
 def _retrain(

@@ -121,11 +121,15 @@ class Operations:
         since: str | None = None,
         thumb: Literal["up", "down"] | None = None,
         limit: int | None = None,
+        proposed: bool = False,
     ) -> list[Json]:
-        return feedback.find_requests(self.yard, model, since, thumb, limit)
+        return feedback.find_requests(self.yard, model, since, thumb, limit, proposed=proposed)
 
     def correct(self, reply_id: str, text: str) -> Json:
         return feedback.correct(self.yard, reply_id, text)
+
+    def review_correction(self, reply_id: str, action: Literal["accept", "reject", "withdraw"]) -> Json:
+        return feedback.review(self.yard, reply_id, action)
 
     def _have_ended(self, submissions: list[Submission]) -> bool:
         is_busy = any(is_building(self.yard, each) for each in submissions)
