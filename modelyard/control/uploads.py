@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from modelyard.core.errors import InputError, NotFoundError
+from modelyard.datasets.charsets import GUESS
 from modelyard.datasets.check import check, check_files
 from modelyard.datasets.config import DatasetConfig
 from modelyard.datasets.prepare import preview
@@ -90,9 +91,9 @@ def _survey(path: Path) -> tuple[str, int]:
         try:
             report = check(path, DatasetConfig())
         except InputError:
-            return "", sum(1 for _ in read_records(path))
+            return "", sum(1 for _ in read_records(path, encoding=GUESS))
         if report.bad_rows == report.rows:
-            return "", sum(1 for _ in read_records(path))
+            return "", sum(1 for _ in read_records(path, encoding=GUESS))
     except InputError as error:
         raise InputError(str(error).replace(str(path), path.name)) from None
     return report.layout, report.rows

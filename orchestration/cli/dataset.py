@@ -14,7 +14,7 @@ import typer
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT
 from modelyard.datasets.rows import as_line
-from orchestration.cli.output import JsonFlag, print_json, remark, say
+from orchestration.cli.output import JsonFlag, TerminalReporter, print_json, remark, say
 from orchestration.connection.choosing import refuse_from_afar
 from orchestration.connection.opening import open_yard
 
@@ -153,4 +153,6 @@ def _recorded(source: str, folder: Path) -> Path:
 
     refuse_from_afar(f"Reading {source}")
     kind, _, name = source.partition("://")
-    return (write_votes if kind == "votes" else write_requests)(open_yard(), name, folder)
+    if kind == "votes":
+        return write_votes(open_yard(), name, folder)
+    return write_requests(open_yard(), name, folder, TerminalReporter())
