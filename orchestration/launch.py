@@ -28,9 +28,9 @@ from orchestration.services import Services
 _HOST_LOCK = "host.lock"
 
 
-def choose_launcher(yard: Yard, submission: Submission | None = None, *, wait: bool) -> Launcher:
+def choose_launcher(yard: Yard, submission: Submission, *, wait: bool) -> Launcher:
     """Who launches what a command has submitted. `wait` says whether the command stays for the result."""
-    if (submission and _unread_assets(submission)) or is_hosted(yard.home):
+    if _unread_assets(submission) or is_hosted(yard.home):
         return "sensor"  # only a host can read its assets, and its team expects every run in its own UI
     return "sensor" if not wait and Services(yard).is_running("daemon") else "command"
 

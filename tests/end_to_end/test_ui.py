@@ -94,14 +94,20 @@ def row(page, *cells):
     return found
 
 
-def test_an_endpoint_is_green_only_while_it_serves_and_red_where_it_failed(home, page):
+def test_an_endpoint_is_green_only_while_it_serves_and_red_where_it_failed(home, page, instance):
     wait_until(lambda: colours(home, "endpoint") == ({"good-v1", "poor-v1"}, {"slow-v1"}, set()))
     page.goto("/assets/endpoint?view=partitions&partition=gone-v1")
     for count in ("Materialized (2)", "Failed (1)", "Missing (2)"):
         expect(page.get_by_text(count)).to_be_visible()
+    expect(page.get_by_role("button", name="View all historical events (4)")).to_be_visible()
+    assert page.get_by_text("Materialized", exact=True).count() == 0
+    assert page.locator("td a[href^='http']").count() == 0
+
+    filters = dg.AssetRecordsFilter(dg.AssetKey("endpoint"), asset_partitions=["gone-v1"])
+    [last] = instance.fetch_observations(filters, limit=1).records
+    page.goto(f"/assets/endpoint?view=events&time={int(last.timestamp * 1000)}")
     expect(row(page, "status", "torndown")).to_be_visible()
     expect(row(page, "serves_now", "false")).to_be_visible()
-    assert page.locator("td a[href^='http']").count() == 0
 
 
 def test_an_endpoints_page_gives_its_address_its_origins_and_its_alias(home, page, instance):
