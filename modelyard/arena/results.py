@@ -79,7 +79,7 @@ def fresh_voters(
 ) -> Voters:
     """Who cast the votes that `fresh_wins` has between a model and these rivals."""
     since = {rival.id: max(rival.changed_at, model.changed_at) for rival in rivals}
-    columns = votes.c["model_a", "model_b", "winner", "period", "voter"]
+    columns = (votes.c.model_a, votes.c.model_b, votes.c.winner, votes.c.period, votes.c.voter)
     query = (
         sa.select(*columns, sa.func.count())
         .filter_by(arena=arena, source=source, counted=True)
@@ -96,7 +96,7 @@ def fresh_voters(
     return voters
 
 
-def describe_turnout(voters: Voters, total: int) -> str:
+def describe_voters(voters: Voters, total: int) -> str:
     """How many voters cast these `total` votes."""
     if not voters:
         return "from voters who are not named"
@@ -104,17 +104,6 @@ def describe_turnout(voters: Voters, total: int) -> str:
     return f"from {len(voters)} voter{'s' * (len(voters) != 1)}" + (
         f" ({unnamed} votes name none)" if unnamed > 0 else ""
     )
-
-
-def describe_voters(
-    database: Database,
-    arena: str,
-    source: Source,
-    model: Submission,
-    rivals: Sequence[Submission],
-    total: int,
-) -> str:
-    return describe_turnout(fresh_voters(database, arena, source, model, rivals), total)
 
 
 def _deployed(arena: str) -> sa.Select[str]:

@@ -6,7 +6,7 @@ from functools import partial
 
 from modelyard.arena.config import RetirementSettings
 from modelyard.arena.health import Health
-from modelyard.arena.results import Voters, describe_turnout, fresh_voters, fresh_wins
+from modelyard.arena.results import Voters, describe_voters, fresh_voters, fresh_wins
 from modelyard.arena.sequential import describe_votes, log_evidence, tests_by_source
 from modelyard.arena.standings import standings
 from modelyard.registry.database import Database
@@ -100,7 +100,7 @@ def _outvoted(
             met = [id for id in staying if wins[id, loser.model] or wins[loser.model, id]]
             rivals = met[0] if len(met) == 1 else f"{len(met)} live rivals"
             votes = describe_votes(loser.wins, loser.losses, source)
-            voters = describe_turnout(voters_of(source, loser.model, met), loser.wins + loser.losses)
+            voters = describe_voters(voters_of(source, loser.model, met), loser.wins + loser.losses)
             yield (
                 loser.model,
                 f"{votes} against {rivals} ({test.explain(loser.wins, loser.losses)}), {voters}",
@@ -123,7 +123,7 @@ def proven_better(
                 continue
             voters = fresh_voters(database, arena, source, champion, [model])
             if not test.rests_on_one_voter(lost, won, voters):
-                votes, who = describe_votes(won, lost, source), describe_turnout(voters, won + lost)
+                votes, who = describe_votes(won, lost, source), describe_voters(voters, won + lost)
                 reason = f"{votes} against {champion.id} ({test.explain(lost, won)}), {who}"
                 yield log_evidence(lost, won), model, reason
 

@@ -36,10 +36,15 @@ def underperformers(yard: Yard) -> Iterator[Change]:
         judged = {verdict.submission.id for verdict in found.verdicts}
         for model in deployed:
             problem = found.alarms.get(model.id)
-            if problem and not model.has_alarm:
+            if problem and model.alarm != "health":
                 alarm = partial(raise_alarm, yard.database, model, RETIREMENT_ACTOR, problem)
                 yield Change(f"Raise an alarm about {model.id}: {problem}", alarm)
-            elif model.has_alarm and not problem and model.id not in judged and _alarm_may_end(yard, model):
+            elif (
+                model.alarm == "health"
+                and not problem
+                and model.id not in judged
+                and _alarm_may_end(yard, model)
+            ):
                 end = partial(end_alarm, yard.database, model, RETIREMENT_ACTOR)
                 yield Change(f"End the alarm about {model.id}.", end)
 

@@ -3,14 +3,13 @@
 import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, Literal, NoReturn, cast, get_args
 
 from pydantic import Field
 
 from modelyard.core.schema import Section, suggest
 from modelyard.datasets.record import BadRecordError
-from modelyard.datasets.values import as_json, is_blank, structured, text_of
+from modelyard.datasets.values import as_json, is_blank, parsed, text_of
 from modelyard.evaluation.agreement import agrees
 from modelyard.evaluation.patterns import compile_pattern, is_found
 
@@ -61,8 +60,7 @@ def right_answers(value: Any, what: str) -> list[str]:
     """Every reply that a cell allows. A list of plain values allows each of them, or that very list as JSON."""
     whole = as_json(value) if isinstance(value, dict | list) else text_of(value, what)
     if isinstance(value, str) and LIST_IN_A_CELL.match(value):
-        with suppress(BadRecordError):  # text that only starts like a list
-            value = structured(value, what)
+        value = parsed(value)
     if isinstance(value, list) and not any(isinstance(one, dict | list) for one in value):
         return [whole, *(text_of(one, what) for one in value if not is_blank(one))]
     return [whole]

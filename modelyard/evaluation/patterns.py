@@ -46,7 +46,8 @@ def _most_items(pattern: str) -> int:
 
     Only the repeats of groups can nest. Without parsing, each of those is taken to enclose the whole pattern.
     """
-    of_groups, of_atoms = [], [1]
+    of_groups: list[int] = []
+    of_atoms = [1]
     for repeat in _REPEAT.finditer(pattern):
         least = 1 if repeat[1] is None else int(re.sub(r"#.*|\s", "", repeat[1]).lstrip("0")[:12] or 0)
         before = pattern[repeat.start() - 1]

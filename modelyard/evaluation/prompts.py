@@ -15,12 +15,19 @@ from modelyard.core.errors import InputError
 from modelyard.datasets.charsets import detect_encoding
 from modelyard.datasets.json_records import looks_like_json
 from modelyard.datasets.layouts import BAD_LABELS, CLASS_COLUMNS
-from modelyard.datasets.record import BadRecordError, Extras
+from modelyard.datasets.record import BadRecordError, Extras, LeftOutError
 from modelyard.datasets.records import column_key, read_records
 from modelyard.datasets.services import asking_with, choices_of, in_usual_shape, unwrapped, with_other_names
 from modelyard.datasets.tools import tools_of
-from modelyard.datasets.turns import history_of, messages_of, open_transcript_of, turns_of, with_native_calls
-from modelyard.datasets.values import as_json, is_blank, structured, text_of, with_input
+from modelyard.datasets.turns import (
+    history_of,
+    messages_of,
+    open_transcript_of,
+    reply_in,
+    turns_of,
+    with_native_calls,
+)
+from modelyard.datasets.values import as_json, is_blank, parsed, structured, text_of, with_input
 from modelyard.evaluation.agreement import agrees, as_text
 from modelyard.evaluation.assertions import KINDS, LIST_IN_A_CELL, Assertion, assertions_in, right_answers
 
@@ -154,8 +161,10 @@ def _plain_lines(path: Path, expected: Sequence[str]) -> list[str] | None:
 
 
 def _with_usual_names(row: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(request := row.get("input"), dict) and "messages" in request:  # OpenAI's preferences
-        row = {name: value for name, value in row.items() if name != "input"} | request
+    for column in ("input", "request"):  # OpenAI's preferences, and logs, hold the body of a request
+        match parsed(row.get(column)):
+            case {"messages": [{"role": _}, *_]} as request:
+                row = {name: value for name, value in row.items() if name != column} | dict(request)
     if _first_filled(row, _PROMPT_COLUMNS) is None:
         row = with_other_names(in_usual_shape(unwrapped(row), Extras()))
     return row
@@ -250,6 +259,11 @@ def _take_last_reply(messages: list[Message], tools: list[Tool]) -> list[str]:
 
 
 def _right_answers(row: Mapping[str, Any], column: str, tools: list[Tool]) -> list[str]:
+    try:
+        if reply_in(row[column]):  # the logged body of an API's response
+            return _take_last_reply(turns_of(row[column], "assistant", "the reply"), tools)
+    except LeftOutError:  # a reply that was cut or filtered is no reference
+        return []
     match row[column]:
         case [*_, {"role": "assistant"}] | {"role": "assistant"} as value:
             return _take_last_reply(turns_of(value, "assistant", "the reply"), tools)
@@ -257,6 +271,8 @@ def _right_answers(row: Mapping[str, Any], column: str, tools: list[Tool]) -> li
             return [last]
         case {"text": list(texts), "answer_start": _}:  # SQuAD
             return right_answers(texts, f"'{column}'") if texts else []
+        case [str(label)] if column in CLASS_COLUMNS:
+            return [label]
         case list(labels) if column in CLASS_COLUMNS:  # all of them apply
             return [as_json(labels)]
         case str(text) if text.lstrip().startswith("<think>"):

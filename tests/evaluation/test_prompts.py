@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from modelyard.core.errors import InputError
@@ -22,6 +24,18 @@ from tests.chat.families import assistant, system, user
 )
 def test_layouts(write_rows, row, messages):
     assert [prompt.messages for prompt in read_prompts(write_rows(row))] == [messages]
+
+
+def test_a_log_of_requests_and_responses_is_a_prompt_set(write_rows):
+    def logged(end):
+        response = {"choices": [{"message": assistant("Hello"), "finish_reason": end}]}
+        return {"input": json.dumps({"messages": [user("Hi")]}), "output": json.dumps(response)}
+
+    prompts = read_prompts(write_rows(logged("stop"), logged("length")))
+    assert [(each.messages, each.reference) for each in prompts] == [
+        ([user("Hi")], "Hello"),
+        ([user("Hi")], None),
+    ]
 
 
 def test_a_spreadsheet_can_hold_turns_and_assertions(tmp_path):

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from modelyard.control.retirement import review
+from modelyard.control.trials import trial_changes
 from orchestration.cli.app import main
 
 
@@ -88,6 +89,14 @@ def test_no_single_voter_retires_a_model_though_every_vote_is_rated(modelyard, i
     ring.configure()
     assert retired_after([(number, good) for number in range(13)]) == []
     assert retired_after([("the fifteenth", good)]) == [poor]
+
+
+def test_no_single_voter_promotes_a_challenger(imported, ring):
+    ring.configure(promote_challenger=True)
+    alias, challenger = ring.yard.aliases.promote(ring.deploy("bot"), "test", "", 0), ring.deploy("bot")
+    for voter, promotions in (("ann", 0), ("bo", 1)):
+        imported("voter,left,right,winner", [f"{voter},{challenger},{alias.current},left"] * 15)
+        assert len(list(trial_changes(ring.yard, alias))) == promotions
 
 
 def test_no_name_becomes_a_formula(modelyard, ring):
