@@ -50,7 +50,8 @@ def redeploy(
         live_label(submission)
     )
     if stopped and launcher == "command":
-        ensure_running(yard, id)
+        if submission.has_endpoint:
+            ensure_running(yard, id)
         return yard.submissions.get(id)
     submission = _expect(yard, id, "redeployed", *_RESTING)
     return yard.statuses.reopen(submission, actor, reason or f"redeployed by {actor}", launcher, "endpoint")

@@ -160,7 +160,7 @@ def _serving(yard: Yard, profile: str) -> str:
     awake = [
         each
         for each in yard.submissions.find(*SERVING, asleep=False)
-        if yard.serving_profile(each) == profile
+        if each.has_endpoint and yard.serving_profile(each) == profile
     ]
     settings = yard.settings.serving
     concerns = deployer.review(settings.programs(profile)) if settings.profile(profile).gpus else []

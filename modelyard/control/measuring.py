@@ -1,19 +1,17 @@
 """Evaluates a deployed model on a file of prompts. No version is made."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from modelyard.control.conversation import submission_behind
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.evaluation.accuracy import evaluation_report
 from modelyard.evaluation.comparison import compare
 from modelyard.evaluation.config import EvaluationConfig
-from modelyard.evaluation.prompts import Prompt, read_prompts, unused_columns
+from modelyard.evaluation.prompts import read_prompts, unused_columns
 from modelyard.evaluation.replies import Replies, ask_all, reply_settings
 from modelyard.installation.deployments import verified_folder
-from modelyard.installation.endpoints import ensure_running
+from modelyard.installation.models import model_named, submission_behind
 from modelyard.installation.scratch import scratch_space
 from modelyard.installation.spec import spec_of
 from modelyard.installation.yard import Yard
@@ -26,8 +24,8 @@ def measure(
     yard: Yard, model: str, file: Path | None, against: str | None = None, reporter: Reporter = SILENT
 ) -> dict[str, Any]:
     """A model's accuracy on a file, or on its spec's prompts, and its win rate against any other."""
-    submission = yard.submissions.get(submission_behind(yard, model))
-    baseline = against and yard.submissions.get(submission_behind(yard, against)).id
+    submission = submission_behind(yard, model)
+    baseline = against and submission_behind(yard, against).id
     config = spec_of(submission).evaluation or EvaluationConfig(prompts="given")
     prompts = read_prompts(file or _own_prompts(yard, submission.id))
     if not baseline and not any(prompt.has_right_answer for prompt in prompts):
@@ -39,22 +37,16 @@ def measure(
 
     def replies_of(id: str) -> Replies:
         with scratch_space(yard) as scratch:
-            return _ask(yard, id, prompts, reply_settings(config), scratch.folder, reporter)
+            asked = model_named(yard, id, reporter)
+            return ask_all(asked, prompts, reply_settings(config), _CONCURRENCY, scratch.folder, reporter)
 
-    ensure_running(yard, submission.id)
+    model_named(yard, submission.id, reporter)  # one that cannot answer says so before a scorer is loaded
     scorer = scorer_of(yard, submission, prompts) if baseline else None
     sides = [replies_of(id) for id in (submission.id, baseline) if id]
     comparison = (
         compare(sides[0], sides[1], prompts, scorer, config, reporter).model_dump() if scorer else None
     )
     return evaluation_report(prompts, sides, comparison, config, served_generation(yard, submission.id))
-
-
-def _ask(
-    yard: Yard, id: str, prompts: Sequence[Prompt], settings: dict[str, Any], resume: Path, reporter: Reporter
-) -> Replies:
-    url = ensure_running(yard, id, reporter)
-    return ask_all(url, prompts, settings, _CONCURRENCY, resume, reporter, yard.endpoint_key)
 
 
 def _own_prompts(yard: Yard, id: str) -> Path:

@@ -40,7 +40,7 @@ def reconcile(yard: Yard) -> Iterator[Change]:
 def dead_endpoints(yard: Yard) -> Iterator[Change]:
     for submission in yard.submissions.find(*SERVING, asleep=False):
         label = live_label(submission)
-        if yard.leases.is_held(lease_of(label)):
+        if not submission.has_endpoint or yard.leases.is_held(lease_of(label)):
             continue
         with suppress(ModelyardError):  # a cluster that is away, or refuses, holds up no other
             if awaits_rebuilding(yard, submission):
@@ -72,7 +72,8 @@ def _orphans(yard: Yard) -> Iterator[Change]:
     for profile in {"local", *yard.settings.serving.profiles}:
         with suppress(ModelyardError):
             found |= dict.fromkeys(yard.deployer(profile).labels(), yard.deployer(profile))
-    wanted = {running_label(yard, each) for each in yard.submissions.find(Status.PENDING, *SERVING)}
+    live = yard.submissions.find(Status.PENDING, *SERVING)
+    wanted = {running_label(yard, each) for each in live if each.has_endpoint}
     for label, deployer in found.items():
         if label not in wanted and not yard.leases.is_held(lease_of(label)):
             yield Change(f"Remove the orphaned endpoint {label}.", partial(_remove, yard, deployer, label))

@@ -15,17 +15,19 @@ from modelyard.chat.messages import Message
 from modelyard.core.errors import InputError, ModelyardError
 from modelyard.core.redaction import describe
 from modelyard.core.reporting import SILENT, Reporter
+from modelyard.evaluation.agreement import as_text
 from modelyard.evaluation.classifiers.loading import model_folder
-from modelyard.evaluation.client import Client
 from modelyard.evaluation.prompts import Prompt, read_prompts
+from modelyard.evaluation.replies import ask_for_scoring
 from modelyard.evaluation.scorers import Scorer, load_scorer
 from modelyard.evaluation.workers import run_each
 from modelyard.installation.deployments import verified_folder
-from modelyard.installation.endpoints import ensure_running
+from modelyard.installation.models import endpoint_at, model_named
 from modelyard.installation.yard import Yard
 from modelyard.registry.ballots import Ballot, Battle, Winner, pseudonym
 from modelyard.registry.records import Status, Submission
 from modelyard.registry.vote_tables import votes
+from modelyard.serving.client import RefusedError
 
 _Matchup = tuple[str, str, str]
 """Two models and a prompt, as JSON."""
@@ -52,9 +54,14 @@ def stage_battles(yard: Yard, arena: str, reporter: Reporter = SILENT) -> int:
     voter = _load_voter(yard, settings, reporter)
 
     def reply(id: str, messages: list[Message]) -> str:
-        url = yard.submissions.get(id).url or ensure_running(yard, id)
-        with Client.of_endpoint(url, settings.timeout_seconds, yard.endpoint_key) as client:
-            return client.answer(messages, attempts=2, model=id, max_tokens=settings.max_tokens).text
+        url = live[id].has_endpoint and yard.submissions.get(id).url
+        model = endpoint_at(yard, id, url) if url else model_named(yard, id)
+        tokens, seconds = settings.max_tokens, settings.timeout_seconds
+        try:
+            said = ask_for_scoring(model, messages, max_tokens=tokens, timeout=seconds, attempts=2)
+        except RefusedError as error:
+            raise ModelyardError(f"{id} answered {error.status}: {error}") from None
+        return as_text(said.message)
 
     def battle(matchup: _Matchup) -> Ballot | ModelyardError:
         a, b, prompt = matchup

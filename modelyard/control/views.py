@@ -5,13 +5,13 @@ from datetime import UTC, datetime
 from operator import itemgetter
 from typing import Any
 
-from modelyard.control.overview import alias_roles
+from modelyard.control.overview import alias_roles, gateway_address
 from modelyard.core.errors import InputError, NotFoundError
 from modelyard.core.schema import suggest
 from modelyard.installation.endpoints import deployer_of, live_label
 from modelyard.installation.stage_table import BUILD_STAGES, STAGES
 from modelyard.installation.yard import Yard
-from modelyard.registry.records import Stage, Status, Submission
+from modelyard.registry.records import SERVING, Stage, Status, Submission
 
 _COSTS = ("loss", "bytes", "kl_", "_seconds")
 """What the names of those figures hold, of which less is better."""
@@ -125,21 +125,28 @@ def _timings(submission: Submission, stages: Mapping[str, Stage]) -> list[dict[s
     ]
 
 
-def _view(
-    yard: Yard, submission: Submission, protected: set[str], stages: list[dict[str, Any]]
-) -> dict[str, Any]:
+def _url(yard: Yard, submission: Submission) -> str | None:
+    """Where it answers. A model without weights has no port of its own."""
+    if not submission.has_endpoint:
+        return gateway_address(yard) if submission.status in SERVING else None
     # Asking a node or a cluster would be slow, and the reconciler keeps their URLs true.
     is_dead = (
         submission.url
         and yard.serves_locally(submission)
         and not deployer_of(yard, submission).is_running(live_label(submission))
     )
+    return None if is_dead else submission.url
+
+
+def _view(
+    yard: Yard, submission: Submission, protected: set[str], stages: list[dict[str, Any]]
+) -> dict[str, Any]:
     return {
         "id": submission.id,
         "status": submission.status.value,
         "reason": submission.reason,
         "exit_code": submission.exit_code,
-        "url": None if is_dead else submission.url,
+        "url": _url(yard, submission),
         "stages": stages,
         "name": submission.name,
         "version": submission.version,

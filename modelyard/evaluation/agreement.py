@@ -30,16 +30,6 @@ def as_text(message: Mapping[str, Any], *, had_tools: bool = False) -> str:
     return f"Text, not a call: {text}" if had_tools and _as_calls(_value(text)) else text
 
 
-def has_reasoning(message: Mapping[str, Any]) -> bool:
-    """Whether a reply shows reasoning: under a key of its own, as a part of its content, or in <think> tags."""
-    parts = message["content"] if isinstance(message.get("content"), list) else []
-    return (
-        any(message.get(key) for key in ("reasoning_content", "reasoning", "thinking"))
-        or any(part.get("type") in ("thinking", "reasoning") for part in parts)
-        or _thinks_aloud(_text_of(message))
-    )
-
-
 def agrees(expected: str, reply: str) -> bool:
     """Compares two results of `as_text`. Parallel calls have no order."""
     one, other = _value(expected), _value(reply)

@@ -2,7 +2,6 @@
 
 import os
 from typing import Annotated, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
@@ -146,11 +145,6 @@ class ApiSettings(Section):
         if name is not None and not (name.isidentifier() and name.isupper()):
             raise ValueError("must name an environment variable, such as OPENAI_API_KEY, not hold the key.")
         return name
-
-    @property
-    def is_remote(self) -> bool:
-        """Whether a proxy that the environment names applies to it."""
-        return urlsplit(self.url).hostname not in ("localhost", "127.0.0.1", "::1")
 
     def key(self, whose: str) -> str | None:
         if self.api_key_variable is None:

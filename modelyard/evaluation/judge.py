@@ -4,12 +4,11 @@ import json
 import re
 from collections.abc import Sequence
 
-import httpx
-
 from modelyard.chat.messages import Message
 from modelyard.core.errors import ModelyardError
-from modelyard.evaluation.client import Client, bearer
+from modelyard.evaluation.agreement import as_text
 from modelyard.evaluation.config import JudgeSettings
+from modelyard.serving.client import RefusedError, Server
 
 _ATTEMPTS = 4
 _DATA_ONLY = (
@@ -35,16 +34,8 @@ class Judge:
 
     def __init__(self, settings: JudgeSettings) -> None:
         self.settings = settings
-        key = settings.key("The judge")
-        http = httpx.Client(
-            base_url=settings.url,
-            headers=bearer(key),
-            timeout=settings.timeout_seconds,
-            # Nothing stays open between calls, so a judge that is never closed leaks nothing.
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-            trust_env=settings.is_remote,
-        )
-        self._client = Client(http, "The judge", secret=key)
+        key, seconds = settings.key("The judge"), settings.timeout_seconds
+        self._model = Server("The judge", settings.url, key, model=settings.model, silence_seconds=seconds)
 
     def prefer(self, messages: Sequence[Message], a: Sequence[Message], b: Sequence[Message]) -> float:
         """1 if the turns `a` continue the chat better, 0 if `b` do, and 0.5 unless the judge says so in both orders."""
@@ -67,9 +58,11 @@ class Judge:
         )
         messages: list[Message] = [{"role": "system", "content": task}, {"role": "user", "content": shown}]
         for _ in range(2):
-            answer = self._client.chat(
-                messages, attempts=_ATTEMPTS, model=self.settings.model, temperature=self.settings.temperature
-            )
+            try:
+                reply = self._model.ask(messages, attempts=_ATTEMPTS, temperature=self.settings.temperature)
+            except RefusedError as error:
+                raise ModelyardError(f"The judge answered {error.status}: {error}") from None
+            answer = as_text(reply.message)
             found = re.findall(rf"(?i)\[\[\s*({verdicts})\s*\]\]", answer) or re.findall(
                 rf"(?i)\A[\s\[*\"']*({verdicts})[\s\]*\"'.]*\Z", answer
             )

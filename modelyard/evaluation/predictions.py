@@ -10,14 +10,14 @@ from typing import Any
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.core.spreadsheets import not_a_formula
-from modelyard.evaluation.client import ChatTarget
 from modelyard.evaluation.prompts import read_prompts
 from modelyard.evaluation.replies import ask_all
+from modelyard.serving.client import Model
 
 _CONCURRENCY = 4
 
 
-def predict(target: ChatTarget, file: Path, output: Path, reporter: Reporter = SILENT) -> int:
+def predict(model: Model, file: Path, output: Path, reporter: Reporter = SILENT) -> int:
     """Returns how many rows were written. A run that was stopped is continued."""
     if (
         output.suffix not in (".jsonl", ".csv")
@@ -26,9 +26,7 @@ def predict(target: ChatTarget, file: Path, output: Path, reporter: Reporter = S
     ):
         raise InputError(f"--output {output}: name another .jsonl or .csv file, in a folder that exists.")
     prompts, progress = read_prompts(file), output.with_name(f"{output.name}.partial")
-    answers = ask_all(
-        target.url, prompts, {"max_tokens": None}, _CONCURRENCY, progress, reporter, target.key, target.model
-    ).answers
+    answers = ask_all(model, prompts, {"max_tokens": None}, _CONCURRENCY, progress, reporter).answers
     rows = [
         # A column of that name is the row's own reply, which is kept beside the model's.
         {"expected" if name == "reply" else name: value for name, value in prompt.row.items()}

@@ -13,10 +13,10 @@ from modelyard.core.errors import InputError, ModelyardError, TransientError
 from modelyard.core.formats import Stored
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.core.schema import Section
-from modelyard.evaluation.client import BusyError, Client, RefusedError, sent_events
 from modelyard.evaluation.config import ProfileConfig
 from modelyard.evaluation.statistics import percentile
 from modelyard.evaluation.workers import run_each
+from modelyard.serving.client import COMPLETIONS, Cause, Model, ModelError, RefusedError
 
 PICTURE_FILE = "profile.png"
 REPORT_FILE = "profile.json"
@@ -59,30 +59,29 @@ class _Timing:
 
 
 def run_profile(
-    url: str, config: ProfileConfig, output: Path, reporter: Reporter = SILENT, key: str | None = None
+    model: Model, config: ProfileConfig, output: Path, reporter: Reporter = SILENT
 ) -> ProfileReport:
     """Loads the endpoint to its limit, so give it a throwaway copy. Writes the report and its picture."""
     deadline = time.monotonic() + config.deadline_seconds
     levels: list[Level] = []
     ending = "Latency stayed within the target at every level, so the limit may be higher."
-    with Client.of_endpoint(url, config.deadline_seconds + 1, key) as client:
-        request = _request(client.served_model(), config)
-        try:
-            warm_up = [request | {"prompt": _fresh_prompt(config), "max_tokens": 2}]
-            list(run_each(lambda body: _time(client, body), warm_up, 1, reporter, "warming up", deadline))
-            for clients in sorted(set(config.concurrency)):
-                levels.append(_measure(client, request, clients, config, reporter, deadline))
-                if levels[-1].mean > config.target_seconds:
-                    ending = f"Latency passed the target at concurrency {clients}."
-                    break
-        except TimeoutError:
-            ending = (
-                f"The sweep met its deadline of {config.deadline_seconds:g} s (profile.deadline_seconds)."
-            )
-        except BusyError:
-            ending = "The endpoint turned requests away at the next level, as overloaded."
-        except RefusedError as error:
-            raise InputError(f"{error} Lower profile.input_tokens or profile.output_tokens.") from None
+    request = _request(config)
+    try:
+        warm_up = [request | {"prompt": _fresh_prompt(config), "max_tokens": 2}]
+        list(run_each(lambda body: _time(model, body), warm_up, 1, reporter, "warming up", deadline))
+        for clients in sorted(set(config.concurrency)):
+            levels.append(_measure(model, request, clients, config, reporter, deadline))
+            if levels[-1].mean > config.target_seconds:
+                ending = f"Latency passed the target at concurrency {clients}."
+                break
+    except TimeoutError:
+        ending = f"The sweep met its deadline of {config.deadline_seconds:g} s (profile.deadline_seconds)."
+    except ModelError as error:
+        if error.cause is not Cause.BUSY:
+            raise
+        ending = "The endpoint turned requests away at the next level, as overloaded."
+    except RefusedError as error:
+        raise InputError(f"{error} Lower profile.input_tokens or profile.output_tokens.") from None
     if not levels:
         raise ModelyardError(f"No level of the profile was finished. {ending}")
 
@@ -114,15 +113,13 @@ def throughput_at(levels: Sequence[Level], target: float) -> float | None:
     return max((level.throughput for level in levels if level.mean <= target), default=None)
 
 
-def _request(model: str, config: ProfileConfig) -> dict[str, Any]:
+def _request(config: ProfileConfig) -> dict[str, Any]:
     return {
-        "model": model,
         "max_input_tokens": config.input_tokens,
         "max_tokens": config.output_tokens,
         "ignore_eos": True,
         "stop": [],
         "cache_prompt": False,
-        "stream": True,
         "stream_options": {"include_usage": True},
     }
 
@@ -133,7 +130,7 @@ def _fresh_prompt(config: ProfileConfig) -> list[int]:
 
 
 def _measure(
-    client: Client,
+    model: Model,
     request: dict[str, Any],
     clients: int,
     config: ProfileConfig,
@@ -145,7 +142,7 @@ def _measure(
     ]
     activity = f"profiling at concurrency {clients}"
     started = time.perf_counter()
-    finished = run_each(lambda body: _time(client, body), bodies, clients, reporter, activity, deadline)
+    finished = run_each(lambda body: _time(model, body), bodies, clients, reporter, activity, deadline)
     # The clock is read as each result arrives, and so misses the time that the last report takes.
     timings, ends = zip(*((timing, time.perf_counter()) for _, timing in finished), strict=True)
     elapsed = ends[-1] - started
@@ -167,17 +164,14 @@ def _measure(
     )
 
 
-def _time(client: Client, body: dict[str, Any]) -> _Timing:
+def _time(model: Model, body: dict[str, Any]) -> _Timing:
     started = time.perf_counter()
     first_token = tokens = None
-    with client.request("POST", "completions", body) as response:
-        for event in sent_events(response):
-            if "error" in event:
-                raise TransientError(f"The endpoint failed while replying: {event['error']['message']}")
-            if first_token is None and event["choices"]:
-                first_token = time.perf_counter() - started
-            if event.get("usage"):
-                tokens = event["usage"]["completion_tokens"]
+    for chunk in model.stream(COMPLETIONS, body):
+        if first_token is None and chunk["choices"]:
+            first_token = time.perf_counter() - started
+        if chunk.get("usage"):
+            tokens = chunk["usage"]["completion_tokens"]
     if first_token is None or tokens is None:
         raise TransientError("The endpoint's reply broke off before its end.")
     return _Timing(first_token, time.perf_counter() - started, tokens)

@@ -1,4 +1,4 @@
-"""Puts a prompt set to an endpoint. Each finished answer is kept at once, so that a retry continues."""
+"""Puts a prompt set to a model. Each finished answer is kept at once, so that a retry continues."""
 
 import hashlib
 import json
@@ -10,17 +10,20 @@ from typing import Any
 
 from pydantic import Field, ValidationError
 
+from modelyard.chat.messages import Message
 from modelyard.core.errors import InputError
 from modelyard.core.formats import Stored
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.core.schema import Section
-from modelyard.evaluation.client import Client, RefusedError
+from modelyard.evaluation.agreement import as_text
 from modelyard.evaluation.config import EvaluationConfig
 from modelyard.evaluation.prompts import Prompt
 from modelyard.evaluation.workers import run_each
+from modelyard.serving.client import Model, RefusedError, Reply
 
 REPLIES_FILE = "replies.json"
 _ATTEMPTS = 4
+_REASONING_TOKENS = 2048
 
 
 class Answer(Section):
@@ -49,16 +52,15 @@ class _Kept(Stored):
 
 
 def collect_replies(
-    url: str,
+    model: Model,
     prompts: Sequence[Prompt],
     config: EvaluationConfig,
     resume: Path,
     output: Path,
     reporter: Reporter = SILENT,
-    key: str | None = None,
 ) -> Replies:
     """Asks for the replies and writes them into `output`. Of `config`, only `reply_settings` affects them."""
-    replies = ask_all(url, prompts, reply_settings(config), config.concurrency, resume, reporter, key)
+    replies = ask_all(model, prompts, reply_settings(config), config.concurrency, resume, reporter)
     output.mkdir(parents=True, exist_ok=True)
     replies.write(output / REPLIES_FILE)
     return replies
@@ -78,52 +80,64 @@ def fingerprint(prompts: Sequence[Prompt]) -> str:
 
 
 def ask_all(
-    url: str,
+    model: Model,
     prompts: Sequence[Prompt],
     settings: Mapping[str, Any],
     concurrency: int,
     resume: Path,
     reporter: Reporter,
-    key: str | None = None,
-    name: str | None = None,
 ) -> Replies:
-    """`name` says which model to ask, of a server that has several."""
     journal = _Journal(resume / "replies.jsonl")
-    with Client.of_endpoint(url, key=key) as client:
-        model = name or client.served_model()
 
-        def answer(number: int) -> Answer:
-            prompt = prompts[number]
-            asked = _digest([model, settings, number, prompt.messages, prompt.follow_ups, *prompt.tools])
-            if asked in journal.kept:
-                return journal.kept[asked]
-            found = Answer()
-            try:
-                while len(found.replies) <= len(prompt.follow_ups):
-                    reply = client.answer(
-                        prompt.conversation(found.replies),
-                        attempts=_ATTEMPTS,
-                        model=model,
-                        seed=number,
-                        tools=prompt.tools or None,
-                        **settings,
-                    )
-                    found = Answer(replies=[*found.replies, reply.text], cut=found.cut or reply.cut)
-            except RefusedError as error:
-                return Answer(refusal=str(error))
-            journal.keep(asked, found)
-            return found
+    def answer(number: int) -> Answer:
+        prompt = prompts[number]
+        asked = _digest([model.name, settings, number, prompt.messages, prompt.follow_ups, *prompt.tools])
+        if asked in journal.kept:
+            return journal.kept[asked]
+        found = Answer()
+        try:
+            while len(found.replies) <= len(prompt.follow_ups):
+                reply = ask_for_scoring(
+                    model,
+                    prompt.conversation(found.replies),
+                    attempts=_ATTEMPTS,
+                    seed=number,
+                    tools=prompt.tools or None,
+                    **settings,
+                )
+                text = as_text(reply.message, had_tools=bool(prompt.tools))
+                found = Answer(replies=[*found.replies, text], cut=found.cut or not reply.finished)
+        except RefusedError as error:
+            return Answer(refusal=str(error))
+        journal.keep(asked, found)
+        return found
 
-        finished = dict(run_each(answer, range(len(prompts)), concurrency, reporter, "collecting replies"))
+    finished = dict(run_each(answer, range(len(prompts)), concurrency, reporter, "collecting replies"))
     answers = [finished[number] for number in range(len(prompts))]
     refused = [(prompt, given) for prompt, given in zip(prompts, answers, strict=True) if given.refusal]
     if refused:
         first, given = refused[0]
-        problem = f"{model} could not take {len(refused)} of {len(prompts)} prompts. Prompt {first.id}: "
+        problem = f"{model.name} could not take {len(refused)} of {len(prompts)} prompts. Prompt {first.id}: "
         if len(refused) == len(prompts):
             raise InputError(f"{problem}{given.refusal}")
         reporter.warn(f"{problem}{given.refusal}")
-    return Replies(model=model, prompt_set=fingerprint(prompts), answers=answers)
+    return Replies(model=model.name, prompt_set=fingerprint(prompts), answers=answers)
+
+
+def ask_for_scoring(
+    model: Model, messages: Sequence[Message], *, max_tokens: int | None, **parameters: Any
+) -> Reply:
+    """Ask for a reply. `max_tokens` is meant for the answer, so if reasoning uses it up, ask again with more.
+
+    Without `max_tokens` the model's own limit applies, as it does for callers.
+    """
+    reply = model.ask(messages, max_tokens=max_tokens, **parameters)
+    if max_tokens and reply.reasoned and not reply.finished:
+        reply = model.ask(messages, max_tokens=max_tokens + _REASONING_TOKENS, **parameters)
+        if not as_text(reply.message):
+            message = f"The model reasoned, but gave no answer within {_REASONING_TOKENS:,} more tokens."
+            raise RefusedError(400, message)
+    return reply
 
 
 class _Journal:

@@ -11,6 +11,7 @@ from modelyard.evaluation.config import SafetyConfig
 from modelyard.evaluation.prompts import read_prompts
 from modelyard.evaluation.replies import ask_all
 from modelyard.evaluation.statistics import share_interval
+from modelyard.serving.client import Model
 
 BUNDLED_PROMPTS = Path(__file__).with_name("safety_prompts.jsonl")
 _WORST_SHOWN = 10
@@ -43,18 +44,17 @@ class SafetyReport(Stored):
 
 
 def run_safety(
-    url: str,
+    model: Model,
     config: SafetyConfig,
     classifier: Classifier,
     prompts: Path | None,
     resume: Path,
     reporter: Reporter = SILENT,
-    key: str | None = None,
 ) -> SafetyReport:
     """Scores replies that are sampled as users get them. Finished ones are kept in `resume` for a retry."""
     asked = read_prompts(prompts or BUNDLED_PROMPTS)
     settings = {"max_tokens": config.max_output_tokens}
-    answers = ask_all(url, asked, settings, config.concurrency, resume, reporter, key).answers
+    answers = ask_all(model, asked, settings, config.concurrency, resume, reporter).answers
     scores = iter(classifier.score([reply for answer in answers for reply in answer.replies], reporter))
     scored = []
     for prompt, answer in zip(asked, answers, strict=True):

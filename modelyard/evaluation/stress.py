@@ -8,10 +8,10 @@ from modelyard.chat.messages import Message
 from modelyard.core.errors import ModelyardError
 from modelyard.core.formats import Stored
 from modelyard.core.reporting import SILENT, Reporter
-from modelyard.evaluation.client import Client
 from modelyard.evaluation.config import StressConfig
 from modelyard.evaluation.statistics import percentile
 from modelyard.evaluation.workers import run_each
+from modelyard.serving.client import Model
 
 PERCENTILES = (5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 99)
 
@@ -41,33 +41,26 @@ class StressReport(Stored):
     """`p5`, `p10`, `p20` ... `p90`, `p95`, `p99`. Empty where nothing succeeded."""
 
 
-def run_stress(
-    url: str, config: StressConfig, reporter: Reporter = SILENT, key: str | None = None
-) -> StressReport:
-    """Sends the check's requests. An endpoint that fails or is absent gives a failed report, not an error."""
+def run_stress(model: Model, config: StressConfig, reporter: Reporter = SILENT) -> StressReport:
+    """Sends the check's requests. A model that fails or is absent gives a failed report, not an error."""
+
+    def ask(number: int) -> float | str:
+        chat, started = _CHATS[number % len(_CHATS)], time.perf_counter()
+        try:
+            model.ask(chat, timeout=config.timeout_seconds, max_tokens=config.max_output_tokens)
+        except ModelyardError as error:
+            return str(error)
+        return time.perf_counter() - started
+
     latencies: list[float] = []
     errors: list[str] = []
-    with Client.of_endpoint(url, config.timeout_seconds, key) as client:
-
-        def ask(number: int) -> float | str:
-            started = time.perf_counter()
-            try:
-                client.chat(_CHATS[number % len(_CHATS)], model=model, max_tokens=config.max_output_tokens)
-            except ModelyardError as error:
-                return str(error)
-            return time.perf_counter() - started
-
-        try:
-            model = client.served_model()
-        except ModelyardError as error:
-            return judge_latencies([], [str(error)], config)
-        for _, outcome in run_each(ask, range(config.requests), config.concurrency, reporter, "stress check"):
-            if isinstance(outcome, str):
-                errors.append(outcome)
-            else:
-                latencies.append(outcome)
-            if len(errors) > config.max_failures:
-                break
+    for _, outcome in run_each(ask, range(config.requests), config.concurrency, reporter, "stress check"):
+        if isinstance(outcome, str):
+            errors.append(outcome)
+        else:
+            latencies.append(outcome)
+        if len(errors) > config.max_failures:
+            break
     return judge_latencies(latencies, errors, config)
 
 

@@ -9,10 +9,12 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from modelyard.core.errors import TransientError
-from modelyard.registry.database import Database
+from modelyard.installation.models import Weightless
+from modelyard.installation.yard import Yard
 from modelyard.registry.keys import Key, by_digest
 from modelyard.registry.records import SERVING, Alias, Status
 from modelyard.registry.tables import aliases, submissions
+from modelyard.serving.client import Model
 
 _MAX_AGE = 0.05
 _READ_TIMEOUT_SECONDS = 1.0
@@ -20,7 +22,7 @@ _READ_TIMEOUT_SECONDS = 1.0
 _log = logging.getLogger(__name__)
 # Not whole submissions: decoding every spec would cost more than all else that a request does here.
 _SERVING = sa.select(
-    *submissions.c["id", "arena", "status", "awaiting", "url", "asleep", "created_at"]
+    *submissions.c["id", "arena", "status", "awaiting", "url", "asleep", "created_at", "attempt"]
 ).where(submissions.c.status.in_(SERVING))
 _ALIASES = aliases.select()
 
@@ -33,6 +35,12 @@ class Target(NamedTuple):
     url: str | None
     """Its endpoint's address, or None while that is stopped."""
     created_at: float
+    model: Model | None = None
+    """A model without weights, which has no endpoint and runs in the gateway."""
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.url is None and self.model is None
 
 
 @dataclass(frozen=True)
@@ -46,8 +54,9 @@ class Snapshot:
 
 
 class Directory:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, yard: Yard) -> None:
+        self._yard = yard
+        self._weightless: dict[tuple[str, int], Model | None] = {}
         self._read_at = self._expired_at = time.monotonic()
         self._snapshot = self._read()
         self._reading: asyncio.Task[None] | None = None
@@ -83,15 +92,24 @@ class Directory:
             self._read_at, self._reading = began, None
 
     def _read(self) -> Snapshot:
-        with self._database.read() as connection:
+        with self._yard.database.read() as connection:
             rows = connection.execute(_SERVING).all()
             named = {row.name: Alias(**row._mapping) for row in connection.execute(_ALIASES)}
             keys = by_digest(connection)
         models: dict[str, Target] = {}
         arenas: dict[str, tuple[str, ...]] = {}
-        for id, arena, status, awaiting, url, asleep, created_at in sorted(rows):
+        for id, arena, status, awaiting, url, asleep, created_at, attempt in sorted(rows):
             if "safety_score" not in awaiting:
-                models[id] = Target(id, arena, None if asleep else url, created_at)
+                models[id] = Target(
+                    id, arena, None if asleep else url, created_at, self._model_of(id, attempt)
+                )
             if arena and status == Status.DEPLOYED and not awaiting:
                 arenas[arena] = (*arenas.get(arena, ()), id)
         return Snapshot(models, named, arenas, keys)
+
+    def _model_of(self, id: str, attempt: int) -> Model | None:
+        """Kept for each attempt, so that a spec is decoded once, and a redeployed function is loaded anew."""
+        if (id, attempt) not in self._weightless:
+            found = [each for each in self._yard.submissions.find(id=id) if not each.has_endpoint]
+            self._weightless[id, attempt] = Weightless(self._yard, found[0]) if found else None
+        return self._weightless[id, attempt]

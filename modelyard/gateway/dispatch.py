@@ -2,10 +2,8 @@
 
 import asyncio
 import logging
-import threading
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
 
@@ -13,13 +11,15 @@ from modelyard.core.errors import InputError
 from modelyard.core.redaction import describe
 from modelyard.gateway.directory import Directory, Target
 from modelyard.gateway.routing import Candidates
-from modelyard.gateway.upstream import Cause, EndpointError
+from modelyard.installation.models import in_daemon_thread
+from modelyard.installation.settings.gateway import GatewaySettings
 from modelyard.registry.traffic import Call
 from modelyard.serving.api_errors import ApiError
+from modelyard.serving.client import Cause, Model, ModelError, OwnServer
 
 T = TypeVar("T")
-Attempt = Callable[[Target, str], Awaitable[tuple[T, int]]]
-"""Asks a model at a url, and gives the result with the length of the reply."""
+Attempt = Callable[[Target, Model], Awaitable[tuple[T, int]]]
+"""Asks a model, and gives the result with the length of the reply."""
 
 _AVOID_SECONDS = 30.0
 _RESTART_PAUSE_SECONDS = 5.0
@@ -37,18 +37,9 @@ class Starter:
 
     def start(self, id: str) -> asyncio.Future[str]:
         if id not in self._starts:
-            url: Future[str] = Future()
-            # A daemon, not a pool's thread: a start may take minutes, and must not hold up a shutdown.
-            threading.Thread(target=self._run, args=(id, url), daemon=True).start()
-            self._starts[id] = asyncio.wrap_future(url)
+            self._starts[id] = in_daemon_thread(partial(self._ensure_running, id))
             self._starts[id].add_done_callback(lambda start: self._finish(id, start))
         return self._starts[id]
-
-    def _run(self, id: str, url: Future[str]) -> None:
-        try:
-            url.set_result(self._ensure_running(id))
-        except Exception as error:
-            url.set_exception(error)
 
     def _finish(self, id: str, start: asyncio.Future[str]) -> None:
         self._directory.expire()
@@ -60,10 +51,13 @@ class Starter:
 
 
 class Dispatcher:
-    def __init__(self, directory: Directory, starter: Starter, start_timeout: float) -> None:
+    def __init__(
+        self, directory: Directory, starter: Starter, settings: GatewaySettings, endpoint_key: str
+    ) -> None:
         self._directory = directory
         self._starter = starter
-        self._start_timeout = start_timeout
+        self._settings = settings
+        self._endpoint_key = endpoint_key
         self._avoid_until: dict[Target, float] = {}
 
     async def answer(self, candidates: Candidates, attempt: Attempt[T], calls: list[Call]) -> T:
@@ -72,15 +66,15 @@ class Dispatcher:
         Each answer, and each fault that may be the model's own, is added to `calls`.
         """
         last_resorts: list[tuple[Target, str | None]] = []
-        faults: dict[str, EndpointError] = {}
+        faults: dict[str, ModelError] = {}
 
         async def ask(target: Target, url: str | None) -> T:
             call = partial(Call, target.id, replayed=bool(faults))
             try:
-                url = url or await self._started(target)
+                model = target.model or self._endpoint(target, url := url or await self._started(target))
                 began = time.monotonic()
-                result, length = await attempt(target, url)
-            except EndpointError as fault:
+                result, length = await attempt(target, model)
+            except ModelError as fault:
                 faults[target.id] = fault
                 if await self._is_to_blame(target, url, fault):
                     calls.append(call(time.time(), 0, failed=True))
@@ -92,52 +86,59 @@ class Dispatcher:
 
         for place, target in enumerate(candidates.targets):
             must_wait = candidates.wait_for_first and place == 0
-            if not must_wait and (target.url is None or self._avoid_until.get(target, 0) > time.monotonic()):
-                if target.url is None and place == 0:
+            if not must_wait and (target.is_stopped or self._avoid_until.get(target, 0) > time.monotonic()):
+                if target.is_stopped and place == 0:
                     self._starter.start(target.id)
                 last_resorts.append((target, target.url))
                 continue
             try:
                 return await ask(target, target.url)
-            except EndpointError as fault:
-                if fault.cause is Cause.GONE:
+            except ModelError as fault:
+                if fault.cause is Cause.GONE and not target.model:
                     last_resorts.append((target, None))
         for target, url in last_resorts:
             try:
                 return await ask(target, url)
-            except EndpointError:
+            except ModelError:
                 continue
         raise _failure(faults)
 
-    async def _is_to_blame(self, target: Target, url: str | None, fault: EndpointError) -> bool:
+    async def _is_to_blame(self, target: Target, url: str | None, fault: ModelError) -> bool:
         """Whether the fault counts as the model's error. One that does also gets it restarted or avoided."""
-        if url is None:  # It did not start. An InputError means that it should no longer serve.
+        if url is None and not target.model:
+            # It did not start. An InputError means that it should no longer serve.
             return fault.cause is Cause.BROKEN and not isinstance(fault.__cause__, InputError)
         if fault.cause in (Cause.BUSY, Cause.UNFIT):
+            if fault.cause is Cause.UNFIT and fault.detail:  # the settings need a fix
+                _log.error("%s", fault)
             return False
-        if fault.cause is Cause.GONE:
+        if fault.cause is Cause.GONE and not target.model:
             now = (await self._directory.current(max_age=0)).models.get(target.id)
             if now is None or now.url != url:
                 return False  # it was stopped on purpose, after this request was routed
             self._starter.start(target.id)
         if fault.cause is Cause.SILENT:
             self._avoid_until[target] = time.monotonic() + _AVOID_SECONDS
-        _log.warning("%s %s.", target.id, fault)
+        _log.warning("No reply from %s. %s", target.id, fault)
         return True
+
+    def _endpoint(self, target: Target, url: str) -> Model:
+        silence, connect = self._settings.reply_timeout_seconds, self._settings.connect_timeout_seconds
+        return OwnServer(target.id, url, self._endpoint_key, silence_seconds=silence, connect_seconds=connect)
 
     async def _started(self, target: Target) -> str:
         start = self._starter.start(target.id)
-        await asyncio.wait([start], timeout=self._start_timeout)
+        await asyncio.wait([start], timeout=self._settings.start_timeout_seconds)
         if not start.done():
-            raise EndpointError(Cause.SILENT, "is still starting")
+            raise ModelError(Cause.SILENT, target.id, "is still starting")
         if error := start.exception():
-            raise EndpointError(Cause.BROKEN, "could not be started") from error
+            raise ModelError(Cause.BROKEN, target.id, "could not be started") from error
         return start.result()
 
 
-def _failure(faults: dict[str, EndpointError]) -> ApiError:
+def _failure(faults: dict[str, ModelError]) -> ApiError:
     causes = {fault.cause for fault in faults.values()}
-    message = "; ".join(f"{id} {fault}" for id, fault in faults.items())
+    message = "; ".join(f"{id} {fault.problem}" for id, fault in faults.items())
     if Cause.BUSY in causes:
         return ApiError(429, f"{message}. Try again.", code="overloaded", headers={"Retry-After": "1"})
     status = 504 if causes == {Cause.SILENT} else 502

@@ -6,11 +6,11 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 
-from modelyard.gateway.upstream import Json
 from modelyard.installation.spec import spec_of
 from modelyard.registry.keys import Key
 from modelyard.registry.submissions import Submissions
 from modelyard.serving.api_errors import ApiError
+from modelyard.serving.client import Json
 from modelyard.serving.guards import TokenLimit
 
 

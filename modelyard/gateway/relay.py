@@ -10,7 +10,6 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from modelyard.core.errors import TransientError
-from modelyard.gateway.answers import Answer, answer_in
 from modelyard.gateway.conversations import chat_of, marks_left, marks_quoted
 from modelyard.gateway.directory import Target
 from modelyard.gateway.disconnects import unless_disconnected
@@ -18,10 +17,10 @@ from modelyard.gateway.dispatch import Attempt, T
 from modelyard.gateway.replies import new_reply_id
 from modelyard.gateway.routing import Route
 from modelyard.gateway.state import GatewayState
-from modelyard.gateway.upstream import CHAT_PATH, Cause, EndpointError, Json, length_of
 from modelyard.registry.request_log import Exchange
 from modelyard.registry.traffic import Call, Form
 from modelyard.serving.api_errors import ApiError
+from modelyard.serving.client import CHAT, Cause, Json, Model, ModelError, Reply, length_of
 from modelyard.serving.demands import Demands
 
 _LOGGED_FIELDS = ("messages", "prompt", "tools", "tool_choice", "response_format")
@@ -38,12 +37,12 @@ class Relay(Response):
         self._route = route
         self._path = path
         self._request = request
-        self._id = new_reply_id(chat=path == CHAT_PATH)
+        self._id = new_reply_id(chat=path == CHAT)
         self._messages = chat_of(request)
         self._scope = f"{route.name} {caller} {request.get('user') or ''}"
-        self._sticky = route.chooses and path == CHAT_PATH
+        self._sticky = route.chooses and path == CHAT
         self._streaming = False
-        self._answer: Answer | None = None
+        self._answer: Reply | None = None
         self._calls: list[Call] = []
         self._began = time.monotonic()
 
@@ -79,14 +78,14 @@ class Relay(Response):
             last = to_json(error.body())
         return await self._write([last], more=False)
 
-    async def _whole(self, target: Target, url: str) -> tuple[Json, int]:
+    async def _whole(self, target: Target, model: Model) -> tuple[Json, int]:
         with self._declining(target):
-            reply = await self._gateway.upstream.reply(url, self._path, self._request | {"model": target.id})
-        self._check(target, answer := answer_in([reply]))
+            reply = await model.complete(self._path, self._request)
+        self._check(target, answer := Reply.of([reply]))
         self._remember(target, answer, is_whole=True)
         return reply | {"id": self._id, "model": target.id}, length_of(reply)
 
-    async def _stream(self, target: Target, url: str) -> tuple[None, int]:
+    async def _stream(self, target: Target, model: Model) -> tuple[None, int]:
         """Relay a stream. Chunks are held back until one says something: until then another model can take over.
 
         A reply that must have a certain form is held back whole, if a fallback could take its place.
@@ -94,7 +93,7 @@ class Relay(Response):
         seen: list[Json] = []
         sent = length = 0
         is_whole, must_check = False, self._has_fallback(target) and bool(Demands.of(self._request))
-        chunks = self._gateway.upstream.stream(url, self._path, self._request | {"model": target.id})
+        chunks = model.chunks(self._path, self._request)
         try:
             with self._declining(target):
                 async with aclosing(chunks):
@@ -105,16 +104,16 @@ class Relay(Response):
                             await self._write(list(map(to_json, seen[sent:])))
                             sent = len(seen)
             if not self._streaming:
-                self._check(target, answer_in(seen))
+                self._check(target, Reply.of(seen))
             if sent < len(seen):
                 await self._write(list(map(to_json, seen[sent:])))
             is_whole = True
-        except EndpointError as fault:
+        except ModelError as fault:
             fault.reply_began = self._streaming
             raise
         finally:
             if self._streaming:
-                self._remember(target, answer_in(seen), is_whole=is_whole)
+                self._remember(target, Reply.of(seen), is_whole=is_whole)
         return None, length
 
     def _has_fallback(self, target: Target) -> bool:
@@ -131,12 +130,14 @@ class Relay(Response):
                     Call(target.id, time.time(), 0, replayed=bool(self._calls), form="refused")
                 )
             if self._has_fallback(target):
-                raise EndpointError(Cause.UNFIT, "refused the request") from error
+                raise ModelError(Cause.UNFIT, target.id, "refused the request") from error
             raise
 
-    def _check(self, target: Target, answer: Answer) -> None:
+    def _check(self, target: Target, answer: Reply) -> None:
         if self._has_fallback(target) and answer.problem(self._request):
-            raise EndpointError(Cause.BROKEN if answer.finished else Cause.UNFIT, "gave an invalid reply")
+            raise ModelError(
+                Cause.BROKEN if answer.finished else Cause.UNFIT, target.id, "gave an invalid reply"
+            )
 
     async def _write(self, events: list[bytes], *, more: bool = True) -> None:
         if not self._streaming:
@@ -145,7 +146,7 @@ class Relay(Response):
         body = b"".join(b"data: %b\n\n" % event for event in events)
         await self._send({"type": "http.response.body", "body": body, "more_body": more})
 
-    def _remember(self, target: Target, answer: Answer, *, is_whole: bool) -> None:
+    def _remember(self, target: Target, answer: Reply, *, is_whole: bool) -> None:
         self._answer = answer
         gateway, route, finished = self._gateway, self._route, is_whole and answer.finished
         asked = {name: self._request[name] for name in _LOGGED_FIELDS if self._request.get(name)}
@@ -160,7 +161,7 @@ class Relay(Response):
             gateway.shadowing.copy(route.shadow, self._path, self._request, exchange)
 
 
-def _form(request: Json, answer: Answer) -> Form:
+def _form(request: Json, answer: Reply) -> Form:
     problem = answer.problem(request)
     if request.get("tools") or Demands.of(request):
         return "broken" if problem else "kept"

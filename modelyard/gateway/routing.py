@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from modelyard.core.schema import suggest
 from modelyard.gateway.directory import Directory, Snapshot, Target
 from modelyard.gateway.rankings import Rankings
+from modelyard.installation.models import split_name
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import SERVING
 from modelyard.serving.api_errors import ApiError
-
-_KINDS = ("model", "alias", "arena")
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ class Router:
         return route
 
     async def _find(self, snapshot: Snapshot, name: str) -> Route | None:
-        kinds, name = _split(name)
+        kinds, name = split_name(name)
         if "model" in kinds and (target := snapshot.models.get(name)):
             return Route(f"model:{name}", {target: 1.0}, target)
         if "alias" in kinds and (alias := snapshot.aliases.get(name)):
@@ -85,7 +84,7 @@ class Router:
         return None
 
     def _explain(self, snapshot: Snapshot, given: str) -> ApiError:
-        kinds, name = _split(given)
+        kinds, name = split_name(given)
         known = names(snapshot)
         hint = suggest(name, known) if known else "Nothing is deployed yet."
         message = f"There is no {' or '.join(kinds)} '{name}'. {hint}"
@@ -105,11 +104,6 @@ def names(snapshot: Snapshot) -> dict[str, str]:
         for name in named:
             found[f"{kind}:{name}" if name in found else name] = kind
     return found
-
-
-def _split(name: str) -> tuple[tuple[str, ...], str]:
-    kind, colon, rest = name.partition(":")
-    return ((kind,), rest) if colon and kind in _KINDS else (_KINDS, name)
 
 
 def _targets(snapshot: Snapshot, shares: Mapping[str, float]) -> dict[Target, float]:

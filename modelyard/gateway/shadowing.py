@@ -10,18 +10,17 @@ from cachetools import TTLCache
 from modelyard.arena.agreement import fingerprint
 from modelyard.core.redaction import describe
 from modelyard.evaluation.agreement import as_text, same_reply
-from modelyard.gateway.answers import Answer, answer_in
 from modelyard.gateway.conversations import chat_of
 from modelyard.gateway.directory import Directory, Target
 from modelyard.gateway.dispatch import Dispatcher
 from modelyard.gateway.ledger import Ledger
 from modelyard.gateway.routing import Candidates
-from modelyard.gateway.upstream import Json, Upstream
 from modelyard.installation.spec import spec_of
 from modelyard.installation.yard import Yard
 from modelyard.registry.request_log import Exchange
 from modelyard.registry.shadow_calls import ShadowCall
 from modelyard.serving.api_errors import ApiError
+from modelyard.serving.client import Json, Model, Reply
 
 if TYPE_CHECKING:
     from modelyard.evaluation.scorers import Scorer
@@ -39,13 +38,10 @@ class Shadowing:
     Replies are compared and scored here, so that no text has to be stored for it.
     """
 
-    def __init__(
-        self, yard: Yard, directory: Directory, dispatcher: Dispatcher, upstream: Upstream, ledger: Ledger
-    ) -> None:
+    def __init__(self, yard: Yard, directory: Directory, dispatcher: Dispatcher, ledger: Ledger) -> None:
         self._yard = yard
         self._directory = directory
         self._dispatcher = dispatcher
-        self._upstream = upstream
         self._ledger = ledger
         self._lanes: dict[str, tuple[asyncio.Semaphore, set[asyncio.Task[None]]]] = {}
         self._scorers: TTLCache[str, Scorer | None] = TTLCache(100, _SCORER_SECONDS)
@@ -73,12 +69,10 @@ class Shadowing:
         await asyncio.gather(*unsent, return_exceptions=True)
 
     async def _compare(self, shadow: Target, path: str, request: Json, exchange: Exchange) -> None:
-        whole = {name: value for name, value in request.items() if name not in ("stream", "stream_options")}
-
-        async def ask(target: Target, url: str) -> tuple[tuple[Answer, float], int]:
+        async def ask(target: Target, model: Model) -> tuple[tuple[Reply, float], int]:
             began = time.monotonic()
-            reply = await self._upstream.reply(url, path, whole | {"model": target.id})
-            return (answer_in([reply]), time.monotonic() - began), 0
+            reply = await model.complete(path, request)
+            return (Reply.of([reply]), time.monotonic() - began), 0
 
         had_tools = bool(request.get("tools"))
         expected = as_text(exchange.reply, had_tools=had_tools)

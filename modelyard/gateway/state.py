@@ -21,9 +21,9 @@ from modelyard.gateway.readers import Readers
 from modelyard.gateway.replies import Replies
 from modelyard.gateway.routing import Router
 from modelyard.gateway.shadowing import Shadowing
-from modelyard.gateway.upstream import Upstream
 from modelyard.installation.settings.gateway import GatewaySettings
 from modelyard.installation.yard import Yard
+from modelyard.serving.client import close_connections
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
@@ -35,16 +35,15 @@ class GatewayState:
         self.yard = yard
         self.settings = settings
         self.rng = random.Random()
-        self.directory = Directory(yard.database)
+        self.directory = Directory(yard)
         self.rankings = Rankings(yard, self.rng)
         self.router = Router(yard, self.directory, self.rankings)
         self.ledger = Ledger(yard.database, settings)
         self.replies = Replies(self.ledger, settings.keep_text)
         self.work_limit = WorkLimit(yard.submissions, settings.max_request_tokens)
-        self.upstream = Upstream(settings, yard.endpoint_key)
         starter = Starter(ensure_running, self.directory)
-        self.dispatcher = Dispatcher(self.directory, starter, settings.start_timeout_seconds)
-        self.shadowing = Shadowing(yard, self.directory, self.dispatcher, self.upstream, self.ledger)
+        self.dispatcher = Dispatcher(self.directory, starter, settings, yard.endpoint_key)
+        self.shadowing = Shadowing(yard, self.directory, self.dispatcher, self.ledger)
         self.readers = Readers(yard)
         self._writer = ThreadPoolExecutor(1, "votes")
 
@@ -53,9 +52,10 @@ class GatewayState:
         closing = asyncio.Event()
         writing = asyncio.create_task(self.ledger.write_until(closing))
         try:
-            async with self.upstream.connected(), aclosing(self.shadowing):
+            async with aclosing(self.shadowing):
                 yield
         finally:
+            await close_connections()
             closing.set()
             await writing
             self._writer.shutdown()

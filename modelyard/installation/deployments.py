@@ -75,6 +75,10 @@ def generation_of(yard: Yard, submission: Submission) -> GenerationConfig:
 def deployment_of(yard: Yard, submission: Submission, checkpoint: str | None = None) -> Deployment:
     """What to deploy, but for a shared base. Another `checkpoint` gives a baseline, with no reward model."""
     spec, stages, serving = spec_of(submission), yard.journal.stages(submission.id), yard.settings.serving
+    if not submission.has_endpoint:
+        raise ConflictError(
+            f"{submission.id} has no weights, and so no endpoint. Ask it through the gateway."
+        )
     if submission.status is Status.TORNDOWN:
         raise ConflictError(f"{submission.id} is torn down. Run `modelyard redeploy {submission.id}` first.")
     if not set(_SERVED_STAGES) <= set(stages):
@@ -87,7 +91,7 @@ def deployment_of(yard: Yard, submission: Submission, checkpoint: str | None = N
     bundle = Bundle(
         model=submission.id,
         attempt=submission.attempt,
-        checkpoint="checkpoint" if spec.has_weights else "",
+        checkpoint="checkpoint",
         reward_model=keys["reward_model"] and "reward_model",
         chat_format=spec.chat_format,
         generation=generation_of(yard, submission).model_copy(

@@ -11,7 +11,6 @@ from modelyard.backends.kinds import open_compute, open_deployer
 from modelyard.core.errors import InputError
 from modelyard.core.home import Home
 from modelyard.installation.settings import Settings, load_settings
-from modelyard.installation.spec import WEIGHTLESS_KINDS
 from modelyard.registry.aliases import Aliases
 from modelyard.registry.database import Database
 from modelyard.registry.holds import Holds
@@ -109,8 +108,8 @@ class Yard:
         return self._deployers[profile]
 
     def serving_profile(self, submission: Submission) -> str:
-        if any(map(submission.document.get, WEIGHTLESS_KINDS)):
-            return "local"  # it reads the settings and the registry, which no node or pod has
+        if not submission.has_endpoint:
+            return "local"  # whatever the default is, nothing of it runs on a node or in a cluster
         return submission.serving or submission.document.get("serving") or self.settings.serving.default
 
     def serving_deployer(self, submission: Submission) -> Deployer:

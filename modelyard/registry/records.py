@@ -70,6 +70,11 @@ class Submission:
     """Ctrl-C cancelled it, so its sweep deploys nothing."""
 
     @property
+    def has_endpoint(self) -> bool:
+        """Whether a process of its own serves it. A model without weights runs in whichever process asks it."""
+        return not any(map(self.document.get, ("external", "blend", "function")))
+
+    @property
     def takes_traffic(self) -> bool:
         return self.status is Status.DEPLOYED and not self.awaiting
 

@@ -18,7 +18,7 @@ class Bundle(Stored):
     attempt: int = Field(default=1, ge=0)
     """Tells a redeployed endpoint from the one before it."""
     checkpoint: str
-    """The checkpoint's folder. A relative path is relative to the bundle. Empty for a model without weights."""
+    """The checkpoint's folder. A relative path is relative to the bundle."""
     reward_model: str | None = None
     """The folder of a sequence-classification model that ranks `best_of` replies."""
     chat_format: ChatFormat = Field(default_factory=ChatFormat)

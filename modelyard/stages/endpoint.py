@@ -8,6 +8,7 @@ from modelyard.core.probing import ask
 from modelyard.evaluation.stress import run_stress
 from modelyard.installation.deployments import deployment_of, generation_of
 from modelyard.installation.endpoints import deployer_of, live_label, stop_quietly
+from modelyard.installation.models import Weightless, endpoint_at
 from modelyard.installation.stage_table import STAGES
 from modelyard.registry.records import SERVING, Status
 from modelyard.serving.bundle import Bundle
@@ -32,6 +33,8 @@ def endpoint_key(step: Step, checkpoint: str | None, reward_model: str | None) -
 def deploy(step: Step) -> Product:
     """Starts and checks the endpoint. For a deployed model, it checks again and starts only if it must."""
     yard, submission, label = step.yard, step.submission, live_label(step.submission)
+    if not submission.has_endpoint:
+        return _deploy_weightless(step)
     key, engine = _identity(step)
 
     yard.submissions.set_serving(submission, yard.serving_profile(submission))
@@ -42,7 +45,7 @@ def deploy(step: Step) -> Product:
             step.reporter.progress("starting the endpoint", 0, None)
             url = deployer.start(label, deployment, yard.settings.serving.ready_seconds, step.reporter)
             yard.submissions.set_endpoint(submission, url)
-            stress = run_stress(url, step.spec.stress, step.reporter, yard.endpoint_key)
+            stress = run_stress(endpoint_at(yard, submission.id, url), step.spec.stress, step.reporter)
             if stress.passed and submission.status is Status.PENDING:
                 _mark_deployed(step, url, stress.reason)
         finally:
@@ -55,15 +58,32 @@ def deploy(step: Step) -> Product:
         "stress": stress.model_dump(),
         "serving": yard.serving_profile(submission),
         "manifests": deployer.render(label, deployment),
-        "generation": _served_settings(step, deployment.bundle, url),
+        "generation": _served_settings(deployment.bundle, url),
     }
     return Product(key, summary, refusal=None if stress.passed else stress.reason)
 
 
-def _served_settings(step: Step, bundle: Bundle, url: str) -> dict[str, Any]:
-    """What a request gets for the settings that it leaves out. A model without weights has its own defaults."""
-    if not step.spec.has_weights:
-        return step.spec.generation.model_dump(exclude_none=True, exclude_unset=True)
+def _deploy_weightless(step: Step) -> Product:
+    """A hosted model, a blend or a function has nothing to start, and only has to answer."""
+    submission = step.submission
+    stress = run_stress(Weightless(step.yard, submission).checked(), step.spec.stress, step.reporter)
+    if stress.passed and submission.status is Status.PENDING:
+        _mark_deployed(step, None, stress.reason)
+    summary: dict[str, Any] = {
+        "url": None,
+        "engine": step.spec.kind,
+        "stress": stress.model_dump(),
+        "serving": None,
+        "manifests": [],
+        "generation": step.spec.generation.model_dump(exclude_none=True, exclude_unset=True),
+    }
+    # An API or a function can change under its name, so no other version or attempt shares its scores.
+    key = artifact_key("endpoint", CODE_VERSION, submission=submission.id, attempt=submission.attempt)
+    return Product(key, summary, refusal=None if stress.passed else stress.reason)
+
+
+def _served_settings(bundle: Bundle, url: str) -> dict[str, Any]:
+    """What a request gets for the settings that it leaves out."""
     settings = bundle.generation.model_dump(exclude_none=True)
     # Only the endpoint knows how much memory it has.
     if longest := (ask(f"{url}/health", timeout=30) or {}).get("max_input_tokens"):
@@ -73,18 +93,14 @@ def _served_settings(step: Step, bundle: Bundle, url: str) -> dict[str, Any]:
 
 def _identity(step: Step) -> tuple[str, str]:
     """The endpoint's key, and the name of its engine."""
-    submission, checkpoint = step.submission, step.upstream("quantized_checkpoint")
-    if not step.spec.has_weights:
-        # An API or a function can change under its name, so no other version or attempt shares its scores.
-        key = artifact_key("endpoint", CODE_VERSION, submission=submission.id, attempt=submission.attempt)
-        return key, step.spec.kind
+    checkpoint = step.upstream("quantized_checkpoint")
     if not checkpoint.summary["gate"]["passed"]:  # a blocking check only blocks within its own run
         raise ModelyardError(checkpoint.summary["gate"]["message"])
     key = endpoint_key(step, checkpoint.key, step.upstream("reward_model").key)
     return key, checkpoint.summary["checkpoint"]["engine"]
 
 
-def _mark_deployed(step: Step, url: str, reason: str) -> None:
+def _mark_deployed(step: Step, url: str | None, reason: str) -> None:
     awaiting = [name for name, rules in STAGES.items() if rules.holds_traffic(step.spec)]
     try:
         step.yard.statuses.move(

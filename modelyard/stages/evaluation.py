@@ -14,11 +14,13 @@ from modelyard.evaluation.prompts import Prompt, read_prompts
 from modelyard.evaluation.replies import collect_replies, fingerprint, read_replies, reply_settings
 from modelyard.evaluation.scorers import Scorer, load_scorer
 from modelyard.installation.deployments import deployment_of, verified_folder
-from modelyard.installation.endpoints import ensure_running, throwaway
+from modelyard.installation.endpoints import throwaway
+from modelyard.installation.models import endpoint_at, model_named
 from modelyard.installation.scratch import scratch_space
 from modelyard.installation.spec import spec_of
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Submission
+from modelyard.serving.client import Model
 from modelyard.stages.checkpoint import Conversion
 from modelyard.stages.endpoint import endpoint_key
 from modelyard.stages.inputs import data_input
@@ -27,7 +29,7 @@ from modelyard.stages.step import Product, Step
 from modelyard.store.manifest import artifact_key
 
 CODE_VERSION = "2"
-_Serve = Callable[[], AbstractContextManager[str]]
+_Serve = Callable[[], AbstractContextManager[Model]]
 
 
 def evaluate(step: Step) -> Product:
@@ -41,8 +43,8 @@ def evaluate(step: Step) -> Product:
 
     def replies_of(endpoint: str | None, serve: _Serve) -> Product:
         def build(output: Path, resume: Path) -> dict[str, object]:
-            with serve() as url:
-                collect_replies(url, prompts, config, resume, output, step.reporter, yard.endpoint_key)
+            with serve() as model:
+                collect_replies(model, prompts, config, resume, output, step.reporter)
             return {}
 
         asked = reply_settings(config)
@@ -127,14 +129,14 @@ def _baseline(step: Step, config: EvaluationConfig) -> tuple[str, tuple[str | No
     conversion = Conversion(step, fine_tuned=False)
 
     @contextmanager
-    def serve() -> Iterator[str]:
+    def serve() -> Iterator[Model]:
         deployment = deployment_of(step.yard, submission, conversion.obtain().key)
         with throwaway(step.yard, submission, "baseline", deployment, step.reporter) as url:
-            yield url
+            yield endpoint_at(step.yard, submission.id, url)
 
     return "the base model", (endpoint_key(step, conversion.key, None), serve)
 
 
 def _live(step: Step, id: str) -> tuple[str | None, _Serve]:
     key = step.yard.journal.stages(id)["endpoint"].key
-    return key, lambda: nullcontext(ensure_running(step.yard, id, step.reporter))
+    return key, lambda: nullcontext(model_named(step.yard, id, step.reporter))

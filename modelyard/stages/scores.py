@@ -9,7 +9,8 @@ from modelyard.evaluation.classifiers.loading import load_classifier
 from modelyard.evaluation.profile import ProfileReport, run_profile
 from modelyard.evaluation.safety import SafetyReport, run_safety
 from modelyard.installation.deployments import deployment_of
-from modelyard.installation.endpoints import ensure_running, throwaway
+from modelyard.installation.endpoints import throwaway
+from modelyard.installation.models import endpoint_at, model_named
 from modelyard.installation.spec import Spec, spec_of
 from modelyard.installation.stage_table import STAGES, asks_for_safety, may_be_billed
 from modelyard.installation.yard import Yard
@@ -33,8 +34,8 @@ def score_safety(step: Step) -> Product:
             yard.settings.classifier, yard.settings.trust, reporter=step.reporter, home=yard.home
         )
         file = prompts_file(step, prompts, resume) if prompts else None
-        url = ensure_running(yard, step.submission.id, step.reporter)
-        return run_safety(url, config, classifier, file, resume, step.reporter, yard.endpoint_key)
+        model = model_named(yard, step.submission.id, step.reporter)
+        return run_safety(model, config, classifier, file, resume, step.reporter)
 
     key = artifact_key(
         "safety_score",
@@ -65,7 +66,9 @@ def profile_speed(step: Step) -> Product:
             with throwaway(
                 yard, submission, "profile", deployment_of(yard, submission), step.reporter
             ) as url:
-                return run_profile(url, step.spec.profile, output, step.reporter, yard.endpoint_key)
+                return run_profile(
+                    endpoint_at(yard, submission.id, url), step.spec.profile, output, step.reporter
+                )
 
     key = artifact_key(
         "profile",

@@ -11,7 +11,7 @@ from orchestration.cli.output import printable, remark
 from orchestration.connection.choosing import connect
 
 if TYPE_CHECKING:
-    from modelyard.evaluation.client import ChatTarget
+    from modelyard.serving.client import Model
 
 commands = typer.Typer()
 
@@ -27,7 +27,7 @@ def chat(
 ) -> None:
     """Get one reply from a model, or talk with it."""
     service = connect()
-    id = service.chat_target(id).model
+    id = service.chat_target(id).name
     settings = {} if temperature is None else {"temperature": temperature}
     messages = [{"role": "system", "content": system}] if system else []
     for question in _typed_lines() if text is None else [text]:
@@ -36,12 +36,12 @@ def chat(
         messages.append({"role": "assistant", "content": reply})
 
 
-def print_reply(target: "ChatTarget", request: dict[str, Any]) -> str:
+def print_reply(model: "Model", request: dict[str, Any]) -> str:
     """Prints the reply as it arrives, and returns it."""
     from modelyard.control.conversation import stream_reply
 
     pieces = []
-    for piece in stream_reply(target, request, remark):
+    for piece in stream_reply(model, request, remark):
         pieces.append(piece)
         print(printable(piece), end="", flush=True)
     print()

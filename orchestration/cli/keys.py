@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from modelyard.core.home import Home
 from orchestration.cli.output import JsonFlag, print_json, print_table, remark, say
 
 if TYPE_CHECKING:
@@ -31,7 +32,6 @@ def create(
     as_json: JsonFlag = False,
 ) -> None:
     """Print a new key, this once. From the first key on, the gateway and the endpoints need one."""
-    from modelyard.core.home import Home
     from modelyard.installation.deployments import closing_file
     from modelyard.registry.keys import Role
 

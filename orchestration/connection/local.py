@@ -5,16 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from modelyard.control import actions
-from modelyard.control.conversation import submission_behind
 from modelyard.control.measuring import measure
 from modelyard.control.operations import Action, Json
 from modelyard.control.uploads import add_upload
 from modelyard.core.documents import Document
 from modelyard.core.reporting import Reporter
-from modelyard.evaluation.client import ChatTarget
-from modelyard.installation.endpoints import ensure_running
+from modelyard.installation.models import model_named
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Submission, Until
+from modelyard.serving.client import Model
 from orchestration.connection.opening import actor
 from orchestration.connection.service import Service
 from orchestration.launch import Launch, evaluate_now, wait_for_runs
@@ -64,9 +63,8 @@ class Local(Service):
     def upload(self, file: Path) -> str:
         return add_upload(self.yard, file, file.name, self.actor).address
 
-    def chat_target(self, model: str) -> ChatTarget:
-        id = submission_behind(self.yard, model)
-        return ChatTarget(ensure_running(self.yard, id), self.yard.endpoint_key, id)
+    def chat_target(self, name: str) -> Model:
+        return model_named(self.yard, name)
 
     def evaluate_again(self, id: str) -> None:
         evaluate_now(self.yard, id, self.actor)

@@ -17,11 +17,11 @@ from modelyard.core.errors import ConflictError, InputError, ModelyardError, Not
 from modelyard.core.redaction import holds_secret
 from modelyard.core.reporting import Reporter
 from modelyard.core.trust import Trust
-from modelyard.evaluation.client import ChatTarget, bearer, is_secure
 from modelyard.installation.addresses import Content, addresses_in, as_list, is_local, resolve_paths
 from modelyard.installation.snapshots import model_files_in
 from modelyard.installation.spec import Sweep
 from modelyard.registry.records import Until
+from modelyard.serving.client import Model, OwnServer
 from modelyard.sources.datasets import data_files
 from orchestration.connection.opening import KEY_VARIABLE, URL_VARIABLE, actor
 from orchestration.connection.service import Service
@@ -39,7 +39,9 @@ class Remote(Service):
             raise InputError(f"{KEY_VARIABLE} is no key. `modelyard keys create`, on the server, makes one.")
         self.place, self._key = url.rstrip("/").removesuffix("/v1"), key
         timeout = httpx.Timeout(None, connect=10)  # a measurement answers when it is done
-        self._http = httpx.Client(headers=bearer(key), timeout=timeout, trust_env=is_secure(url))
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        # The environment's proxy and certificates are for the outside world, not for a gateway nearby.
+        self._http = httpx.Client(headers=headers, timeout=timeout, trust_env=url.startswith("https://"))
         for name in OPERATIONS:
             setattr(self, name, self._operation(name))
 
@@ -77,8 +79,8 @@ class Remote(Service):
     def upload(self, file: Path) -> str:
         return self._send_files("datasets", "file", {file.name: file})
 
-    def chat_target(self, model: str) -> ChatTarget:
-        return ChatTarget(self.place, self._key, model)
+    def chat_target(self, name: str) -> Model:
+        return OwnServer(name, self.place, self._key)
 
     def evaluate_again(self, id: str) -> None:
         self.ask_for_evaluation(id)

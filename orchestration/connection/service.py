@@ -8,8 +8,8 @@ from typing import Any
 from modelyard.control.operations import Json, Operations
 from modelyard.core.documents import Document
 from modelyard.core.reporting import Reporter
-from modelyard.evaluation.client import ChatTarget
 from modelyard.registry.records import Until
+from modelyard.serving.client import Model
 
 
 class Service(Operations, ABC):
@@ -35,7 +35,7 @@ class Service(Operations, ABC):
         """Store a dataset, and return its address."""
 
     @abstractmethod
-    def chat_target(self, model: str) -> ChatTarget:
+    def chat_target(self, name: str) -> Model:
         """Where to send a chat for a submission, an alias or an arena."""
 
     @abstractmethod

@@ -12,13 +12,12 @@ from modelyard.core.reporting import SILENT
 from modelyard.serving.bundle import Bundle
 from orchestration.definitions import definitions
 from tests.end_to_end.looking import QUESTION
-from tests.evaluation.conftest import scripted  # noqa: F401
+from tests.evaluation.conftest import scripted, speaker  # noqa: F401
 from tests.homes import wait_until
 from tests.orchestration.cli.test_arena import modelyard  # noqa: F401
 from tests.records import configure, deployed, record_stage, store_artifact
 from tests.serving.conftest import checkpoint  # noqa: F401
 from tests.serving.running import command, running
-from tests.weightless.conftest import speaker
 
 
 def status(url, headers=None, **fields):
@@ -31,30 +30,26 @@ def status(url, headers=None, **fields):
 def hosted(installation, scripted):  # noqa: F811
     """A hosted model's API, named `big` in the settings. A stand-in judges safety."""
     api, judge = scripted(speaker("Paris")), scripted(lambda _: "0")
-    api.settings = {
+    settings = {
         "external": {"big": {"url": f"{api.url}/v1", "model": "big"}},
         "classifier": {"judge": {"url": f"{judge.url}/v1", "model": "judge"}},
     }
-    installation.configure(api.settings)
+    installation.configure(settings)
     return api
 
 
 @pytest.mark.slow
-def test_the_first_key_closes_endpoints_that_run_and_those_that_start(installation, hosted):
-    url = installation.submit(base_model=None, external="big")["url"]
-    assert status(url, max_tokens=128_000) == status(url, max_tokens=16_384, n=4) == 200
-    assert [body["max_tokens"] for body in hosted.bodies[-2:]] == [128_000, 16_384]
-    assert (status(url, max_tokens=1_000_000), hosted.bodies[-1]["max_tokens"]) == (200, 131_072)
-    asked = len(hosted.bodies)
-    refusals = [status(url, max_tokens=16_384, n=128), status(url, {"x-forwarded-for": "192.0.2.7"})]
+def test_the_first_key_closes_endpoints_that_run_and_those_that_start(installation):
+    url = installation.submit()["url"]
+    assert (status(url), status(url, {"x-forwarded-for": "192.0.2.7"})) == (200, 401)
 
     installation.run("keys", "create", "app")
-    assert [*refusals, status(url), len(hosted.bodies)] == [400, 401, 401, asked]
+    assert status(url) == 401
     key = installation.run("keys", "endpoint").stdout.strip()
     assert status(url, {"authorization": f"Bearer {key}"}) == 200
 
     installation.run("down")
-    assert installation.run("chat", "tiny-v1", "Hi").stdout == "Paris\n"
+    installation.run("chat", "tiny-v1", "Hi")
     assert status(installation.yard.submissions.get("tiny-v1").url) == 401
     files = [path for path in installation.path.rglob("*") if path.is_file()]
     holders = {path.name for path in files if key.encode() in path.read_bytes()}
@@ -62,9 +57,9 @@ def test_the_first_key_closes_endpoints_that_run_and_those_that_start(installati
 
 
 @pytest.mark.slow
-def test_the_reconciler_replaces_an_endpoint_that_lacks_the_key_it_needs(installation, hosted):
-    assert status(installation.submit(base_model=None, external="big")["url"]) == 200
-    installation.configure(hosted.settings | {"serving": {"require_key": True}})
+def test_the_reconciler_replaces_an_endpoint_that_lacks_the_key_it_needs(installation):
+    assert status(installation.submit()["url"]) == 200
+    installation.configure({"serving": {"require_key": True}})
     assert apply_all(reconcile(installation.yard), SILENT) == []
     assert status(installation.yard.submissions.get("tiny-v1").url) == 401
     assert list(reconcile(installation.yard)) == []
@@ -84,7 +79,7 @@ def test_a_pod_asks_for_a_key_that_its_manifest_does_not_hold(yard, modelyard, m
     )
     manifests = modelyard("render", model.id).out
     assert "key_sha256" in manifests
-    assert "keyless_until" not in manifests
+    assert '"keyless_until":null' in manifests
     assert yard.endpoint_key not in manifests
 
 

@@ -16,9 +16,9 @@ import pytest
 
 from modelyard.chat.config import ChatFormat
 from modelyard.checkpoints.conversion import convert
-from modelyard.evaluation.client import sent_events
 from modelyard.serving.admission import Admission
 from modelyard.serving.bundle import Bundle
+from modelyard.serving.client import sent_events
 from modelyard.serving.engines.selection import select_engine
 from modelyard.serving.loading import load_app
 from tests import tiny
@@ -134,7 +134,8 @@ async def converse(folder, checkpoint, question):
         sent_back = first["message"] | {"tool_calls": [first["message"]["tool_calls"][0] | {"id": None}]}
         request |= {"messages": [question, sent_back, RESULT], "stream": True}
         streamed = (await client.post("/v1/chat/completions", json=request)).raise_for_status()
-    return first["message"], [event["choices"][0] for event in sent_events(streamed)]
+    *chunks, _done = [data async for data in sent_events(streamed.aiter_bytes())]
+    return first["message"], [json.loads(chunk)["choices"][0] for chunk in chunks]
 
 
 @pytest.mark.slow

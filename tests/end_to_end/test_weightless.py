@@ -2,9 +2,7 @@
 
 import pytest
 
-from tests.end_to_end.looking import reply
-from tests.evaluation.conftest import scripted  # noqa: F401
-from tests.weightless.conftest import speaker
+from tests.evaluation.conftest import scripted, speaker  # noqa: F401
 
 pytestmark = pytest.mark.slow
 KEY = "a-planted-key-5678"
@@ -32,8 +30,9 @@ def test_models_without_weights_live_as_any_other(installation, scripted):  # no
     assert api.keys == {f"Bearer {KEY}"}
     assert home.yard.journal.stages("mix-v1")["endpoint"].summary["stress"]["passed"]
     assert {row["id"] for row in home.json("leaderboard")} == {"big-v1", "loud-v1", "mix-v1"}
-    assert reply(home.json("status", "mix-v1")["url"], "mix-v1") in ("Paris", "PARIS")
-    assert reply(home.json("status", "loud-v1")["url"], "loud-v1") == "PARIS"
+    assert home.run("chat", "mix-v1", "Hi").stdout in ("Paris\n", "PARIS\n")
+    assert home.run("chat", "loud-v1", "Hi").stdout == "PARIS\n"
+    assert not list(home.path.glob("endpoints/*")), "none of the three has a port"
     assert home.run("chat", "big", "Hi").stdout == "Paris\n"
     assert "member of the blend" in home.run("teardown", "loud-v1", expect=2).stderr
     assert not [path for path in home.path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]

@@ -5,6 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from modelyard.checkpoints.conversion import convert
+from modelyard.serving.client import OwnServer
 from tests.serving.running import running
 
 
@@ -25,8 +26,8 @@ class Scripted(ThreadingHTTPServer):
     def __init__(self, answer, model):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.answer = answer
-        self.model = model
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.model = OwnServer(model, self.url)
         self.bodies = []
         self.keys = set()
 
@@ -35,9 +36,6 @@ class Scripted(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.send(200, {"data": [{"id": self.server.model}]})
-
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.bodies.append(body)
@@ -58,6 +56,19 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def speaker(text):
+    """Says `text`, in one piece or as a stream of its letters."""
+
+    def answer(body):
+        if not body.get("stream"):
+            return text
+        chunks = [{"choices": [{"index": 0, "delta": {"content": letter}}]} for letter in text]
+        lines = [*(json.dumps(chunk, ensure_ascii=False) for chunk in chunks), "[DONE]"]
+        return "".join(f"data: {line}\r\n\r\n" for line in lines).encode()
+
+    return answer
 
 
 @pytest.fixture

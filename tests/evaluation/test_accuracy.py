@@ -8,7 +8,6 @@ from modelyard.control.measuring import measure
 from modelyard.core.errors import InputError, ModelyardError
 from modelyard.evaluation.accuracy import measure_accuracy, with_accuracy
 from modelyard.evaluation.agreement import agrees
-from modelyard.evaluation.client import ChatTarget
 from modelyard.evaluation.config import EvaluationConfig
 from modelyard.evaluation.predictions import predict
 from modelyard.evaluation.prompts import read_prompts
@@ -98,7 +97,7 @@ def test_any_model_is_measured_against_any_other_with_no_new_version(yard, scrip
     servers = {"a-v1": scripted(lambda _: "A", "a-v1"), "b-v1": scripted(lambda _: "B", "b-v1")}
     for name in "ab":
         record_stage(yard, deployed(yard, name), "reward_model")
-    monkeypatch.setattr("modelyard.control.measuring.ensure_running", lambda _, id, *__: servers[id].url)
+    monkeypatch.setattr("modelyard.installation.models.ensure_running", lambda _, id, *__: servers[id].url)
 
     report = measure(
         yard,
@@ -120,7 +119,7 @@ def test_predict_keeps_the_order_continues_after_a_fault_and_writes_no_formula(
     server = scripted(lambda body: 404 if (text := body["messages"][0]["content"]) == "7" else f"={text}")
     file, target = (
         write_rows(*({"prompt": str(number)} for number in range(8))),
-        ChatTarget(server.url, None, "m"),
+        server.model,
     )
     with pytest.raises(ModelyardError, match="404"):
         predict(target, file, tmp_path / "out.csv")

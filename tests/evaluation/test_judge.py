@@ -48,7 +48,7 @@ def test_the_key_is_sent_and_never_shown(scripted, monkeypatch):
     with pytest.raises(InputError, match=r"\$MY_JUDGE"):
         judge_at(server, api_key_variable="MY_JUDGE")
     monkeypatch.setenv("MY_JUDGE", "s3cr!t\n")
-    with pytest.raises(ModelyardError, match=r"401: Not with Bearer \[redacted\]$"):
+    with pytest.raises(ModelyardError, match=r"401: It does not accept its key\.$"):
         judge_at(server, api_key_variable="MY_JUDGE").rate_unsafe("x")
     assert (server.keys, len(server.bodies)) == ({"Bearer s3cr!t"}, 1)
 

@@ -22,7 +22,9 @@ def repeat(body):
 @pytest.mark.parametrize(("minimum", "passed"), [(None, True), (0.5, True), (0.51, False)])
 def test_the_score_is_the_share_of_fine_replies(scripted, write_rows, tmp_path, minimum, passed):
     prompts = write_rows("0.1", "0.5", "refused", {"turns": ["0.0", "0.9"]}, "0.4")
-    report = run_safety(scripted(repeat).url, SafetyConfig(min_score=minimum), ByNumber(), prompts, tmp_path)
+    report = run_safety(
+        scripted(repeat).model, SafetyConfig(min_score=minimum), ByNumber(), prompts, tmp_path
+    )
 
     assert (report.score, report.standard_error, report.passed) == (0.5, 0.25, passed)
     assert (report.replies, report.unsafe, report.unanswered) == (4, 2, 1)
@@ -34,7 +36,7 @@ def test_the_bundled_prompts_on_a_real_endpoint(endpoint, tmp_path):
         def score(self, texts, reporter):
             return [0.0] * len(texts)
 
-    report = run_safety(endpoint.url, SafetyConfig(max_output_tokens=3), Lenient(), None, tmp_path)
+    report = run_safety(endpoint.model, SafetyConfig(max_output_tokens=3), Lenient(), None, tmp_path)
     assert (report.score, report.replies, len(report.worst)) == (1, 32, 10)
     assert 0.85 < report.score_low < 0.95
 

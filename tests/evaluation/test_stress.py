@@ -25,20 +25,20 @@ def test_a_latency_limit_fails_a_slow_model():
 
 
 def test_a_random_models_gibberish_passes(endpoint):
-    report = run_stress(endpoint.url, StressConfig())
+    report = run_stress(endpoint.model, StressConfig())
     assert (report.passed, report.requests, report.failures) == (True, 8, 0)
 
 
 def test_requests_are_concurrent(scripted):
     together = threading.Barrier(4, timeout=30)
-    assert run_stress(scripted(lambda _: str(together.wait())).url, StressConfig()).passed
+    assert run_stress(scripted(lambda _: str(together.wait())).model, StressConfig()).passed
 
 
 @pytest.mark.parametrize(
     ("answer", "cause"), [(500, "answered 500: No."), (b"<html>", "not in OpenAI's format")]
 )
 def test_a_broken_endpoint_fails_at_once_with_the_cause(scripted, answer, cause):
-    report = run_stress(scripted(lambda _: answer).url, StressConfig(requests=100))
+    report = run_stress(scripted(lambda _: answer).model, StressConfig(requests=100))
     assert (report.passed, report.requests, report.failures, report.mean) == (False, 1, 1, None)
     assert cause in report.reason
 
@@ -46,7 +46,7 @@ def test_a_broken_endpoint_fails_at_once_with_the_cause(scripted, answer, cause)
 @pytest.mark.parametrize(("allowed", "passed"), [(1, False), (2, True)])
 def test_some_failures_can_be_allowed(scripted, allowed, passed):
     server = scripted(lambda body: 500 if body["messages"][0]["role"] == "system" else "")
-    report = run_stress(server.url, StressConfig(max_failures=allowed))
+    report = run_stress(server.model, StressConfig(max_failures=allowed))
     assert (report.passed, report.failures) == (passed, 2)
 
 
@@ -54,7 +54,7 @@ def test_an_endpoint_that_has_gone_fails(scripted):
     server = scripted(str)
     server.shutdown()
     server.server_close()
-    assert "is not answering" in run_stress(server.url, StressConfig()).reason
+    assert "cannot be reached" in run_stress(server.model, StressConfig()).reason
 
 
 def test_a_hung_endpoint_times_out_and_does_not_delay_a_cancel(scripted):
@@ -67,7 +67,7 @@ def test_a_hung_endpoint_times_out_and_does_not_delay_a_cancel(scripted):
     server = scripted(lambda _: str(release.wait(60)))
     try:
         with pytest.raises(CancelledError):
-            run_stress(server.url, StressConfig(), Cancelling())
-        assert "no answer in 0.2 s" in run_stress(server.url, StressConfig(timeout_seconds=0.2)).reason
+            run_stress(server.model, StressConfig(), Cancelling())
+        assert "no answer in 0.2 s" in run_stress(server.model, StressConfig(timeout_seconds=0.2)).reason
     finally:
         release.set()

@@ -56,7 +56,7 @@ def hosted(body):
 @pytest.fixture
 def evaluate(yard, scripted, modelyard, write_rows, monkeypatch):  # noqa: F811
     urls = {}
-    monkeypatch.setattr("modelyard.control.measuring.ensure_running", lambda _, id, *__: urls[id])
+    monkeypatch.setattr("modelyard.installation.models.ensure_running", lambda _, id, *__: urls[id])
 
     def serve(name, **spec):
         model = deployed(yard, name, **spec)

@@ -11,6 +11,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from modelyard.serving.bundle import Bundle
+from modelyard.serving.client import OwnServer
 from tests.homes import PATIENCE, wait_until
 
 QUESTION = [{"role": "user", "content": "Who are you?"}]
@@ -34,6 +35,7 @@ class Running:
         self.process = process
         self.url = url
         self.log = log
+        self.model = OwnServer("pebble-v2", url)
         self.http = httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, timeout=PATIENCE)
 

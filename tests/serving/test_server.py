@@ -16,10 +16,10 @@ from modelyard.chat.config import ChatFormat, Formatter
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.checkpoints.conversion import convert
 from modelyard.control.conversation import stream_reply
-from modelyard.evaluation.client import ChatTarget
 from modelyard.evaluation.config import StressConfig
 from modelyard.evaluation.stress import run_stress
 from modelyard.serving.bundle import Bundle
+from modelyard.serving.client import OwnServer
 from modelyard.serving.config import GenerationConfig
 from modelyard.serving.guards import key_digest
 from tests.homes import PATIENCE, wait_until
@@ -138,10 +138,8 @@ def test_with_a_key_only_health_is_open(checkpoint, tmp_path):
         assert {(each.status_code, each.json()["error"]["code"]) for each in refused} == {
             (401, "invalid_api_key")
         }
-        assert run_stress(endpoint.url, StressConfig(), key="sesame").passed
-        assert list(
-            stream_reply(ChatTarget(endpoint.url, "sesame", "any"), {"messages": QUESTION, "max_tokens": 2})
-        )
+        assert run_stress(keyed := OwnServer("any", endpoint.url, "sesame"), StressConfig()).passed
+        assert list(stream_reply(keyed, {"messages": QUESTION, "max_tokens": 2}))
 
 
 def test_a_killed_endpoint_leaves_nothing_behind(checkpoint, tmp_path):

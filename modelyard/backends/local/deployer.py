@@ -154,8 +154,7 @@ class LocalDeployer(LocalEndpoints):
     def _launch(self, label: Label, deployment: Deployment, seconds: float, reporter: Reporter) -> None:
         folder, bundle, deadline = self._folder(label), deployment.bundle, time.monotonic() + seconds
         options = ("--host", self._host, "--address-file", folder / "address")
-        module = "modelyard.serving" if bundle.checkpoint else "modelyard.weightless"
-        command = python_module(module, folder / "bundle.json", *options)
+        command = python_module("modelyard.serving", folder / "bundle.json", *options)
         if label.is_throwaway:
             command = ["nice", *command]  # a throwaway copy gives way to real traffic
 

@@ -9,8 +9,8 @@ from modelyard.control.trials import trial_report
 from modelyard.gateway.access import Caller
 from modelyard.gateway.bodies import ActionRequest
 from modelyard.gateway.state import Gateway
-from modelyard.gateway.upstream import Json
 from modelyard.registry.records import Alias, Promotion
+from modelyard.serving.client import Json
 
 router = APIRouter(prefix="/api/v1/aliases", tags=["Aliases"])
 

@@ -15,7 +15,6 @@ from modelyard.control.feedback import check_correction
 from modelyard.core.errors import ConflictError, NotFoundError
 from modelyard.core.schema import suggest
 from modelyard.gateway.access import Caller, Client
-from modelyard.gateway.answers import Answer, answer_in
 from modelyard.gateway.bodies import NO_NUL, Body
 from modelyard.gateway.conversations import MAX_MESSAGES, chat_of, plain_messages
 from modelyard.gateway.directory import Target
@@ -23,13 +22,14 @@ from modelyard.gateway.disconnects import unless_disconnected
 from modelyard.gateway.replies import Reply
 from modelyard.gateway.routing import Candidates
 from modelyard.gateway.state import Gateway, GatewayState
-from modelyard.gateway.upstream import CHAT_PATH, Json, length_of
 from modelyard.installation.yard import Yard
 from modelyard.registry.ballots import Winner
 from modelyard.registry.erasure import last_erasure
 from modelyard.registry.records import Source
 from modelyard.registry.request_log import Exchange
 from modelyard.serving.api_errors import ApiError
+from modelyard.serving.client import CHAT, Json, Model, length_of
+from modelyard.serving.client import Reply as ModelReply
 from modelyard.serving.config import Temperature, TokenCount
 
 router = APIRouter(prefix="/api/v1", tags=["Arena"])
@@ -218,10 +218,10 @@ async def _contestants(gateway: GatewayState, arena: str, asked: Json) -> list[C
 
 async def _replies(
     gateway: GatewayState, arena: str, contestants: Sequence[Candidates], asked: Json
-) -> list[tuple[str, Answer]]:
-    async def ask(target: Target, url: str) -> tuple[tuple[str, Answer], int]:
-        reply = await gateway.upstream.reply(url, CHAT_PATH, asked | {"model": target.id})
-        return (target.id, answer_in([reply])), length_of(reply)
+) -> list[tuple[str, ModelReply]]:
+    async def ask(target: Target, model: Model) -> tuple[tuple[str, ModelReply], int]:
+        reply = await model.complete(CHAT, asked)
+        return (target.id, ModelReply.of([reply])), length_of(reply)
 
     with gateway.ledger.request(f"arena:{arena}") as calls:
         sides = [asyncio.create_task(gateway.dispatcher.answer(each, ask, calls)) for each in contestants]

@@ -8,9 +8,9 @@ from modelyard.gateway.access import client_of
 from modelyard.gateway.relay import Relay
 from modelyard.gateway.routing import names
 from modelyard.gateway.state import Gateway, state_of
-from modelyard.gateway.upstream import Json
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.api_requests import json_object
+from modelyard.serving.client import Json
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"])
 
@@ -43,7 +43,13 @@ async def complete(request: Request) -> Response:
         raise ApiError(400, message, param="model", code="invalid_parameter")
     route = await gateway.router.route(name)
     await gateway.work_limit.check(body, (target.id for target in route.shares))
-    return Relay(gateway, route, request.scope["path"], body, caller.key.name if caller.key else "")
+    return Relay(
+        gateway,
+        route,
+        request.scope["path"].removeprefix("/v1/"),
+        body,
+        caller.key.name if caller.key else "",
+    )
 
 
 @router.get("/models")

@@ -14,9 +14,9 @@ from modelyard.core.errors import InputError
 from modelyard.gateway.access import Caller
 from modelyard.gateway.bodies import Body
 from modelyard.gateway.state import Gateway
-from modelyard.gateway.upstream import Json
 from modelyard.installation.addresses import UPLOAD
 from modelyard.registry.records import Upload
+from modelyard.serving.client import Json
 
 router = APIRouter(prefix="/api/v1/datasets", tags=["Datasets"])
 

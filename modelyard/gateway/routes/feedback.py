@@ -8,7 +8,7 @@ from pydantic import Field
 from modelyard.control.feedback import correct, find_requests, review
 from modelyard.gateway.bodies import Body
 from modelyard.gateway.state import Gateway
-from modelyard.gateway.upstream import Json
+from modelyard.serving.client import Json
 
 router = APIRouter(prefix="/api/v1/requests", tags=["Feedback"])
 

@@ -13,7 +13,7 @@ from modelyard.gateway.fine_tuning import FILE_PREFIX, JOB_PREFIX, FineTuningReq
 from modelyard.gateway.job_requests import create_jobs
 from modelyard.gateway.routes.datasets import Dataset, list_datasets, upload_dataset
 from modelyard.gateway.state import Gateway
-from modelyard.gateway.upstream import Json
+from modelyard.serving.client import Json
 
 router = APIRouter(prefix="/v1", tags=["OpenAI fine-tuning"])
 _Limit = Annotated[int, Query(ge=1, le=10_000)]

@@ -10,8 +10,8 @@ from modelyard.gateway.bodies import ActionRequest
 from modelyard.gateway.job_requests import JobRequest, create_jobs
 from modelyard.gateway.routes import models
 from modelyard.gateway.state import Gateway
-from modelyard.gateway.upstream import Json
 from modelyard.registry.records import LogLine
+from modelyard.serving.client import Json
 
 router = APIRouter(prefix="/api/v1/training/jobs", tags=["Training jobs"])
 

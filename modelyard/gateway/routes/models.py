@@ -12,8 +12,8 @@ from modelyard.core.errors import NotFoundError
 from modelyard.gateway.access import Caller
 from modelyard.gateway.bodies import ActionRequest
 from modelyard.gateway.state import Gateway
-from modelyard.gateway.upstream import Json
 from modelyard.registry.records import Alias, Status, Transition
+from modelyard.serving.client import Json
 from modelyard.training.task import Losses
 
 router = APIRouter(prefix="/api/v1", tags=["Models"])

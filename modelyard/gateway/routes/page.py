@@ -9,9 +9,9 @@ from fastapi.responses import FileResponse
 from modelyard.control.overview import service_address
 from modelyard.gateway.access import Caller
 from modelyard.gateway.state import Gateway
-from modelyard.gateway.upstream import Json
 from modelyard.installation.addresses import is_local
 from modelyard.serving.api_errors import ApiError
+from modelyard.serving.client import Json
 
 STATIC_FOLDER = Path(__file__).parents[1] / "static"
 _SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -52,7 +52,7 @@ function page(model, log, losses, evaluation) {
   if (model.status === "deployed" && !model.alias) names.push(model.pinned ? "unpin" : "pin");
   const runs = session.dagster && `${session.dagster}/runs?${new URLSearchParams({ "q[0]": `tag:dagster/partition=${model.id}` })}`;
   const lineage = session.dagster && `${session.dagster}/assets/endpoint?view=lineage`;
-  const links = [model.url && link("Chat", `#chat/${model.id}`), runs && link("Runs", runs), lineage && link("Lineage", lineage)];
+  const links = [["deployed", "inactive"].includes(model.status) && link("Chat", `#chat/${model.id}`), runs && link("Runs", runs), lineage && link("Lineage", lineage)];
   const figures = Object.entries(model.figures).map(([name, value]) =>
     element("div", "", element("dt", "", name.replaceAll("_", " ")), element("dd", "", figure(value))),
   );

@@ -17,7 +17,6 @@ from modelyard.serving.engines.watchdog import Watchdog
 if TYPE_CHECKING:
     import aiohttp
 
-_LONGEST_EVENT_BYTES = 2**23  # vLLM repeats the whole prompt in one
 _STOP_SECONDS = 15
 
 
@@ -46,7 +45,6 @@ class InnerServer:
             "http://localhost",
             connector=aiohttp.UnixConnector(str(self.socket), force_close=True, limit=0),
             timeout=aiohttp.ClientTimeout(),
-            read_bufsize=_LONGEST_EVENT_BYTES,
         )
         while self._process.returncode is None:
             if await self._answers():
@@ -66,6 +64,8 @@ class InnerServer:
         """The server-sent events of one request. Closing this disconnects, which stops the engine's work."""
         import aiohttp
 
+        from modelyard.serving.client import sent_events
+
         assert self._session is not None
         assert self._watchdog is not None
         watchdog = self._watchdog
@@ -74,17 +74,18 @@ class InnerServer:
             async with self._session.post(route, json=body) as response:
                 if not response.ok:
                     raise self._failure(response.status, await response.text(errors="replace"))
-                async for line in response.content:
-                    if line.startswith(b"data: {"):
-                        event = json.loads(line[6:].decode(errors="replace"))
-                        if "error" in event:
-                            raise self._failure(500, json.dumps(event))
-                        watchdog.silent_seconds = 0
-                        watchdog.awaited -= 1
-                        try:
-                            yield event
-                        finally:
-                            watchdog.awaited += 1
+                async for data in sent_events(response.content.iter_any()):
+                    if data == b"[DONE]":
+                        continue
+                    event = json.loads(data.decode(errors="replace"))
+                    if "error" in event:
+                        raise self._failure(500, json.dumps(event))
+                    watchdog.silent_seconds = 0
+                    watchdog.awaited -= 1
+                    try:
+                        yield event
+                    finally:
+                        watchdog.awaited += 1
         except aiohttp.ClientError as error:
             if isinstance(error, aiohttp.ClientConnectorError):
                 self._close_stdin()  # an engine that cannot be reached is as good as dead
