@@ -69,7 +69,7 @@ def _prefixes(turns: Sequence[Mapping[str, Any]], tools: object) -> Iterator[str
                 _canonical(part.get("text", part) if isinstance(part, dict) else part) for part in content
             )
         text = _canonical(content or "")
-        if not is_empty_system(str(role), text):
+        if not is_empty_system({"role": role, "content": text}):
             called = _objects([call.get("function", call) for call in _objects(turn.get("tool_calls"))])
             calls = [(call.get("name"), _canonical(call.get("arguments") or {})) for call in called]
             digest.update(json.dumps(["system" if role == "developer" else role, text, calls]).encode())

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from modelyard.chat.messages import Message, Tool
+from modelyard.chat.messages import Message, Tool, message_text
 from modelyard.chat.reasoning import HARMONY, THINK, THINKING_SWITCH, reasoning_tags
 from modelyard.chat.sandbox import ChatTemplate, TemplateLimitError
 from modelyard.core.errors import InputError
@@ -85,9 +85,8 @@ class Dialect:
         return turns, tools
 
     def _turn(self, message: Message) -> Turn:
-        turn: Turn = {"content": ""} | {
-            key: value for key, value in message.items() if value not in (None, [])
-        }
+        turn: Turn = {key: value for key, value in message.items() if value not in (None, [])}
+        turn["content"] = message_text(message)
         turn.pop("weight", None)
         reasoning = turn.pop("reasoning_content", "").strip()
         if turn["role"] != "assistant":

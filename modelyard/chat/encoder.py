@@ -12,7 +12,7 @@ from typing import Any
 from modelyard.chat.config import ChatFormat
 from modelyard.chat.controls import MARK, ControlTokenizer, Pieces, Shield
 from modelyard.chat.dialect import REASONING_KEYS, Dialect, Turn
-from modelyard.chat.messages import Message, Tool
+from modelyard.chat.messages import Message, Tool, message_text
 from modelyard.chat.reasoning import THINKING_SWITCH
 from modelyard.chat.sandbox import ChatTemplate
 from modelyard.chat.templates import TEMPLATE_FILE, resolve_template, with_defaults
@@ -144,7 +144,7 @@ class ChatEncoder:
             ids = self._encode(text, seen)
             return ids if len(ids) <= max_tokens else None
 
-        characters = sum(len(message.get("content") or "") for message in messages)
+        characters = sum(len(message_text(message)) for message in messages)
         if characters <= max_tokens * _USUAL_TOKEN_CHARACTERS and (ids := fitting(len(starts) - 1)):
             return ids, 0
         # Search from the newest end, so that the cost follows what is kept and not what was sent.

@@ -6,7 +6,7 @@ import os
 import re
 from typing import Any
 
-from modelyard.chat.messages import Message, Tool
+from modelyard.chat.messages import Message, Tool, message_text
 from modelyard.datasets.config import Layout
 from modelyard.datasets.features import Features
 from modelyard.datasets.layouts import BAD_LABELS, GOOD_LABELS
@@ -63,7 +63,7 @@ def rows_of(layout: Layout, record: Features) -> list[Row]:
 
 def _with_tools(row: Any, tools: list[Tool]) -> Any:
     for side, turns in row.items():
-        if side != "label" and (tools or any("<tool" in turn["content"] for turn in turns)):
+        if side != "label" and (tools or any("<tool" in message_text(turn) for turn in turns)):
             row[side], tools = with_native_calls(turns, tools)
     if "messages" in row:
         _check_answered(row["messages"])
@@ -75,7 +75,7 @@ def _with_tools(row: Any, tools: list[Tool]) -> Any:
 def _classified(record: Features) -> list[Message]:
     context = record.context()
     if "text" in record.columns or not context:
-        instruction = context.pop()["content"] if context and context[-1]["role"] == "user" else ""
+        instruction = message_text(context.pop()) if context and context[-1]["role"] == "user" else ""
         text = text_of(record.need("text"), record.what("text"))
         context.append({"role": "user", "content": with_input(instruction, text)})
     label, what = record.need("label"), record.what("label")
@@ -118,7 +118,7 @@ def _chosen_and_rejected(record: Features) -> tuple[list[Message], list[Message]
     context, sides = record.context(), [record.reply("chosen"), record.reply("rejected")]
     # TRL's implicit prompt is the start that two texts share. Any other column might be the real prompt.
     if not context and not record.unused() and all(len(side) == 1 for side in sides):
-        texts = [side[0]["content"] for side in sides]
+        texts = [message_text(side[0]) for side in sides]
         prompt = re.sub(r"(?<!\S)\S*\Z", "", os.path.commonprefix(texts))  # noqa: RUF071
         if prompt.strip() and all(text[len(prompt) :].strip() for text in texts):
             record.extras.notes.add(

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
+from modelyard.chat.messages import message_text
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import Reporter
 from modelyard.core.schema import Section
@@ -127,7 +128,7 @@ def _trains_reasoning(row: Mapping[str, Any]) -> bool:
 def _is_exact(row: Mapping[str, Any]) -> bool:
     """Whether a trained turn is a tool call, JSON or a label: a few words that are no sentence."""
     turns = filter(is_trained, row.get("messages") or row.get("chosen") or row.get("completion", ()))
-    return any("tool_calls" in turn or _JSON_OR_LABEL.fullmatch(turn["content"].strip()) for turn in turns)
+    return any("tool_calls" in turn or _JSON_OR_LABEL.fullmatch(message_text(turn).strip()) for turn in turns)
 
 
 def _write_sides(spool: IO[bytes], split: Split, output: Path, reporter: Reporter) -> None:
@@ -167,6 +168,6 @@ def preview(row: Mapping[str, Any]) -> dict[str, str]:
 def _shortened(value: Any) -> str:
     if isinstance(value, list):
         calls = (call["function"] for call in value[-1].get("tool_calls", []))
-        value = value[-1]["content"] + "".join(f"{call['name']}({call['arguments']})" for call in calls)
+        value = message_text(value[-1]) + "".join(f"{call['name']}({call['arguments']})" for call in calls)
     text = str(value)
     return text if len(text) <= _PREVIEW_CHARACTERS else text[: _PREVIEW_CHARACTERS - 1] + "…"

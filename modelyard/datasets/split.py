@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from modelyard.chat.messages import message_text
 from modelyard.datasets.config import DatasetConfig
 
 
@@ -42,10 +43,10 @@ class Splitter:
         opening, others = 0, ""
         for turn in turns:
             if turn["role"] == "user":
-                opening = self._digest(opening.to_bytes(8) + _folded(turn["content"]))
+                opening = self._digest(opening.to_bytes(8) + _folded(message_text(turn)))
                 self._openings.append(opening)
             elif turn["role"] != "assistant":
-                others += f" {turn['content']}"
+                others += f" {message_text(turn)}"
         self._ends.append(len(self._openings))
         self._prompts.append(self._digest(opening.to_bytes(8) + _folded(others)) if others else opening)
         self._contents.append(self._digest(line))

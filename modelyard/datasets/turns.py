@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from modelyard.chat.messages import Message, Role, Tool, is_empty_system, join_parts
+from modelyard.chat.messages import Message, Role, Tool, is_empty_system, join_parts, message_text
 from modelyard.datasets.content import (
     MEDIA_KEY,
     Content,
@@ -160,7 +160,7 @@ def with_native_calls(messages: list[Message], tools: list[Tool]) -> tuple[list[
     """
     native: list[Message] = []
     for turn in messages:
-        text = turn["content"]
+        text = message_text(turn)
         if turn["role"] == "system" and "<tools>" in text:
             text, listed = _take_tagged(text, "tools")
             known = [tool["function"]["name"] for tool in tools]
@@ -291,7 +291,7 @@ def _messages_of_turn(turn: object, extras: Extras) -> list[Message]:
 
     if content.calls or not is_blank(message["content"]):
         return [*content.results, message]
-    if content.results or is_empty_system(role, message["content"]):
+    if content.results or is_empty_system(message):
         return content.results
     if role != "tool":
         raise BadRecordError(f"the {role} says nothing. Fill it in or remove the turn.")
@@ -348,11 +348,11 @@ def _is_trained_throughout(marks: list[bool], extras: Extras) -> bool:
 
 def _with_reasoning(turn: Message, given: list[str]) -> Message:
     """Move an assistant's reasoning, from `given` and from a leading <think> block, to `reasoning_content`."""
-    if turn["role"] != "assistant" or not (given or "<think>" in turn["content"]):
+    if turn["role"] != "assistant" or not (given or "<think>" in message_text(turn)):
         return turn
-    inline, reply = _split_reasoning(turn["content"])
+    inline, reply = _split_reasoning(message_text(turn))
     if is_blank(reply) and "tool_calls" not in turn:
-        inline, reply = "", turn["content"]  # the block is all that the turn says
+        inline, reply = "", message_text(turn)  # the block is all that the turn says
     turn["content"] = reply
     if pieces := dict.fromkeys(piece.strip() for piece in (*given, inline) if piece.strip()):
         turn["reasoning_content"] = join_parts(pieces)

@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Iterator
 from typing import IO, Any
 
-from openpyxl.reader.excel import ExcelReader
+from openpyxl import load_workbook
 from openpyxl.utils.escape import unescape
 
 from modelyard.core.errors import InputError
@@ -24,21 +24,36 @@ from modelyard.datasets.record import (
 from modelyard.datasets.tables import HEADER_WITHIN, IsKnown, find_header, table_records, trim
 
 _MAX_SHARED_TEXT_BYTES = 256 * 2**20
+_MAX_SHEETS = 256
 _MAX_ROWS = 2**20  # as in Excel
 _MAX_ROW_BYTES = 6 * MAX_RECORD_CHARACTERS
 _MAX_ROW_TAGS = 200_000
 _END_OF_ROW = re.compile(rb".*</(?:\w{1,20}:)?(?:row|si)>", re.DOTALL)
+_SHEET_ENTRY = re.compile(rb"<(?:\w{1,20}:)?sheet\s")
+_NEVER_READ = re.compile(r"xl/(calcChain|media|embeddings|drawings|pivotCache|externalLinks|comments)")
 
 
-class _Archive(zipfile.ZipFile):
-    """A workbook's zip file, which measures each member before openpyxl builds its rows in memory."""
+class _Allowance:
+    """How much markup a workbook may make openpyxl parse, given its size."""
 
     def __init__(self, file: IO[bytes], name: str) -> None:
-        super().__init__(file)
         self.name = name
-        # Real workbooks have up to two tags for each packed byte, and a sheet is opened three times.
+        # Real workbooks have up to two tags for each packed byte, and a sheet is parsed three times.
         self._tags_left: float = max(10**6, 12 * size_on_disk(file))
-        sizes = {member.filename: member.file_size for member in self.infolist()}
+
+    def spend(self, tags: float) -> None:
+        self._tags_left -= tags
+        if self._tags_left < 0:
+            raise InputError(
+                f"{self.name} is past the limit of cells and styles for its size. Save it as CSV."
+            )
+
+
+def _check_size(file: IO[bytes], allowance: _Allowance) -> None:
+    """Measure a workbook before it is opened, since openpyxl builds each row in memory however large it is."""
+    name = allowance.name
+    with zipfile.ZipFile(file) as archive:
+        sizes = {member.filename: member.file_size for member in archive.infolist()}
         if not any(member.startswith("xl/") for member in sizes):
             raise InputError(f"{name} is a zip archive, not an xlsx workbook. Unpack it, or save it as xlsx.")
         if sum(sizes.values()) > max_unpacked_bytes(file):
@@ -46,51 +61,48 @@ class _Archive(zipfile.ZipFile):
         # The shared strings are held in memory, unlike the sheets.
         if sizes.get("xl/sharedStrings.xml", 0) > _MAX_SHARED_TEXT_BYTES:
             raise InputError(f"{name} holds more than the limit of 256 MB of text. Save it as CSV.")
+        for member in itertools.filterfalse(_NEVER_READ.match, sizes):
+            with archive.open(member) as markup:
+                _check_markup(markup, allowance)
 
-    def open(self, *arguments: Any, **options: Any) -> IO[bytes]:
-        row_bytes = row_tags = 0
-        with super().open(*arguments, **options) as member:
-            while block := member.read(2**18):
-                self.spend(math.inf if b"<!ENTITY" in block else block.count(b"<"))  # entities multiply text
-                if ended := _END_OF_ROW.match(block):
-                    row_bytes, row_tags, block = 0, 0, block[ended.end() :]
-                row_bytes, row_tags = row_bytes + len(block), row_tags + block.count(b"<")
-                if row_bytes > _MAX_ROW_BYTES:
-                    raise InputError(f"{self.name} has a row that cannot be read: {TOO_LONG}")
-                if row_tags > _MAX_ROW_TAGS:
-                    raise self._too_much_markup()
-        return super().open(*arguments, **options)
 
-    def spend(self, tags: float) -> None:
-        self._tags_left -= tags
-        if self._tags_left < 0:
-            raise self._too_much_markup()
-
-    def _too_much_markup(self) -> InputError:
-        return InputError(f"{self.name} is past the limit of cells and styles for its size. Save it as CSV.")
+def _check_markup(markup: IO[bytes], allowance: _Allowance) -> None:
+    row_bytes = row_tags = sheets = 0
+    while block := markup.read(2**18):
+        allowance.spend(math.inf if b"<!ENTITY" in block else 3 * block.count(b"<"))  # entities multiply text
+        sheets += len(_SHEET_ENTRY.findall(block))
+        if sheets > _MAX_SHEETS:
+            raise InputError(
+                f"{allowance.name} has more than the limit of {_MAX_SHEETS} sheets. Save it as CSV."
+            )
+        if ended := _END_OF_ROW.match(block):
+            row_bytes, row_tags, block = 0, 0, block[ended.end() :]
+        row_bytes, row_tags = row_bytes + len(block), row_tags + block.count(b"<")
+        if row_bytes > _MAX_ROW_BYTES:
+            raise InputError(f"{allowance.name} has a row that cannot be read: {TOO_LONG}")
+        if row_tags > _MAX_ROW_TAGS:
+            allowance.spend(math.inf)
 
 
 def workbook_records(file: IO[bytes], name: str, is_known: IsKnown, notes: list[str]) -> Iterator[RawRecord]:
     try:
-        reader = ExcelReader(file, read_only=True, data_only=True, keep_links=False)
-        reader.archive = archive = _Archive(file, name)
+        _check_size(file, allowance := _Allowance(file, name))
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which are not read
-            reader.read()
-        yield from table_records(
-            _rows(_data_sheet(reader.wb, archive, is_known, notes), archive), name, is_known, notes
-        )
+            workbook = load_workbook(file, read_only=True, data_only=True, keep_links=False)
+        sheet = _data_sheet(workbook, allowance, is_known, notes)
+        yield from table_records(_rows(sheet, allowance), name, is_known, notes)
     except InputError:
         raise
     except Exception as error:  # openpyxl lets out whatever its zip and XML parsers raise
         raise InputError(f"{name} is a damaged workbook ({type(error).__name__}). Save it again.") from None
 
 
-def _data_sheet(workbook: Any, archive: _Archive, is_known: IsKnown, notes: list[str]) -> Any:
-    name, known_columns = archive.name, {}
+def _data_sheet(workbook: Any, allowance: _Allowance, is_known: IsKnown, notes: list[str]) -> Any:
+    name, known_columns = allowance.name, {}
     for sheet in workbook.worksheets:
         sheet.reset_dimensions()  # some writers state a wrong size, and rows beyond it would be dropped
         if sheet.sheet_state == "visible" and (
-            rows := list(itertools.islice(_rows(sheet, archive), HEADER_WITHIN))
+            rows := list(itertools.islice(_rows(sheet, allowance), HEADER_WITHIN))
         ):
             known_columns[sheet.title] = min(find_header(rows, is_known)[1], 2)
     if not known_columns:
@@ -103,19 +115,21 @@ def _data_sheet(workbook: Any, archive: _Archive, is_known: IsKnown, notes: list
     return workbook[best[0]]
 
 
-def _rows(sheet: Any, archive: _Archive) -> Iterator[RawRecord]:
+def _rows(sheet: Any, allowance: _Allowance) -> Iterator[RawRecord]:
     for number, row in enumerate(sheet.iter_rows(), start=1):
         if number > _MAX_ROWS:
             raise InputError(
-                f"{archive.name} has a row past the limit of {_MAX_ROWS:,} rows. Save it as CSV."
+                f"{allowance.name} has a row past the limit of {_MAX_ROWS:,} rows. Save it as CSV."
             )
         filled = [cell for cell in row if cell.value is not None]
         width = filled[-1].column if filled else 0
-        archive.spend(width + (len(row) + 2) / 8)  # openpyxl fills in the rows and cells that the file skips
+        allowance.spend(
+            width + (len(row) + 2) / 8
+        )  # openpyxl fills in the rows and cells that the file skips
         if not filled:
             continue
         if sum(len(cell.value) for cell in filled if cell.data_type == "s") > MAX_RECORD_CHARACTERS:
-            raise InputError(f"{archive.name}, line {number}: {TOO_LONG}")
+            raise InputError(f"{allowance.name}, line {number}: {TOO_LONG}")
         cells = [_shown(cell) for cell in row[:width]]
         if errors := [cell for cell in filled if cell.data_type == "e"]:
             fault = f"cell {errors[0].coordinate} shows the error {errors[0].value}. Type it as text."

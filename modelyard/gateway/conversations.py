@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from modelyard.chat.messages import Message
+from modelyard.chat.messages import Message, message_text
 
 MAX_MESSAGES = 4096
 
@@ -35,7 +35,7 @@ def marks_left(scope: str, messages: Sequence[Message], reply: str) -> list[str]
     The second is for a client that trims history or changes its system prompt, and the third for one that
     edits or cuts the reply.
     """
-    said = [(message["role"], message["content"].strip()) for message in messages]
+    said = [(message["role"], message_text(message).strip()) for message in messages]
     history, reply = _digest(scope, said), reply.strip()
     return [_digest(history, reply), _digest(scope, said[-1:], reply), history]
 
@@ -44,19 +44,13 @@ def marks_quoted(scope: str, messages: Sequence[Message]) -> list[str]:
     """The marks that the last reply in `messages` left, if it came from here. A first turn has none."""
     for index in reversed(range(len(messages))):
         if messages[index]["role"] == "assistant":
-            return marks_left(scope, messages[:index], messages[index]["content"])
+            return marks_left(scope, messages[:index], message_text(messages[index]))
     return []
 
 
 def _plain(message: dict[str, Any]) -> Message:
     role: Any = message.get("role")
-    content = message.get("content")
-    if isinstance(content, list):
-        content = "".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
-    return {
-        "role": "system" if role == "developer" else role,
-        "content": content if isinstance(content, str) else "",
-    }
+    return {"role": "system" if role == "developer" else role, "content": message_text(message)}
 
 
 def _digest(*parts: object) -> str:

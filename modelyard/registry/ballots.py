@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, TypeVar
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
-from modelyard.chat.messages import Message
+from modelyard.chat.messages import Message, message_text
 from modelyard.registry.records import Source
 from modelyard.registry.tables import submissions
 from modelyard.registry.vote_tables import battles, tallies, votes
@@ -35,7 +35,7 @@ class Battle:
     def offers_a_choice(self) -> bool:
         replies = {(reply or "").strip() for reply in (self.reply_a, self.reply_b)}
         last = self.messages[-1] if self.messages else None
-        asked = last and last["role"] in ("user", "tool") and str(last.get("content") or "").strip()
+        asked = last and last["role"] in ("user", "tool") and message_text(last).strip()
         return bool(asked) and len(replies - {""}) == 2
 
 

@@ -16,7 +16,7 @@ from pydantic import (
 from pydantic_core import from_json
 
 from modelyard.chat.config import TemplateVariables
-from modelyard.chat.messages import Message, Tool, is_empty_system, join_parts
+from modelyard.chat.messages import Message, Tool, is_empty_system
 from modelyard.core.errors import InputError
 from modelyard.core.schema import parse
 from modelyard.serving import config
@@ -130,7 +130,7 @@ class _ToolCall(Body):
 
 class _Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | None = None
+    content: str | list[dict[str, str]] | None = None
     reasoning_content: str | None = Field(
         None, validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
@@ -144,16 +144,18 @@ class _Message(Body):
 
     @field_validator("content", mode="before")
     @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
+    def _check_parts(cls, content: Any) -> Any:
+        if content is None or isinstance(content, str):
             return content
+        if not isinstance(content, list):
+            raise ValueError("must be text, or a list of parts.")
         for part in content:
             kind = part.get("type") if isinstance(part, dict) else None
             if kind != "text" or not isinstance(part.get("text"), str):
                 raise ValueError(
                     f'only {{"type": "text", "text": ...}} parts are supported, got {kind!r:.40}.'
                 )
-        return join_parts(part["text"] for part in content)
+        return [{"type": "text", "text": part["text"]} for part in content]
 
     @model_validator(mode="after")
     def _says_something(self) -> "_Message":
@@ -240,7 +242,7 @@ class ChatRequest(GenerationRequest):
     @field_validator("messages")
     @classmethod
     def _drop_empty_system(cls, messages: list[_Message]) -> list[_Message]:
-        kept = [message for message in messages if not is_empty_system(message.role, message.content)]
+        kept = [message for message in messages if not is_empty_system(message.plain())]
         if not kept:
             raise ValueError("there is only an empty system message. Add one from the user.")
         return kept

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from modelyard.chat.encoder import ChatEncoder
-from modelyard.chat.messages import Message, Tool
+from modelyard.chat.messages import Message, Tool, message_text
 from modelyard.core.errors import InputError
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.api_requests import ChatRequest, GenerationRequest
@@ -190,6 +190,6 @@ def _begun(messages: list[Message], openings: Openings, demands: Demands) -> lis
         raise InputError("Only a reply of the assistant, with text and no calls, can be continued.")
     if demands:
         raise InputError("A message cannot be continued under a response format, or a strict or forced tool.")
-    if not (last["content"] or last.get("reasoning_content")):
+    if not (message_text(last) or last.get("reasoning_content")):
         return []
-    return replace(openings, reasoning=last.get("reasoning_content", "")).answer(last["content"])
+    return replace(openings, reasoning=last.get("reasoning_content", "")).answer(message_text(last))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from modelyard.chat.encoder import ChatEncoder
-from modelyard.chat.messages import Message
+from modelyard.chat.messages import Message, message_text
 from modelyard.core.errors import InputError
 
 _MOST_TOKEN_CHARACTERS = 16
@@ -34,7 +34,7 @@ def pair_inputs(
     tokenizer: Any, messages: Sequence[Message], replies: list[str], context: int, max_prompt: int
 ) -> Any:
     """A padded batch of sentence pairs, as cross-encoders are trained."""
-    chat = "\n\n".join(message["content"] for message in messages)
+    chat = "\n\n".join(map(message_text, messages))
     budget = context - tokenizer.num_special_tokens_to_add(pair=True)
 
     def spans(text: str) -> list[tuple[int, int]]:

@@ -62,6 +62,7 @@ HUGE = {
     "many-cells.xlsx": (lambda: xlsx("<row>", "<c/>" * 500_000, "</row>"), CELLS),
     "many-rows.xlsx": (lambda: xlsx("<row><c/></row>" * 1_000_000), CELLS),
     "entities.xlsx": (lambda: xlsx(prolog='<!DOCTYPE a [<!ENTITY a "b">]>'), CELLS),
+    "many-sheets.xlsx": (lambda: as_xlsx([["text"]], *[[]] * 256), "256 sheets"),
     "long-cell.xlsx": (lambda: inline(5), LONG),
     "longer-cell.xlsx": (lambda: inline(30), LONG),
     "longest-cell.xlsx.gz": (lambda: gzip.compress(inline(70)), UNPACKED),

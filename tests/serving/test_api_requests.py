@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from modelyard.chat.messages import message_text
 from modelyard.datasets.turns import messages_of
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.api_requests import ChatRequest, CompletionRequest, json_object, read_request
@@ -59,12 +60,12 @@ def test_values_that_ask_for_nothing_are_accepted():
     assert read_request(CompletionRequest, off | {"logprobs": 0}).alternatives == 0
 
 
-def test_messages_become_plain_text():
+def test_messages_keep_only_what_a_model_reads():
     parts = [{"type": "text", "text": "Be"}, {"type": "text", "text": "brief."}]
     sent_back = {"role": "assistant", "content": "Hi", "refusal": None, "annotations": [], "tool_calls": []}
     request = chat(messages=[{"role": "developer", "content": parts}, sent_back])
     assert [message.plain() for message in request.messages] == [
-        {"role": "system", "content": "Be\nbrief."},
+        {"role": "system", "content": parts},
         {"role": "assistant", "content": "Hi"},
     ]
 
@@ -78,7 +79,8 @@ def test_messages_become_plain_text():
     ],
 )
 def test_a_request_reads_as_the_same_messages_in_a_dataset_do(messages):
-    assert [message.plain() for message in chat(messages=messages).messages] == messages_of(messages, "it")
+    asked = [message.plain() for message in chat(messages=messages).messages]
+    assert [message | {"content": message_text(message)} for message in asked] == messages_of(messages, "it")
 
 
 @pytest.mark.parametrize(

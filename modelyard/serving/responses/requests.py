@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from modelyard.chat.messages import join_parts
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.transport import Json
 
@@ -66,7 +67,7 @@ def _text(content: Any) -> str:
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
         texts = [part.get("text", part.get("refusal")) for part in content]
         if all(isinstance(text, str) for text in texts):
-            return "\n".join(texts)
+            return join_parts(texts)
     raise _refusal("input", "must be text, or a list of items whose content is text.")
 
 
