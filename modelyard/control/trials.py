@@ -15,6 +15,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from modelyard.arena.agreement import fingerprints_taught, is_proven, lower_bound
 from modelyard.arena.canary import CanaryReview, review_canary
 from modelyard.arena.retirement import proven_better
+from modelyard.chat.messages import message_text
 from modelyard.control.changes import Change
 from modelyard.core.errors import NotFoundError
 from modelyard.datasets.rows import TRAIN_FILE, read_rows
@@ -273,7 +274,7 @@ def _taught(yard: Yard, submission: Submission) -> set[str]:
 
 def _disagreement(call: ShadowCall) -> dict[str, Any]:
     texts = call.texts or {}
-    last_turn = next((turn["content"] for turn in reversed(texts.get("messages", ()))), None)
+    last_turn = next((message_text(turn) for turn in reversed(texts.get("messages", ()))), None)
     replies = {name: texts.get(name) for name in ("incumbent", "shadow", "error")}
     return {"id": call.reply_id, "prompt": last_turn, **replies}
 

@@ -65,7 +65,7 @@ def measure_accuracy(prompts: Sequence[Prompt], replies: Replies) -> Accuracy:
         for path, is_right in fields_right(equal_to or "", reply).items():
             fields[path].append(is_right)
         if (expected := _unmet(prompt, reply if answer.replies else None)) is not None:
-            asked = [prompt.messages[-1]["content"], *prompt.follow_ups][-1]
+            asked = prompt.questions[-1]
             failures.append(Failure(id=prompt.id, prompt=asked, expected=expected, reply=reply))
     if not checked:
         return Accuracy()

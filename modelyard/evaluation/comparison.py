@@ -129,7 +129,7 @@ def compare(
 def _regression(prompt: Prompt, ours: Answer, theirs: Answer, scores: Scores | None) -> Regression:
     return Regression(
         id=prompt.id,
-        prompt=_numbered([prompt.messages[-1]["content"], *prompt.follow_ups]),
+        prompt=_numbered(prompt.questions),
         candidate=ours.refusal or _numbered(ours.replies),
         baseline=_numbered(theirs.replies),
         candidate_score=scores[0] if scores else None,

@@ -10,7 +10,7 @@ from pathlib import Path
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
-from modelyard.chat.messages import Message, Tool, join_parts
+from modelyard.chat.messages import Message, Tool, join_parts, message_text
 from modelyard.core.errors import InputError
 from modelyard.datasets.charsets import detect_encoding
 from modelyard.datasets.json_records import looks_like_json
@@ -84,6 +84,11 @@ class Prompt:
     @property
     def has_right_answer(self) -> bool:
         return bool(self.assertions) or self.reference is not None
+
+    @property
+    def questions(self) -> list[str]:
+        """The text that each of the model's replies answers."""
+        return [message_text(self.messages[-1]), *self.follow_ups]
 
     def conversation(self, replies: Sequence[str]) -> list[Message]:
         """The chat with these replies in it, and then the user's next turn if there is one."""
@@ -221,7 +226,7 @@ def _prompt(number: int, row: dict[str, Any], reference_columns: Sequence[str]) 
         raise BadRecordError(f"{what} has no message from the user.")
     choices, choice_columns = choices_of(row)
     if choices:
-        messages[-1]["content"] = asking_with(messages[-1]["content"], choices)
+        messages[-1]["content"] = asking_with(message_text(messages[-1]), choices)
     used.update(choice_columns)
     return Prompt(
         id=str(row[id_column] if id_column else number),
@@ -254,7 +259,7 @@ def _take_last_reply(messages: list[Message], tools: list[Tool]) -> list[str]:
         turns.insert(0, messages.pop())
     turns = [turn for turn in turns if "weight" not in turn]  # a turn that is not trained is no example
     calls = [call for turn in turns for call in turn.get("tool_calls", ())]
-    reply = {"content": join_parts(turn["content"] for turn in turns), "tool_calls": calls}
+    reply = {"content": join_parts(map(message_text, turns)), "tool_calls": calls}
     return [as_text(reply, had_tools=bool(tools))] if turns else []
 
 
