@@ -1,6 +1,6 @@
-"""Runs another program for as long as our standard input is open: `SOCKET COMMAND...`.
+"""Keeps a child process from outliving its parent, however the parent ends.
 
-Standard input closes however the parent ends, so an engine and its workers are never orphaned.
+As a program, `SOCKET COMMAND...`, it does so for another's engine, which runs for as long as standard input is open.
 """
 
 import os
@@ -29,19 +29,29 @@ def kill_group(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
-def end_with_parent(socket: Path, stop: Callable[[], None] = lambda: None) -> None:
-    """Once standard input closes, call `stop`, remove the socket, and kill this process's whole group."""
+def end_after(wait: Callable[[], object]) -> None:
+    """Call `wait` in a thread. Once it returns, end this process at once, with its group if it leads one."""
 
     def watch() -> None:
+        wait()
+        kill_group(os.getpid())
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def end_with_input(socket: Path, stop: Callable[[], None] = lambda: None) -> None:
+    """For an engine: once standard input closes, call `stop`, remove the socket, and end with all its workers."""
+
+    def wait() -> None:
         while os.read(0, 1024):
             pass
         stop()
         shutil.rmtree(socket.parent, ignore_errors=True)
-        kill_group(os.getpid())
 
     if os.getpgrp() != os.getpid():
-        os.setpgid(0, 0)  # the group that it kills must be its own
-    threading.Thread(target=watch, daemon=True).start()
+        os.setpgid(0, 0)
+    end_after(wait)
 
 
 def _supervise(socket: Path, command: list[str]) -> None:
@@ -54,7 +64,7 @@ def _supervise(socket: Path, command: list[str]) -> None:
         with suppress(subprocess.TimeoutExpired):
             child.wait(_GRACE_SECONDS)
 
-    end_with_parent(socket, stop)
+    end_with_input(socket, stop)
     code = child.wait()
     if stopping.is_set():
         threading.Event().wait()

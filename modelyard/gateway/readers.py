@@ -5,9 +5,7 @@ A thread would share the interpreter's lock with every chat, and a reader that c
 
 import asyncio
 import multiprocessing
-import os
 import signal
-import threading
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -18,6 +16,7 @@ from typing import Any, TypeVar, TypeVarTuple, cast
 
 from modelyard.core.errors import TransientError
 from modelyard.core.home import Home
+from modelyard.core.supervisor import end_after
 from modelyard.installation.settings import Settings
 from modelyard.installation.yard import Yard
 from modelyard.serving.api_errors import ApiError, as_api_error
@@ -64,14 +63,9 @@ class Readers:
 
 
 def _begin(lifeline: Connection) -> None:
-    def end_with_gateway() -> None:
-        lifeline.poll(None)
-        os._exit(0)
-
-    signal.signal(
-        signal.SIGINT, signal.SIG_IGN
-    )  # Ctrl-C reaches the whole group, and the gateway drains first
-    threading.Thread(target=end_with_gateway, daemon=True).start()
+    # Ctrl-C reaches the whole group, and the gateway must first finish its open requests.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    end_after(lambda: lifeline.poll(None))
 
 
 def _call(

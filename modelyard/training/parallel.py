@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import sys
 import tempfile
-import threading
 import traceback
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,6 +16,7 @@ from modelyard.core.job import Job
 from modelyard.core.libraries import import_libraries
 from modelyard.core.redaction import describe
 from modelyard.core.reporting import SILENT, Reporter
+from modelyard.core.supervisor import end_after
 from modelyard.training.preparation import PreparedRun
 from modelyard.training.task import TrainSummary
 
@@ -79,7 +79,8 @@ class _Relayed(Reporter):
 
 
 def _work(prepared: PreparedRun, job: Job, rank: int, rendezvous: Path, pipe: Connection) -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    if parent := multiprocessing.parent_process():
+        end_after(parent.join)
     size = prepared.plan.processes
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
@@ -103,9 +104,3 @@ def _work(prepared: PreparedRun, job: Job, rank: int, rendezvous: Path, pipe: Co
     except Exception as error:
         traceback.print_exc()
         pipe.send(("failed", TransientError(f"Training process {rank} failed: {describe(error)}"), {}))
-
-
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)

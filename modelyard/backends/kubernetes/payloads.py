@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import ConfigDict, Field
-
 from modelyard.backends.deployment import Deployment
 from modelyard.core.formats import Stored
 from modelyard.core.worker_protocol import TaskKind
@@ -19,14 +17,12 @@ ENDPOINT_PORT = 8080
 class JobPayload(Stored):
     """A worker's task. It travels in a Secret that the Job owns."""
 
-    model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
-
     key: str
     kind: TaskKind
     task: dict[str, Any]
     inputs: dict[str, FolderReference]
-    disk_bytes: int = Field(alias="room_bytes")
-    """About how much the worker will write. The alias is the name that released images read."""
+    disk_bytes: int
+    """About how much the worker will write."""
     store: StoreSettings
     environment: dict[str, str]
     """Variables for Pipes and the Hub. The pod's own values come first."""

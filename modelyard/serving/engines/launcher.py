@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from modelyard.core.supervisor import end_with_parent
+from modelyard.core.supervisor import end_with_input
 
 
 def llama_cpp_parameters(settings: Mapping[str, Any], socket: Path) -> Any:
@@ -32,7 +32,7 @@ def llama_cpp_parameters(settings: Mapping[str, Any], socket: Path) -> Any:
 
 
 def _run_llama_cpp(socket: Path, settings: str) -> None:
-    end_with_parent(socket)
+    end_with_input(socket)
     import xllamacpp
 
     try:
