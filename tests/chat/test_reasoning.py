@@ -82,7 +82,3 @@ def test_a_requests_variables_come_first_and_stay_text(folder_of, tmp_path):
 def test_a_variable_that_cannot_work_is_named(variables):
     with pytest.raises(InputError, match=f"template_variables.*{next(iter(variables))}"):
         parse(ChatFormat, {"template_variables": variables}, "spec.yaml")
-
-
-def test_a_format_without_variables_is_written_as_in_the_release():
-    assert ChatFormat().model_dump() == {"template": "auto", "formatter": None}

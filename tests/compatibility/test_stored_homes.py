@@ -84,6 +84,7 @@ def test_every_release_is_stored():
     assert set(ARCHIVES) == {"c140849", "6081303"}
 
 
+@pytest.mark.slow
 def test_commands_print_what_the_release_printed(stored):
     then = stored.recorded["commands"]
     assert list(differences(then, {command: stored.json(*command.split()) for command in then})) == []
@@ -131,6 +132,7 @@ def test_keys_open_what_they_opened(stored, gateway):
     }
 
 
+@pytest.mark.slow
 def test_the_deployed_model_answers_by_its_id_alias_and_arena(own_copy):
     # It was taught this answer by a wide margin, so rounding on another CPU does not change it.
     with own_copy.gateway(own_copy.keys["website"]) as gateway:
@@ -185,6 +187,7 @@ def test_a_table_that_was_misread_is_read_again_and_a_stored_limit_still_cuts(wi
     assert cut[0] == cut[1] > 0
 
 
+@pytest.mark.slow
 def test_a_hosted_model_its_shadow_its_log_and_a_shared_engine_carry_on(with_takeover):
     home = with_takeover
     with home.hosted_api(), home.gateway(home.keys["website"]) as gateway:

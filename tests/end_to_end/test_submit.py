@@ -11,6 +11,7 @@ from tests.end_to_end.looking import QUESTION, TEACHING, cached, checkpoints, cl
 from tests.homes import wait_until, write_chats
 
 
+@pytest.mark.slow
 def test_a_dataset_becomes_a_live_model_and_nothing_is_built_twice(installation):
     spec = {"dataset": write_chats(installation.folder / "chats.jsonl"), "training": TEACHING}
     submitted = installation.run("submit", installation.spec(**spec), "--json")

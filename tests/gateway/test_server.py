@@ -17,6 +17,7 @@ from tests.gateway.rig import HELLO
 from tests.homes import wait_until
 
 
+@pytest.mark.slow
 def test_fifty_voters_lose_no_vote_and_kill_9_loses_no_acknowledged_one(rig):
     def vote(battle):
         rig.http.post(f"/api/v1/battles/{battle}/vote", json={"winner": "a"}).raise_for_status()
@@ -41,6 +42,7 @@ def test_fifty_voters_lose_no_vote_and_kill_9_loses_no_acknowledged_one(rig):
     assert {row.battle for row in rig.rows(votes)} >= set(acknowledged)
 
 
+@pytest.mark.slow
 def test_sigterm_lets_an_open_stream_finish(rig):
     def refuses_connections():
         with socket.socket() as probe:

@@ -11,6 +11,8 @@ from modelyard.core.processes import Process
 from tests.homes import Installation
 from tests.records import deployed, pending, status_of, store_artifact
 
+pytestmark = pytest.mark.slow
+
 FOLDERS = ("services/code", "services/gateway", "endpoints/bot-v1.1.live", "runners/1")
 
 

@@ -25,6 +25,7 @@ def test_every_method_is_documented():
 
 
 @pytest.mark.xdist_group("release")
+@pytest.mark.slow
 def test_it_agrees_with_the_command_line_on_a_real_model(deployed, tmp_path):
     installation, id = deployed.installation, deployed.id
     client = Client(installation.path)

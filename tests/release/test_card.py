@@ -65,6 +65,7 @@ def test_hub_ids_are_told_from_other_addresses(address, expected):
 
 
 @pytest.mark.xdist_group("release")
+@pytest.mark.slow
 def test_a_real_card_has_the_lineage_and_shows_on_the_asset(deployed):
     from orchestration.instance import open_instance
 

@@ -17,6 +17,7 @@ def by_part(findings):
     return {finding["part"]: (finding["verdict"], finding["detail"]) for finding in findings}
 
 
+@pytest.mark.slow
 def test_each_part_is_tried_and_a_broken_one_holds_up_no_other(installation):
     (installation.folder / "file").touch()
     odd = {"kind": "local", "scratch": str(installation.folder / "file")}

@@ -17,7 +17,7 @@ from modelyard.installation.yard import Yard
 from tests.checkpoints.models import IDS, engine_divergence, load
 from tests.release.conftest import record
 
-pytestmark = pytest.mark.xdist_group("release")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("release")]
 CHAT = [{"role": "user", "content": "Where is Saltmarsh?"}]
 
 
