@@ -44,11 +44,11 @@ class Message(TypedDict):
 
 
 def message_text(message: Mapping[str, Any]) -> str:
-    """The text that a message says, without its reasoning, its calls or parts of any other kind.
+    """The text that a message says, or refuses with, but not its reasoning, its calls or parts of any other kind.
 
     It also takes a message that nothing has checked yet, such as a caller's or a hosted model's.
     """
-    content = message.get("content")
+    content = message.get("content") or message.get("refusal")
     if isinstance(content, list):
         parts = (part for part in content if isinstance(part, dict) and part.get("type") == "text")
         return join_parts(part["text"] for part in parts if isinstance(part.get("text"), str))

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from modelyard.chat.messages import join_parts
+from modelyard.chat.messages import message_text
 
 _MISSING = object()
 
@@ -24,7 +24,7 @@ def as_text(message: Mapping[str, Any], *, had_tools: bool = False) -> str:
     """
     if calls := _calls_of(message):
         return json.dumps(calls[0] if len(calls) == 1 else calls, ensure_ascii=False)
-    text = _text_of(message)
+    text = message_text(message)
     if _thinks_aloud(text):
         text = text.partition("</think>")[2].lstrip()
     return f"Text, not a call: {text}" if had_tools and _as_calls(_value(text)) else text
@@ -50,13 +50,6 @@ def fields_right(expected: str, reply: str) -> dict[str, bool]:
     return {
         path: _same(value, given.get(path, _MISSING)) for path, value in _fields(_value(expected)).items()
     }
-
-
-def _text_of(message: Mapping[str, Any]) -> str:
-    content = message.get("content") or message.get("refusal") or ""
-    if isinstance(content, str):
-        return content
-    return join_parts(part["text"] for part in content if part.get("type") == "text")
 
 
 def _thinks_aloud(text: str) -> bool:

@@ -21,7 +21,7 @@ import aiohttp
 import tenacity
 from pydantic_core import from_json, to_json
 
-from modelyard.chat.messages import Message, join_parts
+from modelyard.chat.messages import Message, message_text
 from modelyard.core.errors import InputError, ModelyardError, TransientError
 from modelyard.core.redaction import redact
 from modelyard.serving.api_errors import ApiError
@@ -112,7 +112,7 @@ class Reply:
     def of(cls, chunks: Sequence[Json]) -> Self:
         choices = [choice for chunk in chunks for choice in chunk["choices"] if choice.get("index", 0) == 0]
         parts = [message_of(choice) or {"content": choice.get("text")} for choice in choices]
-        message: Json = {"role": "assistant", "content": "".join(map(_text_of, parts))}
+        message: Json = {"role": "assistant", "content": "".join(map(message_text, parts))}
         if reasoning := "".join(map(_reasoning_of, parts)):
             message["reasoning_content"] = reasoning
         if calls := _calls_of(parts):
@@ -370,13 +370,6 @@ def length_of(completion: Json) -> int:
 
 def message_of(choice: Json) -> Json:
     return _object(choice.get("message") or choice.get("delta"))
-
-
-def _text_of(message: Json) -> str:
-    content = message.get("content") or message.get("refusal") or ""
-    if isinstance(content, list):
-        return join_parts(str(part.get("text")) for part in _objects(content) if part.get("type") == "text")
-    return str(content)
 
 
 def _reasoning_of(message: Json) -> str:
