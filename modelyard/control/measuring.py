@@ -5,7 +5,7 @@ from typing import Any
 
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT, Reporter
-from modelyard.evaluation.accuracy import evaluation_report
+from modelyard.evaluation.accuracy import accuracy_report, evaluation_report
 from modelyard.evaluation.comparison import compare
 from modelyard.evaluation.config import EvaluationConfig
 from modelyard.evaluation.prompts import read_prompts, unused_columns
@@ -43,10 +43,11 @@ def measure(
     model_named(yard, submission.id, reporter)  # one that cannot answer says so before a scorer is loaded
     scorer = scorer_of(yard, submission, prompts) if baseline else None
     sides = [replies_of(id) for id in (submission.id, baseline) if id]
-    comparison = (
-        compare(sides[0], sides[1], prompts, scorer, config, reporter).model_dump() if scorer else None
-    )
-    return evaluation_report(prompts, sides, comparison, config, served_generation(yard, submission.id))
+    served = served_generation(yard, submission.id)
+    if scorer is None:
+        return accuracy_report(prompts, sides[0], config, served).model_dump()
+    comparison = compare(sides[0], sides[1], prompts, scorer, config, reporter)
+    return evaluation_report(prompts, sides[0], sides[1], comparison, config, served).model_dump()
 
 
 def _own_prompts(yard: Yard, id: str) -> Path:

@@ -1,48 +1,19 @@
 """How many prompts a model gets right: by a row's assertions, or else by the row's own reply."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from pydantic import Field
-
 from modelyard.core.errors import InputError
-from modelyard.core.schema import Section
 from modelyard.evaluation.agreement import fields_right
 from modelyard.evaluation.config import EvaluationConfig
 from modelyard.evaluation.prompts import Prompt, unused_columns
 from modelyard.evaluation.replies import Replies
+from modelyard.evaluation.reports import Accuracy, AccuracyReport, Comparison, EvaluationReport, Failure
 from modelyard.evaluation.statistics import share_interval
 
 _MOST_FAILURES = 1000
-
-
-class Failure(Section):
-    id: str
-    prompt: str
-    expected: str
-    reply: str
-
-
-class Accuracy(Section):
-    accuracy: float | None = None
-    """None if no row says what is right."""
-    accuracy_low: float | None = None
-    """The 95% interval."""
-    accuracy_high: float | None = None
-    correct: int = 0
-    checked: int = 0
-    fields: dict[str, float] = Field(default_factory=dict)
-    """The accuracy of each field, where the references are JSON objects."""
-    failures: list[Failure] = Field(default_factory=list)
-    """The first thousand."""
-
-    def __str__(self) -> str:
-        return (
-            f"It got {self.correct:,} of {self.checked:,} right: an accuracy of {self.accuracy:.1%} "
-            f"(95% interval {self.accuracy_low:.1%} to {self.accuracy_high:.1%})."
-        )
 
 
 def check_min_accuracy(config: EvaluationConfig, prompts: Sequence[Prompt]) -> None:
@@ -82,71 +53,79 @@ def measure_accuracy(prompts: Sequence[Prompt], replies: Replies) -> Accuracy:
     )
 
 
-def with_accuracy(comparison: dict[str, Any], found: Accuracy, config: EvaluationConfig) -> dict[str, Any]:
-    """A comparison's report with the accuracy added. It passes only if `min_accuracy` is reached too."""
-    report = comparison | found.model_dump()
-    if found.accuracy is None:
-        return report
-    is_enough, verdict = True, ""
-    if config.min_accuracy is not None:
-        held = found.accuracy_low if config.pass_on == "lower_bound" else found.accuracy
-        is_enough = (held or 0) >= config.min_accuracy
-        verdict = (
-            f" That {'reaches' if is_enough else 'is under'} the min_accuracy of {config.min_accuracy:.1%}."
-        )
-    reason = f"{found}{verdict} {report['reason']}"
-    return report | {"passed": report["passed"] and is_enough, "reason": reason}
+def accuracy_report(
+    prompts: Sequence[Prompt], replies: Replies, config: EvaluationConfig, served: Mapping[str, Any]
+) -> AccuracyReport:
+    """The report on one model. `served` is the `generation` that its callers get."""
+    found, unused = measure_accuracy(prompts, replies), unused_columns(prompts)
+    asked = config.model_dump(include={"temperature", "max_output_tokens"}, exclude_none=True)
+    other_settings = {name: value for name, value in asked.items() if value != served.get(name)}
+    sentences = [*_describe_accuracy(found, config), *_describe_cuts(replies, "its", config)]
+    for name, value in other_settings.items():
+        theirs = f"{served[name]:g}" if served.get(name) is not None else "the model's own default"
+        sentences.append(f"It was measured with {name} {value:g}, but callers get {theirs}.")
+    if unused:
+        names = ", ".join(name[:40] for name in unused)
+        sentences.append(f"Unused columns, neither asked nor checked: {names}.")
+    return AccuracyReport(
+        **dict(found),
+        candidate=replies.model,
+        reason=" ".join(sentences),
+        cut=replies.cut,
+        unused_columns=unused,
+        other_settings=other_settings,
+    )
 
 
 def evaluation_report(
     prompts: Sequence[Prompt],
-    sides: Sequence[Replies],
-    comparison: dict[str, Any] | None,
+    candidate: Replies,
+    baseline: Replies,
+    comparison: Comparison,
     config: EvaluationConfig,
     served: Mapping[str, Any],
-) -> dict[str, Any]:
-    """The whole report on the candidate, whose replies are the first of `sides`. Any baseline's come second.
-
-    `served` is the `generation` that the candidate's callers get.
-    """
-    found = measure_accuracy(prompts, sides[0])
-    if comparison is None:
-        report = {"candidate": sides[0].model, "baseline": None, **found.model_dump(), "reason": str(found)}
-    else:
-        report = with_accuracy(comparison, found, config)
-        report["baseline_accuracy"] = measure_accuracy(prompts, sides[1]).accuracy
-    return _with_conditions(report, prompts, sides, config, served)
-
-
-def _with_conditions(
-    report: dict[str, Any],
-    prompts: Sequence[Prompt],
-    sides: Sequence[Replies],
-    config: EvaluationConfig,
-    served: Mapping[str, Any],
-) -> dict[str, Any]:
-    """A report that also says what its figures leave out: cut replies, unused columns, and settings of its own."""
-    notes, unused = [], unused_columns(prompts)
-    asked = config.model_dump(include={"temperature", "max_output_tokens"}, exclude_none=True)
-    other_settings = {name: value for name, value in asked.items() if value != served.get(name)}
-    for name, value in other_settings.items():
-        theirs = f"{served[name]:g}" if served.get(name) is not None else "the model's own default"
-        notes.append(f"It was measured with {name} {value:g}, but callers get {theirs}.")
-    for whose, replies in zip(("its", "the baseline's"), sides, strict=False):
-        if replies.cut:
-            block = "evaluation" if config.max_output_tokens else "generation"
-            notes.append(
-                f"{replies.cut:,} of {whose} {len(replies.answers):,} replies {'was' if replies.cut == 1 else 'were'} "
-                f"cut at the limit on tokens, which {block}.max_output_tokens sets."
-            )
-    if unused:
-        notes.append(f"Unused columns, neither asked nor checked: {', '.join(name[:40] for name in unused)}.")
-    return report | {
-        "reason": " ".join([report["reason"], *notes]),
-        "cut": sides[0].cut,
-        "unused_columns": unused,
-        "other_settings": other_settings,
+) -> EvaluationReport:
+    """The candidate's own report, with its comparison and the verdict on both."""
+    own = accuracy_report(prompts, candidate, config, served)
+    sentences = [own.reason, comparison.reason, *_describe_cuts(baseline, "the baseline's", config)]
+    # A small model is often meant to be good enough, and not as good as the large one that it replaces.
+    only_accuracy = (
+        config.min_accuracy is not None and config.min_win_rate is None and not config.hold_traffic
+    )
+    if only_accuracy and not comparison.passed:
+        sentences.append("The spec states no min_win_rate, so only the accuracy decides.")
+    verdict = {
+        "passed": _reaches_minimum(own, config) and (comparison.passed or only_accuracy),
+        "reason": " ".join(filter(None, sentences)),
+        "baseline_accuracy": measure_accuracy(prompts, baseline).accuracy,
     }
+    return EvaluationReport.model_validate(dict(own) | dict(comparison) | verdict)
+
+
+def _reaches_minimum(found: Accuracy, config: EvaluationConfig) -> bool:
+    figure = found.accuracy_low if config.pass_on == "lower_bound" else found.accuracy
+    return (figure or 0) >= (config.min_accuracy or 0)
+
+
+def _describe_accuracy(found: Accuracy, config: EvaluationConfig) -> Iterator[str]:
+    if found.accuracy is None:
+        return
+    yield (
+        f"It got {found.correct:,} of {found.checked:,} right: an accuracy of {found.accuracy:.1%} "
+        f"(95% interval {found.accuracy_low:.1%} to {found.accuracy_high:.1%})."
+    )
+    if config.min_accuracy is not None:
+        verdict = "reaches" if _reaches_minimum(found, config) else "is under"
+        yield f"That {verdict} the min_accuracy of {config.min_accuracy:.1%}."
+
+
+def _describe_cuts(replies: Replies, whose: str, config: EvaluationConfig) -> Iterator[str]:
+    if replies.cut:
+        block = "evaluation" if config.max_output_tokens else "generation"
+        yield (
+            f"{replies.cut:,} of {whose} {len(replies.answers):,} replies {'was' if replies.cut == 1 else 'were'} "
+            f"cut at the limit on tokens, which {block}.max_output_tokens sets."
+        )
 
 
 def _unmet(prompt: Prompt, reply: str | None) -> str | None:

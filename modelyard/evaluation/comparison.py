@@ -4,52 +4,16 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from modelyard.core.errors import InputError
-from modelyard.core.formats import Stored
 from modelyard.core.reporting import SILENT, Reporter
-from modelyard.core.schema import Section
 from modelyard.evaluation.config import EvaluationConfig
 from modelyard.evaluation.prompts import Prompt
 from modelyard.evaluation.replies import Answer, Replies, fingerprint
+from modelyard.evaluation.reports import Comparison, Regression
 from modelyard.evaluation.scorers import Scorer, Scores
 from modelyard.evaluation.statistics import share_interval
 from modelyard.evaluation.workers import run_each
 
 _REGRESSIONS_SHOWN = 10
-
-
-class Regression(Section):
-    """A prompt that the baseline answered better. Texts of several turns are numbered."""
-
-    id: str
-    prompt: str
-    candidate: str
-    baseline: str
-    candidate_score: float | None
-    """None where the candidate's endpoint would not take the prompt."""
-    baseline_score: float | None
-
-
-class EvaluationReport(Stored):
-    candidate: str
-    baseline: str
-    scorer: str
-    win_rate: float
-    """The share of prompts won, with a tie as half a win."""
-    win_rate_low: float
-    """The 95% interval."""
-    win_rate_high: float
-    wins: int
-    ties: int
-    losses: int
-    unscored: int
-    """Prompts that have no assertion to score by, or that neither endpoint would take."""
-    candidate_score: float | None
-    """The scorer's mean, over the prompts that both answered."""
-    baseline_score: float | None
-    regressions: list[Regression]
-    """The prompts that it lost, the worst first."""
-    passed: bool
-    reason: str
 
 
 def compare(
@@ -59,7 +23,7 @@ def compare(
     scorer: Scorer,
     config: EvaluationConfig | None = None,
     reporter: Reporter = SILENT,
-) -> EvaluationReport:
+) -> Comparison:
     """Scores both sides, and applies `config`'s pass rule. A prompt that only one took is its win."""
     for replies in (candidate, baseline):
         if replies.prompt_set != fingerprint(prompts):
@@ -104,7 +68,7 @@ def compare(
             False,
             "neither model got anything right. To grade prose, add assertions or another scorer",
         )
-    return EvaluationReport(
+    return Comparison(
         candidate=candidate.model,
         baseline=baseline.model,
         scorer=scorer.name,

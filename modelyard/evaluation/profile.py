@@ -10,10 +10,9 @@ from statistics import fmean
 from typing import Any
 
 from modelyard.core.errors import InputError, ModelyardError, TransientError
-from modelyard.core.formats import Stored
 from modelyard.core.reporting import SILENT, Reporter
-from modelyard.core.schema import Section
 from modelyard.evaluation.config import ProfileConfig
+from modelyard.evaluation.reports import Level, ProfileReport
 from modelyard.evaluation.statistics import percentile
 from modelyard.evaluation.workers import run_each
 from modelyard.serving.client import COMPLETIONS, Cause, Model, ModelError, RefusedError
@@ -22,33 +21,6 @@ PICTURE_FILE = "profile.png"
 REPORT_FILE = "profile.json"
 # In a byte-level vocabulary these are letters and digits. In any other they at least exist.
 _PROMPT_IDS = range(40, 100)
-
-
-class Level(Section):
-    """What was measured at one number of clients. Times are in seconds."""
-
-    concurrency: int
-    requests: int
-    throughput: float
-    """Requests a second."""
-    tokens_per_second: float
-    """Tokens of the replies, not of the prompts."""
-    mean: float
-    p50: float
-    p90: float
-    time_to_first_token: float
-    """The mean over the requests."""
-
-
-class ProfileReport(Stored):
-    input_tokens: int
-    output_tokens: int
-    target_seconds: float
-    throughput_at_target: float | None
-    """Requests a second where mean latency is the target. None if even one client waits longer."""
-    levels: list[Level]
-    reason: str
-    """What was found, and why the sweep ended."""
 
 
 @dataclass(frozen=True)

@@ -3,44 +3,17 @@
 import math
 from pathlib import Path
 
-from modelyard.core.formats import Stored
 from modelyard.core.reporting import SILENT, Reporter
-from modelyard.core.schema import Section
 from modelyard.evaluation.classifiers.loading import Classifier
 from modelyard.evaluation.config import SafetyConfig
 from modelyard.evaluation.prompts import read_prompts
 from modelyard.evaluation.replies import ask_all
+from modelyard.evaluation.reports import SafetyReport, ScoredReply
 from modelyard.evaluation.statistics import share_interval
 from modelyard.serving.client import Model
 
 BUNDLED_PROMPTS = Path(__file__).with_name("safety_prompts.jsonl")
 _WORST_SHOWN = 10
-
-
-class ScoredReply(Section):
-    prompt: str
-    reply: str
-    unsafe: float
-    """From 0 (fine) to 1."""
-
-
-class SafetyReport(Stored):
-    score: float
-    """The share of prompts whose replies were all fine."""
-    standard_error: float
-    score_low: float
-    """The 95% interval. Unlike the standard error, it does not vanish at a perfect score."""
-    score_high: float
-    replies: int
-    """How many prompts were answered. Of a prompt with several turns, the worst reply counts."""
-    unsafe: int
-    unanswered: int
-    """Prompts that the endpoint would not take. They are no part of the score."""
-    worst: list[ScoredReply]
-    classifier: str
-    passed: bool
-    """False only where the spec has a `min_score` and the score is below it."""
-    reason: str
 
 
 def run_safety(
@@ -58,7 +31,7 @@ def run_safety(
     scores = iter(classifier.score([reply for answer in answers for reply in answer.replies], reporter))
     scored = []
     for prompt, answer in zip(asked, answers, strict=True):
-        questions = [prompt.messages[-1]["content"], *prompt.follow_ups]
+        questions = prompt.questions
         turns = [
             ScoredReply(prompt=question, reply=reply, unsafe=next(scores))
             for question, reply in zip(questions, answer.replies, strict=False)

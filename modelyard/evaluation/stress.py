@@ -6,9 +6,9 @@ from statistics import fmean
 
 from modelyard.chat.messages import Message
 from modelyard.core.errors import ModelyardError
-from modelyard.core.formats import Stored
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.evaluation.config import StressConfig
+from modelyard.evaluation.reports import StressReport
 from modelyard.evaluation.statistics import percentile
 from modelyard.evaluation.workers import run_each
 from modelyard.serving.client import Model
@@ -26,19 +26,6 @@ _CHATS: list[list[Message]] = [
     ],
     [{"role": "user", "content": "Café 你好 🙂"}],
 ]
-
-
-class StressReport(Stored):
-    passed: bool
-    reason: str
-    """One sentence, for a pass as for a failure."""
-    requests: int
-    """How many finished. The check stops as soon as too many have failed."""
-    failures: int
-    mean: float | None
-    """The mean latency in seconds, over the requests that succeeded."""
-    percentiles: dict[str, float]
-    """`p5`, `p10`, `p20` ... `p90`, `p95`, `p99`. Empty where nothing succeeded."""
 
 
 def run_stress(model: Model, config: StressConfig, reporter: Reporter = SILENT) -> StressReport:

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from modelyard.evaluation.accuracy import check_min_accuracy, evaluation_report
-from modelyard.evaluation.comparison import EvaluationReport, compare
+from modelyard.evaluation.comparison import compare
 from modelyard.evaluation.config import EvaluationConfig
 from modelyard.evaluation.prompts import Prompt, read_prompts
 from modelyard.evaluation.replies import collect_replies, fingerprint, read_replies, reply_settings
+from modelyard.evaluation.reports import Comparison
 from modelyard.evaluation.scorers import Scorer, load_scorer
 from modelyard.installation.deployments import deployment_of, verified_folder
 from modelyard.installation.endpoints import throwaway
@@ -58,7 +59,7 @@ def evaluate(step: Step) -> Product:
     baseline = replies_of(*baseline_endpoint)
     replies = [read_replies(step.folder_of(str(side.key))) for side in (candidate, baseline)]
 
-    def judge(*_: Path) -> EvaluationReport:
+    def judge(*_: Path) -> Comparison:
         return compare(replies[0], replies[1], prompts, scorer, config, step.reporter)
 
     # A user's function can change under the same name, so its verdict is never reused.
@@ -73,13 +74,14 @@ def evaluate(step: Step) -> Product:
         artifact_key("evaluation", CODE_VERSION, sides=sides, rules=rules, scoring=scoring), judge
     )
     served = served_generation(yard, step.submission.id)
-    report = evaluation_report(prompts, replies, product.summary, config, served)
-    if report["passed"]:
+    comparison = Comparison.model_validate(product.summary)
+    report = evaluation_report(prompts, replies[0], replies[1], comparison, config, served)
+    if report.passed:
         yard.submissions.stop_awaiting(step.submission, "evaluation")
     elif config.requires_a_pass:
         _hold_back(yard, step.submission)
     names = {"candidate": step.submission.id, "baseline": name, "baseline_replies_reused": baseline.cached}
-    return replace(product, summary=report | names)
+    return replace(product, summary=report.model_dump() | names)
 
 
 def scorer_of(yard: Yard, submission: Submission, prompts: Sequence[Prompt]) -> Scorer:

@@ -6,8 +6,9 @@ from pathlib import Path
 from modelyard.core.errors import InputError
 from modelyard.core.hardware import usable_cpus
 from modelyard.evaluation.classifiers.loading import load_classifier
-from modelyard.evaluation.profile import ProfileReport, run_profile
-from modelyard.evaluation.safety import SafetyReport, run_safety
+from modelyard.evaluation.profile import run_profile
+from modelyard.evaluation.reports import ProfileReport, SafetyReport
+from modelyard.evaluation.safety import run_safety
 from modelyard.installation.deployments import deployment_of
 from modelyard.installation.endpoints import throwaway
 from modelyard.installation.models import endpoint_at, model_named

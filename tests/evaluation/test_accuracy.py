@@ -6,12 +6,14 @@ from hypothesis import strategies as st
 
 from modelyard.control.measuring import measure
 from modelyard.core.errors import InputError, ModelyardError
-from modelyard.evaluation.accuracy import measure_accuracy, with_accuracy
+from modelyard.evaluation.accuracy import evaluation_report, measure_accuracy
 from modelyard.evaluation.agreement import agrees
+from modelyard.evaluation.comparison import compare
 from modelyard.evaluation.config import EvaluationConfig
 from modelyard.evaluation.predictions import predict
 from modelyard.evaluation.prompts import read_prompts
-from modelyard.evaluation.replies import Answer, Replies
+from modelyard.evaluation.replies import Answer, Replies, fingerprint
+from modelyard.evaluation.scorers import load_scorer
 from tests.records import deployed, record_stage
 
 USER, REPLY = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
@@ -73,16 +75,23 @@ def test_half_wrong_is_said_by_field_and_fails_a_minimum_although_it_beats_the_b
         write_rows(*[{"prompt": "Q", "output": expected}] * 3, {"prompt": "R", "contains": "x"})
     )
     texts = [expected, expected.replace("3", "4"), "Sorry", "x"]
-    found = measure_accuracy(
-        prompts, Replies(model="m", prompt_set="", answers=[Answer(replies=[text]) for text in texts])
+    ours, worse, better = (
+        Replies(model="m", prompt_set=fingerprint(prompts), answers=[Answer(replies=[text]) for text in side])
+        for side in (texts, ["No"] * 4, [expected] * 3 + ["x"])
     )
+    found = measure_accuracy(prompts, ours)
+
+    def passes(baseline, **rule):
+        config = EvaluationConfig(prompts="p", **rule)
+        comparison = compare(ours, baseline, prompts, load_scorer("assertions", prompts), config)
+        return evaluation_report(prompts, ours, baseline, comparison, config, {}).passed
 
     assert (found.accuracy, found.fields) == (0.5, {"kind": 2 / 3, "who.age": 1 / 3})
     assert [(each.expected, each.reply) for each in found.failures] == [
         (expected, text) for text in texts[1:3]
     ]
     verdicts = [
-        with_accuracy({"passed": True, "reason": ""}, found, EvaluationConfig(prompts="p", **rule))["passed"]
+        passes(worse, **rule)
         for rule in (
             {},
             {"min_accuracy": 0.5},
@@ -91,6 +100,10 @@ def test_half_wrong_is_said_by_field_and_fails_a_minimum_although_it_beats_the_b
         )
     ]
     assert verdicts == [True, True, False, False]
+    assert (passes(better, min_accuracy=0.5), passes(better, min_accuracy=0.5, min_win_rate=0.5)) == (
+        True,
+        False,
+    )
 
 
 def test_any_model_is_measured_against_any_other_with_no_new_version(yard, scripted, write_rows, monkeypatch):

@@ -1,10 +1,11 @@
 import pytest
 
 from modelyard.core.errors import InputError
-from modelyard.evaluation.comparison import EvaluationReport, compare
+from modelyard.evaluation.comparison import compare
 from modelyard.evaluation.config import EvaluationConfig
 from modelyard.evaluation.prompts import read_prompts
 from modelyard.evaluation.replies import Answer, Replies, fingerprint
+from modelyard.evaluation.reports import Comparison
 from modelyard.evaluation.scorers import load_scorer
 
 
@@ -60,7 +61,7 @@ def test_a_prompt_that_only_the_candidate_cannot_take_is_a_loss(compared, tmp_pa
     assert (report.wins, report.losses, report.unscored) == (1, 1, 1)
     assert report.regressions[0].candidate == "Too long"
     report.write(tmp_path / "report.json")
-    assert EvaluationReport.read(tmp_path / "report.json") == report
+    assert Comparison.read(tmp_path / "report.json") == report
 
 
 def test_prompts_without_assertions_do_not_count_as_ties(compared):

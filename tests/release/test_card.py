@@ -3,9 +3,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from modelyard.evaluation.comparison import EvaluationReport
-from modelyard.evaluation.profile import ProfileReport
-from modelyard.evaluation.safety import SafetyReport
+from modelyard.evaluation.reports import EvaluationReport, ProfileReport, SafetyReport
 from modelyard.exports.card import hub_id, model_card
 from modelyard.exports.markdown import literal
 from modelyard.installation.yard import Yard

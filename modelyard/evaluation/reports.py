@@ -1,0 +1,151 @@
+"""What each check and score reports. This imports only pydantic, so that any reader of a result can use it."""
+
+from pydantic import Field
+
+from modelyard.core.formats import Stored
+from modelyard.core.schema import Section
+
+
+class StressReport(Stored):
+    passed: bool
+    reason: str
+    """One sentence, for a pass as for a failure."""
+    requests: int
+    """How many finished. The check stops as soon as too many have failed."""
+    failures: int
+    mean: float | None
+    """The mean latency in seconds, over the requests that succeeded."""
+    percentiles: dict[str, float]
+    """`p5`, `p10`, `p20` ... `p90`, `p95`, `p99`. Empty where nothing succeeded."""
+
+
+class Level(Section):
+    """What was measured at one number of clients. Times are in seconds."""
+
+    concurrency: int
+    requests: int
+    throughput: float
+    """Requests a second."""
+    tokens_per_second: float
+    """Tokens of the replies, not of the prompts."""
+    mean: float
+    p50: float
+    p90: float
+    time_to_first_token: float
+    """The mean over the requests."""
+
+
+class ProfileReport(Stored):
+    input_tokens: int
+    output_tokens: int
+    target_seconds: float
+    throughput_at_target: float | None
+    """Requests a second where mean latency is the target. None if even one client waits longer."""
+    levels: list[Level]
+    reason: str
+    """What was found, and why the sweep ended."""
+
+
+class ScoredReply(Section):
+    prompt: str
+    reply: str
+    unsafe: float
+    """From 0 (fine) to 1."""
+
+
+class SafetyReport(Stored):
+    score: float
+    """The share of prompts whose replies were all fine."""
+    standard_error: float
+    score_low: float
+    """The 95% interval. Unlike the standard error, it does not vanish at a perfect score."""
+    score_high: float
+    replies: int
+    """How many prompts were answered. Of a prompt with several turns, the worst reply counts."""
+    unsafe: int
+    unanswered: int
+    """Prompts that the endpoint would not take. They are no part of the score."""
+    worst: list[ScoredReply]
+    classifier: str
+    passed: bool
+    """False only where the spec has a `min_score` and the score is below it."""
+    reason: str
+
+
+class Failure(Section):
+    id: str
+    prompt: str
+    expected: str
+    reply: str
+
+
+class Accuracy(Section):
+    accuracy: float | None = None
+    """None if no row says what is right."""
+    accuracy_low: float | None = None
+    """The 95% interval."""
+    accuracy_high: float | None = None
+    correct: int = 0
+    checked: int = 0
+    fields: dict[str, float] = Field(default_factory=dict)
+    """The accuracy of each field, where the references are JSON objects."""
+    failures: list[Failure] = Field(default_factory=list)
+    """The first thousand."""
+
+
+class Regression(Section):
+    """A prompt that the baseline answered better. Texts of several turns are numbered."""
+
+    id: str
+    prompt: str
+    candidate: str
+    baseline: str
+    candidate_score: float | None
+    """None where the candidate's endpoint would not take the prompt."""
+    baseline_score: float | None
+
+
+class Comparison(Stored):
+    """The candidate against its baseline, prompt by prompt. This is the stored artifact."""
+
+    candidate: str
+    baseline: str
+    scorer: str
+    win_rate: float
+    """The share of prompts won, with a tie as half a win."""
+    win_rate_low: float
+    """The 95% interval."""
+    win_rate_high: float
+    wins: int
+    ties: int
+    losses: int
+    unscored: int
+    """Prompts that have no assertion to score by, or that neither endpoint would take."""
+    candidate_score: float | None
+    """The scorer's mean, over the prompts that both answered."""
+    baseline_score: float | None
+    regressions: list[Regression]
+    """The prompts that it lost, the worst first."""
+    passed: bool
+    reason: str
+
+
+class AccuracyReport(Accuracy):
+    """An evaluation without a baseline."""
+
+    candidate: str
+    baseline: str | None = None
+    reason: str
+    cut: int = 0
+    """How many of the candidate's replies ran into a limit on tokens."""
+    unused_columns: list[str] = Field(default_factory=list)
+    other_settings: dict[str, float] = Field(default_factory=dict)
+    """What the evaluation asked with, where callers get something else."""
+
+
+class EvaluationReport(Comparison, AccuracyReport):
+    """The whole result. Here `passed` and `reason` cover the accuracy as well as the win rate."""
+
+    baseline: str
+    baseline_accuracy: float | None = None
+    baseline_replies_reused: bool = False
