@@ -155,6 +155,15 @@ def test_a_missing_key_is_not_the_models_error(api, serve, monkeypatch, rig, mod
     assert rig.traffic(rig.yard.submissions.get("bot-v1")) == (0, 0)
 
 
+def test_a_hosted_model_is_reached_through_the_environments_proxy(api, serve, monkeypatch):
+    proxy = api(speaker("Hi"), url="http://hosted.invalid/v1")
+    monkeypatch.setenv("http_proxy", proxy.url)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+    assert said(serve(external="incumbent")()) == "Hi"
+    assert proxy.keys == {f"Bearer {KEY}"}
+
+
 def test_it_takes_its_share_of_an_arena_beside_an_endpoint(api, serve, rig):  # noqa: F811
     api(speaker("Hi"))
     rig.deploy("own", "ring")
