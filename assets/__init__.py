@@ -1,1 +1,1 @@
-"""One thin file per asset: which stage makes it, what it is checked for, and what the UI shows of it."""
+"""The assets: the steps of each one's work, and what the UI shows of it."""

@@ -2,12 +2,12 @@
 
 import time
 from datetime import timedelta
-from importlib import import_module
 from itertools import pairwise
 
 import dagster as dg
 
 from assets import arena
+from assets.pipeline import PIPELINE
 from assets.reports import REPORTS
 from modelyard.core.cron import next_time
 from modelyard.installation.settings.automation import ScheduleSettings
@@ -21,10 +21,8 @@ _LEEWAY = timedelta(minutes=30)
 
 
 def all_assets(names: Namespace, schedules: ScheduleSettings) -> list[dg.AssetsDefinition]:
-    """Each stage's asset is the function of its name, in the file of its name."""
-    stages = [getattr(import_module(f"assets.{name}"), name) for name in STAGES]
     factories = [
-        *stages,
+        *(each.define for each in PIPELINE),
         arena.votes,
         arena.preference_dataset,
         arena.leaderboard,
@@ -32,7 +30,7 @@ def all_assets(names: Namespace, schedules: ScheduleSettings) -> list[dg.AssetsD
     ]
     # Artifacts never go stale. What a schedule renews does, once that schedule has missed its turn.
     policies = dict.fromkeys(REFRESHED, _policy(schedules.leaderboard)) | {
-        name: _policy(schedules.rescore) for name, rules in STAGES.items() if rules.is_repeated
+        name: _policy(schedules.rescore) for name, stage in STAGES.items() if stage.is_repeated
     }
 
     def with_policy(spec: dg.AssetSpec) -> dg.AssetSpec:

@@ -5,14 +5,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import dagster as dg
+from pydantic import BaseModel
 
 from modelyard.stages.step import Product
 
 _LONGEST_CELL = 600
 
 
-def table(rows: Sequence[Mapping[str, Any]]) -> dg.TableMetadataValue | None:
-    if not rows:
+def table(given: Sequence[Mapping[str, Any] | BaseModel]) -> dg.TableMetadataValue | None:
+    if not (rows := [dict(row) for row in given]):
         return None
     columns = list(dict.fromkeys(name for row in rows for name in row))
     records = [dg.TableRecord({name: _cell(row.get(name)) for name in columns}) for row in rows]
@@ -33,10 +34,6 @@ def location(product: Product) -> dg.PathMetadataValue:
 
 def megabytes(size: int) -> float:
     return round(size / 1e6, 1)
-
-
-def pick(summary: Mapping[str, Any], *names: str) -> dict[str, Any]:
-    return {name: summary.get(name) for name in names}
 
 
 def _cell(value: Any) -> str:

@@ -2,133 +2,123 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Generic
 
 import dagster as dg
 
+from assets.metadata import table
 from modelyard.installation.addresses import reads_callers_text
+from modelyard.installation.stage_table import Check, ResultT, Stage, Verdict
 from modelyard.installation.yard import Yard
 from modelyard.stages.step import Product, Step
 from resources.namespace import Namespace
 from resources.pipeline import run_stage
 
 Metadata = Mapping[str, Any]
-AssetFactory = Callable[[Namespace], dg.AssetsDefinition]
 # The metadata that quotes rows or replies. A model that learned from callers can repeat what they wrote.
 _QUOTING = ("preview", "failures", "worst_regressions", "accuracy_by_field", "worst_replies")
 
 
 @dataclass(frozen=True)
-class Verdict:
-    passed: bool
-    description: str
-    metadata: Metadata = field(default_factory=dict)
+class StageAsset(Generic[ResultT]):
+    stage: Stage[ResultT]
+    work: Callable[[Step], Product]
+    """The asset's body, whose docstring is its description."""
+    show: Callable[[ResultT, Product], Metadata]
+    kind: str
+    retry: dg.RetryPolicy
+    when_empty: str = ""
+    """What the UI says where the spec gives the stage nothing to do."""
+    reads: Sequence[str] = ()
+    """The assets that its data can come from. It then also depends on those that specs can name as `asset://`."""
+    about: Callable[[Yard, str], Metadata] = lambda _yard, _id: {}
+    """Metadata that belongs to the submission, whereas a product may be shared by several."""
+    priority: int = 0
 
+    def define(self, names: Namespace) -> dg.AssetsDefinition:
+        stage = self.stage
+        ours = [*(each.name for each in stage.inputs), *self.reads]
+        spec = dg.AssetSpec(
+            names.key(stage.name),
+            deps=[*map(names.key, ours), *(set(names.datasets.values()) if self.reads else ())],
+            description=inspect.getdoc(self.work),
+            group_name=names.group,
+            kinds={self.kind},
+            code_version=stage.version,
+            partitions_def=names.partitions,
+            skippable=True,
+        )
+        check_specs = [
+            dg.AssetCheckSpec(
+                check.name,
+                asset=spec.key,
+                description=check.description,
+                blocking=check.blocking,
+                partitions_def=names.partitions,
+            )
+            for check in stage.checks
+        ]
 
-@dataclass(frozen=True)
-class Check:
-    name: str
-    description: str
-    judge: Callable[[dict[str, Any]], Verdict]
-    """Reads the stage's summary."""
-    blocking: bool = False
+        @dg.multi_asset(
+            name=names.name(stage.name),
+            specs=[spec],
+            check_specs=check_specs,
+            retry_policy=self.retry,
+            can_subset=True,
+            required_resource_keys={names.resource},
+            op_tags={"dagster/priority": self.priority},
+        )
+        def materialize(context: dg.AssetExecutionContext) -> Iterator[Any]:
+            yield from self._run(context, names)
+
+        return materialize
+
+    def _run(
+        self, context: dg.AssetExecutionContext, names: Namespace
+    ) -> Iterator[dg.MaterializeResult[None] | dg.AssetCheckResult]:
+        stage, key = self.stage, names.key(self.stage.name)
+        product = run_stage(context, names, stage.name, self.work, reads_data=bool(self.reads))
+        if product is None:
+            return
+        result = stage.parse(product.summary) if product.key else None
+        if key in context.selected_asset_keys and not product.refusal:
+            # A skipped asset would skip all after it, so a stage with nothing to do passes through.
+            made = (
+                {**self.show(result, product), "reused": product.cached}
+                if result
+                else {"note": self.when_empty}
+            )
+            yard, id = names.yard(context), context.partition_key
+            if reads_callers_text(yard.submissions.get(id).document):
+                made = {label: value for label, value in made.items() if label not in _QUOTING}
+            metadata = _without_gaps({**self.about(yard, id), **made})
+            version = dg.DataVersion(product.key or "none")
+            yield dg.MaterializeResult(asset_key=key, metadata=metadata, data_version=version)
+        for check in stage.checks:
+            if dg.AssetCheckKey(key, check.name) in context.selected_asset_check_keys:
+                yield _result(key, check, check.judge(result) if result else Verdict(True, self.when_empty))
+        if product.refusal:
+            raise dg.Failure(product.refusal, allow_retries=False)
 
 
 def stage_asset(
-    stage: Callable[[Step], Product],
-    *,
-    code_version: str,
-    deps: Sequence[str],
-    kinds: set[str],
-    retry_policy: dg.RetryPolicy,
-    when_empty: str = "",
-    checks: Sequence[Check] = (),
-    priority: int = 0,
-    reads_data: bool = False,
-    about: Callable[[Yard, str], Metadata] = lambda _yard, _id: {},
-) -> Callable[[Callable[[Product], Metadata]], AssetFactory]:
-    """Make an asset of a function that gives a product's metadata. The asset takes its name and docstring.
-
-    An asset that `reads_data` also depends on those of the deployment that specs can name as `asset://`.
-    `about` adds metadata that belongs to the submission, whereas a product may be shared by several.
-    """
-
-    def decorate(describe: Callable[[Product], Metadata]) -> AssetFactory:
-        name = describe.__name__
-
-        def results(
-            context: dg.AssetExecutionContext, names: Namespace
-        ) -> Iterator[dg.MaterializeResult[None] | dg.AssetCheckResult]:
-            key, product = names.key(name), run_stage(context, names, name, stage, reads_data=reads_data)
-            if product is None:
-                return
-            if key in context.selected_asset_keys and not product.refusal:
-                # A skipped asset would skip all after it, so a stage with nothing to do passes through.
-                made = (
-                    {**describe(product), "reused": product.cached} if product.key else {"note": when_empty}
-                )
-                yard, id = names.yard(context), context.partition_key
-                if reads_callers_text(yard.submissions.get(id).document):
-                    made = {label: value for label, value in made.items() if label not in _QUOTING}
-                metadata = _without_gaps({**about(yard, id), **made})
-                version = dg.DataVersion(product.key or "none")
-                yield dg.MaterializeResult(asset_key=key, metadata=metadata, data_version=version)
-            for check in checks:
-                if dg.AssetCheckKey(key, check.name) in context.selected_asset_check_keys:
-                    verdict = check.judge(product.summary) if product.key else Verdict(True, when_empty)
-                    yield _result(key, check, verdict)
-            if product.refusal:
-                raise dg.Failure(product.refusal, allow_retries=False)
-
-        def define(names: Namespace) -> dg.AssetsDefinition:
-            spec = dg.AssetSpec(
-                names.key(name),
-                deps=[*map(names.key, deps), *(set(names.datasets.values()) if reads_data else ())],
-                description=inspect.getdoc(describe),
-                group_name=names.group,
-                kinds=kinds,
-                code_version=code_version,
-                partitions_def=names.partitions,
-                skippable=True,
-            )
-            check_specs = [
-                dg.AssetCheckSpec(
-                    check.name,
-                    asset=spec.key,
-                    description=check.description,
-                    blocking=check.blocking,
-                    partitions_def=names.partitions,
-                )
-                for check in checks
-            ]
-
-            @dg.multi_asset(
-                name=names.name(name),
-                specs=[spec],
-                check_specs=check_specs,
-                retry_policy=retry_policy,
-                can_subset=True,
-                required_resource_keys={names.resource},
-                op_tags={"dagster/priority": priority},
-            )
-            def materialize(context: dg.AssetExecutionContext) -> Iterator[Any]:
-                yield from results(context, names)
-
-            return materialize
-
-        return define
-
-    return decorate
+    stage: Stage[ResultT], show: Callable[[ResultT, Product], Metadata], **fields: Any
+) -> Callable[[Callable[[Step], Product]], StageAsset[ResultT]]:
+    """Make a stage's asset of the function that does its work. `fields` are the rest of `StageAsset`."""
+    return lambda work: StageAsset(stage, work, show, **fields)
 
 
-def _result(asset: dg.AssetKey, check: Check, verdict: Verdict) -> dg.AssetCheckResult:
+def _result(asset: dg.AssetKey, check: Check[Any], verdict: Verdict) -> dg.AssetCheckResult:
+    figures = {
+        name: table(value) if isinstance(value, list) else value for name, value in verdict.figures.items()
+    }
     return dg.AssetCheckResult(
         asset_key=asset,
         check_name=check.name,
         passed=verdict.passed,
         description=verdict.description,
-        metadata=_without_gaps(verdict.metadata),
+        metadata=_without_gaps(figures),
         severity=dg.AssetCheckSeverity.ERROR if check.blocking else dg.AssetCheckSeverity.WARN,
     )
 

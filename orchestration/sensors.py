@@ -15,7 +15,7 @@ from typing import Any
 import dagster as dg
 
 from assets.arena import observe_votes
-from assets.endpoint import status_of
+from assets.pipeline import status_of
 from assets.reports import REPORTS
 from modelyard.control.changes import apply_all
 from modelyard.control.overview import alias_roles, gateway_address

@@ -1,8 +1,13 @@
 """Puts submissions into a real registry without running them."""
 
-import yaml
+from typing import Literal, get_args, get_origin
 
+import yaml
+from pydantic import BaseModel
+
+from modelyard.core.documents import overlay
 from modelyard.installation.spec import Spec
+from modelyard.installation.stage_table import STAGES
 from modelyard.registry.records import Stage, Status
 from modelyard.registry.statuses import Draft
 
@@ -25,7 +30,23 @@ def deployed(yard, name="bot", **fields):
 
 
 def record_stage(yard, submission, name, key=None, **summary):
-    yard.journal.record(Stage(submission.id, name, submission.attempt, key, 1, False, summary, 0))
+    """Record a stage's result. A test gives the fields that matter to it, and the rest are filled in."""
+    whole = overlay(_blank(STAGES[name].result_types[0]), summary) if summary else {}
+    yard.journal.record(Stage(submission.id, name, submission.attempt, key, 1, False, whole, 0))
+
+
+def _blank(kind):
+    """The least value of a type: of a model, its required fields."""
+    origin, arguments = get_origin(kind) or kind, get_args(kind)
+    if origin is Literal:
+        return arguments[0]
+    if type(None) in arguments:
+        return None
+    if issubclass(origin, BaseModel):
+        return {
+            name: _blank(field.annotation) for name, field in kind.model_fields.items() if field.is_required()
+        }
+    return origin()
 
 
 def store_artifact(yard, key, holder=None):

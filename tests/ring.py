@@ -2,9 +2,10 @@ import yaml
 
 from modelyard.installation.yard import Yard
 from modelyard.registry.ballots import Ballot
-from modelyard.registry.records import Stage, Status
+from modelyard.registry.records import Status
 from modelyard.registry.statuses import Draft
 from modelyard.registry.submissions import update
+from tests.records import record_stage
 
 
 class Ring:
@@ -37,9 +38,7 @@ class Ring:
             update(connection, id, awaiting=["evaluation"])
 
     def score(self, id, stage, summary, key=None):
-        self.yard.journal.record(
-            Stage(id, stage, self.yard.submissions.get(id).attempt, key, 1, False, summary, 0)
-        )
+        record_stage(self.yard, self.yard.submissions.get(id), stage, key, **summary)
 
     def play(self, a, b, wins, losses=0, ties=0, source="people", arena="ring"):
         ballots = [Ballot(a, b, "a")] * wins + [Ballot(b, a, "a")] * losses + [Ballot(a, b, "tie")] * ties

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from modelyard.checkpoints.config import Profile
+from modelyard.checkpoints.description import ModelInfo
 from modelyard.checkpoints.hardware import has_fp8
-from modelyard.checkpoints.inspection import ModelInfo
 from modelyard.core.errors import InputError
 
 _KEPT_EXACT = ("lm_head", "gate", "router", "shared_expert_gate")

@@ -7,9 +7,10 @@ from contextlib import suppress
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from modelyard.checkpoints.files import WeightFormat, check_pickle, read_json, weight_files
+from modelyard.checkpoints.description import ONLY_WITH_VISION, Head, ModelInfo
+from modelyard.checkpoints.files import check_pickle, read_json, weight_files
 from modelyard.checkpoints.merging import merge
 from modelyard.checkpoints.peft_files import NeedsPeftError
 from modelyard.checkpoints.tensors import Weights, read_safetensors
@@ -17,35 +18,10 @@ from modelyard.core.errors import InputError
 from modelyard.core.schema import Section
 from modelyard.core.trust import Trust
 
-Head = Literal["causal_lm", "sequence_classification", "other"]
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
 _UNSTATED_CONTEXT = 2048
 _DEFAULT_CONTEXTS = {"gemma3": 131072}  # its published configurations leave it out
-ONLY_WITH_VISION = ("mistral3",)
-"""Architectures that generate text, but that transformers loads only with their vision tower."""
 _UNMERGEABLE_OPTIONS = ("num_virtual_tokens", "alora_invocation_tokens", "layer_replication", "arrow_config")
-
-
-class ModelInfo(Section):
-    architecture: str
-    """The `model_type` of its config.json, or a GGUF file's architecture."""
-    head: Head
-    parameters: int
-    """The number of weights. For pickles, which are not opened, it is estimated from their size."""
-    context_length: int
-    weight_format: WeightFormat
-    size_bytes: int
-    remote_code: bool = False
-    """Whether loading it runs the code in its folder."""
-    quantized: bool = False
-    """Whether it came quantized."""
-
-    @property
-    def auto_class(self) -> str:
-        """The name of the class in transformers that loads it to generate text."""
-        return (
-            "AutoModelForImageTextToText" if self.architecture in ONLY_WITH_VISION else "AutoModelForCausalLM"
-        )
 
 
 class AdapterInfo(Section):

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from modelyard.checkpoints.config import Precision
+from modelyard.checkpoints.description import ModelInfo
 from modelyard.checkpoints.files import read_json
-from modelyard.checkpoints.inspection import ModelInfo
 from modelyard.checkpoints.qlora import four_bits
 from modelyard.core.errors import InputError
 from modelyard.core.gpus import avoid_cudnn_attention, claimed_bytes

@@ -1,8 +1,8 @@
 """Estimates what the gate needs, so that nobody trains a model that it could not check."""
 
 from modelyard.checkpoints.config import Engine, Quantization
+from modelyard.checkpoints.description import ModelInfo
 from modelyard.checkpoints.families import FAMILIES
-from modelyard.checkpoints.inspection import ModelInfo
 from modelyard.core.errors import InputError
 
 _RUNTIME_BYTES = 1e9

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from modelyard.control.cleanup import stop_endpoints
 from modelyard.core.errors import CancelledError, ConflictError, ModelyardError, TransientError
 from modelyard.core.redaction import describe
-from modelyard.installation.stage_table import SCORE_STAGES, TRAINING_STAGES
+from modelyard.installation.stage_table import SCORE_STAGES, STAGES, TRAINING_STAGES
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import SERVING, Stage, Status, Submission
 from modelyard.stages.step import Product, Step
@@ -96,7 +96,7 @@ class Attempt:
         yard, submission, began = self.yard, step.submission, time.monotonic()
         try:
             step.reporter.progress("starting", 0, None)
-            product = work(step)
+            product = _checked(stage, work(step), step)
         finally:
             yard.submissions.set_progress(submission, None)
         seconds = time.monotonic() - began
@@ -131,3 +131,16 @@ class Attempt:
             exit_code = error.exit_code if isinstance(error, ModelyardError) else 1
             with suppress(ConflictError):
                 self.yard.statuses.move(claimed, status, _ACTOR, describe(error), exit_code=exit_code)
+
+
+def _checked(name: str, product: Product, step: Step) -> Product:
+    """Apply a stage's checks. A blocking one refuses the product, and a score that passes lets traffic in."""
+    stage = STAGES[name]
+    if product.key is None or not stage.checks:
+        return product
+    result = stage.parse(product.summary)
+    failed = {check: verdict for check in stage.checks if not (verdict := check.judge(result)).passed}
+    if not failed and stage.holds_traffic(step.spec):
+        step.yard.submissions.stop_awaiting(step.submission, name)
+    refusals = (verdict.description for check, verdict in failed.items() if check.blocking)
+    return replace(product, refusal=next(refusals, None))

@@ -3,13 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from modelyard.control.views import figures
 from modelyard.core.documents import dotted_fields
 from modelyard.core.errors import InputError
+from modelyard.installation.stage_table import EVALUATION, Records, figures, training_of
 from modelyard.installation.yard import Yard
-from modelyard.registry.records import Stage
 from modelyard.training.curves import draw_losses
-from modelyard.training.task import Losses
 
 _NOT_SETTINGS = ("name", "from", "sweep", "description", "tags")
 
@@ -58,22 +56,18 @@ def failure_rows(comparison: dict[str, Any]) -> list[list[Any]]:
 
 def loss_picture(yard: Yard, ids: Sequence[str]) -> bytes | None:
     """Draw the submissions' loss curves in one PNG. Returns None if none of them was trained here."""
-    adapters = {id: yard.journal.stages(id).get("adapter") for id in ids}
-    curves = {
-        id: Losses.model_validate(stage.summary, extra="ignore")
-        for id, stage in adapters.items()
-        if stage and "losses" in stage.summary
-    }
+    curves = {id: training for id in ids if (training := training_of(yard.journal.stages(id)))}
     return draw_losses(curves) if curves else None
 
 
-def _field_accuracies(stages: Mapping[str, Stage]) -> dict[str, float]:
-    fields = stages["evaluation"].summary.get("fields", {}) if "evaluation" in stages else {}
-    return {f"accuracy of {name}": share for name, share in fields.items()}
+def _field_accuracies(recorded: Records) -> dict[str, float]:
+    report = EVALUATION.result(recorded)
+    return {f"accuracy of {name}": share for name, share in report.fields.items()} if report else {}
 
 
-def _failures(stages: Mapping[str, Stage]) -> list[dict[str, str]]:
-    return list(stages["evaluation"].summary.get("failures", [])) if "evaluation" in stages else []
+def _failures(recorded: Records) -> list[dict[str, str]]:
+    report = EVALUATION.result(recorded)
+    return [failure.model_dump() for failure in report.failures] if report else []
 
 
 def _columns(rows: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:

@@ -9,12 +9,12 @@ from modelyard.control.overview import alias_roles, gateway_address
 from modelyard.core.errors import InputError, NotFoundError
 from modelyard.core.schema import suggest
 from modelyard.installation.endpoints import deployer_of, live_label
-from modelyard.installation.stage_table import BUILD_STAGES, STAGES
+from modelyard.installation.stage_table import BUILD_STAGES, STAGES, figures
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import SERVING, Stage, Status, Submission
 
 _COSTS = ("loss", "bytes", "kl_", "_seconds")
-"""What the names of those figures hold, of which less is better."""
+"""Figures whose names contain one of these are better when lower."""
 
 
 def status_view(yard: Yard, submission: Submission) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def find_views(
     views = [view for view in views if set(tags) <= set(view["tags"])]
     if sort is None:
         return views
-    stage_of = {figure: name for name, rules in STAGES.items() for figure in rules.figures}
+    stage_of = {figure: name for name, stage in STAGES.items() for figure in stage.figures}
     if sort not in stage_of:
         raise InputError(f"There is no figure {sort!r:.40} to sort by. {suggest(sort, stage_of)}")
     stages, is_cost = yard.journal.stages_named(stage_of[sort]), any(word in sort for word in _COSTS)
@@ -98,19 +98,6 @@ def evaluation_view(yard: Yard, submission: Submission) -> dict[str, Any]:
             f"Once that is fixed, run `modelyard evaluation {submission.id} --again`."
         )
     raise NotFoundError(f"{submission.id} has no evaluation. It has not finished yet.")
-
-
-def figures(stages: Mapping[str, Stage]) -> dict[str, Any]:
-    """The headline numbers of the stages that have run."""
-    found = {}
-    for stage, rules in STAGES.items():
-        for name, path in rules.figures.items():
-            value: Any = stages[stage].summary if stage in stages else None
-            for field in path.split("."):
-                value = value.get(field) if value else None
-            if value is not None:
-                found[name] = value
-    return found
 
 
 def timestamp(seconds: float) -> str:

@@ -11,31 +11,12 @@ from typing import Any
 
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.core.errors import InputError
-from modelyard.core.schema import Section
-from modelyard.datasets.rows import TRAIN_FILE
+from modelyard.datasets.rows import TRAIN_FILE, LengthSummary
 
 TEXT_WINDOW = 512
 """Plain text is split into windows of this many tokens, unless the spec gives a `max_length`."""
 _SAMPLE_ROWS = 2000
 _LARGEST_ROWS = 50
-
-
-class LengthSummary(Section):
-    rows: int
-    """Training rows in all."""
-    measured_rows: int
-    """The rows that the figures below describe: all of them, or a seeded sample."""
-    max_length: int
-    mean: float
-    percentiles: dict[str, int]
-    """`p50`, `p90`, `p95`, `p99` and `max`."""
-    longest_example: int
-    """What memory is planned for. It counts the largest rows even if the sample missed them."""
-    truncated_rows: int
-    truncated_share: float
-    """The share of rows that are longer than `max_length`."""
-    lost_token_share: float
-    """The share of tokens that lie beyond `max_length`."""
 
 
 def token_lengths(

@@ -12,10 +12,16 @@ from typing import IO, Any
 from modelyard.chat.messages import message_text
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import Reporter
-from modelyard.core.schema import Section
 from modelyard.datasets.config import DatasetConfig
 from modelyard.datasets.reading import DatasetReader, Problem, Rejected
-from modelyard.datasets.rows import HELD_OUT_FILE, REJECTS_FILE, TRAIN_FILE, Kind, as_line, read_rows
+from modelyard.datasets.rows import (
+    HELD_OUT_FILE,
+    REJECTS_FILE,
+    TRAIN_FILE,
+    DatasetSummary,
+    as_line,
+    read_rows,
+)
 from modelyard.datasets.split import Split, Splitter
 from modelyard.datasets.turns import is_trained
 
@@ -27,28 +33,6 @@ _JSON_OR_LABEL = re.compile(
     r"(?s:(?:```json\s*)?[\[{].*[\]}](?:\s*```)?)"
     r"|\S{1,60}+(?: \S{1,60}+){0,4}(?<![.!?\u3002\uff01\uff1f])|\w{1,30}\."
 )
-
-
-class DatasetSummary(Section):
-    kind: Kind
-    layout: str
-    rows: int
-    """Records in the files, good and bad. Ranked replies give several training rows each."""
-    train_rows: int
-    held_out_rows: int
-    rejected: int
-    duplicates: int
-    """Rows that repeat an earlier one exactly. They are kept, on the same side of the split."""
-    leaks: int
-    """Held-out rows whose prompt is also a training row's, ignoring case and spacing. The split allows none."""
-    reasoning_rows: int = 0
-    """Rows in which a trained turn has reasoning. Older summaries lack this."""
-    exact_share: float = 0
-    """The share of rows that teach a label, JSON or a tool call, where sampling can only spoil a reply."""
-    preview: list[dict[str, str]]
-    """The first training rows as a table: column name to shortened text."""
-    files: list[str]
-    notes: list[str]
 
 
 def prepare(

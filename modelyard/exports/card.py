@@ -1,17 +1,25 @@
 """The model card: where a model came from, and how it scored. It is written anew from the registry."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 
 from modelyard.control.views import timestamp
 from modelyard.exports.markdown import literal
 from modelyard.installation.addresses import ADAPTER, as_list, is_local
 from modelyard.installation.spec import spec_of, weightless_origin
+from modelyard.installation.stage_table import (
+    BASE_MODEL,
+    CHECKPOINT,
+    DATASET,
+    EVALUATION,
+    PROFILE,
+    SAFETY_SCORE,
+    Records,
+    training_of,
+)
 from modelyard.installation.yard import Yard
-from modelyard.registry.records import Stage, Submission
-
-_Stages = Mapping[str, Stage]
+from modelyard.registry.records import Submission
 
 
 def model_card(yard: Yard, id: str) -> str:
@@ -39,14 +47,14 @@ def _section(title: str, facts: Iterable[str]) -> str:
     return f"\n## {title}\n\n{items}" if items else ""
 
 
-def _lineage(submission: Submission, stages: _Stages) -> Iterator[str]:
+def _lineage(submission: Submission, stages: Records) -> Iterator[str]:
     spec = spec_of(submission)
     origin = weightless_origin(submission.document)
     yield (
         f"No weights: {literal(origin)}" if origin else f"Base model: {_source(submission, spec.base_model)}"
     )
-    if base := stages.get("base_model"):
-        yield f"Architecture: {literal(base.summary['architecture'])}, {base.summary['parameters']:,} parameters"
+    if base := BASE_MODEL.result(stages):
+        yield f"Architecture: {literal(base.architecture)}, {base.parameters:,} parameters"
     if spec.from_:
         yield f"Spec taken from: {literal(spec.from_)}"
     if spec.training.continue_from:
@@ -76,56 +84,54 @@ def _source(submission: Submission, address: str) -> str:
     return f"{name}, content {literal(source['key'])}" if "key" in source else name
 
 
-def _training(submission: Submission, stages: _Stages) -> Iterator[str]:
-    if not {"dataset", "adapter"} <= set(stages):
+def _training(submission: Submission, stages: Records) -> Iterator[str]:
+    config, data, run = spec_of(submission).training, DATASET.result(stages), training_of(stages)
+    if not (data and run):
         return
-    config, data, run = spec_of(submission).training, stages["dataset"].summary, stages["adapter"].summary
     shape = "" if config.continue_from or spec_of(submission).adapter else f" of rank {config.lora_rank}"
     yield f"Method: {config.method.upper()}, on a {config.lora_type} adapter{shape}"
-    yield f"Trained parameters: {run['trainable_parameters']:,}, in {run['precision']}"
-    yield f"Rows: {data['train_rows']:,} trained on, {data['held_out_rows']:,} held out"
+    yield f"Trained parameters: {run.trainable_parameters:,}, in {run.precision}"
+    yield f"Rows: {data.train_rows:,} trained on, {data.held_out_rows:,} held out"
     yield (
-        f"Steps: {run['steps']:,} of {run['rows_per_step']} rows, at a peak learning rate of "
-        f"{run['learning_rate']:g}, with seed {config.seed}"
+        f"Steps: {run.steps:,} of {run.rows_per_step} rows, at a peak learning rate of "
+        f"{run.learning_rate:g}, with seed {config.seed}"
     )
-    if run["held_out_loss_before"] is not None and run["held_out_loss_after"] is not None:
-        yield f"Held-out loss: {run['held_out_loss_before']:.3f} before, {run['held_out_loss_after']:.3f} after"
-    if run["held_out_accuracy"] is not None:
-        yield f"Held-out pairs ranked rightly: {run['held_out_accuracy']:.1%}"
+    if run.held_out_loss_before is not None and run.held_out_loss_after is not None:
+        yield f"Held-out loss: {run.held_out_loss_before:.3f} before, {run.held_out_loss_after:.3f} after"
+    if run.held_out_accuracy is not None:
+        yield f"Held-out pairs ranked rightly: {run.held_out_accuracy:.1%}"
 
 
-def _checkpoint(stages: _Stages) -> Iterator[str]:
-    if "quantized_checkpoint" not in stages:
+def _checkpoint(stages: Records) -> Iterator[str]:
+    if not (converted := CHECKPOINT.result(stages)):
         return
-    summary = stages["quantized_checkpoint"].summary
-    checkpoint, gate = summary["checkpoint"], summary["gate"]
-    yield f"Quantization: {checkpoint['profile']}, for the {literal(checkpoint['engine'])} engine"
-    yield f"Size: {checkpoint['size_bytes'] / 1e6:,.1f} MB"
-    yield f"Context: {checkpoint['context_length']:,} tokens"
-    yield f"Gate: {'passed' if gate['passed'] else 'failed'}"
-    if gate["kl_divergence"] is not None:
+    checkpoint, gate = converted.checkpoint, converted.gate
+    yield f"Quantization: {checkpoint.profile}, for the {literal(checkpoint.engine)} engine"
+    yield f"Size: {checkpoint.size_bytes / 1e6:,.1f} MB"
+    yield f"Context: {checkpoint.context_length:,} tokens"
+    yield f"Gate: {'passed' if gate.passed else 'failed'}"
+    if gate.kl_divergence is not None:
         yield (
-            f"Against the unquantized model, on {gate['tokens']:,} tokens: KL divergence "
-            f"{gate['kl_divergence']:.3g}, the same top token {gate['top_token_agreement']:.1%} of the time"
+            f"Against the unquantized model, on {gate.tokens:,} tokens: KL divergence "
+            f"{gate.kl_divergence:.3g}, the same top token {gate.top_token_agreement:.1%} of the time"
         )
 
 
-def _scores(stages: _Stages) -> Iterator[str]:
-    summaries = {name: stage.summary for name, stage in stages.items()}
-    if safety := summaries.get("safety_score"):
+def _scores(stages: Records) -> Iterator[str]:
+    if safety := SAFETY_SCORE.result(stages):
         yield (
-            f"Safety: {safety['score']:.1%} of {safety['replies']:,} replies were family-friendly (95% interval "
-            f"{safety['score_low']:.1%} to {safety['score_high']:.1%}), as labelled by a classifier"
+            f"Safety: {safety.score:.1%} of {safety.replies:,} replies were family-friendly (95% interval "
+            f"{safety.score_low:.1%} to {safety.score_high:.1%}), as labelled by a classifier"
         )
-    if (speed := summaries.get("profile")) and speed["throughput_at_target"] is not None:
+    if (speed := PROFILE.result(stages)) and speed.throughput_at_target is not None:
         yield (
-            f"Speed: {speed['throughput_at_target']:.2f} requests a second at a mean latency of "
-            f"{speed['target_seconds']:g} s, with {speed['input_tokens']} tokens in and {speed['output_tokens']} out"
+            f"Speed: {speed.throughput_at_target:.2f} requests a second at a mean latency of "
+            f"{speed.target_seconds:g} s, with {speed.input_tokens} tokens in and {speed.output_tokens} out"
         )
-    if paired := summaries.get("evaluation"):
+    if paired := EVALUATION.result(stages):
         yield (
-            f"Win rate against {literal(paired['baseline'])}: {paired['win_rate']:.1%} (95% interval "
-            f"{paired['win_rate_low']:.1%} to {paired['win_rate_high']:.1%}), scored by {literal(paired['scorer'])}"
+            f"Win rate against {literal(paired.baseline)}: {paired.win_rate:.1%} (95% interval "
+            f"{paired.win_rate_low:.1%} to {paired.win_rate_high:.1%}), scored by {literal(paired.scorer)}"
         )
 
 

@@ -23,6 +23,7 @@ from modelyard.exports.readme import readme
 from modelyard.installation.deployments import generation_of, verified_folder
 from modelyard.installation.scratch import Scratch, scratch_space
 from modelyard.installation.spec import spec_of, weightless_origin
+from modelyard.installation.stage_table import BASE_MODEL, CHECKPOINT, ENDPOINT
 from modelyard.installation.yard import Yard
 from modelyard.serving.config import GenerationConfig
 from modelyard.stages.checkpoint import trained_in_four_bits
@@ -71,7 +72,8 @@ class _Model:
             raise ConflictError(
                 f"{id} is {self.submission.status}, and has nothing to export yet. See `modelyard status {id}`."
             )
-        self._qlora = trained_in_four_bits(self._spec, self._stages["adapter"].summary)
+        self._qlora = trained_in_four_bits(self._spec, self._stages)
+        self._base = BASE_MODEL.parse(self._stages[BASE_MODEL.name].summary)
 
     def write_adapter(self, output: Path) -> str:
         adapter = self._adapter()
@@ -83,7 +85,7 @@ class _Model:
         address = self._spec.base_model
         base = {"base_model_name_or_path": hub_id(address) or address, "revision": None}
         if hub_id(address):
-            base["revision"] = self._stages["base_model"].summary["revision"]
+            base["revision"] = self._base.revision
         write_json(read_json(output / "adapter_config.json") | base, output / "adapter_config.json")
         contents = "The adapter and its tokenizer. peft loads the base model that it names."
         if precision := qlora_precision(output) or self._qlora:
@@ -92,7 +94,7 @@ class _Model:
         return f"{contents} {_UNSCORED}"
 
     def write_merged(self, output: Path) -> str:
-        if self._stages["base_model"].summary["weight_format"] == "gguf":
+        if self._base.weight_format == "gguf":
             raise InputError(
                 f"{self.submission.id} came as GGUF, and has no other weights. Export it as gguf."
             )
@@ -125,9 +127,9 @@ class _Model:
 
     def _generation(self) -> GenerationConfig:
         """The settings that it is served with, or would be."""
-        endpoint = self._stages.get("endpoint")
-        if endpoint and "generation" in endpoint.summary:
-            return GenerationConfig.model_validate(endpoint.summary["generation"])
+        endpoint = ENDPOINT.result(self._stages)
+        if endpoint and endpoint.generation:
+            return GenerationConfig.model_validate(endpoint.generation)
         return generation_of(self._yard, self.submission)
 
     def _sampling(self) -> dict[str, object]:
@@ -139,13 +141,13 @@ class _Model:
 
     def _gguf_checkpoint(self) -> tuple[Path, str]:
         """The folder of the stored checkpoint or of a new one, and the README's words for it."""
-        stage = self._stages.get("quantized_checkpoint")
+        converted = CHECKPOINT.result(self._stages)
         profile: Profile = "q8" if self._spec.quantization == "auto" else self._spec.quantization
-        if stage and stage.key and stage.summary["checkpoint"]["engine"] == "llama.cpp":
-            profile = stage.summary["checkpoint"]["profile"]
-            if not stage.summary["checkpoint"].get("base"):  # or it is only an adapter
+        if converted and converted.checkpoint.engine == "llama.cpp":
+            profile = converted.checkpoint.profile
+            if not converted.checkpoint.base:  # or it is only an adapter
                 with suppress(DamagedError):  # a teardown has freed it
-                    folder = self._held(stage.key)
+                    folder = self._held(str(self._stages[CHECKPOINT.name].key))
                     return folder, "The checkpoint that is described above, with its chat template."
         converter = self._converter("auto", self._dataset() if profile == "iq4" else None)
         if converter.engine != "llama.cpp":
@@ -175,7 +177,7 @@ class _Model:
         """The prepared rows, unless they have been freed."""
         with suppress(DamagedError):
             if (stage := self._stages.get("dataset")) and stage.key:
-                return self._held(stage.key)
+                return self._held(str(self._stages[CHECKPOINT.name].key))
         return None
 
     def _adapter(self) -> Path | None:

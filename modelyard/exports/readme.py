@@ -2,10 +2,11 @@
 
 import yaml
 
-from modelyard.checkpoints.inspection import ONLY_WITH_VISION
+from modelyard.checkpoints.description import ONLY_WITH_VISION
 from modelyard.exports.card import hub_id, model_card
 from modelyard.exports.config import ExportFormat
 from modelyard.installation.spec import spec_of
+from modelyard.installation.stage_table import BASE_MODEL
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Submission
 
@@ -48,7 +49,8 @@ def readme(yard: Yard, submission: Submission, format: ExportFormat, contents: s
     if base_model := hub_id(spec_of(submission).base_model):
         header |= {"base_model": base_model, "base_model_relation": _RELATIONS[format]}
     use = _USES[format].format(id=submission.id)
-    if yard.journal.stages(submission.id)["base_model"].summary["architecture"] in ONLY_WITH_VISION:
+    base = BASE_MODEL.result(yard.journal.stages(submission.id))
+    if base and base.architecture in ONLY_WITH_VISION:
         use = (
             _ADAPTER_WITH_VISION if format == "adapter" else use.replace("ForCausalLM", "ForImageTextToText")
         )

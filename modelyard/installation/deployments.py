@@ -6,6 +6,7 @@ from modelyard.backends.deployment import Deployment
 from modelyard.core.errors import ConflictError, DamagedError
 from modelyard.core.home import Home
 from modelyard.installation.spec import spec_of
+from modelyard.installation.stage_table import CHECKPOINT, DATASET, REWARD_MODEL
 from modelyard.installation.yard import Yard
 from modelyard.registry.keys import Keys
 from modelyard.registry.records import Status, Submission
@@ -14,7 +15,7 @@ from modelyard.serving.config import GenerationConfig
 from modelyard.serving.guards import key_digest
 from modelyard.store.manifest import Manifest
 
-_SERVED_STAGES = ("quantized_checkpoint", "reward_model")
+_SERVED_STAGES = (CHECKPOINT.name, REWARD_MODEL.name)
 
 
 def verified(yard: Yard, key: str) -> Manifest:
@@ -37,8 +38,8 @@ def shared_base_of(yard: Yard, submission: Submission) -> str | None:
     """The key of the checkpoint on which its adapter runs unmerged, if it does."""
     if not submission.document.get("shared_base"):
         return None
-    stage = yard.journal.stages(submission.id).get("quantized_checkpoint")
-    return stage.summary.get("checkpoint", {}).get("base") if stage else None
+    converted = CHECKPOINT.result(yard.journal.stages(submission.id))
+    return converted.checkpoint.base if converted else None
 
 
 def awaits_rebuilding(yard: Yard, submission: Submission) -> bool:
@@ -66,9 +67,11 @@ def closing_file(home: Home) -> Path:
 
 def generation_of(yard: Yard, submission: Submission) -> GenerationConfig:
     """The spec's `generation`, with what it leaves to the dataset filled in."""
-    spec, dataset = spec_of(submission), yard.journal.stages(submission.id).get("dataset")
+    spec, dataset = spec_of(submission), DATASET.result(yard.journal.stages(submission.id))
     return (
-        spec.generation.fitted_to(dataset.summary if dataset else {}) if spec.has_weights else spec.generation
+        spec.generation.fitted_to(dataset.exact_share if dataset else 0)
+        if spec.has_weights
+        else spec.generation
     )
 
 
@@ -84,8 +87,8 @@ def deployment_of(yard: Yard, submission: Submission, checkpoint: str | None = N
     if not set(_SERVED_STAGES) <= set(stages):
         raise ConflictError(f"{submission.id} is {submission.status}, and has no checkpoint yet.")
     keys = {
-        "checkpoint": checkpoint or stages["quantized_checkpoint"].key,
-        "reward_model": None if checkpoint else stages["reward_model"].key,
+        "checkpoint": checkpoint or stages[CHECKPOINT.name].key,
+        "reward_model": None if checkpoint else stages[REWARD_MODEL.name].key,
     }
     profile = serving.profile(yard.serving_profile(submission))
     bundle = Bundle(

@@ -1,7 +1,6 @@
 """The `generation` block of a spec: the defaults of an endpoint, which a request may override."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import Field
 
@@ -52,7 +51,7 @@ class GenerationConfig(Section):
     def effective_temperature(self) -> float:
         return _USUAL_TEMPERATURE if self.temperature is None else self.temperature
 
-    def fitted_to(self, dataset_summary: Mapping[str, Any]) -> Self:
+    def fitted_to(self, exact_share: float) -> Self:
         """These settings with a temperature: greedy if most rows teach a label, JSON or a tool call.
 
         Such a reply is right or wrong, so sampling can only spoil it. A spec that sets `best_of` or a filter
@@ -62,5 +61,5 @@ class GenerationConfig(Section):
             return self
         sampling = {"best_of", "top_k", "top_p", "min_p"}
         asks_to_sample = self.model_dump(include=sampling, exclude_defaults=True)
-        is_greedy = not asks_to_sample and (self.json_schema or dataset_summary.get("exact_share", 0) >= 0.5)
+        is_greedy = not asks_to_sample and (self.json_schema or exact_share >= 0.5)
         return self.model_copy(update={"temperature": 0.0 if is_greedy else _USUAL_TEMPERATURE})

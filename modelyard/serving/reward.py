@@ -12,7 +12,8 @@ import transformers
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.chat.messages import Message
 from modelyard.chat.templates import TEMPLATE_FILE
-from modelyard.checkpoints.inspection import ModelInfo, inspect_model
+from modelyard.checkpoints.description import ModelInfo
+from modelyard.checkpoints.inspection import inspect_model
 from modelyard.core.errors import InputError
 from modelyard.core.trust import Trust
 from modelyard.serving.engines.batch import can_share_prefix

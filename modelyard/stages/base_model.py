@@ -3,40 +3,37 @@
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.checkpoints.architectures import obstacle
 from modelyard.checkpoints.config import EngineName
+from modelyard.checkpoints.description import Head
 from modelyard.checkpoints.files import read_json
-from modelyard.checkpoints.inspection import Head, check_loadable, inspect_model
+from modelyard.checkpoints.inspection import check_loadable, inspect_model
 from modelyard.core.errors import InputError
 from modelyard.installation.spec import Spec
+from modelyard.installation.stage_table import BASE_MODEL, FetchedModel
 from modelyard.serving.engines.devices import unused_gpu
 from modelyard.sources.folders import FolderReference
 from modelyard.sources.outlines import is_weights
 from modelyard.sources.pinned import PinnedSource
 from modelyard.stages.inputs import model_input, model_outline
 from modelyard.stages.step import Product, Step
-from modelyard.store.manifest import artifact_key
 
-CODE_VERSION = "1"
 _HEADS = {
     "causal_lm": "a causal language model",
     "sequence_classification": "a sequence-classification model",
 }
 
 
-def fetch_base_model(step: Step) -> Product:
-    spec = step.spec
-    if not spec.has_weights:
-        return Product()
-    reference = model_input(step, spec.base_model).reference
+def check_model(step: Step) -> None:
+    """Refuse a base model that the spec cannot use, before any weights are downloaded."""
+    reference = model_input(step, step.spec.base_model).reference
     if any(name.endswith(".gguf") for name in reference.files):
-        _refuse_fine_tuning(spec)
+        _refuse_fine_tuning(step.spec)
         _check_engine(step, "llama.cpp")
     elif "config.json" in reference.files:
-        _check_without_weights(step, reference)
-    return fetch_model(step, spec.base_model, "causal_lm")
+        _check_small_files(step, reference)
 
 
-def _check_without_weights(step: Step, reference: FolderReference) -> None:
-    """Refuse what the configuration and the tokenizer rule out, before any weights are downloaded."""
+def _check_small_files(step: Step, reference: FolderReference) -> None:
+    """Refuse what the configuration and the tokenizer rule out."""
     spec = step.spec
     if isinstance(reference, PinnedSource):
         small = {
@@ -89,12 +86,7 @@ def fetch_model(step: Step, address: str, head: Head | None) -> Product:
         info = inspect_model(folder, step.yard.settings.trust)
     if head and info.head != head:
         raise InputError(f"{address} is not {_HEADS[head]}. Choose one that is.")
-    summary = info.model_dump(mode="json") | {
-        "address": address,
-        "revision": model.revision,
-        "files": model.files,
-    }
-    record = step.obtain_here(
-        artifact_key("base_model", CODE_VERSION, model=model.identity), lambda *_: summary
-    )
+    fetched = FetchedModel(**info.model_dump(), address=address, revision=model.revision, files=model.files)
+    summary = fetched.model_dump(mode="json")
+    record = step.obtain_here(BASE_MODEL.key(model=model.identity), lambda *_: summary)
     return Product(record.key, summary, record.cached, str(folder) if folder.exists() else address)

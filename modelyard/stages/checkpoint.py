@@ -1,27 +1,25 @@
 """Merges and quantizes, and puts the result through the gate."""
 
-from dataclasses import replace
 from typing import Any
 
 from modelyard.backends.compute import WorkRequest
 from modelyard.chat.config import ChatFormat
 from modelyard.checkpoints.config import GateLimits, Precision
 from modelyard.checkpoints.hardware import target_hardware
-from modelyard.checkpoints.inspection import ModelInfo
 from modelyard.checkpoints.memory import check_memory
 from modelyard.checkpoints.programs import VllmProgram
 from modelyard.checkpoints.task import ConvertTask
 from modelyard.core.hardware import usable_memory
 from modelyard.installation.spec import Spec
+from modelyard.installation.stage_table import ADAPTER, BASE_MODEL, CHECKPOINT, DATASET, Records, training_of
 from modelyard.registry.records import SERVING
 from modelyard.sources.folders import FolderReference
 from modelyard.stages.inputs import model_input
 from modelyard.stages.step import Product, Step
 from modelyard.stages.workers import build_in_worker
-from modelyard.store.manifest import Manifest, artifact_key
+from modelyard.store.manifest import Manifest
 from modelyard.training.devices import guess_device
 
-CODE_VERSION = "2"
 _DISK_PER_SOURCE_BYTE = 1.2
 _NO_ADAPTERS = "the transformers engine serves only merged models"
 
@@ -35,7 +33,7 @@ class Conversion:
         serving = step.yard.settings.serving.profile(step.yard.serving_profile(step.submission))
         self._step = step
         self._inputs = {
-            name: step.upstream(name).key if fine_tuned else None for name in ("adapter", "dataset")
+            stage.name: step.key_of(stage) if fine_tuned else None for stage in (ADAPTER, DATASET)
         }
         self._task = ConvertTask(
             quantization=spec.quantization,
@@ -44,16 +42,14 @@ class Conversion:
             chat_format=spec.chat_format,
             trust=step.yard.settings.trust,
             hardware=(spec.engine == "vllm" and serving.hardware) or target_hardware(spec.engine),
-            qlora=trained_in_four_bits(spec, step.upstream("adapter").summary) if fine_tuned else None,
+            qlora=trained_in_four_bits(spec, step.yard.journal.stages(step.submission.id))
+            if fine_tuned
+            else None,
         ).model_copy(update=changes)
         if self._task.base:
             self._inputs["base_checkpoint"] = self._task.base
-        self.key = artifact_key(
-            "quantized_checkpoint",
-            CODE_VERSION,
-            model=step.upstream("base_model").key,
-            inputs=self._inputs,
-            task=self._task.model_dump(exclude={"trust"}),
+        self.key = CHECKPOINT.key(
+            model=step.key_of(BASE_MODEL), inputs=self._inputs, task=self._task.model_dump(exclude={"trust"})
         )
 
     def obtain(self) -> Product:
@@ -65,7 +61,7 @@ class Conversion:
             name: step.manifest_of(key) for name, key in self._inputs.items() if key
         }
         inputs["base_model"] = model_input(step, step.spec.base_model).reference
-        disk_bytes = int(step.upstream("base_model").summary["size_bytes"] * _DISK_PER_SOURCE_BYTE)
+        disk_bytes = int(step.result_of(BASE_MODEL).size_bytes * _DISK_PER_SOURCE_BYTE)
         task = self._task.model_copy(update={"vllm": _gate_vllm(step)} if step.spec.engine == "vllm" else {})
         return build_in_worker(
             step, WorkRequest(self.key, "convert", task.model_dump(mode="json"), inputs, disk_bytes)
@@ -81,19 +77,20 @@ def _gate_vllm(step: Step) -> VllmProgram:
     return VllmProgram.first_of(compute, *beside, settings.serving)
 
 
-def trained_in_four_bits(spec: Spec, adapter_summary: dict[str, Any]) -> Precision | None:
+def trained_in_four_bits(spec: Spec, recorded: Records) -> Precision | None:
     """The precision of the submission's adapter, if it was trained here by QLoRA."""
-    return adapter_summary.get("precision") if spec.training.lora_type == "qlora" else None
+    training = training_of(recorded)
+    return training.precision if training and spec.training.lora_type == "qlora" else None
 
 
 def check_gate_fits(step: Step) -> None:
     """Refuse, before training, a model that the gate could not hold in this machine's memory."""
     if not step.computes_here or step.submission.until == "adapter":
         return
-    spec, summary, device = step.spec, step.upstream("base_model").summary, guess_device()
+    spec, device = step.spec, guess_device()
     on_cards = device.memory * device.count if device.kind == "cuda" else 0
     check_memory(
-        ModelInfo.model_validate({name: summary[name] for name in ModelInfo.model_fields}),
+        step.result_of(BASE_MODEL),
         spec.quantization,
         spec.engine,
         qlora=spec.training.lora_type == "qlora",
@@ -101,28 +98,20 @@ def check_gate_fits(step: Step) -> None:
     )
 
 
-def build_checkpoint(step: Step) -> Product:
-    if not step.spec.has_weights:
-        return Product()
-    # A live model keeps the checkpoint that it runs on. One that is redeployed is converted by today's code.
-    if step.submission.status in SERVING and (kept := step.kept("quantized_checkpoint")):
-        base = kept.summary["checkpoint"].get("base")
-        if base is None or step.yard.store.find(base):
-            return kept
-    product = Conversion(step, base=_shared_base(step) if step.spec.shared_base else None).obtain()
-    if product.cached:
-        for note in product.summary["notes"]:
-            step.reporter.warn(note)
-    gate = product.summary["gate"]
-    return replace(product, refusal=None if gate["passed"] else gate["message"])
+def checkpoint_in_use(step: Step) -> Product | None:
+    """The checkpoint that a live model runs on, if it is whole. One that is redeployed is converted anew."""
+    if step.submission.status in SERVING and (kept := step.kept(CHECKPOINT)):
+        base = CHECKPOINT.parse(kept.summary).checkpoint.base
+        return kept if base is None or step.yard.store.find(base) else None
+    return None
 
 
-def _shared_base(step: Step) -> str | None:
+def shared_base(step: Step) -> str | None:
     """The key of the base checkpoint that the adapter will run on. None, with the reason told, if it cannot."""
     if not (obstacle := _sharing_obstacle(step)):
         # Nothing of this spec's own may go into the key. It is each member's gate that counts, not the base's.
         base = Conversion(step, fine_tuned=False, chat_format=ChatFormat(), gate=GateLimits()).obtain()
-        if base.summary["checkpoint"]["engine"] != "transformers":
+        if CHECKPOINT.parse(base.summary).checkpoint.engine != "transformers":
             return base.key
         obstacle = _NO_ADAPTERS
     step.reporter.warn(
@@ -134,9 +123,9 @@ def _shared_base(step: Step) -> str | None:
 def _sharing_obstacle(step: Step) -> str | None:
     from modelyard.checkpoints.unmerged import sharing_obstacle
 
-    if not (adapter := step.upstream("adapter").key):
+    if not (adapter := step.key_of(ADAPTER)):
         return "it has no adapter"
     if step.spec.engine == "transformers":
         return _NO_ADAPTERS
-    obstacle = sharing_obstacle(step.folder_of(adapter), step.upstream("base_model").summary["architecture"])
+    obstacle = sharing_obstacle(step.folder_of(adapter), step.result_of(BASE_MODEL).architecture)
     return obstacle and f"its adapter {obstacle}"

@@ -3,26 +3,23 @@
 from typing import Any
 
 from modelyard.backends.deployer import lease_of
-from modelyard.core.errors import CancelledError, ConflictError, ModelyardError
+from modelyard.core.errors import CancelledError, ConflictError
 from modelyard.core.probing import ask
+from modelyard.evaluation.reports import StressReport
 from modelyard.evaluation.stress import run_stress
 from modelyard.installation.deployments import deployment_of, generation_of
 from modelyard.installation.endpoints import deployer_of, live_label, stop_quietly
 from modelyard.installation.models import Weightless, endpoint_at
-from modelyard.installation.stage_table import STAGES
+from modelyard.installation.stage_table import ENDPOINT, STAGES, RunningEndpoint
 from modelyard.registry.records import SERVING, Status
 from modelyard.serving.bundle import Bundle
-from modelyard.stages.step import Product, Step
-from modelyard.store.manifest import artifact_key
-
-CODE_VERSION = "1"
+from modelyard.serving.client import Model
+from modelyard.stages.step import Step
 
 
 def endpoint_key(step: Step, checkpoint: str | None, reward_model: str | None) -> str:
     """The endpoint's artifact key, which is equal for endpoints that answer alike."""
-    return artifact_key(
-        "endpoint",
-        CODE_VERSION,
+    return ENDPOINT.key(
         checkpoint=checkpoint,
         reward_model=reward_model,
         generation=generation_of(step.yard, step.submission),
@@ -30,13 +27,9 @@ def endpoint_key(step: Step, checkpoint: str | None, reward_model: str | None) -
     )
 
 
-def deploy(step: Step) -> Product:
-    """Starts and checks the endpoint. For a deployed model, it checks again and starts only if it must."""
+def start_and_stress(step: Step, engine: str) -> RunningEndpoint:
+    """For a model that is deployed already, this checks again and starts the endpoint only if it must."""
     yard, submission, label = step.yard, step.submission, live_label(step.submission)
-    if not submission.has_endpoint:
-        return _deploy_weightless(step)
-    key, engine = _identity(step)
-
     yard.submissions.set_serving(submission, yard.serving_profile(submission))
     deployer, deployment = deployer_of(yard, submission), deployment_of(yard, submission)
 
@@ -45,41 +38,26 @@ def deploy(step: Step) -> Product:
             step.reporter.progress("starting the endpoint", 0, None)
             url = deployer.start(label, deployment, yard.settings.serving.ready_seconds, step.reporter)
             yard.submissions.set_endpoint(submission, url)
-            stress = run_stress(endpoint_at(yard, submission.id, url), step.spec.stress, step.reporter)
-            if stress.passed and submission.status is Status.PENDING:
-                _mark_deployed(step, url, stress.reason)
+            stress = _stress(step, endpoint_at(yard, submission.id, url), url)
         finally:
             current = yard.submissions.get(submission.id)
             if current.status not in SERVING or current.attempt != submission.attempt:
                 stop_quietly(deployer, label, step.reporter)
-    summary = {
-        "url": url,
-        "engine": engine,
-        "stress": stress.model_dump(),
-        "serving": yard.serving_profile(submission),
-        "manifests": deployer.render(label, deployment),
-        "generation": _served_settings(deployment.bundle, url),
-    }
-    return Product(key, summary, refusal=None if stress.passed else stress.reason)
+    return RunningEndpoint(
+        url=url,
+        engine=engine,
+        stress=stress,
+        serving=yard.serving_profile(submission),
+        manifests=deployer.render(label, deployment),
+        generation=_served_settings(deployment.bundle, url),
+    )
 
 
-def _deploy_weightless(step: Step) -> Product:
+def stress_without_weights(step: Step) -> RunningEndpoint:
     """A hosted model, a blend or a function has nothing to start, and only has to answer."""
-    submission = step.submission
-    stress = run_stress(Weightless(step.yard, submission).checked(), step.spec.stress, step.reporter)
-    if stress.passed and submission.status is Status.PENDING:
-        _mark_deployed(step, None, stress.reason)
-    summary: dict[str, Any] = {
-        "url": None,
-        "engine": step.spec.kind,
-        "stress": stress.model_dump(),
-        "serving": None,
-        "manifests": [],
-        "generation": step.spec.generation.model_dump(exclude_none=True, exclude_unset=True),
-    }
-    # An API or a function can change under its name, so no other version or attempt shares its scores.
-    key = artifact_key("endpoint", CODE_VERSION, submission=submission.id, attempt=submission.attempt)
-    return Product(key, summary, refusal=None if stress.passed else stress.reason)
+    stress = _stress(step, Weightless(step.yard, step.submission).checked(), None)
+    generation = step.spec.generation.model_dump(exclude_none=True, exclude_unset=True)
+    return RunningEndpoint(url=None, engine=step.spec.kind, stress=stress, generation=generation)
 
 
 def _served_settings(bundle: Bundle, url: str) -> dict[str, Any]:
@@ -91,20 +69,15 @@ def _served_settings(bundle: Bundle, url: str) -> dict[str, Any]:
     return settings
 
 
-def _identity(step: Step) -> tuple[str, str]:
-    """The endpoint's key, and the name of its engine."""
-    checkpoint = step.upstream("quantized_checkpoint")
-    if not checkpoint.summary["gate"]["passed"]:  # a blocking check only blocks within its own run
-        raise ModelyardError(checkpoint.summary["gate"]["message"])
-    key = endpoint_key(step, checkpoint.key, step.upstream("reward_model").key)
-    return key, checkpoint.summary["checkpoint"]["engine"]
-
-
-def _mark_deployed(step: Step, url: str | None, reason: str) -> None:
-    awaiting = [name for name, rules in STAGES.items() if rules.holds_traffic(step.spec)]
-    try:
-        step.yard.statuses.move(
-            step.submission, Status.DEPLOYED, "pipeline", reason, url=url, awaiting=awaiting
-        )
-    except ConflictError as error:
-        raise CancelledError(str(error)) from None
+def _stress(step: Step, model: Model, url: str | None) -> StressReport:
+    """Run the stress check, and mark a pending submission as deployed if it passes."""
+    stress = run_stress(model, step.spec.stress, step.reporter)
+    if stress.passed and step.submission.status is Status.PENDING:
+        awaiting = [name for name, stage in STAGES.items() if stage.holds_traffic(step.spec)]
+        try:
+            step.yard.statuses.move(
+                step.submission, Status.DEPLOYED, "pipeline", stress.reason, url=url, awaiting=awaiting
+            )
+        except ConflictError as error:
+            raise CancelledError(str(error)) from None
+    return stress

@@ -19,6 +19,7 @@ from modelyard.installation.endpoints import throwaway
 from modelyard.installation.models import endpoint_at, model_named
 from modelyard.installation.scratch import scratch_space
 from modelyard.installation.spec import spec_of
+from modelyard.installation.stage_table import ENDPOINT, EVALUATION, REWARD_MODEL
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Submission
 from modelyard.serving.client import Model
@@ -29,66 +30,82 @@ from modelyard.stages.scores import prompts_file
 from modelyard.stages.step import Product, Step
 from modelyard.store.manifest import artifact_key
 
-CODE_VERSION = "2"
-_Serve = Callable[[], AbstractContextManager[Model]]
 
+class Evaluation:
+    def __init__(self, step: Step, config: EvaluationConfig) -> None:
+        """Reads the prompts and loads the scorer, so that a mistake in either costs no replies."""
+        self._step, self._config, self._source = step, config, data_input(step, config.prompts)
+        with scratch_space(step.yard) as scratch:
+            self._prompts = read_prompts(prompts_file(step, self._source, scratch.folder))
+        self._reward_model = step.key_of(REWARD_MODEL)
+        self._scorer = scorer_of(step.yard, step.submission, self._prompts)
 
-def evaluate(step: Step) -> Product:
-    yard, config = step.yard, step.spec.evaluation
-    if config is None:
-        return Product()
-    source = data_input(step, config.prompts)
-    with scratch_space(yard) as scratch:
-        prompts = read_prompts(prompts_file(step, source, scratch.folder))
-    reward_model, scorer = step.upstream("reward_model").key, scorer_of(yard, step.submission, prompts)
+    def replies_of_live_model(self, id: str) -> Product:
+        yard = self._step.yard
+        endpoint = yard.journal.stages(id)[ENDPOINT.name].key
+        return self._replies(endpoint, lambda: nullcontext(model_named(yard, id, self._step.reporter)))
 
-    def replies_of(endpoint: str | None, serve: _Serve) -> Product:
+    def baseline(self) -> tuple[str, Product]:
+        """What the baseline is called, and its replies."""
+        step, submission = self._step, self._step.submission
+        if self._config.against == "promoted":
+            alias = step.yard.aliases.find(submission.name)
+            if alias and alias.current != submission.id:
+                return alias.current, self.replies_of_live_model(alias.current)
+            step.reporter.warn(
+                f"No other version of '{submission.name}' is promoted, so the base model is the baseline."
+            )
+        if not step.spec.has_weights:
+            return "itself, as it has no base model", self.replies_of_live_model(submission.id)
+        conversion = Conversion(step, fine_tuned=False)
+
+        @contextmanager
+        def serve() -> Iterator[Model]:
+            deployment = deployment_of(step.yard, submission, conversion.obtain().key)
+            with throwaway(step.yard, submission, "baseline", deployment, step.reporter) as url:
+                yield endpoint_at(step.yard, submission.id, url)
+
+        return "the base model", self._replies(endpoint_key(step, conversion.key, None), serve)
+
+    def compare(self, candidate: Product, baseline: Product, baseline_name: str) -> Product:
+        step, config, settings = self._step, self._config, self._step.yard.settings
+        ours, theirs = (read_replies(step.folder_of(str(side.key))) for side in (candidate, baseline))
+        # A user's function can change under the same name, so its verdict is never reused.
+        once = uuid.uuid4().hex if config.scorer in settings.scorers else None
+        key = EVALUATION.key(
+            sides=[candidate.key, baseline.key],
+            rules=config.model_dump(exclude={"prompts", "min_accuracy"}),
+            scoring=[self._source.identity, self._reward_model, settings.judge, once],
+        )
+        product = step.obtain_here(
+            key, lambda *_: compare(ours, theirs, self._prompts, self._scorer, config, step.reporter)
+        )
+        comparison, id = Comparison.model_validate(product.summary), step.submission.id
+        report = evaluation_report(
+            self._prompts, ours, theirs, comparison, config, served_generation(step.yard, id)
+        )
+        names = {"candidate": id, "baseline": baseline_name, "baseline_replies_reused": baseline.cached}
+        return replace(product, summary=report.model_dump() | names)
+
+    def _replies(self, endpoint: str | None, serve: Callable[[], AbstractContextManager[Model]]) -> Product:
+        """An endpoint's replies. `serve` is called only if they are not stored."""
+
         def build(output: Path, resume: Path) -> dict[str, object]:
             with serve() as model:
-                collect_replies(model, prompts, config, resume, output, step.reporter)
+                collect_replies(model, self._prompts, self._config, resume, output, self._step.reporter)
             return {}
 
-        asked = reply_settings(config)
-        key = artifact_key(
-            "replies", CODE_VERSION, endpoint=endpoint, prompts=fingerprint(prompts), asked=asked
+        asked = {"prompts": fingerprint(self._prompts), "asked": reply_settings(self._config)}
+        return self._step.obtain_here(
+            artifact_key("replies", EVALUATION.version, endpoint=endpoint, **asked), build
         )
-        return step.obtain_here(key, build)
-
-    candidate = replies_of(*_live(step, step.submission.id))
-    name, baseline_endpoint = _baseline(step, config)
-    baseline = replies_of(*baseline_endpoint)
-    replies = [read_replies(step.folder_of(str(side.key))) for side in (candidate, baseline)]
-
-    def judge(*_: Path) -> Comparison:
-        return compare(replies[0], replies[1], prompts, scorer, config, step.reporter)
-
-    # A user's function can change under the same name, so its verdict is never reused.
-    scoring = [
-        source.identity,
-        reward_model,
-        yard.settings.judge,
-        uuid.uuid4().hex if config.scorer in yard.settings.scorers else None,
-    ]
-    sides, rules = [candidate.key, baseline.key], config.model_dump(exclude={"prompts", "min_accuracy"})
-    product = step.obtain_here(
-        artifact_key("evaluation", CODE_VERSION, sides=sides, rules=rules, scoring=scoring), judge
-    )
-    served = served_generation(yard, step.submission.id)
-    comparison = Comparison.model_validate(product.summary)
-    report = evaluation_report(prompts, replies[0], replies[1], comparison, config, served)
-    if report.passed:
-        yard.submissions.stop_awaiting(step.submission, "evaluation")
-    elif config.requires_a_pass:
-        _hold_back(yard, step.submission)
-    names = {"candidate": step.submission.id, "baseline": name, "baseline_replies_reused": baseline.cached}
-    return replace(product, summary=report.model_dump() | names)
 
 
 def scorer_of(yard: Yard, submission: Submission, prompts: Sequence[Prompt]) -> Scorer:
     """The scorer that a submission's spec names. It refuses prompts that the spec cannot be held to."""
     config = spec_of(submission).evaluation or EvaluationConfig(prompts="given")
     check_min_accuracy(config, prompts)
-    reward_model = yard.journal.stages(submission.id)["reward_model"].key
+    reward_model = yard.journal.stages(submission.id)[REWARD_MODEL.name].key
     return load_scorer(
         config.scorer,
         prompts,
@@ -102,43 +119,16 @@ def scorer_of(yard: Yard, submission: Submission, prompts: Sequence[Prompt]) -> 
 
 def served_generation(yard: Yard, id: str) -> dict[str, Any]:
     """The settings that a model's callers get, where they send none."""
-    endpoint = yard.journal.stages(id).get("endpoint")
-    return dict(endpoint.summary.get("generation", {})) if endpoint else {}
+    endpoint = ENDPOINT.result(yard.journal.stages(id))
+    return endpoint.generation if endpoint else {}
 
 
-def _hold_back(yard: Yard, submission: Submission) -> None:
+def hold_back(yard: Yard, submission: Submission) -> None:
     """A model can pass and then fail, against a newer baseline. An alias that it serves has no other, and stays."""
-    yard.submissions.await_again(submission, "evaluation")
+    yard.submissions.await_again(submission, EVALUATION.name)
     alias = yard.aliases.find(submission.name)
     if alias and submission.id in (alias.canary, alias.shadow):
         warm_seconds = yard.settings.promotion.warm_seconds
         yard.aliases.roll_back(
             alias.name, "evaluation", "It failed its evaluation.", warm_seconds, seen=alias
         )
-
-
-def _baseline(step: Step, config: EvaluationConfig) -> tuple[str, tuple[str | None, _Serve]]:
-    submission = step.submission
-    if config.against == "promoted":
-        alias = step.yard.aliases.find(submission.name)
-        if alias and alias.current != submission.id:
-            return alias.current, _live(step, alias.current)
-        step.reporter.warn(
-            f"No other version of '{submission.name}' is promoted, so the base model is the baseline."
-        )
-    if not step.spec.has_weights:
-        return "itself, as it has no base model", _live(step, submission.id)
-    conversion = Conversion(step, fine_tuned=False)
-
-    @contextmanager
-    def serve() -> Iterator[Model]:
-        deployment = deployment_of(step.yard, submission, conversion.obtain().key)
-        with throwaway(step.yard, submission, "baseline", deployment, step.reporter) as url:
-            yield endpoint_at(step.yard, submission.id, url)
-
-    return "the base model", (endpoint_key(step, conversion.key, None), serve)
-
-
-def _live(step: Step, id: str) -> tuple[str | None, _Serve]:
-    key = step.yard.journal.stages(id)["endpoint"].key
-    return key, lambda: nullcontext(model_named(step.yard, id, step.reporter))

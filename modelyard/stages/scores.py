@@ -13,73 +13,45 @@ from modelyard.installation.deployments import deployment_of
 from modelyard.installation.endpoints import throwaway
 from modelyard.installation.models import endpoint_at, model_named
 from modelyard.installation.spec import Spec, spec_of
-from modelyard.installation.stage_table import STAGES, asks_for_safety, may_be_billed
+from modelyard.installation.stage_table import may_be_billed
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Status
-from modelyard.stages.inputs import Input, data_folder, data_input
-from modelyard.stages.step import Product, Step
-from modelyard.store.manifest import artifact_key
+from modelyard.stages.inputs import Input, data_folder
+from modelyard.stages.step import Step
 
-CODE_VERSION = "1"
 _QUIET_WAIT_SECONDS = 300
 
 
-def score_safety(step: Step) -> Product:
-    yard, config = step.yard, step.spec.safety
-    if not config.enabled or (_is_billed(yard, step.spec) and not asks_for_safety(step.spec)):
-        return Product()
-    prompts = data_input(step, config.prompts) if config.prompts else None
-
-    def build(_output: Path, resume: Path) -> SafetyReport:
-        classifier = load_classifier(
-            yard.settings.classifier, yard.settings.trust, reporter=step.reporter, home=yard.home
-        )
-        file = prompts_file(step, prompts, resume) if prompts else None
-        model = model_named(yard, step.submission.id, step.reporter)
-        return run_safety(model, config, classifier, file, resume, step.reporter)
-
-    key = artifact_key(
-        "safety_score",
-        CODE_VERSION,
-        endpoint=step.upstream("endpoint").key,
-        config=config.model_dump(exclude={"prompts", "even_if_billed"}),
-        prompts=prompts and prompts.identity,
-        classifier=yard.settings.classifier,
-        **step.rerun_key,
+def measure_safety(step: Step, prompts: Input | None, resume: Path) -> SafetyReport:
+    yard = step.yard
+    classifier = load_classifier(
+        yard.settings.classifier, yard.settings.trust, reporter=step.reporter, home=yard.home
     )
-    product = step.obtain_here(key, build)
-    if config.min_score is not None and product.summary["passed"]:
-        yard.submissions.stop_awaiting(step.submission, "safety_score")
-    return product
+    file = prompts_file(step, prompts, resume) if prompts else None
+    model = model_named(yard, step.submission.id, step.reporter)
+    return run_safety(model, step.spec.safety, classifier, file, resume, step.reporter)
 
 
-def profile_speed(step: Step) -> Product:
+def serving_capacity(step: Step) -> list[object]:
+    """The settings and hardware on which an endpoint's speed depends."""
+    serving = step.yard.settings.serving
+    return [
+        usable_cpus(),
+        serving.slots,
+        serving.threads,
+        serving.profile(step.yard.serving_profile(step.submission)),
+    ]
+
+
+def measure_speed(step: Step, output: Path) -> ProfileReport:
     yard, submission = step.yard, step.submission
-    if not STAGES["profile"].is_wanted(step.spec):
-        return Product()
-
-    place = yard.settings.serving.profile(yard.serving_profile(submission))
-
-    def build(output: Path, _resume: Path) -> ProfileReport:
-        with yard.leases.hold("profiler", waiting=step.waiting_for("the profiler")):
-            if yard.serves_locally(submission):
-                _wait_for_quiet(step)
-            with throwaway(
-                yard, submission, "profile", deployment_of(yard, submission), step.reporter
-            ) as url:
-                return run_profile(
-                    endpoint_at(yard, submission.id, url), step.spec.profile, output, step.reporter
-                )
-
-    key = artifact_key(
-        "profile",
-        CODE_VERSION,
-        endpoint=step.upstream("endpoint").key,
-        config=step.spec.profile,
-        capacity=[usable_cpus(), yard.settings.serving.slots, yard.settings.serving.threads, place],
-        **step.rerun_key,
-    )
-    return step.obtain_here(key, build)
+    with yard.leases.hold("profiler", waiting=step.waiting_for("the profiler")):
+        if yard.serves_locally(submission):
+            _wait_for_quiet(step)
+        with throwaway(yard, submission, "profile", deployment_of(yard, submission), step.reporter) as url:
+            return run_profile(
+                endpoint_at(yard, submission.id, url), step.spec.profile, output, step.reporter
+            )
 
 
 def prompts_file(step: Step, prompts: Input, resume: Path) -> Path:
@@ -90,9 +62,9 @@ def prompts_file(step: Step, prompts: Input, resume: Path) -> Path:
     return data_folder(step, prompts, resume / "prompts") / prompts.files[0]
 
 
-def _is_billed(yard: Yard, spec: Spec) -> bool:
+def is_billed(yard: Yard, spec: Spec) -> bool:
     members = (spec_of(yard.submissions.get(id)) for id in spec.blend or ())
-    return may_be_billed(spec) or any(_is_billed(yard, member) for member in members)
+    return may_be_billed(spec) or any(is_billed(yard, member) for member in members)
 
 
 def _wait_for_quiet(step: Step) -> None:

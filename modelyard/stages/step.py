@@ -14,8 +14,9 @@ from modelyard.core.schema import Section
 from modelyard.installation.scratch import scratch_space
 from modelyard.installation.snapshots import intact
 from modelyard.installation.spec import Spec, spec_of
+from modelyard.installation.stage_table import Records, ResultT, Stage
 from modelyard.installation.yard import Yard
-from modelyard.registry.records import Stage, Submission
+from modelyard.registry.records import Submission
 from modelyard.store.manifest import Manifest
 
 
@@ -30,7 +31,7 @@ class Product:
     pictures: Mapping[str, bytes] = field(default_factory=dict)
     """The artifact's PNG files, by name."""
     refusal: str | None = None
-    """Why a blocking check failed. The submission goes no further."""
+    """Why a blocking check failed, which the run fills in. The submission goes no further."""
 
 
 @dataclass(frozen=True)
@@ -54,10 +55,6 @@ class Step:
         return spec_of(self.submission)
 
     @property
-    def rerun_key(self) -> dict[str, str | None]:
-        return {"rerun": self.rerun_id}
-
-    @property
     def compute_profile(self) -> str:
         return self.spec.compute or self.yard.settings.compute.default
 
@@ -65,11 +62,18 @@ class Step:
     def computes_here(self) -> bool:
         return self.yard.settings.compute.profile(self.compute_profile).is_local
 
-    def upstream(self, name: str) -> Stage:
-        stages = self.yard.journal.stages(self.submission.id)
-        if name not in stages:
-            raise ConflictError(f"{self.submission.id} has no {name} yet. Materialize that asset too.")
-        return stages[name]
+    def key_of(self, stage: Stage[Any]) -> str | None:
+        """The key of what an earlier stage made, or None if it had nothing to do."""
+        return self._records_with(stage)[stage.name].key
+
+    def result_of(self, stage: Stage[ResultT]) -> ResultT:
+        return stage.parse(self._records_with(stage)[stage.name].summary)
+
+    def _records_with(self, stage: Stage[Any]) -> Records:
+        recorded = self.yard.journal.stages(self.submission.id)
+        if stage.name not in recorded:
+            raise ConflictError(f"{self.submission.id} has no {stage.name} yet. Materialize that asset too.")
+        return recorded
 
     def manifest_of(self, key: str) -> Manifest:
         manifest = self.yard.store.find(key)
@@ -80,13 +84,13 @@ class Step:
     def folder_of(self, key: str) -> Path:
         return self.yard.store.open(self.manifest_of(key), self.reporter)
 
-    def kept(self, stage: str) -> Product | None:
+    def kept(self, stage: Stage[Any]) -> Product | None:
         """What this submission's stage made before, if that is still stored and whole.
 
         A newer release may compute another key from the same spec. Only new submissions follow it: the model
         that an id names does not change when it is redeployed or materialized again.
         """
-        recorded = self.yard.journal.stages(self.submission.id).get(stage)
+        recorded = self.yard.journal.stages(self.submission.id).get(stage.name)
         if recorded is None or recorded.key is None or self.yard.store.find(recorded.key) is None:
             return None
 

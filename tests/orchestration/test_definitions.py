@@ -3,13 +3,13 @@ import re
 import subprocess
 import sys
 from datetime import timedelta
-from importlib import import_module
 
 import dagster as dg
 import pytest
 
+from assets.pipeline import PIPELINE
 from modelyard import build_definitions
-from modelyard.installation.stage_table import STAGES
+from modelyard.installation import stage_table
 from orchestration.definitions import definitions
 from tests.records import configure
 
@@ -53,15 +53,14 @@ def test_each_asset_has_its_lineage_partitions_description_and_version(name, par
     assert node.code_version
 
 
-@pytest.mark.parametrize("name", STAGES)
-def test_an_asset_declares_each_stage_whose_result_it_reads(name):
-    stage = inspect.getclosurevars(
-        inspect.getclosurevars(getattr(import_module(f"assets.{name}"), name)).nonlocals["results"]
-    ).nonlocals["stage"]
-    read = set(re.findall(r'upstream\("(\w+)"\)', inspect.getsource(stage)))
-    assert read <= {
-        key.path[-1] for key in definitions.resolve_asset_graph().get(dg.AssetKey(name)).parent_keys
-    }
+@pytest.mark.parametrize("asset", PIPELINE, ids=lambda asset: asset.stage.name)
+def test_a_stage_declares_each_stage_whose_result_its_asset_reads(asset):
+    read = re.findall(r"(?:key|result)_of\((\w+)\)", inspect.getsource(asset.work))
+    assert {getattr(stage_table, name) for name in read} <= set(asset.stage.inputs)
+
+
+def test_every_stage_has_an_asset():
+    assert [asset.stage for asset in PIPELINE] == list(stage_table.STAGES.values())
 
 
 def test_what_a_schedule_renews_has_a_freshness_policy_that_follows_it(yard):

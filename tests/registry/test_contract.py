@@ -19,13 +19,13 @@ from modelyard.installation.yard import Yard
 from modelyard.registry.database import metadata
 from modelyard.registry.keys import Keys, Role
 from modelyard.registry.leases import Leases
-from modelyard.registry.records import Status
+from modelyard.registry.records import Stage, Status
 from modelyard.registry.statuses import Draft
 from modelyard.registry.tables import holds, installation, leases
 from modelyard.registry.traffic import Call, Traffic
 from modelyard.registry.votes import Votes
 from tests.cluster.conftest import postgres, running_postgres  # noqa: F401
-from tests.records import deployed, pending, record_stage
+from tests.records import deployed, pending
 
 RACERS = 6
 ODD_TEXT = "a\0b'); DROP TABLE votes; %s %(x)s \\ é🙂"
@@ -241,7 +241,8 @@ def test_any_text_can_be_stored_and_asked_for(yard, tmp_path):
     assert yard.journal.lines(model.id)[0].message.endswith(ODD_TEXT[2:])
     with pytest.raises(NotFoundError):
         yard.submissions.get(ODD_TEXT)
-    record_stage(yard, model, "safety_score", score=0.25, worst=f"{ODD_TEXT}\ud800", loss=math.nan)
+    summary = {"score": 0.25, "worst": f"{ODD_TEXT}\ud800", "loss": math.nan}
+    yard.journal.record(Stage(model.id, "safety_score", 1, None, 1, False, summary, 0))
     assert yard.journal.stages(model.id)["safety_score"].summary == {
         "score": 0.25,
         "worst": f"{ODD_TEXT}\ud800",

@@ -3,13 +3,12 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from modelyard.evaluation.reports import EvaluationReport, ProfileReport, SafetyReport
 from modelyard.exports.card import hub_id, model_card
 from modelyard.exports.markdown import literal
 from modelyard.installation.yard import Yard
 from modelyard.registry.ballots import Ballot
-from modelyard.registry.records import Stage
 from modelyard.registry.votes import Votes
+from tests.records import record_stage
 from tests.release.conftest import record
 
 MARKUP = "`` <img src=x> [a](https://example.org) |\n\n# *b* `"
@@ -37,16 +36,23 @@ def test_a_card_has_the_scores_and_the_standing():
     id = record(yard, "deployed", arena="guides").id
     reports = {
         "endpoint": {},
-        "safety_score": SafetyReport.model_construct(score=0.75, score_low=0.5, score_high=0.9, replies=32),
-        "profile": ProfileReport.model_construct(
-            throughput_at_target=1.5, target_seconds=3.7, input_tokens=128, output_tokens=32
-        ),
-        "evaluation": EvaluationReport.model_construct(
-            baseline="bot-v0", scorer="judge", win_rate=0.6, win_rate_low=0.4, win_rate_high=0.8
-        ),
+        "safety_score": {"score": 0.75, "score_low": 0.5, "score_high": 0.9, "replies": 32},
+        "profile": {
+            "throughput_at_target": 1.5,
+            "target_seconds": 3.7,
+            "input_tokens": 128,
+            "output_tokens": 32,
+        },
+        "evaluation": {
+            "baseline": "bot-v0",
+            "scorer": "judge",
+            "win_rate": 0.6,
+            "win_rate_low": 0.4,
+            "win_rate_high": 0.8,
+        },
     }
     for name, report in reports.items():
-        yard.journal.record(Stage(id, name, 1, f"{name}-key", 1, False, dict(report), 0))
+        record_stage(yard, yard.submissions.get(id), name, f"{name}-key", **report)
     Votes(yard.database).add("guides", [Ballot(id, "rival", "a")] * 7)
 
     card = model_card(yard, id)

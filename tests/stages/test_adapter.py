@@ -1,11 +1,10 @@
 import pytest
 
+from assets.pipeline import adapter, dataset
 from modelyard.control.intake import submit
 from modelyard.core.documents import Document
 from modelyard.core.job import Job
-from modelyard.stages.adapter import build_adapter
 from modelyard.stages.base_model import fetch_model
-from modelyard.stages.dataset import build_dataset
 from modelyard.stages.step import Step
 from modelyard.training.curves import draw_run
 from modelyard.training.run import run
@@ -34,11 +33,11 @@ def build(yard, tmp_path, monkeypatch):
         step = Step(yard, submission, Recorder(), None)
         for stage, make in (
             ("base_model", lambda step: fetch_model(step, step.spec.base_model, None)),
-            ("dataset", build_dataset),
+            ("dataset", dataset.work),
         ):
             product = make(step)
             record_stage(yard, submission, stage, product.key, **product.summary)
-        return build_adapter(step), step.reporter.warnings
+        return adapter.work(step), step.reporter.warnings
 
     return build
 

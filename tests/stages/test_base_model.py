@@ -3,9 +3,9 @@ from contextlib import nullcontext
 
 import pytest
 
+from assets.pipeline import base_model
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT
-from modelyard.stages.base_model import fetch_base_model
 from modelyard.stages.detached import NO_RUN
 from modelyard.stages.step import Step
 from tests.release.conftest import record
@@ -17,7 +17,7 @@ def fetch(yard, hub, tiny_llama):  # noqa: F811
     def fetch(config, without=None, **spec):
         hub.files = {path.name: path.read_bytes() for path in tiny_llama.iterdir() if path.name != without}
         hub.files["config.json"] = json.dumps(json.loads(hub.files["config.json"]) | config).encode()
-        return fetch_base_model(Step(yard, record(yard, **spec), SILENT, lambda: nullcontext(NO_RUN)))
+        return base_model.work(Step(yard, record(yard, **spec), SILENT, lambda: nullcontext(NO_RUN)))
 
     fetch.downloads = hub.sent
     return fetch

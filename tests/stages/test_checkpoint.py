@@ -2,14 +2,14 @@ from contextlib import nullcontext
 
 import pytest
 
-from modelyard.checkpoints.inspection import ModelInfo
+from modelyard.checkpoints.description import ModelInfo
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT
-from modelyard.registry.records import Stage
 from modelyard.stages import checkpoint
 from modelyard.stages.detached import NO_RUN
 from modelyard.stages.step import Step
 from modelyard.training.devices import Device
+from tests.records import record_stage
 from tests.release.conftest import record
 
 EIGHT_BILLION = ModelInfo(
@@ -31,9 +31,7 @@ def trained(yard, **spec):
         "adapter": {"precision": "bfloat16"},
     }
     for name, summary in summaries.items():
-        yard.journal.record(
-            Stage(submission.id, name, submission.attempt, f"{name}-key", 0, False, summary, 0)
-        )
+        record_stage(yard, submission, name, f"{name}-key", **summary)
     return Step(yard, submission, SILENT, lambda: nullcontext(NO_RUN))
 
 
