@@ -49,7 +49,7 @@ async def conform(reply: ChatReply, plan: ReplyPlan, endpoint: Endpoint, usage: 
     if not plan.demands:
         return reply
     still_reasoning = reply.finish == "length" and reply.message.keys() == {"reasoning_content"}
-    if not still_reasoning and plan.demands.problem(reply.message):
+    if not still_reasoning and plan.demands.of_draft().problem(reply.message):
         reply = await _Redecoding(reply, plan, endpoint, usage).run()
     if reply.finish == "stop" and (problem := plan.demands.problem(reply.message)):
         raise ApiError(502, f"{problem} Try again, or simplify the schema.", code=INVALID_REPLY)
@@ -69,7 +69,7 @@ class _Redecoding:
         self._pieces: list[Piece] = []
 
     async def run(self) -> ChatReply:
-        demands, message = self._plan.demands, dict(self._draft.message)
+        demands, message = self._plan.demands.of_draft(), dict(self._draft.message)
         if calls := [call for call in message.get("tool_calls", ()) if self._is_allowed(call)]:
             message["tool_calls"] = [
                 await self._call(call["function"]["name"]) if demands.call_problem(call) else call

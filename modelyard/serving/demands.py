@@ -1,10 +1,11 @@
 """What a chat request demands of its reply: a format, a call to a tool, or arguments that fit a strict tool."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from modelyard.serving.json_schemas import violation
+from modelyard.serving.json_schemas import check_schema, violation
 
 INVALID_REPLY = "invalid_reply"
 """The code of the error that takes the place of a reply which fails these demands."""
@@ -56,6 +57,15 @@ class Demands:
 
     def __bool__(self) -> bool:
         return self.schema is not None or bool(self.strict or self.must_call)
+
+    def of_draft(self) -> "Demands":
+        """What a draft must meet to be kept: a forced call also fits its parameters, if those are a valid schema."""
+        forced = set()
+        for name in self.must_call:
+            with suppress(ValueError):
+                check_schema(dict(self.parameters[name]))
+                forced.add(name)
+        return replace(self, strict=self.strict | forced)
 
     def problem(self, message: Mapping[str, Any]) -> str | None:
         if calls := message.get("tool_calls"):

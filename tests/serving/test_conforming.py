@@ -23,6 +23,8 @@ SCHEMA = {
     "additionalProperties": False,
 }
 TOOLS = [tool("go", SCHEMA)]
+NARROWER = [tool("go", SCHEMA | {"properties": SCHEMA["properties"] | {"a": {"enum": ["name"]}}})]
+MALFORMED = [tool("go", {"properties": {"a": {"type": "str"}}})]
 ANSWER = '{\n\n\n"b" : true,   "a": "name"}'
 CALLS = ['{"b": true, "a": "name"}', '{"b": false, "a": "sea"}']
 STORY = "The quick brown fox jumps over the lazy dog, and then it sleeps in the warm sun all day long."
@@ -36,10 +38,11 @@ def asking(text):
 def learned(tiny_llama, tmp_path_factory):
     folder, encoder = tmp_path_factory.mktemp("learned"), ChatEncoder.load(tiny_llama)
     calls = [{"type": "function", "function": {"name": "go", "arguments": each}} for each in CALLS]
+    calling = {"role": "assistant", "content": "Yes", "tool_calls": calls}
     examples = [
         encoder.reply(asking("Sort"), [{"role": "assistant", "content": ANSWER}]),
         encoder.reply(asking("Tell"), [{"role": "assistant", "content": STORY}]),
-        encoder.reply(asking("Go"), [{"role": "assistant", "content": "Yes", "tool_calls": calls}], TOOLS),
+        *(encoder.reply(asking("Go"), [calling], tools) for tools in (TOOLS, NARROWER, MALFORMED)),
     ]
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny_llama)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
@@ -98,3 +101,10 @@ def test_no_beginning_of_json_is_given_up(value, indent, escaped):
     if "NaN" not in text and "Infinity" not in text:
         assert all(may_become_json(text[:end]) for end in range(len(text) + 1))
     assert not may_become_json(f"{text} And")
+
+
+def test_a_forced_call_that_misses_its_parameters_is_decoded_again_unless_they_are_no_schema(learned):
+    assert said(learned, "Go", False, tools=NARROWER)[1] == CALLS
+    _, (kept, mended) = said(learned, "Go", False, tools=NARROWER, tool_choice="required")
+    assert (kept, json.loads(mended)["a"]) == (CALLS[0], "name")
+    assert said(learned, "Go", False, tools=MALFORMED, tool_choice="required")[1] == CALLS
