@@ -15,12 +15,12 @@ from modelyard.core.home import Home
 from modelyard.core.reporting import SILENT
 from modelyard.exports.config import ExportFormat
 from modelyard.registry.records import Alias, Status, Until
-from orchestration.connection.choosing import connect, gateway_url, refuse_from_afar
+from orchestration.connection.choosing import Connection, connect, gateway_url, refuse_from_afar
 from orchestration.connection.opening import open_yard
 
 if TYPE_CHECKING:
     from modelyard.arena.leaderboard import Row
-    from orchestration.connection.service import Service
+    from modelyard.control.service import Action
 
 __all__ = ["Alias", "Client", "Comparison", "InputError", "ModelyardError", "Status", "Submission"]
 
@@ -77,7 +77,7 @@ class Client:
         """Wait while a submission is pending, and raise if it fails. A timeout or Ctrl-C leaves it running."""
         began = time.monotonic()
         with self._connected() as service:
-            while service.is_building(id):
+            while service.activity(id).building:
                 if timeout is not None and time.monotonic() - began >= timeout:
                     if service.status(id)["status"] != Status.PENDING:
                         break
@@ -92,7 +92,9 @@ class Client:
     def submissions(self, name: str | None = None) -> list[Submission]:
         """All submissions, or the versions of one name, oldest first."""
         with self._connected() as service:
-            return [_snapshot(service.status(each["id"])) for each in service.statuses(name, timings=False)]
+            return [
+                _snapshot(service.status(each["id"])) for each in service.submissions(name, timings=False)
+            ]
 
     def logs(self, id: str, *, follow: bool = False) -> Iterator[str]:
         """A submission's log. With `follow`, lines keep coming while it is pending."""
@@ -148,12 +150,12 @@ class Client:
         A canary first gets that percentage of its requests. A shadow only gets a copy of each.
         """
         with self._connected() as service:
-            return Alias(**service.promote(id, reason, canary, shadow))
+            return service.promote(id, reason, canary, shadow)
 
     def rollback(self, name: str, reason: str = "") -> Alias:
         """Point an alias back at the version before, or end its canary or shadow."""
         with self._connected() as service:
-            return Alias(**service.rollback(name, reason))
+            return service.rollback(name, reason)
 
     def unpromote(self, name: str) -> None:
         """Remove an alias, so that its model can be retired."""
@@ -162,7 +164,7 @@ class Client:
 
     def aliases(self) -> list[Alias]:
         with self._connected() as service:
-            return [Alias(**each) for each in service.aliases()]
+            return service.aliases()
 
     def evaluation(
         self, id: str, *, again: bool = False, prompts: _Path | None = None, against: str | None = None
@@ -170,9 +172,9 @@ class Client:
         """The report of `modelyard evaluation --json`, whose flags these arguments are."""
         with self._connected() as service:
             if prompts or against:
-                return service.measure(id, Path(prompts) if prompts else None, against, SILENT)
+                return service.measure_file(id, Path(prompts) if prompts else None, against, SILENT)
             if again:
-                service.evaluate_again(id)
+                service.evaluate_and_wait(id)
             return service.evaluation(id)
 
     def requests(
@@ -184,8 +186,10 @@ class Client:
         proposed: bool = False,
     ) -> list[dict[str, Any]]:
         """What `modelyard requests --json` prints."""
+        from modelyard.control.service import ALL
+
         with self._connected() as service:
-            return service.requests(model, since, thumb, None, proposed)
+            return service.requests(model, since, thumb, ALL, proposed)
 
     def correct(self, reply_id: str, text: str) -> None:
         """Store the reply that should have been given."""
@@ -194,16 +198,16 @@ class Client:
 
     def withdraw_correction(self, reply_id: str) -> None:
         with self._connected() as service:
-            service.review_correction(reply_id, "withdraw")
+            service.withdraw_correction(reply_id)
 
     def accept_correction(self, reply_id: str) -> None:
         """Accept the correction that someone who is no admin proposed with a thumb."""
         with self._connected() as service:
-            service.review_correction(reply_id, "accept")
+            service.review_proposal(reply_id, "accept")
 
     def reject_correction(self, reply_id: str) -> None:
         with self._connected() as service:
-            service.review_correction(reply_id, "reject")
+            service.review_proposal(reply_id, "reject")
 
     def compare(self, *ids: str) -> Comparison:
         with self._connected() as service:
@@ -212,10 +216,8 @@ class Client:
 
     def leaderboard(self, arena: str | None = None, *, model_labelled: bool = False) -> "list[Row]":
         """The ranked models, best first, with the fields of `modelyard leaderboard --json`."""
-        from modelyard.arena.leaderboard import Row
-
         with self._connected() as service:
-            return [Row(**row) for row in service.leaderboard(arena, "model" if model_labelled else "people")]
+            return service.leaderboard(arena, "model" if model_labelled else "people")
 
     def export(self, id: str, folder: _Path, format: ExportFormat = "merged") -> Path:
         """Write the model and its card into a new or empty folder, which is returned."""
@@ -228,7 +230,7 @@ class Client:
             export(yard, id, Path(folder), format)
         return Path(folder)
 
-    def _connected(self) -> "closing[Service]":
+    def _connected(self) -> "closing[Connection]":
         return closing(connect(self._home))
 
     def _submit(self, spec: _Spec, until: Until, wait: bool, *, is_sweep: bool) -> list[Submission]:
@@ -260,19 +262,21 @@ class Client:
         with self._connected() as service, tempfile.TemporaryDirectory() as folder:
             return service.upload(write_table(table, Path(folder)))
 
-    def _act(self, action: Any, id: str, reason: str) -> Submission:
+    def _act(self, action: "Action", id: str, reason: str) -> Submission:
         with self._connected() as service:
-            return _snapshot(service.act(action, id, reason))
+            return _snapshot(service.act(id, action, reason))
 
-    def _reopen(self, action: str, id: str, reason: str, wait: bool) -> Submission:
+    def _reopen(self, action: "Action", id: str, reason: str, wait: bool) -> Submission:
         with self._connected() as service:
-            service.reopen(action, id, reason, wait)
+            service.reopen(id, action, reason, wait)
             return _succeeded(_await(service, [id], wait)[0])
 
 
-def _await(service: "Service", ids: list[str], wait: bool) -> list[Submission]:
+def _await(service: Connection, ids: list[str], wait: bool) -> list[Submission]:
+    from modelyard.control.service import ALL
+
     try:
-        while wait and not service.progress(ids, after=2**62)["ended"]:
+        while wait and not service.progress(ids, after=ALL).ended:
             time.sleep(_POLL_SECONDS)
     except KeyboardInterrupt:
         service.interrupt(ids)

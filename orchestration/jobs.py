@@ -27,6 +27,7 @@ from modelyard.control.changes import Change, Controller, apply_all
 from modelyard.control.cleanup import collect_garbage
 from modelyard.control.comparison import compare, comparison_rows, failure_rows, loss_picture
 from modelyard.control.intake import submit
+from modelyard.control.service import Action, Service
 from modelyard.control.staged_battles import stage_battles
 from modelyard.control.views import timestamp
 from modelyard.core.documents import Document, overlay, read_document
@@ -211,22 +212,19 @@ def _submit(yard: Yard, context: dg.OpExecutionContext) -> dict[str, Any]:
 
 def _promote(yard: Yard, context: dg.OpExecutionContext) -> dict[str, Any]:
     """Point the alias, which is the spec's name, at this version."""
-    config = context.op_config
-    alias = promotion.promote(
-        yard, config["id"], _ACTOR, config["reason"], config.get("canary"), shadow=config["shadow"]
-    )
+    alias = Service(yard, _ACTOR).promote(**context.op_config)
     return {"points_at": alias.current, "canary": alias.canary or "none", **_alias_history(yard, alias.name)}
 
 
 def _rollback(yard: Yard, context: dg.OpExecutionContext) -> dict[str, Any]:
     """Return an alias to its previous version, or end its canary or shadow."""
-    alias = promotion.rollback(yard, context.op_config["name"], _ACTOR, context.op_config["reason"])
+    alias = Service(yard, _ACTOR).rollback(**context.op_config)
     return {"points_at": alias.current, **_alias_history(yard, alias.name)}
 
 
 def _unpromote(yard: Yard, context: dg.OpExecutionContext) -> dict[str, Any]:
     """Remove an alias, so that its model can be retired."""
-    promotion.unpromote(yard, context.op_config["name"], _ACTOR)
+    Service(yard, _ACTOR).unpromote(**context.op_config)
     return _alias_history(yard, context.op_config["name"])
 
 
@@ -257,12 +255,12 @@ def _compare(yard: Yard, context: dg.OpExecutionContext) -> dict[str, Any]:
     return {"comparison": table(rows), "failures": failures or "none", "loss_curves": curves}
 
 
-def _life_cycle_job(names: Namespace, name: str, action: Callable[..., Any]) -> dg.JobDefinition:
+def _life_cycle_job(names: Namespace, action: Action) -> dg.JobDefinition:
     def act(yard: Yard, context: dg.OpExecutionContext) -> dict[str, Any]:
-        submission = action(yard, context.op_config["id"], _ACTOR, context.op_config["reason"])
-        return {"id": submission.id, "status": submission.status.value}
+        view = Service(yard, _ACTOR).act(action=action, **context.op_config)
+        return {"id": view["id"], "status": view["status"]}
 
-    return single_op_job(names, name, act, {"id": _ID, "reason": _REASON}, inspect.getdoc(action))
+    return single_op_job(names, action, act, {"id": _ID, "reason": _REASON}, inspect.getdoc(ACTIONS[action]))
 
 
 _CANARY = dg.Field(
@@ -279,7 +277,7 @@ _ACTION_JOBS: dict[str, tuple[Work, dict[str, dg.Field]]] = {
 
 
 def _action_jobs(names: Namespace) -> dict[str, dg.JobDefinition]:
-    life_cycle = {name: _life_cycle_job(names, name, action) for name, action in ACTIONS.items()}
+    life_cycle = {action: _life_cycle_job(names, action) for action in get_args(Action)}
     return life_cycle | {
         name: single_op_job(names, name, work, form) for name, (work, form) in _ACTION_JOBS.items()
     }

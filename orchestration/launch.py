@@ -14,8 +14,8 @@ from typing import IO
 from filelock import FileLock
 
 from modelyard.control import actions
-from modelyard.control.operations import Operations
 from modelyard.control.runs import is_winding_down
+from modelyard.control.service import Service
 from modelyard.control.sweeps import undeployed_best
 from modelyard.core.home import Home
 from modelyard.installation.addresses import asset_addresses
@@ -111,7 +111,7 @@ def evaluate_now(yard: Yard, id: str, actor: str) -> None:
     """Evaluate a model again, and return once the new evaluation is in or has failed."""
     submission = actions.evaluate_again(yard, id, actor)
     runner = start_runner(yard, [id]) if choose_launcher(yard, submission, wait=True) == "command" else None
-    while runner.process.is_running() if runner else Operations(yard, actor).is_evaluating(id):
+    while runner.process.is_running() if runner else Service(yard, actor).activity(id).evaluating:
         if yard.journal.stages(id)["evaluation"].summary:
             return
         time.sleep(0.2)

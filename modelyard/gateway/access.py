@@ -20,7 +20,6 @@ _CHAT_PATHS = (
     "/api/v1/arenas",
     "/api/v1/battles",
     "/api/v1/leaderboard",
-    "/api/v1/operations/leaderboard",
     "/api/v1/session",
 )
 _CHAT_PREFIXES = ("/v1/", "/api/v1/battles/", "/api/v1/replies/")

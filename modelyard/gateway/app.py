@@ -13,18 +13,7 @@ from modelyard.core.errors import InputError
 from modelyard.gateway.access import Access
 from modelyard.gateway.bodies import Body
 from modelyard.gateway.browsers import BrowserPolicy
-from modelyard.gateway.routes import (
-    aliases,
-    arena,
-    completions,
-    datasets,
-    feedback,
-    fine_tuning,
-    jobs,
-    models,
-    operations,
-    page,
-)
+from modelyard.gateway.routes import arena, completions, datasets, fine_tuning, page, service
 from modelyard.gateway.state import GatewayState
 from modelyard.installation import endpoints
 from modelyard.installation.settings.gateway import GatewaySettings
@@ -68,9 +57,8 @@ def create_app(
     )
     app.state.gateway = gateway
     errors: dict[int | str, dict[str, Any]] = {"4XX": {"model": Error, "description": "Refused"}}
-    for group in (completions, fine_tuning, arena, feedback, datasets, jobs, models, aliases):
+    for group in (completions, fine_tuning, arena, datasets, service):
         app.include_router(group.router, responses=errors)
-    app.include_router(operations.router)
     app.include_router(page.router)
     app.mount("/static", StaticFiles(directory=page.STATIC_FOLDER))
     app.openapi = partial(_with_key, app.openapi)  # type: ignore[method-assign]

@@ -1,11 +1,8 @@
 """What the routes' JSON bodies have in common."""
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, model_validator
 
 from modelyard.core.schema import Section
-
-NO_NUL = r"^[^\x00]*$"
-"""The pattern of text that goes into a column, where PostgreSQL cannot store a NUL."""
 
 
 class Body(Section):
@@ -20,8 +17,3 @@ class Body(Section):
             return data
         first = next(name for name in data if name not in known)
         return {name: data[name] for name in (*known, first) if name in data}
-
-
-class ActionRequest(Body):
-    reason: str = Field(default="", max_length=1000, pattern=NO_NUL)
-    """Why it is done, which the history keeps."""

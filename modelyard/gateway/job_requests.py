@@ -5,7 +5,6 @@ from typing import Any
 from pydantic import Field
 
 from modelyard.control.intake import submit
-from modelyard.control.uploads import uploaded_files
 from modelyard.control.views import status_views
 from modelyard.core.documents import Document, parse_document
 from modelyard.core.schema import parse
@@ -22,6 +21,10 @@ class JobRequest(Body):
     """Changes to the spec by dotted path, as with `submit --set`."""
     until: Until = "endpoint"
     """The last stage to run. `adapter` stops after training."""
+    origin: str = Field(default="spec", max_length=4096)
+    """What error messages call the spec, such as the name of its file."""
+    lines: list[tuple[tuple[str | int, ...], int]] = Field(default_factory=list)
+    """For error messages, the line of each field in that file, as in `[[["training", "epochs"], 4]]`."""
 
 
 def create_jobs(
@@ -31,37 +34,9 @@ def create_jobs(
     job = JobRequest(spec={})
     if "spec" in document.data:
         job = parse(JobRequest, document.data, document.origin, document.lines)
-        document = (
-            parse_document(job.spec, "spec") if isinstance(job.spec, str) else Document(job.spec, "spec")
-        )
+        if isinstance(job.spec, str):
+            document = parse_document(job.spec, job.origin)
+        else:
+            document = Document(job.spec, job.origin, dict(job.lines))
     created = submit(yard, document, actor, overrides=job.overrides, until=job.until, request_key=request_key)
     return status_views(yard, created[:1])[0] | {"ids": [submission.id for submission in created]}
-
-
-class _Submit(Body):
-    data: dict[str, Any]
-    origin: str
-    lines: list[tuple[tuple[str | int, ...], int]]
-    overrides: dict[str, Any]
-    until: Until
-
-
-class _Measure(Body):
-    model: str
-    prompts: str | None
-    against: str | None
-
-
-def submit_document(yard: Yard, body: bytes, actor: str) -> list[str]:
-    """Submit a spec that a command has read, so that errors name its file and lines."""
-    given = parse(_Submit, json_object(body), "request")
-    document = Document(given.data, given.origin, dict(given.lines))
-    return [each.id for each in submit(yard, document, actor, overrides=given.overrides, until=given.until)]
-
-
-def measure_upload(yard: Yard, body: bytes, _actor: str) -> dict[str, Any]:
-    from modelyard.control.measuring import measure
-
-    given = parse(_Measure, json_object(body), "request")
-    file = next(iter(uploaded_files(yard, given.prompts).values())) if given.prompts else None
-    return measure(yard, given.model, file, given.against)

@@ -25,7 +25,7 @@ def _add_command(name: Any, help: str) -> None:
     @commands.command(name, help=help)
     def act(id: SubmissionId, reason: Reason = "", as_json: JsonFlag = False) -> None:
         with nullcontext() if gateway_url() else spending_reserve(Home.default().root):
-            view = connect().act(name, id, reason)
+            view = connect().act(id, name, reason)
         if as_json:
             print_json(view)
         else:

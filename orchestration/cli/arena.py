@@ -75,7 +75,7 @@ def leaderboard(
     if as_json and as_csv:
         raise InputError("Give --json or --csv, not both.")
     service = connect()
-    rows = [Row(**row) for row in service.leaderboard(arena, "model" if model_labelled else "people")]
+    rows = service.leaderboard(arena, "model" if model_labelled else "people")
     if as_json:
         print_json([row.model_dump() for row in rows])
     elif as_csv:
@@ -85,7 +85,7 @@ def leaderboard(
     else:
         _print_tables(rows, ", by model-labelled votes" if model_labelled else "")
         if not any(row.battles for row in rows):
-            if not model_labelled and any(row["battles"] for row in service.leaderboard(arena, "model")):
+            if not model_labelled and any(row.battles for row in service.leaderboard(arena, "model")):
                 remark("There are only model-labelled votes so far. See them with --model-labelled.")
             else:
                 remark("No votes yet. Vote on the gateway's page, or run `modelyard votes import`.")

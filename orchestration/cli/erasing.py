@@ -1,6 +1,7 @@
 """`forget` and `delete`: the commands that cannot be undone."""
 
 import sys
+from dataclasses import asdict
 from functools import partial
 from typing import Annotated
 
@@ -90,9 +91,9 @@ def delete(id: SubmissionId, yes: _Yes = False, as_json: JsonFlag = False) -> No
     _confirm(f"{id} is {service.status(id)['status']}. Delete it, with its adapter and its log?", yes)
     freed = service.delete(id)
     if as_json:
-        print_json(freed)
+        print_json(asdict(freed))
     else:
-        say(f"Deleted {id}, and freed {freed['bytes'] / 1e6:,.1f} MB.")
+        say(f"Deleted {id}, and freed {freed.bytes / 1e6:,.1f} MB.")
 
 
 def _confirm(question: str, is_given: bool) -> None:

@@ -36,10 +36,12 @@ def evaluation(
         )
     if again:
         remark(f"Evaluating {id}. `modelyard logs {id} --follow` shows how far it is.")
-        service.evaluate_again(id)
+        service.evaluate_and_wait(id)
     with Spinner("evaluating") as reporter:
         report = (
-            service.measure(id, prompts, against, reporter) if prompts or against else service.evaluation(id)
+            service.measure_file(id, prompts, against, reporter)
+            if prompts or against
+            else service.evaluation(id)
         )
     (print_json if as_json else _print_report)(report)
 

@@ -26,7 +26,9 @@ def requests(
     as_json: JsonFlag = False,
 ) -> None:
     """List the logged requests and their replies, newest first."""
-    limit = None if as_json else _ROWS_SHOWN + 1
+    from modelyard.control.service import ALL
+
+    limit = ALL if as_json else _ROWS_SHOWN + 1
     found = connect().requests(model, since, thumb, limit, proposed)
     if as_json:
         print_json(found)
@@ -49,7 +51,7 @@ def requests(
             for each in found[:_ROWS_SHOWN]
         )
         print_table(["id", "model", "asked", *texts], rows)
-    if limit and len(found) == limit:
+    if len(found) == limit:
         say(f"These are the newest {_ROWS_SHOWN}. --json lists all.")
 
 
@@ -71,12 +73,12 @@ def correct(
     """Correct a logged reply. Training on `requests://` takes the correction in its place."""
     if (text is not None) + accept + reject + withdraw != 1:
         raise InputError("Give one of TEXT, --accept, --reject and --withdraw.")
-    if text is None:
-        result = connect().review_correction(
-            reply_id, "accept" if accept else "reject" if reject else "withdraw"
-        )
-    else:
+    if text is not None:
         result = connect().correct(reply_id, text)
+    elif withdraw:
+        result = connect().withdraw_correction(reply_id)
+    else:
+        result = connect().review_proposal(reply_id, "accept" if accept else "reject")
     if as_json:
         print_json(result)
     elif reject or withdraw:

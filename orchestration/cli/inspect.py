@@ -1,12 +1,12 @@
 """`status`, `logs` and `compare`: the commands that change no status."""
 
-import base64
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from modelyard.core.errors import InputError
+from modelyard.core.errors import InputError, NotFoundError
 from modelyard.core.home import Home
 from orchestration.cli.context import SubmissionId
 from orchestration.cli.output import JsonFlag, print_json, print_table, remark, say
@@ -38,8 +38,8 @@ def status(
     if id is not None:
         (print_json if as_json else print_status)(service.status(id))
     elif as_json:
-        print_json(service.statuses(name, status, arena, tags, sort))
-    elif views := service.statuses(name, status, arena, tags, sort, timings=False):
+        print_json(service.submissions(name, status, arena, tags, sort))
+    elif views := service.submissions(name, status, arena, tags, sort, timings=False):
         print_statuses(views, sort)
     elif is_filtered:
         say("No submission matches.")
@@ -77,8 +77,9 @@ def compare(
     path = picture or Home.default().folder("pictures") / f"{'_'.join(result['ids'])[:200]}.png"
     if not path.parent.is_dir() or path.suffix != ".png":
         raise InputError(f"--picture {path}: name a .png file in a folder that exists.")
-    if drawn := service.loss_picture(result["ids"]):
-        path.write_bytes(base64.b64decode(drawn))
+    drawn = False
+    with suppress(NotFoundError):  # none of them was trained here
+        drawn = bool(path.write_bytes(service.loss_picture(result["ids"])))
     if as_json:
         print_json(result | {"picture": str(path) if drawn else None})
         return

@@ -1,10 +1,12 @@
 """`promote`, `rollback`, `unpromote`, `aliases` and `report`."""
 
-from typing import Annotated, Any
+from dataclasses import asdict
+from typing import Annotated
 
 import typer
 
 from modelyard.core.errors import NotFoundError
+from modelyard.registry.records import Alias
 from orchestration.cli.context import Reason, SubmissionId
 from orchestration.cli.output import JsonFlag, print_json, print_table, say
 from orchestration.connection.choosing import connect
@@ -35,8 +37,8 @@ def rollback(name: _Name, reason: Reason = "", as_json: JsonFlag = False) -> Non
     """End an alias's canary or shadow, or else take it one version further back."""
     service = connect()
     alias = service.rollback(name, reason)
-    if not alias["rejected"] and not as_json:
-        say(f"The trial of {service.alias_history(name)[-1]['submission']} is over.")
+    if not alias.rejected and not as_json:
+        say(f"The trial of {service.alias_history(name)[-1].submission} is over.")
     _print_alias(alias, as_json)
 
 
@@ -56,10 +58,14 @@ def aliases(
     as_json: JsonFlag = False,
 ) -> None:
     """List the aliases, or who promoted what."""
+    from modelyard.control.views import timestamp
+
     if name is None:
-        columns, rows = ["name", "current", "previous", "canary", "shadow", "fallback"], connect().aliases()
+        columns = ["name", "current", "previous", "canary", "shadow", "fallback"]
+        rows = list(map(asdict, connect().aliases()))
     else:
-        columns, rows = ["at", "action", "submission", "actor", "reason"], connect().alias_history(name)
+        columns = ["at", "action", "submission", "actor", "reason"]
+        rows = [asdict(move) | {"at": timestamp(move.at)} for move in connect().alias_history(name)]
         if not rows:
             raise NotFoundError(
                 f"No version of '{name}' was ever promoted. `modelyard aliases` lists those that were."
@@ -86,19 +92,19 @@ def report(name: _Name, as_json: JsonFlag = False) -> None:
         print_table(list(disagreements[0]), (list(row.values()) for row in disagreements))
 
 
-def _print_alias(alias: dict[str, Any], as_json: bool) -> None:
-    points = f"'{alias['name']}' points at {alias['current']}"
-    if alias["rejected"]:
-        points += f" again, rolled back from {alias['rejected']}"
+def _print_alias(alias: Alias, as_json: bool) -> None:
+    points = f"'{alias.name}' points at {alias.current}"
+    if alias.rejected:
+        points += f" again, rolled back from {alias.rejected}"
     if as_json:
-        print_json(alias)
-    elif alias["canary"]:
-        say(f"{points}, and sends {alias['canary_percent']:g}% to {alias['canary']}.")
-    elif alias["shadow"]:
+        print_json(asdict(alias))
+    elif alias.canary:
+        say(f"{points}, and sends {alias.canary_percent:g}% to {alias.canary}.")
+    elif alias.shadow:
         say(
-            f"{points}, and copies each request to {alias['shadow']}. `modelyard report {alias['name']}` compares them."
+            f"{points}, and copies each request to {alias.shadow}. `modelyard report {alias.name}` compares them."
         )
-    elif alias["previous"]:
-        say(f"{points}. `modelyard rollback {alias['name']}` returns to {alias['previous']}.")
+    elif alias.previous:
+        say(f"{points}. `modelyard rollback {alias.name}` returns to {alias.previous}.")
     else:
         say(f"{points}.")

@@ -4,10 +4,10 @@ import signal
 
 import typer
 
+from modelyard.control.service import Service
 from orchestration.cli.output import print_json, remark
 from orchestration.cli.statuses import print_status, print_statuses
 from orchestration.cli.watch import watch
-from orchestration.connection.service import Service
 
 
 def see_through(service: Service, ids: list[str], after: int = 0) -> None:

@@ -54,12 +54,12 @@ def redeploy(
     _reopen("redeploy", id, reason, no_wait, as_json)
 
 
-def _reopen(action: str, id: str, reason: str, no_wait: bool, as_json: bool) -> None:
+def _reopen(action: Literal["retry", "redeploy"], id: str, reason: str, no_wait: bool, as_json: bool) -> None:
     from orchestration.cli.running import report, see_through
 
     service = connect()
-    earlier = [line["id"] for line in service.log(id)["lines"]]
-    service.reopen(action, id, reason, not no_wait)
+    earlier = [line.id for line in service.logs(id)]
+    service.reopen(id, action, reason, not no_wait)
     if not no_wait:
         see_through(service, [id], max(earlier, default=0))
     report(service, [id], as_json=as_json)

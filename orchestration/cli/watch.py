@@ -5,9 +5,9 @@ from typing import Any
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeRemainingColumn
 
+from modelyard.control.service import Service
 from modelyard.core.reporting import figures_text
 from orchestration.cli.output import console, printable
-from orchestration.connection.service import Service
 from orchestration.logs import line_text
 
 _STYLES = {"warning": "yellow", "error": "red", "done": "green"}
@@ -35,14 +35,14 @@ def watch(service: Service, ids: list[str], after: int = 0) -> None:
     ) as progress:
         while True:
             news = service.progress(ids, after)
-            for line in news["lines"]:
-                after = line["id"]
-                if line["level"] != "progress" or not screen.is_terminal:
-                    text = f"{line['submission']} {line_text(line)}" if len(ids) > 1 else line_text(line)
-                    screen.print(printable(text), style=_STYLES.get(line["level"]), soft_wrap=True)
-            if news["ended"]:
+            for line in news.lines:
+                after = line.id
+                if line.level != "progress" or not screen.is_terminal:
+                    text = f"{line.submission} {line_text(line)}" if len(ids) > 1 else line_text(line)
+                    screen.print(printable(text), style=_STYLES.get(line.level), soft_wrap=True)
+            if news.ended:
                 return
-            _update_bars(progress, bars, news["progress"])
+            _update_bars(progress, bars, news.doing)
             time.sleep(_POLL_SECONDS * len(ids) ** 0.5)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from modelyard.control import actions
 from modelyard.control.measuring import measure
-from modelyard.control.operations import Action, Json
+from modelyard.control.service import Action, Json, Service
 from modelyard.control.uploads import add_upload
 from modelyard.core.documents import Document
 from modelyard.core.reporting import Reporter
@@ -15,7 +15,6 @@ from modelyard.installation.yard import Yard
 from modelyard.registry.records import Submission, Until
 from modelyard.serving.client import Model
 from orchestration.connection.opening import actor
-from orchestration.connection.service import Service
 from orchestration.launch import Launch, evaluate_now, wait_for_runs
 
 
@@ -32,6 +31,7 @@ class Local(Service):
     def submit(
         self, document: Document, folder: Path, overrides: Mapping[str, Any], until: Until, wait: bool
     ) -> list[str]:
+        """Submit a spec whose paths are relative to `folder`, start the work, and return the ids."""
         from modelyard.control import intake
 
         return self.launch(
@@ -47,15 +47,16 @@ class Local(Service):
             wait,
         )
 
-    def reopen(self, action: str, id: str, reason: str, wait: bool) -> None:
+    def reopen(self, id: str, action: Action, reason: str, wait: bool) -> None:
+        """Retry or redeploy, and start the work."""
         self.launch([actions.ACTIONS[action](self.yard, id, self.actor, reason, launcher="command")], wait)
 
     def interrupt(self, ids: list[str]) -> None:
         assert self._launch is not None
         self._launch.cancel(self.actor)
 
-    def act(self, action: Action, id: str, reason: str = "") -> Json:
-        view = super().act(action, id, reason)
+    def act(self, id: str, action: Action, reason: str = "") -> Json:
+        view = super().act(id, action, reason)
         if action == "cancel":
             wait_for_runs(self.yard, [self.yard.submissions.get(id)])
         return view
@@ -66,10 +67,10 @@ class Local(Service):
     def chat_target(self, name: str) -> Model:
         return model_named(self.yard, name)
 
-    def evaluate_again(self, id: str) -> None:
+    def evaluate_and_wait(self, id: str) -> None:
         evaluate_now(self.yard, id, self.actor)
 
-    def measure(self, model: str, prompts: Path | None, against: str | None, reporter: Reporter) -> Json:
+    def measure_file(self, model: str, prompts: Path | None, against: str | None, reporter: Reporter) -> Json:
         return measure(self.yard, model, prompts, against, reporter)
 
     def close(self) -> None:

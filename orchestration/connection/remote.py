@@ -1,17 +1,19 @@
-"""An installation behind a gateway. Its daemon does the work."""
+"""An installation behind a gateway, reached through its REST API. Its daemon does the work."""
 
 import inspect
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import httpx
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
-from modelyard.control.operations import OPERATIONS, Json, Operations
+from modelyard.control.service import ROUTES, Action, Json, Route, Service
 from modelyard.core.documents import Document, dotted_fields, with_fields
 from modelyard.core.errors import ConflictError, InputError, ModelyardError, NotFoundError
 from modelyard.core.redaction import holds_secret
@@ -23,8 +25,7 @@ from modelyard.installation.spec import Sweep
 from modelyard.registry.records import Until
 from modelyard.serving.client import Model, OwnServer
 from modelyard.sources.datasets import data_files
-from orchestration.connection.opening import KEY_VARIABLE, URL_VARIABLE, actor
-from orchestration.connection.service import Service
+from orchestration.connection.opening import KEY_VARIABLE, URL_VARIABLE
 
 _ERRORS = {400: InputError, 404: NotFoundError, 409: ConflictError, 413: InputError}
 
@@ -42,8 +43,8 @@ class Remote(Service):
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         # The environment's proxy and certificates are for the outside world, not for a gateway nearby.
         self._http = httpx.Client(headers=headers, timeout=timeout, trust_env=url.startswith("https://"))
-        for name in OPERATIONS:
-            setattr(self, name, self._operation(name))
+        for route in ROUTES:
+            setattr(self, route.method.__name__, partial(self._call, route))
 
     def submit(
         self, document: Document, folder: Path, overrides: Mapping[str, Any], until: Until, wait: bool
@@ -60,39 +61,26 @@ class Remote(Service):
                 for field, values in sweep.grid.items()
             }
             data["sweep"] = {"grid": grid, "deploy_best": sweep.deploy_best}
-        body = {
-            "data": data,
-            "origin": document.origin,
-            "lines": list(document.lines.items()),
-            "until": until,
-        }
-        return list(self._call("submit", body | {"overrides": dotted_fields(uploaded(overrides))}))
+        body: Json = {"spec": data, "overrides": dotted_fields(uploaded(overrides)), "until": until}
+        body |= {"origin": document.origin, "lines": list(document.lines.items())}
+        return list(self._send("POST", "/training/jobs", **_as_json(body)).json()["ids"])
 
-    def reopen(self, action: str, id: str, reason: str, wait: bool) -> None:
-        self._call("act", {"action": action, "id": id, "reason": reason})
-
-    def interrupt(self, ids: list[str]) -> None:
-        for id in ids:
-            with suppress(ConflictError):
-                self.act("cancel", id, f"interrupted by {actor()}")
+    def reopen(self, id: str, action: Action, reason: str, wait: bool) -> None:
+        self.act(id, action, reason)
 
     def upload(self, file: Path) -> str:
-        return self._send_files("datasets", "file", {file.name: file})
+        return self._send_files("/datasets", "file", {file.name: file})
 
     def chat_target(self, name: str) -> Model:
         return OwnServer(name, self.place, self._key)
 
-    def evaluate_again(self, id: str) -> None:
-        self.ask_for_evaluation(id)
-        while self.is_evaluating(id):
+    def evaluate_and_wait(self, id: str) -> None:
+        self.evaluate_again(id)
+        while self.activity(id).evaluating:
             time.sleep(1)
 
-    def measure(self, model: str, prompts: Path | None, against: str | None, reporter: Reporter) -> Json:
-        return dict(
-            self._call(
-                "measure", {"model": model, "prompts": prompts and self.upload(prompts), "against": against}
-            )
-        )
+    def measure_file(self, model: str, prompts: Path | None, against: str | None, reporter: Reporter) -> Json:
+        return self.measure(model, self.upload(prompts) if prompts else None, against)
 
     def close(self) -> None:
         self._http.close()
@@ -117,7 +105,7 @@ class Remote(Service):
             return list(map(self.upload, data_files(path)))
         # The gateway's settings decide what is trusted.
         files = model_files_in(path, Trust(allow_pickle=True, allow_remote_code=True))
-        return [self._send_files("datasets/models", "files", files)]
+        return [self._send_files("/datasets/models", "files", files)]
 
     def _send_files(self, route: str, field: str, files: Mapping[str, Path]) -> str:
         with ExitStack() as stack:
@@ -129,23 +117,36 @@ class Remote(Service):
                 raise InputError(
                     f"{error.filename} cannot be read ({error.strerror}). Check the path."
                 ) from None
-            return str(self._post(route, files=opened)["address"])
+            return str(self._send("POST", route, files=opened).json()["address"])
 
-    def _operation(self, name: str) -> Callable[..., Any]:
-        def call(*arguments: object, **named: object) -> Any:
-            bound = inspect.signature(getattr(Operations, name)).bind(self, *arguments, **named).arguments
-            return self._call(name, {name: value for name, value in bound.items() if name != "self"})
+    def _call(self, route: Route, *positional: object, **named: object) -> Any:
+        """Call a method of the service at its route."""
+        given = inspect.signature(route.method).bind(self, *positional, **named).arguments
+        path = route.path.format_map({name: quote(str(value), safe="") for name, value in given.items()})
+        rest = {
+            name: value
+            for name, value in given.items()
+            if name != "self" and value is not None and f"{{{name}}}" not in route.path
+        }
+        response = self._send(
+            route.verb, path, **(_as_json(rest) if route.verb == "POST" else {"params": rest})
+        )
+        if route.result_type is bytes:
+            return response.content
+        result = TypeAdapter(route.result_type).validate_python(response.json() if response.content else None)
+        # From here, a model answers at the gateway and not at its own endpoint.
+        for view in result if isinstance(result, list) else [result]:
+            if isinstance(view, dict) and view.get("url"):
+                view["url"] = self.place
+        return result
 
-        return call
-
-    def _call(self, name: str, arguments: Mapping[str, Any]) -> Any:
-        return self._post(f"operations/{name}", content=json.dumps(arguments, default=str))
-
-    def _post(self, route: str, **body: Any) -> Any:
+    def _send(self, verb: str, path: str, **request: Any) -> httpx.Response:
         try:
-            response = self._http.post(f"{self.place}/api/v1/{route}", **body)
+            response = self._http.request(verb, f"{self.place}/api/v1{path}", **request)
             if response.is_success:
-                return response.json()
+                if response.content and response.headers.get("content-type") != "image/png":
+                    response.json()  # any other server may answer with a page
+                return response
             message = response.json()["error"]["message"]
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise ModelyardError(
@@ -156,3 +157,8 @@ class Remote(Service):
         if response.status_code in (401, 403):
             raise InputError(f"{message.partition(' Send ')[0]} Put an admin's key in {KEY_VARIABLE}.")
         raise _ERRORS.get(response.status_code, ModelyardError)(message)
+
+
+def _as_json(body: Json) -> Json:
+    """httpx's arguments for a JSON body. A spec's YAML may hold a date, which httpx itself would not encode."""
+    return {"content": json.dumps(body, default=str), "headers": {"Content-Type": "application/json"}}

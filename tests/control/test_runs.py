@@ -1,16 +1,16 @@
 import time
 
-from modelyard.control.operations import Operations
 from modelyard.control.runs import run_lease
+from modelyard.control.service import Service
 from modelyard.registry.records import Status
 from tests.records import pending
 
 
 def test_a_command_waits_a_moment_for_the_run_to_record_its_last_stage(yard, monkeypatch):
-    operations, submission, now = Operations(yard, "ann"), pending(yard), time.time
+    service, submission, now = Service(yard, "ann"), pending(yard), time.time
 
     def ends():
-        return operations.progress([submission.id], 0)["ended"], not operations.is_building(submission.id)
+        return service.progress([submission.id], 0).ended, not service.activity(submission.id).building
 
     yard.submissions.claim(submission, "run")
     assert ends() == (False, False)

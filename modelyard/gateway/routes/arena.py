@@ -10,12 +10,13 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Request
 from pydantic import Field
 
-from modelyard.arena.leaderboard import Row, arenas
+from modelyard.arena.leaderboard import arenas
 from modelyard.control.feedback import check_correction
+from modelyard.control.service import NO_NUL
 from modelyard.core.errors import ConflictError, NotFoundError
 from modelyard.core.schema import suggest
 from modelyard.gateway.access import Caller, Client
-from modelyard.gateway.bodies import NO_NUL, Body
+from modelyard.gateway.bodies import Body
 from modelyard.gateway.conversations import MAX_MESSAGES, chat_of, plain_messages
 from modelyard.gateway.directory import Target
 from modelyard.gateway.disconnects import unless_disconnected
@@ -25,7 +26,6 @@ from modelyard.gateway.state import Gateway, GatewayState
 from modelyard.installation.yard import Yard
 from modelyard.registry.ballots import Winner
 from modelyard.registry.erasure import last_erasure
-from modelyard.registry.records import Source
 from modelyard.registry.request_log import Exchange
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.client import CHAT, Json, Model, length_of
@@ -116,12 +116,6 @@ async def list_arenas(gateway: Gateway) -> list[Arena]:
     live = (await gateway.directory.current()).arenas
     known = await asyncio.to_thread(arenas, gateway.yard.database)
     return [Arena(name=name, models=list(live.get(name, ()))) for name in sorted({*known, *live})]
-
-
-@router.get("/leaderboard")
-def read_leaderboard(gateway: Gateway, arena: str | None = None, source: Source = "people") -> list[Row]:
-    """The models, best first. With `source=model`, they are ranked by model-labelled votes."""
-    return gateway.yard.leaderboard(arena, source)
 
 
 @router.post("/battles", status_code=201)

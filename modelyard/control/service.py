@@ -1,0 +1,307 @@
+"""Every action and query that people have, written once.
+
+The command line, `Client` and Dagster's jobs call these methods. Each one's `route` is its place in the REST API: the
+gateway serves it there, and from another machine the command line and `Client` call it there.
+"""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_type_hints
+
+from pydantic import Field
+
+from modelyard.control import actions, comparison, feedback, promotion, trials, views
+from modelyard.control.runs import is_abandoned, is_building, run_lease, runner_lease
+from modelyard.control.sweeps import undeployed_best
+from modelyard.core.errors import NotFoundError
+from modelyard.installation.spec import MAX_SWEEP
+from modelyard.installation.yard import Yard
+from modelyard.registry.records import Alias, LogLine, Promotion, Source, Status, Submission, Transition
+
+if TYPE_CHECKING:
+    from modelyard.arena.leaderboard import Row
+
+Json = dict[str, Any]
+Action = Literal["cancel", "retry", "redeploy", "deactivate", "teardown", "pin", "unpin"]
+ALL = 2**31 - 1
+"""As a `limit`, it leaves nothing out."""
+NO_NUL = r"^[^\x00]*$"
+"""The pattern of text that goes into a column, where PostgreSQL cannot store a NUL."""
+
+_Reason = Annotated[str, Field(max_length=1000, pattern=NO_NUL, description="Why, for the history.")]
+_Ids = Annotated[list[str], Field(max_length=MAX_SWEEP)]
+_Limit = Annotated[int, Field(ge=1, le=ALL)]
+_After = Annotated[int, Field(ge=0, le=ALL)]
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Route:
+    """A method's place under /api/v1. Arguments that the path lacks are a POST's JSON body, or else the query."""
+
+    verb: str
+    path: str
+    method: Callable[..., Any]
+    status: int
+    reads_files: bool
+    """Whether it reads users' files, which the gateway does in a worker process."""
+
+    @property
+    def result_type(self) -> Any:
+        from modelyard.arena.leaderboard import Row  # it needs NumPy, which a local command starts without
+
+        return get_type_hints(self.method, localns={"Row": Row})["return"]
+
+
+ROUTES: list[Route] = []
+
+
+def route(verb: str, path: str, status: int = 200, reads_files: bool = False) -> Callable[[_Method], _Method]:
+    def register(method: _Method) -> _Method:
+        ROUTES.append(Route(verb, path, method, status, reads_files))
+        return method
+
+    return register
+
+
+@dataclass(frozen=True)
+class Activity:
+    building: bool
+    """Whether it is pending, or its run is still recording the last stage."""
+    running: bool
+    """Whether a run may still add to its log, as while it is scored."""
+    evaluating: bool
+    """Whether an evaluation was asked for again, and has neither come in nor failed."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    ended: bool
+    lines: list[LogLine]
+    doing: dict[str, Json | None]
+    """What each submission is doing now."""
+
+
+@dataclass(frozen=True)
+class Deletion:
+    id: str
+    artifacts: int
+    bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class AliasWithHistory(Alias):
+    history: list[Promotion]
+
+
+class Service:
+    def __init__(self, yard: Yard, actor: str) -> None:
+        self.yard = yard
+        self.actor = actor
+
+    # Submissions.
+
+    @route("GET", "/training/jobs")
+    @route("GET", "/models")
+    def submissions(
+        self,
+        name: str | None = None,
+        status: str | None = None,
+        arena: str | None = None,
+        tag: Annotated[list[str] | None, Field(max_length=64)] = None,
+        sort: str | None = None,
+        sweep: str | None = None,
+        timings: bool = True,
+    ) -> list[Json]:
+        """What `modelyard status --json` prints. Without the stages' `timings`, a long list is quicker."""
+        columns = {"name": name, "status": status, "arena": arena, "sweep": sweep}
+        return views.find_views(self.yard, columns, tag or (), sort, timings=timings)
+
+    @route("GET", "/training/jobs/{id}")
+    @route("GET", "/models/{id}")
+    def status(self, id: str) -> Json:
+        return views.status_view(self.yard, self.yard.submissions.get(id))
+
+    @route("GET", "/models/{id}/history")
+    def history(self, id: str) -> list[Transition]:
+        """Each change of status: who, when and why."""
+        return self.yard.submissions.history(self.yard.submissions.get(id).id)
+
+    @route("GET", "/training/jobs/{id}/logs")
+    def logs(self, id: str, after: _After = 0) -> list[LogLine]:
+        """A job's log. To follow it, give the `id` of the last line seen as `after`."""
+        return self.yard.journal.lines(self.yard.submissions.get(id).id, after)
+
+    @route("GET", "/models/{id}/activity")
+    def activity(self, id: str) -> Activity:
+        yard, submission = self.yard, self.yard.submissions.get(id)
+        is_pending = submission.status is Status.PENDING and not is_abandoned(yard, submission)
+        has_run = any(map(yard.leases.is_held, (runner_lease(id), run_lease(str(submission.run_id)))))
+        return Activity(is_building(yard, submission), is_pending or has_run, self._is_evaluating(submission))
+
+    @route("GET", "/training/progress")
+    def progress(self, id: _Ids, after: _After = 0) -> Progress:
+        """Follow several jobs at once, such as a sweep's. Repeat `id` for each."""
+        submissions = self.yard.submissions.find(ids=id)
+        ended = self._have_ended(submissions)  # asked first, so that the last lines are not missed
+        doing = {each.id: each.progress for each in submissions}
+        return Progress(ended, self.yard.journal.lines_of(id, after), doing)
+
+    @route("POST", "/training/interrupt", status=204)
+    def interrupt(self, ids: _Ids) -> None:
+        """Cancel those that are still pending, as Ctrl-C does. A sweep that is interrupted deploys nothing."""
+        actions.interrupt(self.yard, ids, self.actor)
+
+    @route("POST", "/training/jobs/{id}/cancel")
+    def cancel(self, id: str, reason: _Reason = "") -> Json:
+        return self.act(id, "cancel", reason)
+
+    @route("DELETE", "/models/{id}")
+    def delete(self, id: str) -> Deletion:
+        """Remove a submission for good, with the files that only it holds."""
+        freed = actions.delete(self.yard, id, self.actor)
+        return Deletion(id, freed.artifacts, freed.bytes)
+
+    # How good they are.
+
+    @route("GET", "/models/{id}/evaluation")
+    def evaluation(self, id: str) -> Json:
+        """The paired win rate against the baseline, its interval, and the worst regressions."""
+        return views.evaluation_view(self.yard, self.yard.submissions.get(id))
+
+    @route("POST", "/models/{id}/evaluation", status=202)
+    def evaluate_again(self, id: str) -> Json:
+        """Repeat the evaluation, as after a promotion or a fault. Until the new report is in, there is none."""
+        return views.status_view(self.yard, actions.evaluate_again(self.yard, id, self.actor))
+
+    @route("POST", "/models/{id}/measure", reads_files=True)
+    def measure(self, id: str, prompts: str | None = None, against: str | None = None) -> Json:
+        """Evaluate a model on the `prompts` of an upload's address, or `against` another. No version is made."""
+        from modelyard.control.measuring import measure
+        from modelyard.control.uploads import uploaded_files
+
+        file = next(iter(uploaded_files(self.yard, prompts).values())) if prompts else None
+        return measure(self.yard, id, file, against)
+
+    @route("GET", "/models/{id}/losses")
+    def losses(self, id: str) -> Json:
+        """The loss by step, in training and on the held-out rows. It is empty until training has ended."""
+        from modelyard.training.task import Losses
+
+        adapter = self.yard.journal.stages(self.yard.submissions.get(id).id).get("adapter")
+        if adapter is None or "losses" not in adapter.summary:
+            return {}
+        return Losses.model_validate(adapter.summary, extra="ignore").model_dump()
+
+    @route("GET", "/models/{id}/thumbs")
+    def thumbs(self, id: str, limit: Annotated[int, Field(ge=1, le=10_000)] = 100) -> list[Json]:
+        """A model's thumbs, newest first, with their comments, and their chats where text is kept."""
+        return self.yard.votes.thumbs_of(self.yard.submissions.get(id).id, limit)
+
+    @route("GET", "/compare")
+    def compare(self, id: _Ids) -> Json:
+        """The settings that differ, and the figures. Repeat `id` for each model."""
+        return comparison.compare(self.yard, id)
+
+    @route("GET", "/compare/losses.png")
+    def loss_picture(self, id: _Ids) -> bytes:
+        """The models' loss curves in one picture."""
+        if picture := comparison.loss_picture(self.yard, id):
+            return picture
+        raise NotFoundError("None of these was trained here, so there are no loss curves.")
+
+    @route("GET", "/leaderboard")
+    def leaderboard(self, arena: str | None = None, source: Source = "people") -> "list[Row]":
+        """The models, best first. With `source=model`, they are ranked by model-labelled votes."""
+        return self.yard.leaderboard(arena, source)
+
+    # Aliases.
+
+    @route("POST", "/models/{id}/promote")
+    def promote(
+        self, id: str, reason: _Reason = "", canary: float | None = None, shadow: bool = False
+    ) -> Alias:
+        """Point the alias, which is the spec's name, at this version.
+
+        A `canary` first gets that percentage of its requests. A `shadow` only gets a copy of each.
+        """
+        return promotion.promote(self.yard, id, self.actor, reason, canary, shadow=shadow)
+
+    @route("POST", "/aliases/{name}/rollback")
+    def rollback(self, name: str, reason: _Reason = "") -> Alias:
+        """End an alias's canary or shadow, or else take it one version further back."""
+        return promotion.rollback(self.yard, name, self.actor, reason)
+
+    @route("DELETE", "/aliases/{name}", status=204)
+    def unpromote(self, name: str) -> None:
+        """Remove an alias, so that its model can be retired. Its history stays."""
+        promotion.unpromote(self.yard, name, self.actor)
+
+    @route("GET", "/aliases")
+    def aliases(self) -> list[Alias]:
+        return self.yard.aliases.all()
+
+    @route("GET", "/aliases/{name}")
+    def alias(self, name: str) -> AliasWithHistory:
+        return AliasWithHistory(**asdict(self.yard.aliases.get(name)), history=self.alias_history(name))
+
+    @route("GET", "/aliases/{name}/history")
+    def alias_history(self, name: str) -> list[Promotion]:
+        """An alias's moves, oldest first. They are kept after the alias is removed."""
+        return self.yard.aliases.history(name)
+
+    @route("GET", "/aliases/{name}/report")
+    def report(self, name: str) -> Json:
+        """How an alias's canary or latest shadow is doing."""
+        return trials.trial_report(self.yard, name)
+
+    # The request log.
+
+    @route("GET", "/requests")
+    def requests(
+        self,
+        model: str | None = None,
+        since: str | None = None,
+        thumb: Literal["up", "down"] | None = None,
+        limit: _Limit = 100,
+        proposed: bool = False,
+    ) -> list[Json]:
+        """The logged requests of a model, an alias or an arena, newest first."""
+        return feedback.find_requests(self.yard, model, since, thumb, limit, proposed=proposed)
+
+    @route("POST", "/requests/{id}/correction")
+    def correct(self, id: str, text: Annotated[str, Field(max_length=200_000)]) -> Json:
+        """Store the reply that should have been given. A call is `{"name": ..., "arguments": {...}}`."""
+        return feedback.correct(self.yard, id, text)
+
+    @route("DELETE", "/requests/{id}/correction")
+    def withdraw_correction(self, id: str) -> Json:
+        return feedback.review(self.yard, id, "withdraw")
+
+    @route("POST", "/requests/{id}/proposal/{action}")
+    def review_proposal(self, id: str, action: Literal["accept", "reject"]) -> Json:
+        """Decide on a correction that came with a thumb from someone who is no admin."""
+        return feedback.review(self.yard, id, action)
+
+    # This is the last route, since its path also fits the POSTs to /models/{id}/... above.
+
+    @route("POST", "/models/{id}/{action}")
+    def act(self, id: str, action: Action, reason: _Reason = "") -> Json:
+        """Do what the command of the same name does. `retry` and `redeploy` answer before their run begins."""
+        return views.status_view(self.yard, actions.ACTIONS[action](self.yard, id, self.actor, reason))
+
+    def _have_ended(self, submissions: list[Submission]) -> bool:
+        is_busy = any(is_building(self.yard, each) for each in submissions)
+        return not is_busy and not undeployed_best(self.yard, submissions)
+
+    def _is_evaluating(self, submission: Submission) -> bool:
+        stage = self.yard.journal.stages(submission.id).get("evaluation")
+        if submission.status is not Status.DEPLOYED or stage is None or stage.summary:
+            return False
+        said = [line for line in self.yard.journal.lines(submission.id) if line.stage == "evaluation"]
+        return bool(said) and said[-1].level != "error"
+
+
+def call(yard: Yard, actor: str, name: str, arguments: Json) -> Any:
+    """Call a method by its name, in a way that can be sent to a worker process."""
+    return getattr(Service(yard, actor), name)(**arguments)
