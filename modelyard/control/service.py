@@ -15,6 +15,7 @@ from modelyard.control.runs import is_abandoned, is_building, run_lease, runner_
 from modelyard.control.sweeps import undeployed_best
 from modelyard.core.errors import NotFoundError
 from modelyard.installation.spec import MAX_SWEEP
+from modelyard.installation.stage_table import training_of
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Alias, LogLine, Promotion, Source, Status, Submission, Transition
 
@@ -186,12 +187,8 @@ class Service:
     @route("GET", "/models/{id}/losses")
     def losses(self, id: str) -> Json:
         """The loss by step, in training and on the held-out rows. It is empty until training has ended."""
-        from modelyard.training.task import Losses
-
-        adapter = self.yard.journal.stages(self.yard.submissions.get(id).id).get("adapter")
-        if adapter is None or "losses" not in adapter.summary:
-            return {}
-        return Losses.model_validate(adapter.summary, extra="ignore").model_dump()
+        trained = training_of(self.yard.journal.stages(self.yard.submissions.get(id).id))
+        return trained.model_dump(include={"losses", "held_out_losses"}) if trained else {}
 
     @route("GET", "/models/{id}/thumbs")
     def thumbs(self, id: str, limit: Annotated[int, Field(ge=1, le=10_000)] = 100) -> list[Json]:

@@ -6,7 +6,7 @@ import pytest
 
 from modelyard.installation.spec import spec_of
 from modelyard.registry.keys import Keys, Role
-from modelyard.registry.records import Stage, Status
+from modelyard.registry.records import Status
 from tests.records import deployed, record_stage
 
 JOBS = "/api/v1/training/jobs"
@@ -151,8 +151,8 @@ def test_the_evaluation_report(rig, http):
     bot = rig.deploy("bot")
     path = f"/api/v1/models/{bot.id}/evaluation"
     assert "asks for none" in http.get(path).json()["error"]["message"]
-    rig.yard.journal.record(Stage(bot.id, "evaluation", 1, "key", 1.0, False, {"win_rate": 0.75}, 0))
-    assert http.get(path).json() == {"win_rate": 0.75}
+    record_stage(rig.yard, rig.yard.submissions.get(bot.id), "evaluation", "key", win_rate=0.75)
+    assert http.get(path).json()["win_rate"] == 0.75
     assert http.post(path).status_code == 409
 
 
