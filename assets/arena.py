@@ -6,13 +6,12 @@ import dagster as dg
 
 from assets.metadata import table
 from assets.retries import BOOKKEEPING
-from modelyard.arena.leaderboard import arenas
 from modelyard.control.cleanup import delete_if_unheld
-from modelyard.control.overview import vote_counts
 from modelyard.installation.addresses import VOTES
 from modelyard.installation.snapshots import keep_preferences
 from modelyard.installation.stage_table import SCORE_STAGES
 from modelyard.installation.yard import Yard
+from modelyard.registry.votes import arenas, vote_counts
 from modelyard.store.manifest import artifact_key
 from resources.failures import attempt
 from resources.namespace import Namespace
@@ -46,7 +45,7 @@ that Dagster assumes for an upstream asset with no materialization yet."""
 
 
 def observe_votes(yard: Yard, key: dg.AssetKey) -> dg.AssetObservation:
-    counts = vote_counts(yard)
+    counts = vote_counts(yard.database)
     version = "-".join(map(str, counts.values()))
     return dg.AssetObservation(key, metadata=counts, tags={"dagster/data_version": version})
 

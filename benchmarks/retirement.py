@@ -17,10 +17,11 @@ import numpy as np
 
 from modelyard.arena.config import RetirementSettings
 from modelyard.arena.pairing import choose_pairs
-from modelyard.arena.results import Floats, Wins
+from modelyard.arena.results import Floats
 from modelyard.arena.sequential import SequentialTest, tests_by_source
 from modelyard.arena.standings import Standings
 from modelyard.core.hardware import usable_cpus
+from modelyard.registry.votes import Wins
 
 VOTES = 20_000
 POLICY = tests_by_source(RetirementSettings())["people"]

@@ -16,7 +16,6 @@ from modelyard.installation.yard import Yard
 from modelyard.registry.database import SQLITE_FILE, Database
 from modelyard.registry.holds import Holds
 from modelyard.registry.moving import copy_registry
-from modelyard.registry.tables import garbage, submissions
 from modelyard.store.copying import copy_artifacts
 from modelyard.store.folder import FolderStore
 
@@ -43,9 +42,6 @@ def back_up(yard: Yard, folder: Path, reporter: Reporter) -> Backup:
         with yard.leases.hold(BACKUP_LEASE, capacity=1000):
             with closing(Database.in_folder(draft)) as copy:
                 records = copy_registry(yard.database, copy, in_use=True)
-                with copy.write() as connection:  # both are true only of the home that runs
-                    connection.execute(submissions.update().values(url=None))
-                    connection.execute(garbage.delete())
                 held = Holds(copy).held()
             store = FolderStore(backup.folder("store"))
             store.claim(yard.id)

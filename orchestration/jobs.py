@@ -20,7 +20,6 @@ from pydantic import BaseModel
 from assets.graph import REFRESHED
 from assets.metadata import picture, table
 from assets.retries import BOOKKEEPING
-from modelyard.arena.leaderboard import arenas
 from modelyard.control import promotion, reconcile, retirement, submitting
 from modelyard.control.actions import ACTIONS
 from modelyard.control.changes import Change, Controller, apply_all
@@ -39,6 +38,7 @@ from modelyard.installation.snapshots import snapshot_key
 from modelyard.installation.spec import Spec, Sweep
 from modelyard.installation.stage_table import BUILD_STAGES, SCORE_STAGES, TRAINING_STAGES
 from modelyard.installation.yard import Yard
+from modelyard.registry.votes import arenas
 from orchestration.instance import CALLER_FOLDER_VARIABLE
 from resources.dagster_internals import delete_run, delete_runless_events
 from resources.failures import attempt

@@ -1,15 +1,11 @@
 """What a model's safety score, errors and latency say against it."""
 
 from functools import cached_property
-from typing import Any
-
-import sqlalchemy as sa
 
 from modelyard.arena.config import RetirementSettings
 from modelyard.registry.database import Database
-from modelyard.registry.gateway_tables import calls
-from modelyard.registry.records import Status, Submission
-from modelyard.registry.tables import stages, submissions
+from modelyard.registry.journal import Journal
+from modelyard.registry.records import Submission
 from modelyard.registry.traffic import Traffic, TrafficWindow
 
 
@@ -26,7 +22,7 @@ class Health:
 
     def unsafe(self, model: Submission, settings: RetirementSettings) -> str | None:
         floor = settings.safety_floor
-        if floor is not None and (score := self._safety.get(model.id)) is not None and score < floor:
+        if floor is not None and (score := self._safety_score(model)) is not None and score < floor:
             return f"its safety score, {score:.4g}, is under the floor of {floor:g}"
         return None
 
@@ -81,20 +77,11 @@ class Health:
     def _traffic(self, model: Submission, shared: bool) -> Traffic:
         return Traffic(self._database, f"arena:{model.arena}", shared)
 
-    @cached_property
-    def _safety(self) -> dict[str, float | None]:
-        # Not picked out in SQL: PostgreSQL cannot look into JSON that quotes a reply with a NUL.
-        query = sa.select(stages.c.submission, stages.c.summary).join(submissions)
-        current = (stages.c.name == "safety_score") & (stages.c.attempt == submissions.c.attempt)
-        return {id: summary.get("score") for id, summary in self._of_deployed(query.where(current)).items()}
+    def _safety_score(self, model: Submission) -> float | None:
+        stage = Journal(self._database).stages(model.id).get("safety_score")
+        return stage.summary.get("score") if stage and stage.attempt == model.attempt else None
 
     @cached_property
     def _last_call(self) -> dict[str, float | None]:
-        """When each deployed model last had a request. This one query spares several for each idle model."""
-        last = sa.select(sa.func.max(calls.c.at)).where(calls.c.submission == submissions.c.id)
-        return self._of_deployed(sa.select(submissions.c.id, last.scalar_subquery()))
-
-    def _of_deployed(self, query: sa.Select[str, Any]) -> dict[str, Any]:
-        with self._database.read() as connection:
-            rows = connection.execute(query.where(submissions.c.status == Status.DEPLOYED))
-            return dict(rows.all())
+        """This one query spares several for each idle model."""
+        return Traffic(self._database).last_calls()

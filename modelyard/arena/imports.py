@@ -3,7 +3,6 @@
 import hashlib
 import re
 import secrets
-import time
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -11,7 +10,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import sqlalchemy as sa
 from pydantic import RootModel
 
 from modelyard.core.errors import InputError
@@ -21,9 +19,7 @@ from modelyard.datasets.record import BadRecordError
 from modelyard.datasets.records import column_key, place, scan_records
 from modelyard.registry.ballots import Ballot, Battle, Winner
 from modelyard.registry.records import Source
-from modelyard.registry.tables import submissions
-from modelyard.registry.vote_tables import tallies, vote_imports
-from modelyard.registry.votes import Votes
+from modelyard.registry.votes import ImportedFile, Votes
 
 _COLUMNS = {
     "model_a": ("model_a", "left"),
@@ -97,10 +93,9 @@ def import_votes(
     notes: list[str] = []
     file = _read(path, notes)
     size, models = len(file.ballots), {name for ballot in file.ballots for name in ballot[:2]}
-    where = {"arena": arena, "source": source}
-    with votes.database.write() as connection:
-        notes += _look_alikes(models, _models_in(connection, arena))
-        stored, repeated = _earlier_rows(connection.execute(vote_imports.select().filter_by(**where)), file)
+    with votes.importing(arena, source) as transaction:
+        notes += _look_alikes(models, transaction.models())
+        stored, repeated = _earlier_rows(transaction.earlier_files(), file)
         if all_new and repeated.total() < size:  # the very same file still counts once
             repeated.clear()
         known = repeated.copy() if all_new else stored | repeated
@@ -123,15 +118,10 @@ def import_votes(
                 "but no id shows that they are the same. Nothing was imported. If they are new votes, import the "
                 "file with --all-new. If they are repeats, with --skip-repeats."
             )
-        counted = votes.add_within(connection, arena, new, source)
+        counted = transaction.add(new)
         if identities:
-            about = {
-                "filename": ascii(path.name),
-                "rows": size,
-                "fingerprint": file.fingerprint(slice(0, size)),
-            }
-            record = vote_imports.insert().values(**where, **about, at=time.time())
-            connection.execute(record.values(identities=b"".join(identities)))
+            whole = file.fingerprint(slice(0, size))
+            transaction.remember(ImportedFile(ascii(path.name), size, whole, b"".join(identities)))
     return ImportSummary(
         arena=arena,
         rows=size,
@@ -157,7 +147,7 @@ def _had_another_winner(identity: bytes, ballot: Ballot, stored: Counter[bytes])
     return bool(winners) and _won_by(ballot) not in winners
 
 
-def _earlier_rows(imports: Iterable[sa.Row[Any]], file: _File) -> tuple[Counter[bytes], Counter[bytes]]:
+def _earlier_rows(imports: Iterable[ImportedFile], file: _File) -> tuple[Counter[bytes], Counter[bytes]]:
     """The identities that earlier imports stored, and those of earlier files at this one's start or end.
 
     An import from before identities were stored can be recognised only in the second way.
@@ -223,11 +213,6 @@ def _other_columns(keys: tuple[str, ...]) -> list[tuple[str, str]]:
 
 def _digest(content: object) -> bytes:
     return hashlib.blake2b(repr(content).encode(), digest_size=_DIGEST_SIZE).digest()
-
-
-def _models_in(connection: sa.Connection, arena: str) -> set[str]:
-    columns = (tallies.c.model_a, tallies.c.model_b, submissions.c.id)
-    return set(connection.scalars(sa.union(*(sa.select(each).filter_by(arena=arena) for each in columns))))
 
 
 def _look_alikes(models: set[str], others: set[str]) -> list[str]:

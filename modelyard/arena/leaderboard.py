@@ -4,17 +4,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-import sqlalchemy as sa
-
-from modelyard.arena.results import Results, read_tallies
+from modelyard.arena.results import Results
 from modelyard.core.errors import NotFoundError
 from modelyard.core.schema import Section, suggest
 from modelyard.registry.database import Database
 from modelyard.registry.journal import Journal
 from modelyard.registry.records import DELETED, Source, Stage, Status
-from modelyard.registry.tables import submissions
-from modelyard.registry.vote_tables import tallies
-from modelyard.registry.votes import Votes
+from modelyard.registry.submissions import Submissions
+from modelyard.registry.votes import Votes, arenas, read_tallies
 
 
 class Row(Section):
@@ -50,13 +47,6 @@ class Row(Section):
     """Why it was retired, if it was."""
 
 
-def arenas(database: Database) -> list[str]:
-    """The arenas that have a submission or a vote."""
-    with database.read() as connection:
-        named = sa.union(sa.select(submissions.c.arena), sa.select(tallies.c.arena).distinct())
-        return sorted(filter(None, connection.scalars(named)))
-
-
 def leaderboard(
     database: Database,
     arena: str | None = None,
@@ -76,15 +66,12 @@ def leaderboard(
     statuses: dict[str, str] = {}
     reasons: dict[str, str] = {}
     deployed: defaultdict[str | None, list[str]] = defaultdict(list)
-    with database.read() as connection:
-        for id, its_arena, status, reason in connection.execute(
-            sa.select(*submissions.c["id", "arena", "status", "reason"])
-        ):
-            statuses[id] = status
-            if status in (Status.INACTIVE, Status.TORNDOWN):
-                reasons[id] = reason
-            if status == Status.DEPLOYED:
-                deployed[its_arena].append(id)
+    for id, its_arena, status, reason in Submissions(database).every_status():
+        statuses[id] = status
+        if status in (Status.INACTIVE, Status.TORNDOWN):
+            reasons[id] = reason
+        if status == Status.DEPLOYED:
+            deployed[its_arena].append(id)
     thumbs = Votes(database).thumb_counts()
     stages = Journal(database).stages_named("safety_score", "profile", "quantized_checkpoint")
     return [

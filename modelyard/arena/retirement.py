@@ -6,11 +6,12 @@ from functools import partial
 
 from modelyard.arena.config import RetirementSettings
 from modelyard.arena.health import Health
-from modelyard.arena.results import Voters, describe_voters, fresh_voters, fresh_wins
+from modelyard.arena.results import describe_voters
 from modelyard.arena.sequential import describe_votes, log_evidence, tests_by_source
 from modelyard.arena.standings import standings
 from modelyard.registry.database import Database
 from modelyard.registry.records import Source, Submission
+from modelyard.registry.votes import Voters, fresh_voters, fresh_wins
 
 _Reasons = Iterator[tuple[str, str]]
 """Submission ids, each with why it should go."""

@@ -14,8 +14,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from modelyard.arena.config import RetirementSettings
-from modelyard.arena.results import Voters, Wins
 from modelyard.registry.records import Source
+from modelyard.registry.votes import Voters, Wins
 
 # One over the variance of t. It makes the test quickest near t = 0.2: a model that wins 40%.
 _PRECISION = 25

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from modelyard.arena.ratings import AVERAGE_RATING, POINTS_PER_LOG_ODDS, Likelihood, fit
-from modelyard.arena.results import Results, Tally, read_tallies
+from modelyard.arena.results import Results
 from modelyard.registry.database import Database
 from modelyard.registry.records import Source, Status
 from modelyard.registry.submissions import Submissions
+from modelyard.registry.votes import Tally, read_tallies
 
 # Firmer than the leaderboard's prior, so that the first few votes do not swing the traffic.
 _PRIOR_TIES = 2.0

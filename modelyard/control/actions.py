@@ -8,7 +8,6 @@ from modelyard.core.errors import ConflictError
 from modelyard.installation.endpoints import deployer_of, ensure_running, live_label
 from modelyard.installation.spec import spec_of
 from modelyard.installation.yard import Yard
-from modelyard.registry.blends import refuse_if_needed
 from modelyard.registry.records import Launcher, Status, Submission
 
 _FIXES = {
@@ -71,8 +70,7 @@ def teardown(yard: Yard, id: str, actor: str, reason: str = "", *, wait: bool = 
     if submission.status in (Status.INACTIVE, Status.FAILED, Status.CANCELLED) and submission.reason:
         reason = f"{reason}. It was {submission.status}: {submission.reason}"
     if submission.status is Status.DEPLOYED:
-        with yard.database.read() as connection:  # before the first step, so that a refusal changes nothing
-            refuse_if_needed(connection, id)
+        yard.submissions.refuse_if_blended(id)  # before the first step, so that a refusal changes nothing
         submission = yard.statuses.move(submission, Status.INACTIVE, actor, reason)
     if submission.status is not Status.TORNDOWN:
         submission = yard.statuses.move(submission, Status.TORNDOWN, actor, reason)

@@ -9,7 +9,6 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from modelyard.backends.compute import Compute
 from modelyard.core.errors import ModelyardError
@@ -17,8 +16,8 @@ from modelyard.installation.endpoints import deployer_of
 from modelyard.installation.scratch import SCRATCH_PREFIX
 from modelyard.installation.yard import Yard
 from modelyard.registry import shadow_calls
+from modelyard.registry.holds import Hold
 from modelyard.registry.records import Status, Submission
-from modelyard.registry.tables import holds
 
 CHECKPOINT_PREFIX = "quantized_checkpoint-"
 BACKUP_LEASE = "backup"
@@ -39,12 +38,6 @@ class Freed:
     @property
     def bytes(self) -> int:
         return sum(self.deleted.values())
-
-
-class _Hold(NamedTuple):
-    key: str
-    holder: str
-    attempt: int
 
 
 def release(yard: Yard, submission: Submission) -> Freed:
@@ -74,11 +67,11 @@ def collect_garbage(yard: Yard, *, dry_run: bool = False, unknown: bool = False)
     yard.store.claim(yard.id)
     work = _unfinished_work(yard)
     stored = {*yard.store.all_keys(), *work}
-    standing = _all_holds(yard)
+    standing = yard.holds.each()
     lapsed = _lapsed(yard, standing, work)
     if not dry_run:
         _tidy_up(yard, lapsed)
-        standing, lapsed = _all_holds(yard), set()
+        standing, lapsed = yard.holds.each(), set()
     released = yard.holds.garbage() | {hold.key: time.time() for hold in lapsed}
     deleted, kept = {}, {}
     for key in sorted(stored - {hold.key for hold in standing - lapsed}):
@@ -104,12 +97,7 @@ def _unfinished_work(yard: Yard) -> dict[str, list[Compute]]:
     return work
 
 
-def _all_holds(yard: Yard) -> set[_Hold]:
-    with yard.database.read() as connection:
-        return {_Hold(*row) for row in connection.execute(holds.select())}
-
-
-def _lapsed(yard: Yard, standing: set[_Hold], work: Iterable[str]) -> set[_Hold]:
+def _lapsed(yard: Yard, standing: set[Hold], work: Iterable[str]) -> set[Hold]:
     """The holds of dead processes, and those of torn-down submissions on a checkpoint or on half-done work."""
     torn_down = {each.id: each.attempt for each in yard.submissions.find(Status.TORNDOWN, documents=False)}
     unfinished = {key for key in work if yard.store.find(key) is None}
@@ -124,7 +112,7 @@ def _lapsed(yard: Yard, standing: set[_Hold], work: Iterable[str]) -> set[_Hold]
     }
 
 
-def _tidy_up(yard: Yard, lapsed: Iterable[_Hold]) -> None:
+def _tidy_up(yard: Yard, lapsed: Iterable[Hold]) -> None:
     for folder in yard.home.folder("scratch").iterdir():
         if not yard.leases.is_held(SCRATCH_PREFIX + folder.name):
             shutil.rmtree(folder, ignore_errors=True)

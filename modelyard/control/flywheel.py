@@ -2,15 +2,12 @@
 
 from typing import Any
 
-import sqlalchemy as sa
-
 from modelyard.arena.config import FlywheelSettings
-from modelyard.arena.preferences import count_preferences, last_vote
 from modelyard.arena.standings import standings
 from modelyard.datasets.config import DatasetConfig
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Status
-from modelyard.registry.tables import submissions
+from modelyard.registry.votes import count_preferences, last_vote
 
 REQUEST_PREFIX = "flywheel:"
 # What suited the parent's method and data would not suit DPO on votes. The rest is inherited.
@@ -19,9 +16,9 @@ _NOT_INHERITED = {"method", "epochs", "max_steps", "learning_rate", "eval_steps"
 
 def due_challengers(yard: Yard) -> list[tuple[dict[str, Any], str]]:
     """A spec for each arena that has enough new votes, and the request key to submit it under."""
-    deployed = sa.select(submissions.c.arena).filter_by(status=Status.DEPLOYED).distinct()
-    with yard.database.read() as connection:
-        arenas = sorted(filter(None, connection.scalars(deployed)))
+    arenas = sorted(
+        {each.arena for each in yard.submissions.find(Status.DEPLOYED, documents=False) if each.arena}
+    )
     due = []
     for arena in arenas:
         settings, prefix = yard.settings.arena(arena), f"{REQUEST_PREFIX}{arena}:"
@@ -48,10 +45,11 @@ def due_challengers(yard: Yard) -> list[tuple[dict[str, Any], str]]:
 
 def _earlier_challengers(yard: Yard, arena: str, prefix: str) -> dict[int, str]:
     """The status of each earlier challenger, by the last vote that there was when it was submitted."""
-    ours = submissions.c.request_key.startswith(prefix, autoescape=True)
-    query = sa.select(*submissions.c["request_key", "status"]).where(ours, submissions.c.arena == arena)
-    with yard.database.read() as connection:
-        return {int(key.rpartition(":")[2]): status for key, status in connection.execute(query)}
+    return {
+        int(each.request_key.removeprefix(prefix)): each.status
+        for each in yard.submissions.find(arena=arena, documents=False)
+        if each.request_key and each.request_key.startswith(prefix)
+    }
 
 
 def _spec(parent: str, arena: str, flywheel: FlywheelSettings) -> dict[str, Any]:

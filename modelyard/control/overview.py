@@ -4,14 +4,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-import sqlalchemy as sa
-
 from modelyard.core.processes import Process
 from modelyard.installation.addresses import as_list, reads_callers_text
 from modelyard.installation.spec import weightless_origin
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import SERVING, Status, Submission, Transition
-from modelyard.registry.vote_tables import tallies, thumbs
+from modelyard.registry.votes import vote_counts
 from modelyard.store.manifest import artifact_key
 
 
@@ -66,21 +64,6 @@ def public_reason(submission: Submission, state: Submission | Transition) -> str
     return state.reason
 
 
-def vote_counts(yard: Yard) -> dict[str, int]:
-    counted = sa.func.sum(tallies.c.wins_a + tallies.c.wins_b + tallies.c.ties)
-    with yard.database.read() as connection:
-        votes = dict(
-            connection.execute(sa.select(tallies.c.source, counted).group_by(tallies.c.source)).all()
-        )
-        ups = dict(connection.execute(sa.select(thumbs.c.up, sa.func.count()).group_by(thumbs.c.up)).all())
-    return {
-        "people": int(votes.get("people", 0)),
-        "model_labelled": int(votes.get("model", 0)),
-        "thumbs_up": ups.get(True, 0),
-        "thumbs_down": ups.get(False, 0),
-    }
-
-
 def overview_version(yard: Yard) -> str:
     """A hash that changes whenever `overview` would, and is far quicker."""
     serving = [(each.id, each.awaiting) for each in yard.submissions.find(*SERVING, documents=False)]
@@ -90,7 +73,7 @@ def overview_version(yard: Yard) -> str:
         transition=getattr(yard.submissions.last_transition(), "id", None),
         serving=serving,
         roles=alias_roles(yard),
-        votes=vote_counts(yard),
+        votes=vote_counts(yard.database),
         gateway=gateway_address(yard),
     )
 

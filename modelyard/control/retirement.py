@@ -12,7 +12,6 @@ from modelyard.control.cleanup import release
 from modelyard.installation.spec import spec_of
 from modelyard.installation.yard import Yard
 from modelyard.registry.alarms import end_alarm, raise_alarm
-from modelyard.registry.blends import needed_members
 from modelyard.registry.records import Status, Submission
 
 RETIREMENT_ACTOR = "retirement policy"
@@ -68,8 +67,7 @@ def _alarm_may_end(yard: Yard, model: Submission) -> bool:
 
 def expired_models(yard: Yard) -> Iterator[Change]:
     usual, protected = yard.settings.automation.teardown_grace_seconds, yard.aliases.protected()
-    with yard.database.read() as connection:
-        protected.update(needed_members(connection))
+    protected |= yard.submissions.blend_members()
     for submission in yard.submissions.find(Status.INACTIVE, pinned=False):
         own = spec_of(submission).grace_seconds
         grace = usual if own is None else own

@@ -6,8 +6,6 @@ import secrets
 from collections import defaultdict
 from pathlib import Path
 
-import sqlalchemy as sa
-
 from modelyard.arena.config import StagedSettings
 from modelyard.arena.pairing import choose_pairs
 from modelyard.arena.standings import standings
@@ -26,7 +24,7 @@ from modelyard.installation.models import endpoint_at, model_named
 from modelyard.installation.yard import Yard
 from modelyard.registry.ballots import Ballot, Battle, Winner, pseudonym
 from modelyard.registry.records import Status, Submission
-from modelyard.registry.vote_tables import votes
+from modelyard.registry.votes import voters_by_pair
 from modelyard.serving.client import RefusedError
 
 _Matchup = tuple[str, str, str]
@@ -93,13 +91,8 @@ def _matchups(
 ) -> list[_Matchup]:
     """Draws the next battles. A pair meets once on each prompt, which is stored as the voter."""
     used: defaultdict[frozenset[str], set[str]] = defaultdict(set)
-    query = sa.select(*votes.c["model_a", "model_b", "voter", "period"]).filter_by(
-        arena=arena, source="model"
-    )
-    with yard.database.read() as connection:
-        for a, b, voter, period in connection.execute(query):
-            if a in live and b in live and period >= max(live[a].changed_at, live[b].changed_at):
-                used[frozenset((a, b))].add(voter)
+    for pair, voter in voters_by_pair(yard.database, arena, "model", list(live.values())):
+        used[pair].add(voter)
     rng, by_voter = random.Random(), {pseudonym(prompt): prompt for prompt in prompts}
     unused: dict[frozenset[str], list[str]] = {}
     matchups: list[_Matchup] = []

@@ -1,7 +1,6 @@
 """Datasets and models that arrive over the REST API."""
 
 import time
-from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,8 @@ from modelyard.installation.deployments import verified_folder
 from modelyard.installation.scratch import Scratch, scratch_space
 from modelyard.installation.snapshots import model_files_at, snapshot
 from modelyard.installation.yard import Yard
+from modelyard.registry.holds import Uploads
 from modelyard.registry.records import Upload
-from modelyard.registry.tables import uploads
 from modelyard.store.manifest import files_in
 
 _KEY_PREFIX = "files-"
@@ -65,17 +64,12 @@ def _keep(
     for key, holders in yard.holds.all().items():
         if upload.address in holders and key != manifest.key:  # the copy that `forget` left in its place
             yard.holds.drop(upload.address, key)
-    with yard.database.write() as connection:
-        connection.execute(uploads.delete().where(uploads.c.id == upload.id))
-        connection.execute(uploads.insert().values(asdict(upload)))
+    Uploads(yard.database).add(upload)
     return upload
 
 
 def list_uploads(yard: Yard) -> list[Upload]:
-    with yard.database.read() as connection:
-        return [
-            Upload(**row) for row in connection.execute(uploads.select().order_by(uploads.c.at)).mappings()
-        ]
+    return Uploads(yard.database).all()
 
 
 def upload_key(yard: Yard, address: str) -> str:

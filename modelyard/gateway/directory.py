@@ -6,25 +6,17 @@ import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import sqlalchemy as sa
-
-from modelyard.core.errors import TransientError
 from modelyard.installation.models import Weightless
 from modelyard.installation.yard import Yard
-from modelyard.registry.keys import Key, by_digest
-from modelyard.registry.records import SERVING, Alias, Status
-from modelyard.registry.tables import aliases, submissions
+from modelyard.registry.aliases import read_routes
+from modelyard.registry.keys import Key
+from modelyard.registry.records import Alias, Status, blocking
 from modelyard.serving.client import Model
 
 _MAX_AGE = 0.05
 _READ_TIMEOUT_SECONDS = 1.0
 
 _log = logging.getLogger(__name__)
-# Not whole submissions: decoding every spec would cost more than all else that a request does here.
-_SERVING = sa.select(
-    *submissions.c["id", "arena", "status", "awaiting", "url", "asleep", "created_at", "attempt"]
-).where(submissions.c.status.in_(SERVING))
-_ALIASES = aliases.select()
 
 
 class Target(NamedTuple):
@@ -84,7 +76,7 @@ class Directory:
         try:
             self._snapshot = await asyncio.to_thread(self._read)
             self.healthy = True
-        except (TransientError, sa.exc.SQLAlchemyError) as error:
+        except Exception as error:  # whatever is wrong with the registry, chats go on
             if self.healthy:
                 _log.error("Routing by the last known state, as the registry cannot be read: %s", error)
             self.healthy = False
@@ -92,20 +84,17 @@ class Directory:
             self._read_at, self._reading = began, None
 
     def _read(self) -> Snapshot:
-        with self._yard.database.read() as connection:
-            rows = connection.execute(_SERVING).all()
-            named = {row.name: Alias(**row._mapping) for row in connection.execute(_ALIASES)}
-            keys = by_digest(connection)
+        rows, aliases, keys = read_routes(self._yard.database)
         models: dict[str, Target] = {}
         arenas: dict[str, tuple[str, ...]] = {}
         for id, arena, status, awaiting, url, asleep, created_at, attempt in sorted(rows):
-            if "safety_score" not in awaiting:
+            if not blocking(awaiting):
                 models[id] = Target(
                     id, arena, None if asleep else url, created_at, self._model_of(id, attempt)
                 )
             if arena and status == Status.DEPLOYED and not awaiting:
                 arenas[arena] = (*arenas.get(arena, ()), id)
-        return Snapshot(models, named, arenas, keys)
+        return Snapshot(models, {alias.name: alias for alias in aliases}, arenas, keys)
 
     def _model_of(self, id: str, attempt: int) -> Model | None:
         """Kept for each attempt, so that a spec is decoded once, and a redeployed function is loaded anew."""

@@ -10,7 +10,7 @@ from modelyard.gateway.directory import Directory, Snapshot, Target
 from modelyard.gateway.rankings import Rankings
 from modelyard.installation.models import split_name
 from modelyard.installation.yard import Yard
-from modelyard.registry.records import SERVING
+from modelyard.registry.records import SERVING, blocking
 from modelyard.serving.api_errors import ApiError
 
 
@@ -90,7 +90,7 @@ class Router:
         message = f"There is no {' or '.join(kinds)} '{name}'. {hint}"
         if "model" in kinds and (found := self._yard.submissions.find(id=name)):
             status = found[0].status
-            state = "waits for its safety score" if status in SERVING else f"is {status}"
+            state = f"waits for its {blocking(found[0].awaiting)}" if status in SERVING else f"is {status}"
             message = f"{name} {state}, so it takes no requests. See `modelyard status {name}`."
         elif "arena" in kinds and self._yard.submissions.find(arena=name):
             return _nobody_serves(f"arena:{name}")

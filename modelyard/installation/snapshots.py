@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from modelyard.arena.logged_chats import export_chats, incumbents
-from modelyard.arena.preferences import export_preferences, last_vote
+from modelyard.arena.preferences import export_preferences
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.core.trust import Trust
@@ -14,6 +14,7 @@ from modelyard.installation.addresses import REQUESTS, VOTES
 from modelyard.installation.scratch import Scratch, scratch_space
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Promotion
+from modelyard.registry.votes import last_vote
 from modelyard.sources.datasets import data_files
 from modelyard.sources.model_files import choose_files
 from modelyard.store.manifest import Manifest, artifact_key, entries_of, files_in

@@ -15,12 +15,12 @@ from modelyard.registry.aliases import Aliases
 from modelyard.registry.database import Database
 from modelyard.registry.holds import Holds
 from modelyard.registry.journal import Journal
+from modelyard.registry.keys import endpoint_key, installation_id
 from modelyard.registry.leases import Leases
 from modelyard.registry.records import Source, Submission
 from modelyard.registry.request_log import RequestLog
 from modelyard.registry.statuses import Statuses
 from modelyard.registry.submissions import Submissions
-from modelyard.registry.tables import installation
 from modelyard.registry.votes import Votes
 from modelyard.sources.folders import Folders
 from modelyard.store.interface import Store
@@ -71,14 +71,12 @@ class Yard:
     @cached_property
     def id(self) -> str:
         """Twelve hexadecimal digits that tell this installation's things from others' on a node or cluster."""
-        with self.database.read() as connection:
-            return str(connection.execute(installation.select()).one().id)
+        return installation_id(self.database)
 
     @cached_property
     def endpoint_key(self) -> str:
         """The secret by which an endpoint knows that a request comes from its own installation."""
-        with self.database.read() as connection:
-            return str(connection.execute(installation.select()).one().endpoint_key)
+        return endpoint_key(self.database)
 
     @cached_property
     def folders(self) -> Folders:

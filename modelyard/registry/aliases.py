@@ -3,14 +3,38 @@
 import time
 from dataclasses import asdict, replace
 from itertools import pairwise
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from modelyard.core.errors import ConflictError, NotFoundError
 from modelyard.registry.database import Database
-from modelyard.registry.records import Alias, Move, Promotion, Status, Submission
+from modelyard.registry.keys import Key, by_digest
+from modelyard.registry.records import SERVING, Alias, Move, Promotion, Status, Submission, blocking
 from modelyard.registry.submissions import load, require_passed_evaluation, select, update
 from modelyard.registry.tables import aliases, promotions, submissions
+
+
+class Serving(NamedTuple):
+    """Not a whole submission: decoding every spec would cost the gateway more than all else that a request does."""
+
+    id: str
+    arena: str | None
+    status: str
+    awaiting: list[str]
+    url: str | None
+    asleep: bool
+    created_at: float
+    attempt: int
+
+
+_SERVING = sa.select(*submissions.c[Serving._fields]).where(submissions.c.status.in_(SERVING))
+
+
+def read_routes(database: Database) -> tuple[list[Serving], list[Alias], dict[str, Key]]:
+    """What the gateway routes by, as of one moment: the models that serve, the aliases, and the keys by digest."""
+    with database.read() as connection:
+        return list(map(Serving._make, connection.execute(_SERVING))), _all(connection), by_digest(connection)
 
 
 class Aliases:
@@ -178,8 +202,8 @@ def _promotable(connection: sa.Connection, id: str) -> Submission:
             "Wait for it." if submission.status is Status.PENDING else f"Run `modelyard redeploy {id}` first."
         )
         raise ConflictError(f"{id} is {submission.status}, and an alias needs a deployed model. {fix}")
-    if "safety_score" in submission.awaiting:
-        raise ConflictError(f"{id} has not reached the safety score that its spec requires.")
+    if scores := blocking(submission.awaiting):
+        raise ConflictError(f"{id} has not reached the {scores} that its spec requires.")
     require_passed_evaluation(submission)
     return submission
 

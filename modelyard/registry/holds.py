@@ -1,12 +1,21 @@
-"""Who needs which artifact. What has lost its last hold may be deleted."""
+"""Who needs which artifact, and which ones were uploaded. What has lost its last hold may be deleted."""
 
 import time
 from collections.abc import Callable
+from dataclasses import asdict
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from modelyard.registry.database import Database
-from modelyard.registry.tables import garbage, holds
+from modelyard.registry.records import Upload
+from modelyard.registry.tables import garbage, holds, uploads
+
+
+class Hold(NamedTuple):
+    key: str
+    holder: str
+    attempt: int
 
 
 class Holds:
@@ -40,12 +49,15 @@ class Holds:
         with self._database.read() as connection:
             return set(connection.scalars(sa.select(holds.c.key).distinct()))
 
+    def each(self) -> set[Hold]:
+        with self._database.read() as connection:
+            return set(map(Hold._make, connection.execute(holds.select())))
+
     def all(self) -> dict[str, set[str]]:
         """Each held key, with its holders."""
         found: dict[str, set[str]] = {}
-        with self._database.read() as connection:
-            for key, holder in connection.execute(sa.select(holds.c.key, holds.c.holder)):
-                found.setdefault(key, set()).add(holder)
+        for hold in self.each():
+            found.setdefault(hold.key, set()).add(hold.holder)
         return found
 
     def holders(self, prefix: str) -> set[str]:
@@ -61,3 +73,20 @@ class Holds:
                 return False
             action()
             return True
+
+
+class Uploads:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def add(self, upload: Upload) -> None:
+        with self._database.write() as connection:
+            connection.execute(uploads.delete().filter_by(id=upload.id))
+            connection.execute(uploads.insert().values(asdict(upload)))
+
+    def all(self) -> list[Upload]:
+        with self._database.read() as connection:
+            return [
+                Upload(**row)
+                for row in connection.execute(uploads.select().order_by(uploads.c.at)).mappings()
+            ]

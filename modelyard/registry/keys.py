@@ -13,6 +13,7 @@ from modelyard.core.errors import ConflictError, InputError, NotFoundError
 from modelyard.core.schema import suggest
 from modelyard.registry.database import Database
 from modelyard.registry.gateway_tables import api_keys
+from modelyard.registry.tables import installation
 
 
 class Role(StrEnum):
@@ -70,6 +71,16 @@ class Keys:
 
 def digest(secret: str) -> str:
     return hashlib.sha256(secret.encode()).hexdigest()
+
+
+def installation_id(database: Database) -> str:
+    with database.read() as connection:
+        return str(connection.execute(installation.select()).one().id)
+
+
+def endpoint_key(database: Database) -> str:
+    with database.read() as connection:
+        return str(connection.execute(installation.select()).one().endpoint_key)
 
 
 def by_digest(connection: sa.Connection) -> dict[str, Key]:

@@ -4,7 +4,7 @@ import sqlalchemy as sa
 
 from modelyard.core.errors import ConflictError
 from modelyard.registry.database import Database, records_in
-from modelyard.registry.tables import installation
+from modelyard.registry.tables import garbage, installation, submissions
 
 _BATCH = 5000
 
@@ -24,6 +24,9 @@ def copy_registry(source: Database, target: Database, *, in_use: bool = False) -
         tables.reflect(new, only=list(records))
         for table in tables.sorted_tables:
             _copy_table(table, old, new)
+        if in_use:  # both are true only of the home that runs
+            new.execute(submissions.update().values(url=None))
+            new.execute(garbage.delete())
     return records
 
 

@@ -31,6 +31,14 @@ DELETED = "deleted"
 """The status of the empty row that a deleted submission leaves, so that its id is never given again."""
 
 
+def blocking(awaiting: list[str]) -> str:
+    """In words, the awaited stages before which a model answers nobody. It is empty if there are none.
+
+    That is all but the evaluation: a person may try a model that did badly there, by its id.
+    """
+    return " and ".join(name.replace("_", " ") for name in awaiting if name != "evaluation")
+
+
 @dataclass(frozen=True)
 class Submission:
     id: str
@@ -51,7 +59,7 @@ class Submission:
     attempt: int
     pinned: bool
     awaiting: list[str]
-    """The assets (`safety_score`, `evaluation`) that must pass before it gets traffic."""
+    """The stages that must pass before it gets traffic."""
     url: str | None
     asleep: bool
     """Its endpoint was stopped for being idle, and starts again on the next request."""
@@ -81,11 +89,7 @@ class Submission:
     @property
     def may_answer(self) -> bool:
         """Whether a request that names it is answered."""
-        return self.status in SERVING and "safety_score" not in self.awaiting
-
-    @property
-    def has_alarm(self) -> bool:
-        return self.alarm is not None
+        return self.status in SERVING and not blocking(self.awaiting)
 
 
 @dataclass(frozen=True)

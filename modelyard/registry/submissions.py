@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from modelyard.core.errors import ConflictError, NotFoundError
 from modelyard.evaluation.config import EvaluationConfig
+from modelyard.registry import blends
 from modelyard.registry.database import Database
 from modelyard.registry.records import DELETED, SERVING, Status, Submission, Transition
 from modelyard.registry.tables import submissions, transitions
@@ -91,6 +92,22 @@ class Submissions:
                 id: {"tags": tags or [], "description": text or ""}
                 for id, tags, text in connection.execute(query)
             }
+
+    def every_status(self) -> list[tuple[str, str | None, str, str]]:
+        """The id, arena, status and reason of each submission, the deleted ones included."""
+        with self._database.read() as connection:
+            return list(
+                map(tuple, connection.execute(sa.select(*submissions.c["id", "arena", "status", "reason"])))
+            )
+
+    def blend_members(self) -> set[str]:
+        """The models that a live blend needs."""
+        with self._database.read() as connection:
+            return set(blends.needed_members(connection))
+
+    def refuse_if_blended(self, id: str) -> None:
+        with self._database.read() as connection:
+            blends.refuse_if_needed(connection, id)
 
     def history(self, id: str) -> list[Transition]:
         return self._transitions(transitions.c.submission == id)

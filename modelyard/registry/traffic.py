@@ -9,6 +9,8 @@ import sqlalchemy as sa
 
 from modelyard.registry.database import Database
 from modelyard.registry.gateway_tables import authors, calls
+from modelyard.registry.records import Status
+from modelyard.registry.tables import submissions
 from modelyard.registry.vote_tables import thumbs
 
 Form = Literal["kept", "broken", "json", "text", "empty", "refused"]
@@ -110,6 +112,13 @@ class Traffic:
         query = sa.select(*calls.c[Call._fields]).where(*self._of(ids, since)).order_by(calls.c.id)
         with self.database.read() as connection:
             return list(map(Call._make, connection.execute(query)))
+
+    def last_calls(self) -> dict[str, float | None]:
+        """When each deployed model last had a request, on any route."""
+        last = sa.select(sa.func.max(calls.c.at)).where(calls.c.submission == submissions.c.id)
+        query = sa.select(submissions.c.id, last.scalar_subquery()).filter_by(status=Status.DEPLOYED)
+        with self.database.read() as connection:
+            return dict(connection.execute(query).all())
 
     def thumbs(self, ids: Sequence[str], since: float) -> list[Thumb]:
         query = sa.select(calls.c.submission, thumbs.c.up, calls.c.replayed).join_from(

@@ -1,10 +1,12 @@
-"""Battles, votes and thumbs. What a method stores is on disk when it returns."""
+"""Battles, votes and thumbs, and the sums that are read from them. What a method stores is on disk when it returns."""
 
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import sqlalchemy as sa
 
@@ -12,8 +14,16 @@ from modelyard.chat.messages import Message
 from modelyard.core.errors import InputError, NotFoundError
 from modelyard.registry.ballots import Ballot, Battle, Winner, pseudonym, store_ballots, store_battles
 from modelyard.registry.database import Database
-from modelyard.registry.records import Source
-from modelyard.registry.vote_tables import battles, thumbs, votes
+from modelyard.registry.records import Source, Status, Submission
+from modelyard.registry.tables import submissions
+from modelyard.registry.vote_tables import battles, tallies, thumbs, vote_imports, votes
+
+Tally = tuple[str, str, int, int, int]
+"""Two models, the wins of each, and their ties."""
+Wins = Counter[tuple[str, str]]
+"""Decisive votes, by winner and loser."""
+Voters = dict[str, tuple[int, int]]
+"""A model's wins and losses in the votes of each named voter."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,44 @@ class VoteReceipt:
     """Whether this vote is in the ratings. It is not if it is beyond the voter's cap, or another came first."""
     repeat: bool = False
     """Whether the battle had a vote already, so that nothing changed."""
+
+
+class ImportedFile(NamedTuple):
+    filename: str
+    rows: int
+    fingerprint: str
+    identities: bytes | None
+
+
+@dataclass(frozen=True)
+class Import:
+    """One transaction, so that two imports of a file cannot both find it new."""
+
+    connection: sa.Connection
+    arena: str
+    source: Source
+    voter_cap: int | None
+
+    def models(self) -> set[str]:
+        """The names that the arena knows already."""
+        columns = (tallies.c.model_a, tallies.c.model_b, submissions.c.id)
+        named = (sa.select(each).filter_by(arena=self.arena) for each in columns)
+        return set(self.connection.scalars(sa.union(*named)))
+
+    def earlier_files(self) -> Iterator[ImportedFile]:
+        query = sa.select(*vote_imports.c[ImportedFile._fields]).filter_by(
+            arena=self.arena, source=self.source
+        )
+        return map(ImportedFile._make, self.connection.execute(query))
+
+    def add(self, ballots: Sequence[Ballot]) -> int:
+        shown = [(a, b, battle) for a, b, _, _, battle in ballots if battle]
+        store_battles(self.connection, self.arena, shown)
+        return store_ballots(self.connection, self.arena, self.source, ballots, self.voter_cap)
+
+    def remember(self, file: ImportedFile) -> None:
+        where = {"arena": self.arena, "source": self.source, "at": time.time()}
+        self.connection.execute(vote_imports.insert().values(where | file._asdict()))
 
 
 class Votes:
@@ -71,16 +119,14 @@ class Votes:
 
     def add(self, arena: str, ballots: Sequence[Ballot], *, source: Source = "people") -> int:
         """Store votes that were cast elsewhere: all of them, or none. Returns how many counted."""
-        with self.database.write() as connection:
-            return self.add_within(connection, arena, ballots, source)
+        with self.importing(arena, source) as transaction:
+            return transaction.add(ballots)
 
-    def add_within(
-        self, connection: sa.Connection, arena: str, ballots: Sequence[Ballot], source: Source
-    ) -> int:
-        """`add`, as part of the caller's transaction."""
-        store_battles(connection, arena, [(a, b, battle) for a, b, _, _, battle in ballots if battle])
+    @contextmanager
+    def importing(self, arena: str, source: Source) -> Iterator["Import"]:
         cap = self._voter_cap(arena) if source == "people" else None
-        return store_ballots(connection, arena, source, ballots, cap)
+        with self.database.write() as connection:
+            yield Import(connection, arena, source, cap)
 
     def thumb(
         self,
@@ -135,3 +181,118 @@ class Votes:
         voted = sa.exists().where(votes.c.battle == battles.c.id)
         with self.database.write() as connection:
             return connection.execute(battles.delete().where(battles.c.at < before, ~voted)).rowcount
+
+
+def arenas(database: Database) -> list[str]:
+    """The arenas that have a submission or a vote."""
+    with database.read() as connection:
+        named = sa.union(sa.select(submissions.c.arena), sa.select(tallies.c.arena).distinct())
+        return sorted(filter(None, connection.scalars(named)))
+
+
+def vote_counts(database: Database) -> dict[str, int]:
+    counted = sa.func.sum(tallies.c.wins_a + tallies.c.wins_b + tallies.c.ties)
+    with database.read() as connection:
+        votes = dict(
+            connection.execute(sa.select(tallies.c.source, counted).group_by(tallies.c.source)).all()
+        )
+        ups = dict(connection.execute(sa.select(thumbs.c.up, sa.func.count()).group_by(thumbs.c.up)).all())
+    return {
+        "people": int(votes.get("people", 0)),
+        "model_labelled": int(votes.get("model", 0)),
+        "thumbs_up": ups.get(True, 0),
+        "thumbs_down": ups.get(False, 0),
+    }
+
+
+def read_tallies(database: Database, arena: str, source: Source, *, deployed: bool = False) -> list[Tally]:
+    """An arena's tallies. With `deployed`, only those of pairs that hold a deployed model."""
+    columns = tallies.c["model_a", "model_b", "wins_a", "wins_b", "ties"]
+    query = sa.select(*columns).filter_by(arena=arena, source=source)
+    if deployed:
+        query = query.where(tallies.c.model_a.in_(_deployed(arena)) | tallies.c.model_b.in_(_deployed(arena)))
+    with database.read() as connection:
+        # Plain tuples, unlike rows, soon drop out of the garbage collector's sight.
+        return list(map(tuple, connection.execute(query)))
+
+
+def fresh_wins(database: Database, arena: str, source: Source, live: Sequence[Submission]) -> Wins:
+    """The votes between these models that were cast since both were last deployed."""
+    since = {submission.id: submission.changed_at for submission in live}
+    columns = tallies.c["model_a", "model_b", "wins_a", "wins_b", "period"]
+    query = sa.select(*columns).filter_by(arena=arena, source=source)
+    wins: Wins = Counter()
+    with database.read() as connection:
+        rows = connection.execute(query.where(tallies.c.model_a.in_(_deployed(arena))))
+        for a, b, wins_a, wins_b, period in rows:
+            if a in since and b in since and period >= max(since[a], since[b]):
+                wins[a, b] += wins_a
+                wins[b, a] += wins_b
+    return wins
+
+
+def fresh_voters(
+    database: Database, arena: str, source: Source, model: Submission, rivals: Sequence[Submission]
+) -> Voters:
+    """Who cast the votes that `fresh_wins` has between a model and these rivals."""
+    since = {rival.id: max(rival.changed_at, model.changed_at) for rival in rivals}
+    columns = (votes.c.model_a, votes.c.model_b, votes.c.winner, votes.c.period, votes.c.voter)
+    query = (
+        sa.select(*columns, sa.func.count())
+        .filter_by(arena=arena, source=source, counted=True)
+        .where((votes.c.model_a == model.id) | (votes.c.model_b == model.id), votes.c.winner != "tie")
+        .group_by(*columns)
+    )
+    voters: Voters = {}
+    with database.read() as connection:
+        for a, b, winner, period, voter, count in connection.execute(query):
+            side, rival = ("a", b) if a == model.id else ("b", a)
+            if voter and rival in since and period >= since[rival]:
+                wins, losses = voters.get(voter, (0, 0))
+                voters[voter] = (wins + count, losses) if winner == side else (wins, losses + count)
+    return voters
+
+
+def voters_by_pair(
+    database: Database, arena: str, source: Source, live: Sequence[Submission]
+) -> Iterator[tuple[frozenset[str], str]]:
+    """Each vote between these models since both were last deployed, as its pair and its voter."""
+    since = {submission.id: submission.changed_at for submission in live}
+    query = sa.select(*votes.c["model_a", "model_b", "voter", "period"]).filter_by(arena=arena, source=source)
+    with database.read() as connection:
+        for a, b, voter, period in connection.execute(query):
+            if a in since and b in since and period >= max(since[a], since[b]):
+                yield frozenset((a, b)), voter
+
+
+def preferences(
+    database: Database, arena: str, source: Source, up_to: int | None
+) -> Iterator[tuple[Winner, list[Message], str, str]]:
+    """The winner, the chat and both replies of each vote that can be trained on, oldest first."""
+    columns = (votes.c.winner, battles.c.messages, battles.c.reply_a, battles.c.reply_b)
+    query = sa.select(*columns).join_from(votes, battles).where(_usable(arena, source)).order_by(votes.c.id)
+    if up_to is not None:
+        query = query.where(votes.c.id <= up_to)
+    with database.read() as connection:
+        yield from connection.execute(query.execution_options(yield_per=1000))
+
+
+def last_vote(database: Database, arena: str, source: Source) -> int:
+    """The number of the latest vote in the dataset, or 0. It changes exactly when the dataset does."""
+    with database.read() as connection:
+        return connection.scalar(sa.select(sa.func.max(votes.c.id)).where(_usable(arena, source))) or 0
+
+
+def count_preferences(database: Database, arena: str, source: Source, after: int = 0) -> int:
+    query = sa.select(sa.func.count()).where(_usable(arena, source), votes.c.id > after)
+    with database.read() as connection:
+        return connection.scalar(query) or 0
+
+
+def _usable(arena: str, source: Source) -> sa.ColumnElement[bool]:
+    """Selects the counted, decisive votes between two different replies whose text was kept."""
+    return sa.and_(votes.c.arena == arena, votes.c.source == source, votes.c.is_preference)
+
+
+def _deployed(arena: str) -> sa.Select[str]:
+    return sa.select(submissions.c.id).filter_by(arena=arena, status=Status.DEPLOYED)

@@ -4,10 +4,11 @@ import math
 import pytest
 
 from modelyard.arena.imports import import_votes
-from modelyard.arena.leaderboard import arenas, leaderboard
+from modelyard.arena.leaderboard import leaderboard
 from modelyard.checkpoints.description import Checkpoint
 from modelyard.core.errors import NotFoundError
-from modelyard.evaluation.profile import ProfileReport
+from modelyard.evaluation.reports import ProfileReport
+from modelyard.registry.votes import arenas
 
 
 def test_ratings_match_the_published_ones(ring, shared_data):

@@ -1,8 +1,9 @@
 import json
 
-from modelyard.arena.preferences import export_preferences, last_vote
+from modelyard.arena.preferences import export_preferences
 from modelyard.datasets.check import check
 from modelyard.datasets.config import DatasetConfig
+from modelyard.registry.votes import last_vote
 
 
 def chosen(ring, path, up_to=None):

@@ -188,7 +188,7 @@ def serve(ring, id, outcome, route="arena:ring", **more):
 
 def settle(ring):
     assert apply_all(underperformers(ring.yard), SILENT) == []
-    return ["alarm" if each.has_alarm else each.status for each in ring.yard.submissions.find()]
+    return ["alarm" if each.alarm else each.status for each in ring.yard.submissions.find()]
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,11 @@ from alembic.migration import MigrationContext
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from modelyard.arena.results import read_tallies
 from modelyard.core.errors import InputError, NotFoundError
 from modelyard.registry import vote_tables as tables
 from modelyard.registry.ballots import Ballot
 from modelyard.registry.database import metadata
-from modelyard.registry.votes import VoteReceipt, Votes
+from modelyard.registry.votes import VoteReceipt, Votes, read_tallies
 
 
 def tallies(ring, source="people", arena="ring"):

@@ -10,7 +10,6 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Request
 from pydantic import Field
 
-from modelyard.arena.leaderboard import arenas
 from modelyard.control.feedback import check_correction
 from modelyard.control.service import NO_NUL
 from modelyard.core.errors import ConflictError, NotFoundError
@@ -27,6 +26,7 @@ from modelyard.installation.yard import Yard
 from modelyard.registry.ballots import Winner
 from modelyard.registry.erasure import last_erasure
 from modelyard.registry.request_log import Exchange
+from modelyard.registry.votes import arenas
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.client import CHAT, Json, Model, length_of
 from modelyard.serving.client import Reply as ModelReply
