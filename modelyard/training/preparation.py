@@ -132,4 +132,15 @@ def load_encoder(task: TrainTask, inputs: Mapping[str, Path]) -> ChatEncoder:
             f"training.added_tokens: {missing[0]!r} cannot be added to an adapter that is continued. "
             "Add it in the submission that continue_from names."
         )
-    return encoder.with_tokens(tokens) if tokens else encoder
+    if not tokens:
+        return encoder
+    encoder = encoder.with_tokens(tokens)
+    for token in tokens:
+        # A byte-level decoder takes letters such as 'é' for bytes, even in a token that was added as text.
+        written = encoder.tokenizer.decode([encoder.tokenizer.token_to_id(token)], skip_special_tokens=False)
+        if not token.isascii() and written.strip() != token.strip():
+            raise InputError(
+                f"training.added_tokens: this model's tokenizer would write {token!r} as {written!r}. "
+                "Remove it: the model can still spell it from other tokens."
+            )
+    return encoder

@@ -203,4 +203,4 @@ def test_a_hosted_model_its_shadow_its_log_and_a_shared_engine_carry_on(with_tak
     refunds = [replies.get(f"Where is my refund {number}?", {}).get("content") for number in range(4)]
     assert refunds == ["refunds", "shipping", None, "billing"]
     [call] = replies["Is B2 in stock?"]["tool_calls"]
-    assert call["function"] == {"name": "stock", "arguments": {"sku": "B2"}}
+    assert call["function"] == {"name": "stock", "arguments": '{"sku": "B2"}'}

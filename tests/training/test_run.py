@@ -162,3 +162,8 @@ def test_a_run_of_one_step_is_not_lost_to_the_warm_up(train):
     summary = train(CHATS[:2], CHATS[:2], warmup_ratio=0.05).summary
     assert summary.steps == 1
     assert summary.held_out_loss_after < summary.held_out_loss_before
+
+
+def test_an_added_token_that_would_be_written_garbled_is_refused(train):
+    with pytest.raises(InputError, match="would write 'café' as"):
+        train([{"text": SENTENCE}], [], added_tokens=["茶", "café"])
