@@ -22,8 +22,7 @@ from modelyard.installation.addresses import asset_addresses
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Launcher, Status, Submission
 from orchestration.dead_runs import end_dead_runs
-from orchestration.runner import Runner, start_runner
-from orchestration.services import Services
+from orchestration.services import Runner, Services, start_runner
 
 _HOST_LOCK = "host.lock"
 
