@@ -6,10 +6,11 @@ gateway serves it there, and from another machine the command line and `Client` 
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field
 
+from modelyard.arena.leaderboard import Row
 from modelyard.control import actions, comparison, feedback, promotion, trials, views
 from modelyard.control.runs import is_abandoned, is_building, run_lease, runner_lease
 from modelyard.control.sweeps import undeployed_best
@@ -18,9 +19,6 @@ from modelyard.installation.spec import MAX_SWEEP
 from modelyard.installation.stage_table import training_of
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Alias, LogLine, Promotion, Source, Status, Submission, Transition
-
-if TYPE_CHECKING:
-    from modelyard.arena.leaderboard import Row
 
 Json = dict[str, Any]
 Action = Literal["cancel", "retry", "redeploy", "deactivate", "teardown", "pin", "unpin"]
@@ -49,9 +47,7 @@ class Route:
 
     @property
     def result_type(self) -> Any:
-        from modelyard.arena.leaderboard import Row  # it needs NumPy, which a local command starts without
-
-        return get_type_hints(self.method, localns={"Row": Row})["return"]
+        return self.method.__annotations__["return"]
 
 
 ROUTES: list[Route] = []
@@ -208,7 +204,7 @@ class Service:
         raise NotFoundError("None of these was trained here, so there are no loss curves.")
 
     @route("GET", "/leaderboard")
-    def leaderboard(self, arena: str | None = None, source: Source = "people") -> "list[Row]":
+    def leaderboard(self, arena: str | None = None, source: Source = "people") -> list[Row]:
         """The models, best first. With `source=model`, they are ranked by model-labelled votes."""
         return self.yard.leaderboard(arena, source)
 

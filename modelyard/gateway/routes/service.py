@@ -102,7 +102,7 @@ def _add(route: Route) -> None:
         name=route.method.__name__,
         description=inspect.getdoc(route.method) or " ",
         tags=[_TAGS.get(route.path.split("/")[1], "Models")],
-        response_model=None if result in (bytes, type(None)) else result,
+        response_model=None if result in (bytes, None) else result,
         **(picture if result is bytes else {}),
     )
 
