@@ -18,6 +18,7 @@ from modelyard.core.errors import ModelyardError
 from modelyard.evaluation.profile import PICTURE_FILE
 from modelyard.evaluation.reports import EvaluationReport, ProfileReport, SafetyReport
 from modelyard.exports.card import model_card
+from modelyard.installation.spec import WeightsSpec
 from modelyard.installation.stage_table import (
     ADAPTER,
     BASE_MODEL,
@@ -66,7 +67,7 @@ def _show_model(model: FetchedModel, product: Product) -> Metadata:
 @stage_asset(BASE_MODEL, _show_model, kind="huggingface", retry=retries.DOWNLOAD, when_empty=_NO_WEIGHTS)
 def base_model(step: Step) -> Product:
     """The model to start from: a Hub model pinned to its commit, or a copy of a local folder."""
-    if not step.spec.has_weights:
+    if not isinstance(step.spec, WeightsSpec):
         return Product()
     check_model(step)
     return fetch_model(step, step.spec.base_model, "causal_lm")
@@ -108,13 +109,15 @@ def _upstream_runs(yard: Yard, id: str) -> Metadata:
 def dataset(step: Step) -> Product:
     """The spec's data in one layout, with a seeded held-out split. Lengths are in the base model's tokens."""
     spec = step.spec
-    if spec.dataset is None:
+    if not isinstance(spec, WeightsSpec) or spec.dataset is None:
         return Product()
     # A model's lineage names the rows that it learned from, even if its files would be read differently now.
     if step.kept(ADAPTER) and (kept := step.kept(DATASET)):
         return kept
     rows = prepare_data(step, spec)
-    measured = with_lengths(step, rows, spec.training, spec.base_model, spec.chat_format_for(rows.summary))
+    measured = with_lengths(
+        step, rows, spec.training, spec.base_model, spec.chat_format_for(rows.summary["reasoning_rows"])
+    )
     return replace(rows, summary=measured.model_dump(mode="json") | origins_of_rows(step))
 
 
@@ -144,6 +147,8 @@ def _show_adapter(adapter: TrainedAdapter | ImportedAdapter, product: Product) -
 )
 def adapter(step: Step) -> Product:
     """A LoRA adapter, trained in a worker, as a standard PEFT folder."""
+    if not isinstance(step.spec, WeightsSpec):
+        return Product()
     if kept := step.kept(ADAPTER):
         return kept
     spec, parent = step.spec, parent_adapter(step)
@@ -156,7 +161,7 @@ def adapter(step: Step) -> Product:
         "parent_adapter": parent.key,
     }
     trained = train(
-        step, ADAPTER, spec, spec.base_model, spec.chat_format_for(data.model_dump()), keys, data.lengths
+        step, ADAPTER, spec, spec.base_model, spec.chat_format_for(data.reasoning_rows), keys, data.lengths
     )
     return replace(trained, summary=trained.summary | {"parent_adapter": parent.key})
 
@@ -175,8 +180,8 @@ def _show_reward_model(model: TrainSummary | FetchedModel, product: Product) -> 
 )
 def reward_model(step: Step) -> Product:
     """Ranks an endpoint's `best_of` replies: a ready classifier, or one trained on chosen and rejected replies."""
-    spec, reward = step.spec, step.spec.reward_model
-    if reward is None:
+    spec = step.spec
+    if not isinstance(spec, WeightsSpec) or (reward := spec.reward_model) is None:
         return Product()
     if kept := step.kept(REWARD_MODEL):
         return kept
@@ -212,7 +217,7 @@ def _show_checkpoint(converted: ConvertSummary, product: Product) -> Metadata:
 )
 def quantized_checkpoint(step: Step) -> Product:
     """The adapter merged into its base model, quantized for its engine, and stored with SHA-256 sums."""
-    if not step.spec.has_weights:
+    if not isinstance(step.spec, WeightsSpec):
         return Product()
     if kept := checkpoint_in_use(step):
         return kept
@@ -264,7 +269,7 @@ def status_of(submission: Submission, change: Transition, gateway: str | None, r
 @stage_asset(ENDPOINT, _show_endpoint, kind="openai", retry=retries.ENDPOINT, about=_address_and_origins)
 def endpoint(step: Step) -> Product:
     """An OpenAI-compatible server that outlives the run. The model is deployed once it passes the stress check."""
-    if not step.spec.has_weights:
+    if not isinstance(step.spec, WeightsSpec):
         # An API or a function can change under its name, so no other version or attempt shares its scores.
         key = ENDPOINT.key(submission=step.submission.id, attempt=step.submission.attempt)
         return Product(key, stress_without_weights(step).model_dump(mode="json"))

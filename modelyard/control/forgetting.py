@@ -31,7 +31,7 @@ from modelyard.datasets.rows import HELD_OUT_FILE, REJECTS_FILE, TRAIN_FILE
 from modelyard.installation.addresses import REQUESTS, UPLOAD, VOTES, as_list
 from modelyard.installation.scratch import Scratch, scratch_space
 from modelyard.installation.snapshots import snapshot
-from modelyard.installation.spec import RewardTraining, spec_of
+from modelyard.installation.spec import RewardTraining, WeightsSpec, spec_of
 from modelyard.installation.stage_table import due_scores
 from modelyard.installation.yard import Yard
 from modelyard.registry import erasure
@@ -125,7 +125,7 @@ def find_traces(yard: Yard, phrase: Phrase) -> Traces:
         if not (own or reward):  # its files are elsewhere, so these rows are not copies of counted ones
             names |= dict.fromkeys(datasets, f"the dataset of {each.id}")
         stage = yard.journal.stages(each.id).get("dataset") if datasets else None
-        if own or (stage and stage.key in datasets) or spec_of(each).training.continue_from in adapters:
+        if own or (stage and stage.key in datasets) or spec_of(each).continues_from in adapters:
             adapters.add(each.id)
         if each.id in adapters or reward or datasets or models.keys() & (each.document.get("blend") or {}):
             models[each.id] = each
@@ -211,7 +211,8 @@ def out_of_reach(yard: Yard, traces: Traces) -> list[str]:
 
 def _configs(submission: Submission) -> tuple[DatasetConfig, DatasetConfig]:
     """How its own dataset is read, and how its reward model's is."""
-    spec = spec_of(submission)
+    if not isinstance(spec := spec_of(submission), WeightsSpec):
+        return DatasetConfig(), DatasetConfig()
     return spec, spec.reward_model if isinstance(spec.reward_model, RewardTraining) else DatasetConfig()
 
 
@@ -255,7 +256,7 @@ def _to_retrain(models: list[Submission], adapters: set[str]) -> dict[str, Until
             needed[each.id] = "endpoint"
         if each.id in needed:
             needed |= dict.fromkeys(each.document.get("blend") or (), "endpoint")
-            if (parent := spec_of(each).training.continue_from) in adapters:
+            if (parent := spec_of(each).continues_from) in adapters:
                 needed.setdefault(str(parent), "adapter")
     return {each.id: needed[each.id] for each in models if each.id in needed}
 
@@ -404,7 +405,7 @@ def _retrain(
 ) -> Submission:
     """Build the version that replaces `old`, or go on with the one that an earlier `forget` began."""
     spec: dict[str, Any] = {"from": old.id, "takeover": None}
-    if (parent := spec_of(old).training.continue_from) in successors:
+    if (parent := spec_of(old).continues_from) in successors:
         spec["training"] = {"continue_from": successors[str(parent)]}
     if blend := old.document.get("blend"):
         spec["blend"] = {successors.get(member, member): weight for member, weight in blend.items()}

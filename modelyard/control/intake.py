@@ -64,7 +64,7 @@ def submit(
             _check_against_settings(yard, spec, document)
             kept = _inherited_sources(parent, own) if parent and not refresh else {}
             stored = spec.model_dump(mode="json", by_alias=True)
-            if not spec.has_weights:
+            if not spec.base_model:
                 check_weightless(yard, spec, until, document.origin)
                 # Our defaults are no other model's, so only what the spec wrote may reach a request.
                 stored["generation"] = spec.generation.model_dump(mode="json", exclude_unset=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from modelyard.core.processes import Process
 from modelyard.installation.addresses import as_list, reads_callers_text
-from modelyard.installation.spec import weightless_origin
+from modelyard.installation.spec import spec_of
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import SERVING, Status, Submission, Transition
 from modelyard.registry.votes import vote_counts
@@ -47,7 +47,7 @@ def alias_roles(yard: Yard) -> dict[str, str]:
 def origins(submission: Submission) -> dict[str, str]:
     document = submission.document
     return {
-        "base_model": document.get("base_model") or weightless_origin(document) or "none",
+        "base_model": spec_of(submission).origin,
         "dataset": ", ".join(as_list(document.get("dataset"))) or "none",
     }
 

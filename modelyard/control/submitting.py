@@ -18,7 +18,7 @@ from modelyard.core.errors import InputError, ModelyardError
 from modelyard.core.redaction import describe
 from modelyard.installation.addresses import as_list, is_local
 from modelyard.installation.snapshots import data_files_at, snapshot_key
-from modelyard.installation.spec import spec_of
+from modelyard.installation.spec import WeightsSpec, spec_of
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Status, Submission
 from modelyard.sources.datasets import pin_dataset
@@ -101,7 +101,9 @@ def _cron_is_due(submission: Submission) -> str | None:
 
 def _changed_source(yard: Yard, submission: Submission) -> str | None:
     spec = spec_of(submission)
-    for address in [*as_list(spec.dataset), spec.base_model] if spec.resubmit.on_change else []:
+    if not isinstance(spec, WeightsSpec) or not spec.resubmit.on_change:
+        return None
+    for address in [*as_list(spec.dataset), spec.base_model]:
         source = submission.sources.get(address, {})
         with suppress(ModelyardError):  # a source that cannot be read just now has not changed
             if "pinned" in source:

@@ -266,7 +266,7 @@ def _taught(yard: Yard, submission: Submission) -> set[str]:
     dataset = yard.journal.stages(submission.id).get("dataset")
     is_stored = dataset and dataset.key and yard.store.find(dataset.key)
     rows = read_rows(verified_folder(yard, str(dataset.key)) / TRAIN_FILE) if dataset and is_stored else ()
-    parents = yard.submissions.find(id=spec_of(submission).training.continue_from or "")
+    parents = yard.submissions.find(id=spec_of(submission).continues_from or "")
     return {each for row in rows for each in fingerprints_taught(row)}.union(
         *(_taught(yard, each) for each in parents)
     )

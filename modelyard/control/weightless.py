@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from modelyard.core.errors import InputError
-from modelyard.installation.spec import WEIGHTLESS_KINDS, Spec
+from modelyard.installation.spec import WEIGHTLESS_KINDS, BlendSpec, ExternalSpec, FunctionSpec, Spec, spec_in
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Until
 from modelyard.registry.submissions import require_passed_evaluation
@@ -27,10 +27,11 @@ def inheritance(parent: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str
     return inherited
 
 
-def check_weightless(yard: Yard, spec: Spec, until: Until, origin: str) -> None:
-    unusable = [name for name in _NEED_WEIGHTS if getattr(spec, name)]
-    unusable += ["template"] * (spec.template != "auto")
-    unusable += ["training.continue_from"] * bool(spec.training.continue_from)
+def check_weightless(yard: Yard, written: Spec, until: Until, origin: str) -> None:
+    spec = spec_in(written.model_dump(by_alias=True))
+    unusable = [name for name in _NEED_WEIGHTS if getattr(written, name)]
+    unusable += ["template"] * (written.template != "auto")
+    unusable += ["training.continue_from"] * bool(written.continues_from)
     if unusable:
         raise InputError(
             f"{origin}: {unusable[0]}: needs weights, which `{spec.kind}` has none of. Remove it."
@@ -38,12 +39,14 @@ def check_weightless(yard: Yard, spec: Spec, until: Until, origin: str) -> None:
     if until == "adapter":
         raise InputError(f"{origin}: `{spec.kind}` trains no adapter to stop at. Leave out `until`.")
     try:
-        if spec.external:
-            yard.settings.external_api(spec.external)
-        if spec.function:
-            yard.settings.function(spec.function)
-        for id in spec.blend or ():
-            _check_member(yard, id)
+        match spec:
+            case ExternalSpec():
+                yard.settings.external_api(spec.external)
+            case FunctionSpec():
+                yard.settings.function(spec.function)
+            case BlendSpec():
+                for id in spec.blend:
+                    _check_member(yard, id)
     except InputError as error:
         raise InputError(f"{origin}: {spec.kind}: {error}") from None
 

@@ -7,7 +7,7 @@ from pathlib import PurePath
 from modelyard.control.views import timestamp
 from modelyard.exports.markdown import literal
 from modelyard.installation.addresses import ADAPTER, as_list, is_local
-from modelyard.installation.spec import spec_of, weightless_origin
+from modelyard.installation.spec import WeightsSpec, spec_of, weights_spec_of
 from modelyard.installation.stage_table import (
     BASE_MODEL,
     CHECKPOINT,
@@ -49,14 +49,16 @@ def _section(title: str, facts: Iterable[str]) -> str:
 
 def _lineage(submission: Submission, stages: Records) -> Iterator[str]:
     spec = spec_of(submission)
-    origin = weightless_origin(submission.document)
-    yield (
-        f"No weights: {literal(origin)}" if origin else f"Base model: {_source(submission, spec.base_model)}"
-    )
+    if isinstance(spec, WeightsSpec):
+        yield f"Base model: {_source(submission, spec.base_model)}"
+    else:
+        yield f"No weights: {literal(spec.origin)}"
     if base := BASE_MODEL.result(stages):
         yield f"Architecture: {literal(base.architecture)}, {base.parameters:,} parameters"
     if spec.from_:
         yield f"Spec taken from: {literal(spec.from_)}"
+    if not isinstance(spec, WeightsSpec):
+        return
     if spec.training.continue_from:
         yield f"Adapter continued from: {_source(submission, ADAPTER + spec.training.continue_from)}"
     if spec.adapter:
@@ -85,10 +87,12 @@ def _source(submission: Submission, address: str) -> str:
 
 
 def _training(submission: Submission, stages: Records) -> Iterator[str]:
-    config, data, run = spec_of(submission).training, DATASET.result(stages), training_of(stages)
+    data, run = DATASET.result(stages), training_of(stages)
     if not (data and run):
         return
-    shape = "" if config.continue_from or spec_of(submission).adapter else f" of rank {config.lora_rank}"
+    spec = weights_spec_of(submission)
+    config = spec.training
+    shape = "" if config.continue_from or spec.adapter else f" of rank {config.lora_rank}"
     yield f"Method: {config.method.upper()}, on a {config.lora_type} adapter{shape}"
     yield f"Trained parameters: {run.trainable_parameters:,}, in {run.precision}"
     yield f"Rows: {data.train_rows:,} trained on, {data.held_out_rows:,} held out"

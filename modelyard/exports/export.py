@@ -22,7 +22,7 @@ from modelyard.exports.ollama import modelfile
 from modelyard.exports.readme import readme
 from modelyard.installation.deployments import generation_of, verified_folder
 from modelyard.installation.scratch import Scratch, scratch_space
-from modelyard.installation.spec import spec_of, weightless_origin
+from modelyard.installation.spec import WeightsSpec, spec_of
 from modelyard.installation.stage_table import BASE_MODEL, CHECKPOINT, ENDPOINT
 from modelyard.installation.yard import Yard
 from modelyard.serving.config import GenerationConfig
@@ -65,9 +65,9 @@ class _Model:
     def __init__(self, yard: Yard, id: str, scratch: Scratch, reporter: Reporter) -> None:
         self._yard, self._scratch, self._reporter = yard, scratch, reporter
         self.submission, self._stages = yard.submissions.get(id), yard.journal.stages(id)
-        self._spec = spec_of(self.submission)
-        if origin := weightless_origin(self.submission.document):
-            raise InputError(f"{id} is {origin}, so it has no weights to export.")
+        if not isinstance(spec := spec_of(self.submission), WeightsSpec):
+            raise InputError(f"{id} is {spec.origin}, so it has no weights to export.")
+        self._spec = spec
         if "adapter" not in self._stages:
             raise ConflictError(
                 f"{id} is {self.submission.status}, and has nothing to export yet. See `modelyard status {id}`."

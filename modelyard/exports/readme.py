@@ -5,7 +5,7 @@ import yaml
 from modelyard.checkpoints.description import ONLY_WITH_VISION
 from modelyard.exports.card import hub_id, model_card
 from modelyard.exports.config import ExportFormat
-from modelyard.installation.spec import spec_of
+from modelyard.installation.spec import weights_spec_of
 from modelyard.installation.stage_table import BASE_MODEL
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Submission
@@ -46,7 +46,7 @@ tokenizer = AutoTokenizer.from_pretrained(".")
 
 def readme(yard: Yard, submission: Submission, format: ExportFormat, contents: str) -> str:
     header = {"library_name": _LIBRARIES[format], "pipeline_tag": "text-generation"}
-    if base_model := hub_id(spec_of(submission).base_model):
+    if base_model := hub_id(weights_spec_of(submission).base_model):
         header |= {"base_model": base_model, "base_model_relation": _RELATIONS[format]}
     use = _USES[format].format(id=submission.id)
     base = BASE_MODEL.result(yard.journal.stages(submission.id))

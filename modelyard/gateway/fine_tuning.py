@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field
 
 from modelyard.gateway.bodies import Body
 from modelyard.installation.addresses import UPLOAD
-from modelyard.installation.spec import spec_of
+from modelyard.installation.spec import weights_spec_of
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Status, Submission
 
@@ -77,7 +77,7 @@ class FineTuningRequest(Body):
 
 
 def as_job(yard: Yard, submission: Submission) -> dict[str, Any]:
-    spec, is_waiting = spec_of(submission).model_dump(), submission.status is Status.PENDING
+    spec, is_waiting = weights_spec_of(submission).model_dump(), submission.status is Status.PENDING
     training = spec["training"]
     status = (
         "queued" if is_waiting and not submission.run_id else _STATUSES.get(submission.status, "succeeded")

@@ -5,7 +5,7 @@ from pathlib import Path
 from modelyard.backends.deployment import Deployment
 from modelyard.core.errors import ConflictError, DamagedError
 from modelyard.core.home import Home
-from modelyard.installation.spec import spec_of
+from modelyard.installation.spec import WeightsSpec, spec_of, weights_spec_of
 from modelyard.installation.stage_table import CHECKPOINT, DATASET, REWARD_MODEL
 from modelyard.installation.yard import Yard
 from modelyard.registry.keys import Keys
@@ -70,18 +70,22 @@ def generation_of(yard: Yard, submission: Submission) -> GenerationConfig:
     spec, dataset = spec_of(submission), DATASET.result(yard.journal.stages(submission.id))
     return (
         spec.generation.fitted_to(dataset.exact_share if dataset else 0)
-        if spec.has_weights
+        if isinstance(spec, WeightsSpec)
         else spec.generation
     )
 
 
 def deployment_of(yard: Yard, submission: Submission, checkpoint: str | None = None) -> Deployment:
     """What to deploy, but for a shared base. Another `checkpoint` gives a baseline, with no reward model."""
-    spec, stages, serving = spec_of(submission), yard.journal.stages(submission.id), yard.settings.serving
     if not submission.has_endpoint:
         raise ConflictError(
             f"{submission.id} has no weights, and so no endpoint. Ask it through the gateway."
         )
+    spec, stages, serving = (
+        weights_spec_of(submission),
+        yard.journal.stages(submission.id),
+        yard.settings.serving,
+    )
     if submission.status is Status.TORNDOWN:
         raise ConflictError(f"{submission.id} is torn down. Run `modelyard redeploy {submission.id}` first.")
     if not set(_SERVED_STAGES) <= set(stages):

@@ -23,7 +23,7 @@ from modelyard.core.redaction import describe, redact
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.evaluation.functions import load_function
 from modelyard.installation.endpoints import ensure_running
-from modelyard.installation.spec import spec_of
+from modelyard.installation.spec import BlendSpec, ExternalSpec, FunctionSpec, spec_of
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import SERVING, Submission
 from modelyard.serving.client import (
@@ -112,22 +112,23 @@ class Weightless(Model):
         self._spec = spec_of(submission)
         self._others: dict[tuple[str, int], Weightless] = {}
         self._loading = threading.Lock()
+        self._function: Callable[..., Any] | None = None
 
     def checked(self) -> "Weightless":
         """Raise what would stop it from answering in this process, such as a missing key."""
-        if self._spec.external:
-            self._hosted()
-        if self._spec.function:
-            self._load_function()
+        match self._spec:
+            case ExternalSpec(external=api):
+                self._hosted(api)
+            case FunctionSpec(function=name):
+                self._load_function(name)
         return self
 
     async def chunks(self, route: str, request: Json, hops: int = 0) -> Chunks:
         spec, at_least = self._spec, self._yard.settings.gateway.max_request_tokens or 0
         limit = TokenLimit.default(spec.generation, has_weights=False, at_least=at_least)
         request = limit.apply(_with_defaults(request | {"model": self.name}, spec.generation))
-        answer = self._from_api if spec.external else self._from_member if spec.blend else self._from_function
         try:
-            async with aclosing(answer(route, request, hops)) as chunks:
+            async with aclosing(self._answer(route, request, hops)) as chunks:
                 async for chunk in chunks:
                     yield chunk | {"model": self.name}
         except RefusedError:
@@ -135,24 +136,30 @@ class Weightless(Model):
         except InputError as error:  # a fault of the settings, which is neither the caller's nor the model's
             raise ModelError(Cause.UNFIT, self.name, "is not set up", describe(error)) from None
 
-    def _hosted(self) -> Model:
-        settings, name = self._yard.settings.external_api(str(self._spec.external)), self._api_name
+    def _answer(self, route: str, request: Json, hops: int) -> Chunks:
+        match self._spec:
+            case ExternalSpec(external=api):
+                return self._from_api(api, route, request)
+            case BlendSpec(blend=blend):
+                return self._from_member(blend, route, request, hops)
+            case FunctionSpec(function=name):
+                return self._from_function(name, route, request, hops)
+        raise TypeError(f"{self.name} has weights, so its endpoint answers.")
+
+    def _hosted(self, api: str) -> Model:
+        settings, name = self._yard.settings.external_api(api), f"The API '{api}'"
         key, seconds = settings.key(name), settings.timeout_seconds
         return Server(name, settings.url, key, model=settings.model, silence_seconds=seconds)
 
-    @property
-    def _api_name(self) -> str:
-        return f"The API '{self._spec.external}'"
-
-    def _from_api(self, route: str, request: Json, hops: int) -> Chunks:
-        limit_name = self._yard.settings.external_api(str(self._spec.external)).limit_name
+    def _from_api(self, api: str, route: str, request: Json) -> Chunks:
+        limit_name = self._yard.settings.external_api(api).limit_name
         if route == CHAT and "max_tokens" in request:
             request = {limit_name if name == "max_tokens" else name: value for name, value in request.items()}
-        return self._hosted().chunks(route, request)
+        return self._hosted(api).chunks(route, request)
 
-    async def _from_member(self, route: str, request: Json, hops: int) -> Chunks:
+    async def _from_member(self, blend: dict[str, float], route: str, request: Json, hops: int) -> Chunks:
         """The drawn member's reply, which names it in `member`. If it fails or is busy, another is drawn."""
-        order = list(draw_order(self._spec.blend or {}, request))
+        order = list(draw_order(blend, request))
         for member in order:
             began = False
             try:
@@ -195,36 +202,33 @@ class Weightless(Model):
             raise ModelError(Cause.BROKEN, self.name, "could not pass the request on", str(error)) from None
         return endpoint_at(self._yard, other.id, url)
 
-    @cached_property
-    def _function(self) -> Callable[..., Any]:
-        name = str(self._spec.function)
-        return load_function(
-            f"functions.{name}", self._yard.settings.function(name).function, self._yard.home
-        )
-
-    def _load_function(self) -> Callable[..., Any]:
+    def _load_function(self, name: str) -> Callable[..., Any]:
         with self._loading:
+            if self._function is None:
+                address = self._yard.settings.function(name).function
+                self._function = load_function(f"functions.{name}", address, self._yard.home)
             return self._function
 
-    async def _from_function(self, route: str, request: Json, hops: int) -> Chunks:
+    async def _from_function(self, name: str, route: str, request: Json, hops: int) -> Chunks:
         """The reply of the user's `(request, ask)`: what `ask` gave it, a text, a message, or texts that it yields."""
         if route != CHAT or not isinstance(request.get("messages"), list) or not request["messages"]:
             raise RefusedError(400, f"{self.name} answers chats, which need 'messages'.", param="messages")
-        function = await in_daemon_thread(self._load_function)
+        function = await in_daemon_thread(partial(self._load_function, name))
+        seconds = self._yard.settings.function(name).timeout_seconds
         loop, streams = asyncio.get_running_loop(), request.get("stream") is True
 
         def ask(model: str, **changes: Any) -> Asked:
             changed = {name: value for name, value in (request | changes).items() if value is not None}
             return Asked(lambda body: self.pass_on(model, CHAT, body, hops), changed, loop)
 
-        match result := await self._run(lambda: function(copy.deepcopy(request), ask)):
+        match result := await self._run(lambda: function(copy.deepcopy(request), ask), seconds):
             case Asked():
                 chunks = result.hand_over(streams=streams)
             case Iterator() if streams:
-                chunks = self._stream(result)
+                chunks = self._stream(result, seconds)
             case Iterator():
                 chunks = _chunks_of(
-                    _completion({"content": await self._run(lambda: "".join(result))}), streams
+                    _completion({"content": await self._run(lambda: "".join(result), seconds)}), streams
                 )
             case str():
                 chunks = _chunks_of(_completion({"content": result}), streams)
@@ -240,15 +244,15 @@ class Weightless(Model):
             async for chunk in chunks:
                 yield chunk
 
-    async def _stream(self, pieces: Iterator[Any]) -> Chunks:
+    async def _stream(self, pieces: Iterator[Any], seconds: float) -> Chunks:
         head, opening = _head("chat.completion.chunk"), {"role": "assistant"}
         texts = ("".join([piece]) for piece in pieces)  # join refuses what is no text
-        while (text := await self._run(lambda: next(texts, None))) is not None:
+        while (text := await self._run(lambda: next(texts, None), seconds)) is not None:
             delta, opening = opening | {"content": text}, {}
             yield head | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
         yield head | {"choices": [{"index": 0, "delta": opening, "finish_reason": "stop"}]}
 
-    async def _run(self, work: Callable[[], T]) -> T:
+    async def _run(self, work: Callable[[], T], seconds: float) -> T:
         """Run the user's code in a thread. Its traceback goes to the log, and never to a caller."""
 
         def guarded() -> T:
@@ -260,7 +264,6 @@ class Weightless(Model):
                 _log.info("%s failed:\n%s", self.name, redact(traceback.format_exc()))
                 raise TransientModelError(Cause.BROKEN, self.name, "failed", describe(error)) from None
 
-        seconds = self._yard.settings.function(str(self._spec.function)).timeout_seconds
         try:
             return await asyncio.wait_for(in_daemon_thread(guarded), seconds)
         except TimeoutError:

@@ -11,6 +11,7 @@ from modelyard.chat.config import ChatFormat, Formatter, TemplateVariables
 from modelyard.chat.reasoning import THINKING_SWITCH
 from modelyard.checkpoints.config import Engine, GateLimits, Quantization
 from modelyard.core.cron import Cron
+from modelyard.core.errors import InputError
 from modelyard.core.names import Name
 from modelyard.core.redaction import holds_secret
 from modelyard.core.schema import Section
@@ -22,7 +23,6 @@ from modelyard.serving.config import GenerationConfig
 from modelyard.training.config import TrainingConfig
 
 MAX_SWEEP = 256
-WEIGHTLESS_KINDS = ("external", "blend", "function")
 
 
 Address = Annotated[str, Field(min_length=1, max_length=4096)]
@@ -117,8 +117,10 @@ class Takeover(Section):
     """What may accept a reply that differs: `judge`, or a function under `scorers`. Left out, it must be equal."""
 
 
-class Spec(DatasetConfig):
-    other_names: ClassVar = OTHER_NAMES
+class _AnyKind(Section):
+    """What a spec says of a model of any kind."""
+
+    kind: ClassVar[str]
 
     name: Name
     """Every submission of a name is a new version: NAME-v1, NAME-v2, ..."""
@@ -128,16 +130,91 @@ class Spec(DatasetConfig):
         default_factory=list, max_length=64
     )
     """Labels by which `status --tag` finds it."""
-    external: SettingName | None = None
-    """In place of `base_model`: a model behind another API, by its name under `external` in the settings."""
-    blend: dict[str, Annotated[float, Field(gt=0, le=1e9)]] | None = Field(None, min_length=1, max_length=64)
-    """In place of `base_model`: ids with their weights. Each reply comes from a member drawn at random."""
-    function: SettingName | None = None
-    """In place of `base_model`: a Python function, by its name under `functions` in the settings."""
-    base_model: str = Field(default="", max_length=4096, validate_default=True)
-    """A Hub id[@revision], a folder or an s3:// address. Required, unless one of the three above is given."""
     from_: str | None = Field(default=None, alias="from")
     """An earlier submission to start from. What this spec leaves out is taken from that one."""
+    generation: GenerationConfig = Field(default_factory=GenerationConfig)
+    """The endpoint's defaults, which a request may override."""
+    stress: StressConfig = Field(default_factory=StressConfig)
+    """The check that a new endpoint must pass."""
+    profile: ProfileConfig = Field(default_factory=ProfileConfig)
+    """The speed profile that follows deployment."""
+    safety: SafetyConfig = Field(default_factory=SafetyConfig)
+    """The safety score that follows deployment."""
+    evaluation: EvaluationConfig | None = None
+    """A comparison with the base model or the promoted version."""
+    takeover: Takeover | None = None
+    """Replace the promoted version of this name, on the evidence of its own traffic."""
+    arena: Name | None = None
+    """The models that it competes with. Leave out for none."""
+    compute: str | None = None
+    """The profile in the settings that trains and converts it. Left out, their default."""
+    grace_seconds: float | None = Field(default=None, ge=0)
+    """How long it keeps its endpoint once it is inactive. Left out, as the settings say."""
+    resubmit: Resubmit = Field(default_factory=Resubmit)
+    """When to submit a new version without being asked."""
+
+    @property
+    def continues_from(self) -> str | None:
+        """The submission whose adapter this one trains further."""
+        return None
+
+    @property
+    def may_be_billed(self) -> bool:
+        """Whether each reply may cost money. For a blend, that depends on its members."""
+        return False
+
+    @field_validator("tags", mode="before")
+    @classmethod
+    def _one_or_many_tags(cls, tags: object) -> object:
+        listed = tags if isinstance(tags, list) else [] if tags is None else [tags]
+        return [str(tag) if isinstance(tag, int | float) else tag for tag in listed]
+
+
+class ExternalSpec(_AnyKind):
+    kind: ClassVar = "external"
+
+    external: SettingName
+
+    @property
+    def origin(self) -> str:
+        return f"the external API '{self.external}'"
+
+    @property
+    def may_be_billed(self) -> bool:
+        return True
+
+
+class BlendSpec(_AnyKind):
+    kind: ClassVar = "blend"
+
+    blend: dict[str, float]
+
+    @property
+    def origin(self) -> str:
+        total = sum(self.blend.values())
+        return "a blend of " + ", ".join(f"{id} ({weight / total:.0%})" for id, weight in self.blend.items())
+
+
+class FunctionSpec(_AnyKind):
+    kind: ClassVar = "function"
+
+    function: SettingName
+
+    @property
+    def origin(self) -> str:
+        return f"the function '{self.function}'"
+
+    @property
+    def may_be_billed(self) -> bool:
+        return True  # nobody can tell which APIs it calls
+
+
+class WeightsSpec(DatasetConfig, _AnyKind):
+    """A model that is trained, converted and served here."""
+
+    kind: ClassVar = "weights"
+
+    base_model: str
     adapter: Address | None = None
     """A PEFT folder trained elsewhere. It is deployed as it is, or trained further if there is a dataset."""
     training: TrainingConfig = Field(default_factory=TrainingConfig)
@@ -158,71 +235,34 @@ class Spec(DatasetConfig):
     """Have llama.cpp guess ahead from its earlier replies. Repetitive ones come sooner; `logprobs` is refused."""
     gate: GateLimits = Field(default_factory=GateLimits)
     """How far the checkpoint may stray from the unquantized model."""
-    generation: GenerationConfig = Field(default_factory=GenerationConfig)
-    """The endpoint's defaults, which a request may override."""
     reward_model: Address | RewardTraining | None = None
     """What ranks `best_of` replies: a Hub id, a folder, or a block that trains one."""
-    stress: StressConfig = Field(default_factory=StressConfig)
-    """The check that a new endpoint must pass."""
-    profile: ProfileConfig = Field(default_factory=ProfileConfig)
-    """The speed profile that follows deployment."""
-    safety: SafetyConfig = Field(default_factory=SafetyConfig)
-    """The safety score that follows deployment."""
-    evaluation: EvaluationConfig | None = None
-    """A comparison with the base model or the promoted version."""
-    takeover: Takeover | None = None
-    """Replace the promoted version of this name, on the evidence of its own traffic."""
-    arena: Name | None = None
-    """The models that it competes with. Leave out for none."""
-    compute: str | None = None
-    """The profile in the settings that trains and converts it. Left out, their default."""
     serving: str | None = None
     """The profile in the settings that serves it. Left out, their default."""
-    grace_seconds: float | None = Field(default=None, ge=0)
-    """How long it keeps its endpoint once it is inactive. Left out, as the settings say."""
     sweep: Sweep | None = None
     """Train one version for each combination of values, and stop each at its adapter."""
-    resubmit: Resubmit = Field(default_factory=Resubmit)
-    """When to submit a new version without being asked."""
 
     @property
-    def kind(self) -> str:
-        """What answers: `weights`, or one of the kinds without."""
-        return next((kind for kind in WEIGHTLESS_KINDS if getattr(self, kind)), "weights")
+    def origin(self) -> str:
+        """What answers, in words."""
+        return self.base_model
 
     @property
-    def has_weights(self) -> bool:
-        return bool(self.base_model)
+    def continues_from(self) -> str | None:
+        return self.training.continue_from
 
     @property
     def chat_format(self) -> ChatFormat:
-        return self.chat_format_for({})
+        return self.chat_format_for(reasoning_rows=0)
 
-    def chat_format_for(self, dataset_summary: Mapping[str, Any]) -> ChatFormat:
+    def chat_format_for(self, reasoning_rows: int) -> ChatFormat:
         """The format to train with: thinking is on if the data reasons, unless the spec says otherwise."""
-        thinking = {THINKING_SWITCH: True} if dataset_summary.get("reasoning_rows") else {}
+        thinking = {THINKING_SWITCH: True} if reasoning_rows else {}
         variables = thinking | self.template_variables
         return ChatFormat(template=self.template, formatter=self.formatter, template_variables=variables)
 
-    @field_validator("tags", mode="before")
-    @classmethod
-    def _one_or_many_tags(cls, tags: object) -> object:
-        listed = tags if isinstance(tags, list) else [] if tags is None else [tags]
-        return [str(tag) if isinstance(tag, int | float) else tag for tag in listed]
-
-    @field_validator("base_model", mode="before")
-    @classmethod
-    def _require_a_model(cls, address: object, info: ValidationInfo) -> object:
-        # A field that was refused is missing from `info.data`, and has a message of its own.
-        if not address and not any(info.data.get(kind, True) for kind in WEIGHTLESS_KINDS):
-            advice = " Without weights, give `external`, `blend` or `function`."
-            raise PydanticCustomError("missing", "Field required", {"advice": advice})
-        return address or ""
-
     @model_validator(mode="after")
     def _check_fields_agree(self) -> Self:
-        if len(given := [kind for kind in ("base_model", *WEIGHTLESS_KINDS) if getattr(self, kind)]) > 1:
-            raise ValueError(f"`{given[0]}` and `{given[1]}` each say what answers. Keep one of them.")
         if self.training.method == "reward":
             raise ValueError(
                 "training.method 'reward' makes no chat model. Move it into a `reward_model:` block."
@@ -246,15 +286,59 @@ class Spec(DatasetConfig):
         return self
 
 
-def spec_of(submission: Submission) -> Spec:
-    return Spec.model_validate(submission.document)
+WeightlessSpec = ExternalSpec | BlendSpec | FunctionSpec
+ModelSpec = WeightsSpec | WeightlessSpec
+WEIGHTLESS_KINDS: dict[str, type[WeightlessSpec]] = {
+    each.kind: each for each in (ExternalSpec, BlendSpec, FunctionSpec)
+}
 
 
-def weightless_origin(document: Mapping[str, Any]) -> str | None:
-    """What answers for a stored spec without weights, in words."""
-    if blend := document.get("blend"):
-        total = sum(blend.values())
-        return "a blend of " + ", ".join(f"{id} ({weight / total:.0%})" for id, weight in blend.items())
-    if name := document.get("external"):
-        return f"the external API '{name}'"
-    return f"the function '{name}'" if (name := document.get("function")) else None
+class _InPlaceOfWeights(Section):
+    external: SettingName | None = None
+    """In place of `base_model`: a model behind another API, by its name under `external` in the settings."""
+    blend: dict[str, Annotated[float, Field(gt=0, le=1e9)]] | None = Field(None, min_length=1, max_length=64)
+    """In place of `base_model`: ids with their weights. Each reply comes from a member drawn at random."""
+    function: SettingName | None = None
+    """In place of `base_model`: a Python function, by its name under `functions` in the settings."""
+
+
+class Spec(WeightsSpec, _InPlaceOfWeights):
+    # A spec as people write it and as it is stored: one form with the fields of every kind, so that all of its
+    # mistakes are reported at once. Everything after intake reads it by its kind, through `spec_of`.
+    other_names: ClassVar = OTHER_NAMES
+
+    base_model: str = Field(default="", max_length=4096, validate_default=True)
+    """A Hub id[@revision], a folder or an s3:// address. Required, but for `external`, `blend` or `function`."""
+
+    @field_validator("base_model", mode="before")
+    @classmethod
+    def _require_a_model(cls, address: object, info: ValidationInfo) -> object:
+        # A field that was refused is missing from `info.data`, and has a message of its own.
+        if not address and not any(info.data.get(kind, True) for kind in WEIGHTLESS_KINDS):
+            advice = " Without weights, give `external`, `blend` or `function`."
+            raise PydanticCustomError("missing", "Field required", {"advice": advice})
+        return address or ""
+
+    @model_validator(mode="after")
+    def _check_one_kind(self) -> Self:
+        if len(given := [kind for kind in ("base_model", *WEIGHTLESS_KINDS) if getattr(self, kind)]) > 1:
+            raise ValueError(f"`{given[0]}` and `{given[1]}` each say what answers. Keep one of them.")
+        return self
+
+
+def spec_in(document: Mapping[str, Any]) -> ModelSpec:
+    """A stored spec, with only the fields of its kind."""
+    kind = next((each for name, each in WEIGHTLESS_KINDS.items() if document.get(name)), WeightsSpec)
+    foreign = Spec.model_fields.keys() - kind.model_fields.keys()
+    return kind.model_validate({name: value for name, value in document.items() if name not in foreign})
+
+
+def spec_of(submission: Submission) -> ModelSpec:
+    return spec_in(submission.document)
+
+
+def weights_spec_of(submission: Submission) -> WeightsSpec:
+    """The spec of a submission, for work that needs its weights."""
+    if not isinstance(spec := spec_of(submission), WeightsSpec):
+        raise InputError(f"{submission.id} is {spec.origin}, so it has no weights.")
+    return spec

@@ -17,7 +17,7 @@ from modelyard.checkpoints.task import ConvertSummary
 from modelyard.core.schema import Section
 from modelyard.datasets.rows import DatasetSummary, LengthSummary
 from modelyard.evaluation.reports import EvaluationReport, ProfileReport, SafetyReport, StressReport
-from modelyard.installation.spec import Spec, spec_of
+from modelyard.installation.spec import ModelSpec, WeightsSpec, spec_of
 from modelyard.registry import records
 from modelyard.registry.records import Submission
 from modelyard.store.manifest import artifact_key
@@ -56,9 +56,9 @@ class Stage(Generic[ResultT]):
     checks: Sequence[Check[ResultT]] = ()
     figures: Mapping[str, Callable[[ResultT], object]] = field(default_factory=dict)
     """The headline numbers that `status` and `compare` show."""
-    is_wanted: Callable[[Spec], bool] = lambda _: True
+    is_wanted: Callable[[ModelSpec], bool] = lambda _: True
     """Whether a spec asks for this score."""
-    holds_traffic: Callable[[Spec], bool] = lambda _: False
+    holds_traffic: Callable[[ModelSpec], bool] = lambda _: False
     """Whether a model gets no traffic until this score has passed its checks."""
     is_repeated: bool = False
     """Whether the `rescore` schedule measures this score afresh."""
@@ -119,12 +119,7 @@ def fields_of(result: BaseModel, *names: str) -> dict[str, Any]:
     return {name: getattr(result, name) for name in names}
 
 
-def may_be_billed(spec: Spec) -> bool:
-    """Whether each reply may cost money. Nobody can tell which APIs a function calls."""
-    return bool(spec.external or spec.function)
-
-
-def asks_for_safety(spec: Spec) -> bool:
+def asks_for_safety(spec: ModelSpec) -> bool:
     """Whether someone asked for the safety score. A stored `enabled: true` is only the default, filled in."""
     safety = spec.safety
     is_asked = safety.even_if_billed or safety.prompts is not None or safety.min_score is not None
@@ -268,7 +263,7 @@ SAFETY_SCORE = Stage(
     checks=[Check("min_score", "It reaches the spec's safety.min_score, if there is one.", _min_score)],
     figures={"safety": lambda report: report.score},
     # Whether a blend is billed for depends on its members, which the asset looks up.
-    is_wanted=lambda spec: asks_for_safety(spec) or (spec.safety.enabled and not may_be_billed(spec)),
+    is_wanted=lambda spec: asks_for_safety(spec) or (spec.safety.enabled and not spec.may_be_billed),
     holds_traffic=lambda spec: spec.safety.min_score is not None,
     is_repeated=True,
 )
@@ -279,7 +274,7 @@ PROFILE = Stage(
     (ProfileReport,),
     inputs=[ENDPOINT],
     figures={"throughput": lambda report: report.throughput_at_target},
-    is_wanted=lambda spec: spec.profile.enabled and spec.has_weights,
+    is_wanted=lambda spec: spec.profile.enabled and isinstance(spec, WeightsSpec),
     is_repeated=True,
 )
 # The schedule does not repeat an evaluation, since its baseline may have changed.

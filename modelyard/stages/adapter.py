@@ -11,7 +11,7 @@ from modelyard.checkpoints.inspection import inspect_adapter
 from modelyard.core.errors import InputError
 from modelyard.datasets.rows import LengthSummary
 from modelyard.installation import addresses
-from modelyard.installation.spec import RewardTraining, Spec
+from modelyard.installation.spec import RewardTraining, WeightsSpec
 from modelyard.installation.stage_table import ADAPTER, BASE_MODEL, ImportedAdapter, Stage
 from modelyard.sources.folders import FolderReference
 from modelyard.stages.checkpoint import check_gate_fits
@@ -28,7 +28,7 @@ _NO_EFFECT_ON_WEIGHTS = {"continue_from", "checkpoint_seconds", "gradient_checkp
 def train(
     step: Step,
     stage: Stage[Any],
-    config: Spec | RewardTraining,
+    config: WeightsSpec | RewardTraining,
     address: str,
     chat_format: ChatFormat,
     keys: dict[str, str | None],
@@ -76,7 +76,7 @@ def _disk_to_train(model: FolderReference, dataset: FolderReference) -> int:
 
 def parent_adapter(step: Step) -> Product:
     """The adapter that the spec continues or brings along, if it does."""
-    spec = step.spec
+    spec = step.weights_spec
     if source := step.submission.sources.get(f"{addresses.ADAPTER}{spec.training.continue_from}"):
         if source["base_model"] != step.key_of(BASE_MODEL):
             raise InputError(

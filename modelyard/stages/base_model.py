@@ -7,7 +7,7 @@ from modelyard.checkpoints.description import Head
 from modelyard.checkpoints.files import read_json
 from modelyard.checkpoints.inspection import check_loadable, inspect_model
 from modelyard.core.errors import InputError
-from modelyard.installation.spec import Spec
+from modelyard.installation.spec import WeightsSpec
 from modelyard.installation.stage_table import BASE_MODEL, FetchedModel
 from modelyard.serving.engines.devices import unused_gpu
 from modelyard.sources.folders import FolderReference
@@ -24,9 +24,9 @@ _HEADS = {
 
 def check_model(step: Step) -> None:
     """Refuse a base model that the spec cannot use, before any weights are downloaded."""
-    reference = model_input(step, step.spec.base_model).reference
+    reference = model_input(step, step.weights_spec.base_model).reference
     if any(name.endswith(".gguf") for name in reference.files):
-        _refuse_fine_tuning(step.spec)
+        _refuse_fine_tuning(step.weights_spec)
         _check_engine(step, "llama.cpp")
     elif "config.json" in reference.files:
         _check_small_files(step, reference)
@@ -34,7 +34,7 @@ def check_model(step: Step) -> None:
 
 def _check_small_files(step: Step, reference: FolderReference) -> None:
     """Refuse what the configuration and the tokenizer rule out."""
-    spec = step.spec
+    spec = step.weights_spec
     if isinstance(reference, PinnedSource):
         small = {
             name: file
@@ -68,7 +68,7 @@ def _check_engine(step: Step, engine: EngineName) -> None:
             step.reporter.warn(warning)
 
 
-def _refuse_fine_tuning(spec: Spec) -> None:
+def _refuse_fine_tuning(spec: WeightsSpec) -> None:
     if spec.dataset or spec.adapter:
         raise InputError(
             f"{spec.base_model} is already quantized, so it cannot be fine-tuned. Use the original."

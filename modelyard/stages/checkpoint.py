@@ -10,7 +10,7 @@ from modelyard.checkpoints.memory import check_memory
 from modelyard.checkpoints.programs import VllmProgram
 from modelyard.checkpoints.task import ConvertTask
 from modelyard.core.hardware import usable_memory
-from modelyard.installation.spec import Spec
+from modelyard.installation.spec import WeightsSpec
 from modelyard.installation.stage_table import ADAPTER, BASE_MODEL, CHECKPOINT, DATASET, Records, training_of
 from modelyard.registry.records import SERVING
 from modelyard.sources.folders import FolderReference
@@ -29,7 +29,7 @@ class Conversion:
 
     def __init__(self, step: Step, *, fine_tuned: bool = True, **changes: Any) -> None:
         """`changes` are fields of the task to take in place of the spec's."""
-        spec = step.spec
+        spec = step.weights_spec
         serving = step.yard.settings.serving.profile(step.yard.serving_profile(step.submission))
         self._step = step
         self._inputs = {
@@ -60,9 +60,11 @@ class Conversion:
         inputs: dict[str, FolderReference] = {
             name: step.manifest_of(key) for name, key in self._inputs.items() if key
         }
-        inputs["base_model"] = model_input(step, step.spec.base_model).reference
+        inputs["base_model"] = model_input(step, step.weights_spec.base_model).reference
         disk_bytes = int(step.result_of(BASE_MODEL).size_bytes * _DISK_PER_SOURCE_BYTE)
-        task = self._task.model_copy(update={"vllm": _gate_vllm(step)} if step.spec.engine == "vllm" else {})
+        task = self._task.model_copy(
+            update={"vllm": _gate_vllm(step)} if step.weights_spec.engine == "vllm" else {}
+        )
         return build_in_worker(
             step, WorkRequest(self.key, "convert", task.model_dump(mode="json"), inputs, disk_bytes)
         )
@@ -77,7 +79,7 @@ def _gate_vllm(step: Step) -> VllmProgram:
     return VllmProgram.first_of(compute, *beside, settings.serving)
 
 
-def trained_in_four_bits(spec: Spec, recorded: Records) -> Precision | None:
+def trained_in_four_bits(spec: WeightsSpec, recorded: Records) -> Precision | None:
     """The precision of the submission's adapter, if it was trained here by QLoRA."""
     training = training_of(recorded)
     return training.precision if training and spec.training.lora_type == "qlora" else None
@@ -87,7 +89,7 @@ def check_gate_fits(step: Step) -> None:
     """Refuse, before training, a model that the gate could not hold in this machine's memory."""
     if not step.computes_here or step.submission.until == "adapter":
         return
-    spec, device = step.spec, guess_device()
+    spec, device = step.weights_spec, guess_device()
     on_cards = device.memory * device.count if device.kind == "cuda" else 0
     check_memory(
         step.result_of(BASE_MODEL),
@@ -125,7 +127,7 @@ def _sharing_obstacle(step: Step) -> str | None:
 
     if not (adapter := step.key_of(ADAPTER)):
         return "it has no adapter"
-    if step.spec.engine == "transformers":
+    if step.weights_spec.engine == "transformers":
         return _NO_ADAPTERS
     obstacle = sharing_obstacle(step.folder_of(adapter), step.result_of(BASE_MODEL).architecture)
     return obstacle and f"its adapter {obstacle}"

@@ -9,7 +9,7 @@ from modelyard.datasets.lengths import TEXT_WINDOW, token_lengths
 from modelyard.datasets.prepare import prepare
 from modelyard.datasets.rows import DatasetSummary, LengthSummary
 from modelyard.installation.addresses import VOTES, as_list
-from modelyard.installation.spec import RewardTraining, Spec
+from modelyard.installation.spec import RewardTraining, WeightsSpec
 from modelyard.installation.stage_table import DATASET, PreparedDataset
 from modelyard.stages.inputs import Input, data_folder, data_input, model_input, model_outline
 from modelyard.stages.step import Product, Step
@@ -44,12 +44,12 @@ def with_lengths(
 
 
 def origins_of_rows(step: Step) -> dict[str, str | None]:
-    addresses = as_list(step.spec.dataset)
+    addresses = as_list(step.weights_spec.dataset)
     votes = [step.submission.sources[address]["key"] for address in addresses if address.startswith(VOTES)]
     return {"sources": ", ".join(addresses), "vote_snapshot": ", ".join(votes) or None}
 
 
-def prepare_data(step: Step, config: Spec | RewardTraining) -> Product:
+def prepare_data(step: Step, config: WeightsSpec | RewardTraining) -> Product:
     """Read and split the rows, and refuse them if the training method cannot learn from their kind."""
     sources = [(address, data_input(step, address)) for address in as_list(config.dataset)]
 

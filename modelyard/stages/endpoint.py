@@ -23,7 +23,7 @@ def endpoint_key(step: Step, checkpoint: str | None, reward_model: str | None) -
         checkpoint=checkpoint,
         reward_model=reward_model,
         generation=generation_of(step.yard, step.submission),
-        chat_format=step.spec.chat_format,
+        chat_format=step.weights_spec.chat_format,
     )
 
 

@@ -18,7 +18,7 @@ from modelyard.installation.deployments import deployment_of, verified_folder
 from modelyard.installation.endpoints import throwaway
 from modelyard.installation.models import endpoint_at, model_named
 from modelyard.installation.scratch import scratch_space
-from modelyard.installation.spec import spec_of
+from modelyard.installation.spec import WeightsSpec, spec_of
 from modelyard.installation.stage_table import ENDPOINT, EVALUATION, REWARD_MODEL
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Submission
@@ -55,7 +55,7 @@ class Evaluation:
             step.reporter.warn(
                 f"No other version of '{submission.name}' is promoted, so the base model is the baseline."
             )
-        if not step.spec.has_weights:
+        if not isinstance(step.spec, WeightsSpec):
             return "itself, as it has no base model", self.replies_of_live_model(submission.id)
         conversion = Conversion(step, fine_tuned=False)
 

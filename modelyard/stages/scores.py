@@ -12,8 +12,7 @@ from modelyard.evaluation.safety import run_safety
 from modelyard.installation.deployments import deployment_of
 from modelyard.installation.endpoints import throwaway
 from modelyard.installation.models import endpoint_at, model_named
-from modelyard.installation.spec import Spec, spec_of
-from modelyard.installation.stage_table import may_be_billed
+from modelyard.installation.spec import BlendSpec, ModelSpec, spec_of
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Status
 from modelyard.stages.inputs import Input, data_folder
@@ -62,9 +61,10 @@ def prompts_file(step: Step, prompts: Input, resume: Path) -> Path:
     return data_folder(step, prompts, resume / "prompts") / prompts.files[0]
 
 
-def is_billed(yard: Yard, spec: Spec) -> bool:
-    members = (spec_of(yard.submissions.get(id)) for id in spec.blend or ())
-    return may_be_billed(spec) or any(is_billed(yard, member) for member in members)
+def is_billed(yard: Yard, spec: ModelSpec) -> bool:
+    if isinstance(spec, BlendSpec):
+        return any(is_billed(yard, spec_of(yard.submissions.get(id))) for id in spec.blend)
+    return spec.may_be_billed
 
 
 def _wait_for_quiet(step: Step) -> None:

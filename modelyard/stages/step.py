@@ -13,7 +13,7 @@ from modelyard.core.reporting import Reporter
 from modelyard.core.schema import Section
 from modelyard.installation.scratch import scratch_space
 from modelyard.installation.snapshots import intact
-from modelyard.installation.spec import Spec, spec_of
+from modelyard.installation.spec import ModelSpec, WeightsSpec, spec_of, weights_spec_of
 from modelyard.installation.stage_table import Records, ResultT, Stage
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Submission
@@ -51,8 +51,13 @@ class Step:
     """Goes into the keys of scores, so that a model that was measured before is measured afresh."""
 
     @cached_property
-    def spec(self) -> Spec:
+    def spec(self) -> ModelSpec:
         return spec_of(self.submission)
+
+    @cached_property
+    def weights_spec(self) -> WeightsSpec:
+        """The spec, for the work that only a model with weights has."""
+        return weights_spec_of(self.submission)
 
     @property
     def compute_profile(self) -> str:

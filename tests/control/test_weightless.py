@@ -52,6 +52,7 @@ def test_a_version_can_change_what_answers_and_keep_the_rest(yard, enter):
     again = enter(**{"from": external.id, "base_model": "org/base"})
 
     assert [spec_of(each).kind for each in (external, blend, again)] == ["external", "blend", "weights"]
+    assert not hasattr(spec_of(external), "training")
     assert (external.document["dataset"], external.document["generation"]) == (None, {})
     assert (other_blend.document["blend"], other_blend.arena) == ({"b-v1": 1}, "chat")
 

@@ -59,7 +59,7 @@ def test_a_grid_can_be_written_in_each_likely_way(sweep):
 
 def test_thinking_is_on_only_if_the_data_reasons_and_the_spec_does_not_say_otherwise():
     specs = [read(""), read("template_variables: {enable_thinking: false}")]
-    formats = [spec.chat_format_for({"reasoning_rows": rows}) for spec in specs for rows in (0, 1)]
+    formats = [spec.chat_format_for(rows) for spec in specs for rows in (0, 1)]
     assert [each.template_variables.get("enable_thinking") for each in formats] == [None, True, False, False]
 
 
