@@ -1,4 +1,4 @@
-"""The fields of a spec that say where the data is and how to read it."""
+"""The fields of a spec that say where the data is and how to read it, and the summaries of what was read."""
 
 import io
 from typing import Annotated, Literal
@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator, model_validator
 
 from modelyard.core.schema import Section
+from modelyard.datasets.rows import Kind
 
 Layout = Literal[
     "alpaca",
@@ -107,3 +108,43 @@ class DatasetConfig(Section):
         except LookupError:
             raise ValueError(f"{encoding!r} is not a text encoding. Try utf-8, cp1252 or gb18030.") from None
         return encoding
+
+
+class DatasetSummary(Section):
+    kind: Kind
+    layout: str
+    rows: int
+    """Records in the files, good and bad. Ranked replies give several training rows each."""
+    train_rows: int
+    held_out_rows: int
+    rejected: int
+    duplicates: int
+    """Rows that repeat an earlier one exactly. They are kept, on the same side of the split."""
+    leaks: int
+    """Held-out rows whose prompt is also a training row's, ignoring case and spacing. The split allows none."""
+    reasoning_rows: int = 0
+    """Rows in which a trained turn has reasoning. Older summaries lack this."""
+    exact_share: float = 0
+    """The share of rows that teach a label, JSON or a tool call, where sampling can only spoil a reply."""
+    preview: list[dict[str, str]]
+    """The first training rows as a table: column name to shortened text."""
+    files: list[str]
+    notes: list[str]
+
+
+class LengthSummary(Section):
+    rows: int
+    """Training rows in all."""
+    measured_rows: int
+    """The rows that the figures below describe: all of them, or a seeded sample."""
+    max_length: int
+    mean: float
+    percentiles: dict[str, int]
+    """`p50`, `p90`, `p95`, `p99` and `max`."""
+    longest_example: int | None = None
+    """What memory is planned for. It counts the largest rows even if the sample missed them."""
+    truncated_rows: int
+    truncated_share: float
+    """The share of rows that are longer than `max_length`."""
+    lost_token_share: float
+    """The share of tokens that lie beyond `max_length`."""

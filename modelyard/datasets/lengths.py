@@ -11,7 +11,8 @@ from typing import Any
 
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.core.errors import InputError
-from modelyard.datasets.rows import TRAIN_FILE, LengthSummary
+from modelyard.datasets.config import LengthSummary
+from modelyard.datasets.rows import TRAIN_FILE
 
 TEXT_WINDOW = 512
 """Plain text is split into windows of this many tokens, unless the spec gives a `max_length`."""

@@ -12,13 +12,12 @@ from typing import IO, Any
 from modelyard.chat.messages import message_text
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import Reporter
-from modelyard.datasets.config import DatasetConfig
+from modelyard.datasets.config import DatasetConfig, DatasetSummary
 from modelyard.datasets.reading import DatasetReader, Problem, Rejected
 from modelyard.datasets.rows import (
     HELD_OUT_FILE,
     REJECTS_FILE,
     TRAIN_FILE,
-    DatasetSummary,
     as_line,
     read_rows,
 )

@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from modelyard.checkpoints.description import ModelInfo
 from modelyard.checkpoints.task import ConvertSummary
 from modelyard.core.schema import Section
-from modelyard.datasets.rows import DatasetSummary, LengthSummary
+from modelyard.datasets.config import DatasetSummary, LengthSummary
 from modelyard.evaluation.reports import EvaluationReport, ProfileReport, SafetyReport, StressReport
 from modelyard.installation.spec import ModelSpec, WeightsSpec, spec_of
 from modelyard.registry import records

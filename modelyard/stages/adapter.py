@@ -9,7 +9,7 @@ from modelyard.backends.compute import WorkRequest
 from modelyard.chat.config import ChatFormat
 from modelyard.checkpoints.inspection import inspect_adapter
 from modelyard.core.errors import InputError
-from modelyard.datasets.rows import LengthSummary
+from modelyard.datasets.config import LengthSummary
 from modelyard.installation import addresses
 from modelyard.installation.spec import RewardTraining, WeightsSpec
 from modelyard.installation.stage_table import ADAPTER, BASE_MODEL, ImportedAdapter, Stage

@@ -4,10 +4,9 @@ from pathlib import Path
 
 from modelyard.chat.config import ChatFormat
 from modelyard.chat.encoder import ChatEncoder
-from modelyard.datasets.config import DatasetConfig
+from modelyard.datasets.config import DatasetConfig, DatasetSummary, LengthSummary
 from modelyard.datasets.lengths import TEXT_WINDOW, token_lengths
 from modelyard.datasets.prepare import prepare
-from modelyard.datasets.rows import DatasetSummary, LengthSummary
 from modelyard.installation.addresses import VOTES, as_list
 from modelyard.installation.spec import RewardTraining, WeightsSpec
 from modelyard.installation.stage_table import DATASET, PreparedDataset

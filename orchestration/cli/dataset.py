@@ -13,6 +13,7 @@ import typer
 
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT
+from modelyard.datasets.rows import as_line
 from orchestration.cli.output import JsonFlag, TerminalReporter, print_json, remark, say
 from orchestration.connection.choosing import refuse_from_afar
 from orchestration.connection.opening import open_yard
@@ -86,7 +87,6 @@ def convert(
 ) -> None:
     """Print a dataset as JSON Lines of messages, or of prompt, chosen and rejected."""
     from modelyard.datasets.reading import DatasetReader, Rejected
-    from modelyard.datasets.rows import as_line
 
     config = _config(layout, columns or [], encoding)
     bad_rows = 0
