@@ -206,7 +206,7 @@ def test_an_owner_starts_a_fine_tune_follows_it_acts_on_it_and_corrects_a_reply(
     rig.yard.journal.log("bot-v1", "dataset", MARKUP)
     expect(page.get_by_text("adapter: training 3/9, loss 1.5")).to_be_visible()
     record_stage(rig.yard, submission, "adapter", losses=[[1, 2.0], [9, 0.5]], held_out_losses=[[9, 0.7]])
-    failure = {"prompt": "Hi", "expected": "Right", "reply": "Wrong"}
+    failure = {"id": "1", "prompt": "Hi", "expected": "Right", "reply": "Wrong"}
     record_stage(rig.yard, submission, "evaluation", passed=False, reason="Half.", failures=[failure])
     expect(page.get_by_role("img", name="Loss by step")).to_be_visible()
     expect(page.get_by_role("cell", name="Wrong")).to_be_visible()
