@@ -137,7 +137,8 @@ def load_encoder(task: TrainTask, inputs: Mapping[str, Path]) -> ChatEncoder:
     encoder = encoder.with_tokens(tokens)
     for token in tokens:
         # A byte-level decoder takes letters such as 'é' for bytes, even in a token that was added as text.
-        written = encoder.tokenizer.decode([encoder.tokenizer.token_to_id(token)], skip_special_tokens=False)
+        ids = encoder.tokenizer.encode(token, add_special_tokens=False).ids
+        written = encoder.tokenizer.decode(ids, skip_special_tokens=False)
         if not token.isascii() and written.strip() != token.strip():
             raise InputError(
                 f"training.added_tokens: this model's tokenizer would write {token!r} as {written!r}. "
