@@ -4,17 +4,17 @@ from typing import Any, cast
 
 import dagster as dg
 
-from assets.metadata import table
 from assets.retries import BOOKKEEPING
+from assets.stages import table
 from modelyard.control.cleanup import delete_if_unheld
 from modelyard.installation.addresses import VOTES
 from modelyard.installation.snapshots import keep_preferences
-from modelyard.installation.stage_table import SCORE_STAGES
+from modelyard.installation.stages import SCORE_STAGES
 from modelyard.installation.yard import Yard
 from modelyard.registry.votes import arenas, vote_counts
 from modelyard.store.manifest import artifact_key
-from resources.failures import attempt
 from resources.namespace import Namespace
+from resources.reporting import attempt
 
 CODE_VERSION = "1"
 _ROWS_SHOWN = 100

@@ -10,8 +10,8 @@ from assets import arena
 from assets.pipeline import PIPELINE
 from assets.reports import REPORTS
 from modelyard.core.cron import next_time
-from modelyard.installation.settings.automation import ScheduleSettings
-from modelyard.installation.stage_table import STAGES
+from modelyard.installation.settings import ScheduleSettings
+from modelyard.installation.stages import STAGES
 from resources.namespace import Namespace
 
 REFRESHED = (*(report.name for report in REPORTS), "leaderboard", "preference_dataset")

@@ -9,17 +9,16 @@ from dataclasses import replace
 import dagster as dg
 
 from assets import retries
-from assets.metadata import location, megabytes, picture, table
-from assets.stages import Metadata, stage_asset
+from assets.stages import Metadata, location, megabytes, picture, stage_asset, table
 from modelyard.chat.config import ChatFormat
 from modelyard.checkpoints.task import ConvertSummary
-from modelyard.control.overview import gateway_address, origins, public_reason
+from modelyard.control.card import model_card
+from modelyard.control.views import gateway_address, origins, public_reason
 from modelyard.core.errors import ModelyardError
-from modelyard.evaluation.profile import PICTURE_FILE
+from modelyard.evaluation.load_tests import PICTURE_FILE
 from modelyard.evaluation.reports import EvaluationReport, ProfileReport, SafetyReport
-from modelyard.exports.card import model_card
 from modelyard.installation.spec import WeightsSpec
-from modelyard.installation.stage_table import (
+from modelyard.installation.stages import (
     ADAPTER,
     BASE_MODEL,
     CHECKPOINT,
@@ -40,16 +39,27 @@ from modelyard.installation.stage_table import (
 )
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import SERVING, Submission, Transition
-from modelyard.stages.adapter import copy_model, parent_adapter, train
+from modelyard.stages.adapter import (
+    copy_model,
+    origins_of_rows,
+    parent_adapter,
+    prepare_data,
+    train,
+    with_lengths,
+)
 from modelyard.stages.base_model import check_model, fetch_model
 from modelyard.stages.checkpoint import Conversion, checkpoint_in_use, shared_base
-from modelyard.stages.dataset import origins_of_rows, prepare_data, with_lengths
 from modelyard.stages.endpoint import endpoint_key, start_and_stress, stress_without_weights
-from modelyard.stages.evaluation import Evaluation, hold_back
-from modelyard.stages.inputs import data_input
-from modelyard.stages.scores import is_billed, measure_safety, measure_speed, serving_capacity
-from modelyard.stages.step import Product, Step
-from modelyard.training.task import LOSS_PICTURE, TrainSummary
+from modelyard.stages.scores import (
+    Evaluation,
+    hold_back,
+    is_billed,
+    measure_safety,
+    measure_speed,
+    serving_capacity,
+)
+from modelyard.stages.step import Product, Step, data_input
+from modelyard.training.config import LOSS_PICTURE, TrainSummary
 
 _NO_WEIGHTS = "This model has no weights: it is an external API, a blend or a function."
 _FAILURES_SHOWN = 100

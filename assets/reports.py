@@ -8,15 +8,15 @@ from typing import Any
 import dagster as dg
 
 from assets.arena import UNCHANGING
-from assets.metadata import table
 from assets.retries import BOOKKEEPING
-from modelyard.control.overview import gateway_address, overview, overview_version
-from modelyard.control.trials import latest_shadow
+from assets.stages import table
+from modelyard.control.promotion import latest_shadow
+from modelyard.control.views import gateway_address, overview, overview_version
 from modelyard.installation.yard import Yard
-from modelyard.registry import shadow_calls
+from modelyard.registry import traffic
 from modelyard.registry.records import SERVING
-from resources.failures import attempt
 from resources.namespace import Namespace
+from resources.reporting import attempt
 
 _ROWS_SHOWN = 500
 
@@ -98,5 +98,5 @@ def shadows(yard: Yard) -> dict[str, Any]:
 REPORTS = (
     Report(models, overview_version, ["endpoint", "votes"]),
     Report(logged_requests, lambda yard: yard.requests.version(), data_version=UNCHANGING),
-    Report(shadows, lambda yard: shadow_calls.version(yard.database), ["endpoint", "logged_requests"]),
+    Report(shadows, lambda yard: traffic.version(yard.database), ["endpoint", "logged_requests"]),
 )

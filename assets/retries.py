@@ -1,4 +1,4 @@
-"""How often a transient error is retried. Wrong input never is: see `resources.failures`.
+"""How often a transient error is retried. Wrong input never is: see `resources.reporting`.
 
 Dagster's backoff has no cap, so the counts stay small.
 """

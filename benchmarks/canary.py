@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
-from modelyard.control.trials import canary_verdict, review_under
+from modelyard.control.promotion import canary_verdict, review_under
 from modelyard.core.hardware import usable_cpus
-from modelyard.installation.settings.promotion import PromotionSettings
+from modelyard.installation.settings import PromotionSettings
 from modelyard.registry.traffic import Call, Thumb
 
 REQUESTS_A_LOOK, SECONDS_A_LOOK, SHARE = 10, 10, 0.1

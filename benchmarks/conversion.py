@@ -18,13 +18,12 @@ import numpy as np
 from huggingface_hub import snapshot_download
 
 from modelyard.chat.encoder import ChatEncoder
-from modelyard.checkpoints.config import GateLimits
+from modelyard.checkpoints.config import GateLimits, VllmProgram
 from modelyard.checkpoints.conversion import Converter, convert
 from modelyard.checkpoints.gate import Gate
-from modelyard.checkpoints.programs import VllmProgram
 from modelyard.checkpoints.tensors import Array, Tensor, Weights, write_safetensors
 from modelyard.core.reporting import SILENT
-from modelyard.core.trust import Trust
+from modelyard.core.schema import Trust
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
 HIDDEN, INNER, VOCABULARY, RANK = 3072, 8192, 128256, 16  # the shapes of Llama 3.2 3B

@@ -23,8 +23,8 @@ from benchmarks.extraction import ticket
 from benchmarks.serving import MODEL, Step, download, endpoint, over_http, words
 from modelyard.checkpoints.conversion import convert
 from modelyard.core.hardware import sharing_cores
-from modelyard.core.job import Job
 from modelyard.core.reporting import Reporter
+from modelyard.core.worker_protocol import Job
 from modelyard.datasets.rows import HELD_OUT_FILE, TRAIN_FILE
 
 
@@ -42,9 +42,8 @@ class Stepper(Reporter):
 
 
 def train(model: Path, folder: Path, pipe: Connection) -> None:
-    from modelyard.training.config import TrainingConfig
+    from modelyard.training.config import TrainingConfig, TrainTask
     from modelyard.training.run import run
-    from modelyard.training.task import TrainTask
 
     (folder / TRAIN_FILE).write_text((json.dumps({"messages": ticket(random.Random(0))}) + "\n") * 1000)
     (folder / HELD_OUT_FILE).touch()

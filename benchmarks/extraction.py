@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from modelyard.chat.messages import Message
-from modelyard.core.job import Job
+from modelyard.core.worker_protocol import Job
 from modelyard.datasets.rows import HELD_OUT_FILE, TRAIN_FILE
 
 _KEPT = Path(__file__).parents[1] / "build" / "extraction-adapter"
@@ -36,9 +36,8 @@ def ticket(rng: random.Random) -> list[Message]:
 def trained_adapter(model: Path) -> Path:
     """It takes a minute or two, and so is kept."""
     if not _KEPT.exists():
-        from modelyard.training.config import TrainingConfig
+        from modelyard.training.config import TrainingConfig, TrainTask
         from modelyard.training.run import run
-        from modelyard.training.task import TrainTask
 
         _KEPT.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=_KEPT.parent) as name:

@@ -27,10 +27,10 @@ from modelyard.arena.leaderboard import leaderboard
 from modelyard.control.promotion import promote, rollback
 from modelyard.core.home import HOME_VARIABLE, Home
 from modelyard.installation.yard import Yard
-from modelyard.registry.ballots import Ballot
 from modelyard.registry.keys import Keys, Role
 from modelyard.registry.records import Status
 from modelyard.registry.statuses import Draft
+from modelyard.registry.votes import Ballot
 
 MODELS, EARLIER_VOTES, VOTERS, VOTES_EACH = 20, 100_000, 50, 10
 CHAT = "/v1/chat/completions"

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from modelyard.control.cleanup import CHECKPOINT_PREFIX
 from modelyard.installation.yard import Yard
-from modelyard.registry.ballots import Ballot
-from modelyard.registry.votes import Votes
+from modelyard.registry.votes import Ballot, Votes
 
 NAME = ARENA = "model"
 _TABLES = {

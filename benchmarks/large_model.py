@@ -24,9 +24,9 @@ import psutil
 
 from modelyard.core.home import HOME_VARIABLE
 from modelyard.core.reporting import SILENT
-from modelyard.core.trust import Trust
+from modelyard.core.schema import Trust
 from modelyard.installation.yard import Yard
-from modelyard.sources.models import fetch_model, pin_model
+from modelyard.store.sources.models import fetch_model, pin_model
 
 COMMAND = str(Path(sys.executable).with_name("modelyard"))
 CHATS = Path(__file__).parents[1] / "examples" / "chats.jsonl"

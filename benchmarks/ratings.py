@@ -15,15 +15,13 @@ import numpy as np
 from modelyard.arena.imports import import_votes
 from modelyard.arena.intervals import rate
 from modelyard.arena.leaderboard import leaderboard
-from modelyard.arena.ratings import POINTS_PER_LOG_ODDS
-from modelyard.arena.results import Floats, Results
-from modelyard.arena.standings import standings
+from modelyard.arena.ratings import POINTS_PER_LOG_ODDS, Floats, Results, standings
 from modelyard.control.retirement import review
 from modelyard.core.home import Home
 from modelyard.installation.yard import Yard
-from modelyard.registry.ballots import Ballot, Winner
 from modelyard.registry.records import Status
 from modelyard.registry.statuses import Draft
+from modelyard.registry.votes import Ballot, Winner
 
 WINNERS: tuple[Winner, ...] = ("b", "tie", "a")
 

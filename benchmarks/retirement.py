@@ -16,10 +16,8 @@ from itertools import combinations
 import numpy as np
 
 from modelyard.arena.config import RetirementSettings
-from modelyard.arena.pairing import choose_pairs
-from modelyard.arena.results import Floats
+from modelyard.arena.ratings import Floats, Standings, choose_pairs
 from modelyard.arena.sequential import SequentialTest, tests_by_source
-from modelyard.arena.standings import Standings
 from modelyard.core.hardware import usable_cpus
 from modelyard.registry.votes import Wins
 

@@ -13,7 +13,7 @@ from profanity_check import predict_prob
 from scipy.stats import bootstrap
 from sklearn.metrics import roc_auc_score
 
-from modelyard.core.trust import Trust
+from modelyard.core.schema import Trust
 from modelyard.datasets.records import read_records
 from modelyard.evaluation.classifiers.loading import load_classifier
 from modelyard.evaluation.config import ClassifierSettings

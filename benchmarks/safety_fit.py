@@ -13,7 +13,7 @@ from sklearn.model_selection import StratifiedKFold, cross_val_predict
 
 from modelyard.core.home import Home
 from modelyard.core.reporting import SILENT
-from modelyard.core.trust import Trust
+from modelyard.core.schema import Trust
 from modelyard.evaluation.classifiers.embedded import HEAD_FILE, Features, Head
 from modelyard.evaluation.classifiers.loading import model_folder
 

@@ -29,8 +29,8 @@ from benchmarks.serving_peers import CTranslate2, LlamaCpp, Peer, Transformers, 
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.chat.messages import Message
 from modelyard.checkpoints.conversion import convert
-from modelyard.serving.bundle import Bundle
-from modelyard.training.devices import guess_device
+from modelyard.serving.config import Bundle
+from modelyard.training.plan import guess_device
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PARTS = ("speculating", "q4", "bare", "ctranslate2", "transformers", "reward")

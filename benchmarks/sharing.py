@@ -20,11 +20,10 @@ import psutil
 from benchmarks.extraction import trained_adapter
 from benchmarks.serving import MODEL, download, endpoint, extraction, over_http, race
 from modelyard.chat.encoder import ChatEncoder
-from modelyard.checkpoints.conversion import convert
-from modelyard.checkpoints.unmerged import UnmergedConverter
+from modelyard.checkpoints.conversion import UnmergedConverter, convert
 from modelyard.core.reporting import SILENT
-from modelyard.core.trust import Trust
-from modelyard.serving.bundle import Bundle
+from modelyard.core.schema import Trust
+from modelyard.serving.config import Bundle
 
 COUNT = 10
 ONE_CLIENT = ("1 reply", "open chat", "4 extractions")

@@ -22,7 +22,7 @@ import sqlalchemy as sa
 from modelyard.control import actions, intake
 from modelyard.control.cleanup import collect_garbage
 from modelyard.core.documents import read_document
-from modelyard.core.periodic import every
+from modelyard.core.reporting import every
 from modelyard.installation.endpoints import live_label
 from modelyard.registry.records import SERVING, Status
 from modelyard.registry.tables import leases
@@ -35,7 +35,7 @@ SETTINGS = {
     "automation": {"teardown_grace_seconds": 0},
 }
 VICTIMS = {
-    "worker": "modelyard.worker",
+    "worker": "modelyard.backends.worker",
     "run": "--multiprocessing-fork",
     "endpoint": "modelyard.serving",
     "gateway": "modelyard.gateway",

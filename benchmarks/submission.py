@@ -24,11 +24,11 @@ from benchmarks.plain_script import QUESTION
 from benchmarks.training import DEFAULTS, RANK, RATE, ROWS_PER_STEP, SEARCHED_TOO, TRL_SETTINGS, write_rows
 from modelyard.core.home import HOME_VARIABLE
 from modelyard.core.reporting import SILENT
-from modelyard.core.trust import Trust
+from modelyard.core.schema import Trust
 from modelyard.datasets.rows import TRAIN_FILE
-from modelyard.installation.deployments import verified_folder
+from modelyard.installation.endpoints import verified_folder
 from modelyard.installation.yard import Yard
-from modelyard.sources.models import fetch_model, pin_model
+from modelyard.store.sources.models import fetch_model, pin_model
 
 COMMAND = str(Path(sys.executable).with_name("modelyard"))
 _OURS = "modelyard submit"

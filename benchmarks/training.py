@@ -21,16 +21,15 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-from modelyard.chat.encoder import ChatEncoder
-from modelyard.chat.truncation import fit_together
+from modelyard.chat.encoder import ChatEncoder, fit_together
 from modelyard.core.hardware import usable_cpus
 from modelyard.core.libraries import import_libraries
 from modelyard.core.reporting import SILENT
-from modelyard.core.trust import Trust
+from modelyard.core.schema import Trust
 from modelyard.datasets.rows import HELD_OUT_FILE, TRAIN_FILE
-from modelyard.sources.models import fetch_model, pin_model
+from modelyard.store.sources.models import fetch_model, pin_model
 from modelyard.training.config import TrainingConfig
-from modelyard.training.shape import ModelShape
+from modelyard.training.plan import ModelShape
 
 ROWS_PER_STEP, RANK, RATE, MAX_LENGTH = 16, 16, 2e-4, 512
 OURS, DEFAULTS = "modelyard", "TRL defaults, 4 x 4"
@@ -78,9 +77,9 @@ def encode(model: Path, rows: Path) -> list[dict[str, list[int]]]:
 
 
 def train_ours(model: Path, data: Path, output: Path) -> float:
-    from modelyard.core.job import Job
+    from modelyard.core.worker_protocol import Job
+    from modelyard.training.config import TrainTask
     from modelyard.training.run import run
-    from modelyard.training.task import TrainTask
 
     config = TrainingConfig(
         epochs=1, gradient_accumulation=4, learning_rate=RATE, lora_rank=RANK, warmup_ratio=0, processes=1
@@ -145,7 +144,7 @@ def contend(name: str, model: Path, data: Path, output: Path) -> tuple[float, fl
 def matmul_type() -> Any:
     import torch
 
-    from modelyard.training.devices import find_device
+    from modelyard.training.plan import find_device
 
     return getattr(torch, find_device().best_precision)
 

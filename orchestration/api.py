@@ -9,13 +9,13 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from modelyard.control.export_formats import ExportFormat
 from modelyard.control.tables import is_table, write_table
 from modelyard.core.errors import InputError, ModelyardError
 from modelyard.core.home import Home
 from modelyard.core.reporting import SILENT
-from modelyard.exports.config import ExportFormat
 from modelyard.registry.records import Alias, Status, Until
-from orchestration.connection.choosing import Connection, connect, gateway_url, refuse_from_afar
+from orchestration.connection.choosing import Connection, connect, gateway_url, require_local
 from orchestration.connection.opening import open_yard
 
 if TYPE_CHECKING:
@@ -221,10 +221,10 @@ class Client:
 
     def export(self, id: str, folder: _Path, format: ExportFormat = "merged") -> Path:
         """Write the model and its card into a new or empty folder, which is returned."""
-        from modelyard.exports.export import export
+        from modelyard.control.export import export
 
         if self._home is None:
-            refuse_from_afar("`export`")
+            require_local("`export`")
         yard = open_yard(self._home)
         with closing(yard.database):
             export(yard, id, Path(folder), format)

@@ -16,8 +16,8 @@ from modelyard.installation.yard import Yard
 from modelyard.registry.database import SQLITE_FILE, Database
 from modelyard.registry.holds import Holds
 from modelyard.registry.moving import copy_registry
-from modelyard.store.copying import copy_artifacts
 from modelyard.store.folder import FolderStore
+from modelyard.store.interface import copy_artifacts
 
 # What modelyard itself keeps in a home. It is copied in its own way, or is made again when it is needed.
 _OWN_NAMES = (

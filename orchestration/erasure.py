@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from modelyard.core.phrase import Phrase
 from modelyard.installation.yard import Yard
-from modelyard.registry.dialects import driver_url
+from modelyard.registry.database import driver_url
 from modelyard.registry.erasure import WAIT_SECONDS
 
 _BODIES = {

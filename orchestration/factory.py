@@ -11,13 +11,11 @@ import dagster as dg
 from assets.graph import all_assets
 from modelyard.core.errors import InputError
 from modelyard.core.home import Home
-from modelyard.installation.settings import load_settings
-from modelyard.installation.settings.automation import AutomationSettings
+from modelyard.installation.settings import AutomationSettings, load_settings
 from orchestration.jobs import all_jobs
 from orchestration.schedules import all_schedules
 from orchestration.sensors import all_sensors
-from resources.namespace import Namespace
-from resources.yard import YardResource
+from resources.namespace import Namespace, YardResource
 
 
 def build_definitions(

@@ -12,7 +12,7 @@ from modelyard.core.errors import InputError, ModelyardError, TransientError
 from modelyard.core.formats import write_atomically
 from modelyard.core.home import HOME_VARIABLE, Home
 from modelyard.installation.yard import Yard
-from modelyard.registry.dialects import driver_url
+from modelyard.registry.database import driver_url
 
 if TYPE_CHECKING:
     import dagster as dg

@@ -18,32 +18,29 @@ import dagster as dg
 from pydantic import BaseModel
 
 from assets.graph import REFRESHED
-from assets.metadata import picture, table
 from assets.retries import BOOKKEEPING
+from assets.stages import picture, table
 from modelyard.control import promotion, reconcile, retirement, submitting
 from modelyard.control.actions import ACTIONS
 from modelyard.control.changes import Change, Controller, apply_all
 from modelyard.control.cleanup import collect_garbage
-from modelyard.control.comparison import compare, comparison_rows, failure_rows, loss_picture
 from modelyard.control.intake import submit
 from modelyard.control.service import Action, Service
 from modelyard.control.staged_battles import stage_battles
-from modelyard.control.views import timestamp
+from modelyard.control.views import compare, comparison_rows, failure_rows, loss_picture, timestamp
 from modelyard.core.documents import Document, overlay, read_document
 from modelyard.core.errors import InputError, ModelyardError, TransientError, is_transient
 from modelyard.core.redaction import describe
 from modelyard.installation.addresses import asset_addresses, reads_callers_text
-from modelyard.installation.scratch import scratch_space
-from modelyard.installation.snapshots import snapshot_key
+from modelyard.installation.snapshots import scratch_space, snapshot_key
 from modelyard.installation.spec import Spec, Sweep
-from modelyard.installation.stage_table import BUILD_STAGES, SCORE_STAGES, TRAINING_STAGES
+from modelyard.installation.stages import BUILD_STAGES, SCORE_STAGES, TRAINING_STAGES
 from modelyard.installation.yard import Yard
 from modelyard.registry.votes import arenas
 from orchestration.instance import CALLER_FOLDER_VARIABLE
 from resources.dagster_internals import delete_run, delete_runless_events
-from resources.failures import attempt
 from resources.namespace import HOUSEKEEPING, Namespace
-from resources.reporting import RunLogReporter
+from resources.reporting import RunLogReporter, attempt
 from resources.upstream import files_of, newest_materialization
 
 JOB_UNTIL = {"adapter": "train", "endpoint": "deploy"}

@@ -14,9 +14,9 @@ from typing import IO
 from filelock import FileLock
 
 from modelyard.control import actions
+from modelyard.control.actions import undeployed_best
 from modelyard.control.runs import is_winding_down
 from modelyard.control.service import Service
-from modelyard.control.sweeps import undeployed_best
 from modelyard.core.home import Home
 from modelyard.installation.addresses import asset_addresses
 from modelyard.installation.yard import Yard

@@ -11,12 +11,11 @@ from modelyard.core.home import Home
 from modelyard.core.reporting import Reporter
 from modelyard.installation.settings import load_settings
 from modelyard.installation.yard import Yard
-from modelyard.registry.database import SQLITE_FILE, Database
-from modelyard.registry.dialects import Postgresql
+from modelyard.registry.database import SQLITE_FILE, Database, Postgresql
 from modelyard.registry.moving import copy_registry
 from modelyard.registry.records import Status
-from modelyard.store.copying import copy_artifacts
 from modelyard.store.folder import FolderStore
+from modelyard.store.interface import copy_artifacts
 from orchestration.instance import dagster_folder, open_instance
 from orchestration.services import Services
 

@@ -11,12 +11,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
+from modelyard.control.actions import deploy_best, undeployed_best
 from modelyard.control.runs import runner_lease
-from modelyard.control.sweeps import deploy_best, undeployed_best
 from modelyard.core.errors import ConflictError
 from modelyard.core.libraries import quick_imports
 from modelyard.core.processes import python_module
-from modelyard.installation.stage_table import due_scores
+from modelyard.installation.stages import due_scores
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Status
 from orchestration.dead_runs import end_dead_runs

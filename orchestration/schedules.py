@@ -7,8 +7,8 @@ from typing import Any
 import dagster as dg
 
 from modelyard.control.submitting import challengers
-from modelyard.installation.settings.automation import ScheduleSettings
-from modelyard.installation.stage_table import STAGES, wanted_scores
+from modelyard.installation.settings import ScheduleSettings
+from modelyard.installation.stages import STAGES, wanted_scores
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Status
 from orchestration.jobs import staged_arenas

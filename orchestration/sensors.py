@@ -18,17 +18,17 @@ from assets.arena import observe_votes
 from assets.pipeline import status_of
 from assets.reports import REPORTS
 from modelyard.control.changes import apply_all
-from modelyard.control.overview import alias_roles, gateway_address
+from modelyard.control.retirement import notify
 from modelyard.control.runs import run_lease, runner_lease
 from modelyard.control.submitting import inbox_specs, resubmitting_versions
-from modelyard.control.webhook import notify
+from modelyard.control.views import alias_roles, gateway_address
 from modelyard.core.errors import ConflictError, TransientError
 from modelyard.core.redaction import describe
 from modelyard.core.reporting import SILENT
 from modelyard.installation.addresses import ASSET, asset_addresses
-from modelyard.installation.deployments import awaits_rebuilding
-from modelyard.installation.settings.automation import AutomationSettings
-from modelyard.installation.stage_table import SCORE_STAGES, STAGES, due_scores
+from modelyard.installation.endpoints import awaits_rebuilding
+from modelyard.installation.settings import AutomationSettings
+from modelyard.installation.stages import SCORE_STAGES, STAGES, due_scores
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import SERVING, Status, Submission
 from orchestration.dead_runs import close_dead_runs, end_dead_runs

@@ -17,17 +17,16 @@ import yaml
 from filelock import FileLock
 
 from modelyard.backends.local.deployer import LocalEndpoints
-from modelyard.backends.ssh.tunnels import close_tunnels
+from modelyard.backends.ssh.backend import close_tunnels
 from modelyard.control.runs import is_abandoned
+from modelyard.core.disk import spending_reserve
 from modelyard.core.errors import InputError, ModelyardError
 from modelyard.core.formats import write_atomically
 from modelyard.core.home import HOME_VARIABLE, Home, shared_folder
-from modelyard.core.listening import announce
 from modelyard.core.probing import ask
-from modelyard.core.processes import Process, last_lines, python_module
+from modelyard.core.processes import Process, announce, last_lines, python_module
 from modelyard.core.redaction import describe
 from modelyard.core.reporting import Reporter
-from modelyard.core.reserve import spending_reserve
 from modelyard.installation.endpoints import running_label, stop_local_endpoints
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Status

@@ -1,29 +1,51 @@
-"""Runs a stage for the submission that a partition names. The rules are in `modelyard.control.attempts`.
-
-Each step may have a process of its own, so all that a run remembers is in the registry or in its tags.
-"""
+"""Runs a stage for the submission that a partition names. The rules are in `modelyard.control.runs`."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import dagster as dg
 
-from modelyard.control.attempts import Attempt, DeclinedError
-from modelyard.control.overview import withheld
-from modelyard.control.runs import await_next_step
+from modelyard.control.runs import Attempt, DeclinedError, await_next_step
+from modelyard.control.views import withheld
 from modelyard.core.errors import CancelledError
 from modelyard.core.redaction import describe
 from modelyard.installation.addresses import reads_callers_text
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Status
-from modelyard.stages.step import Product, Step
+from modelyard.stages.step import PipesLink, Product, Step
 from resources.dagster_internals import log_link_to_run
-from resources.failures import attempt
 from resources.namespace import Namespace
-from resources.pipes import open_pipes
-from resources.reporting import StageReporter
+from resources.reporting import StageReporter, attempt
 from resources.upstream import pin_assets
+
+# A Pipes session whose messages come by whatever way the compute back end has.
+
+
+class _Relay(dg.PipesMessageReader):
+    handler: dg.PipesMessageHandler
+
+    @contextmanager
+    def read_messages(self, handler: dg.PipesMessageHandler) -> Iterator[dict[str, Any]]:
+        self.handler = handler
+        yield {"stdio": "stdout"}
+
+    def no_messages_debug_text(self) -> str:
+        return "The worker ended before it could write to its standard output."
+
+
+@contextmanager
+def open_pipes(context: dg.AssetExecutionContext) -> Iterator[PipesLink]:
+    relay = _Relay()
+    with dg.open_pipes_session(context, dg.PipesEnvContextInjector(), relay) as session:
+        yield PipesLink(session.get_bootstrap_env_vars(), relay.handler.handle_message)
+
+
+# Runs a stage for the submission that a partition names. The rules are in `modelyard.control.runs`.
+# Each step may have a process of its own, so all that a run remembers is in the registry or in its tags.
+
 
 FRESH_TAG = "modelyard/fresh"
 _ATTEMPT_TAG = "modelyard/attempt"

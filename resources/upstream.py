@@ -12,11 +12,10 @@ from modelyard.core.errors import InputError
 from modelyard.core.reporting import Reporter
 from modelyard.core.schema import suggest
 from modelyard.installation.addresses import ASSET, asset_addresses
-from modelyard.installation.scratch import Scratch, scratch_space
-from modelyard.installation.snapshots import data_files_at, snapshot
+from modelyard.installation.snapshots import Scratch, data_files_at, scratch_space, snapshot
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Submission
-from modelyard.sources.datasets import fetch_dataset, is_remote, pin_dataset
+from modelyard.store.sources.datasets import fetch_dataset, is_remote, pin_dataset
 from resources.namespace import Namespace
 
 

@@ -7,8 +7,8 @@ from pydantic import BaseModel
 
 from modelyard.core.documents import overlay
 from modelyard.installation.spec import Spec
-from modelyard.installation.stage_table import STAGES
-from modelyard.registry.records import Stage, Status
+from modelyard.installation.stages import STAGES
+from modelyard.registry.records import StageRecord, Status
 from modelyard.registry.statuses import Draft
 
 
@@ -32,7 +32,7 @@ def deployed(yard, name="bot", **fields):
 def record_stage(yard, submission, name, key=None, **summary):
     """Record a stage's result. A test gives the fields that matter to it, and the rest are filled in."""
     whole = overlay(_blank(STAGES[name].result_types[0]), summary) if summary else {}
-    yard.journal.record(Stage(submission.id, name, submission.attempt, key, 1, False, whole, 0))
+    yard.journal.record(StageRecord(submission.id, name, submission.attempt, key, 1, False, whole, 0))
 
 
 def _blank(kind):

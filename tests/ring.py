@@ -1,10 +1,10 @@
 import yaml
 
 from modelyard.installation.yard import Yard
-from modelyard.registry.ballots import Ballot
 from modelyard.registry.records import Status
 from modelyard.registry.statuses import Draft
 from modelyard.registry.submissions import update
+from modelyard.registry.votes import Ballot
 from tests.records import record_stage
 
 

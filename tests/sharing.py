@@ -7,10 +7,10 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
-from modelyard.checkpoints.description import CHECKPOINT_FILE, Checkpoint
-from modelyard.checkpoints.unmerged import UnmergedConverter
+from modelyard.checkpoints.config import CHECKPOINT_FILE, Checkpoint
+from modelyard.checkpoints.conversion import UnmergedConverter
 from modelyard.core.reporting import SILENT
-from modelyard.core.trust import Trust
+from modelyard.core.schema import Trust
 from tests.checkpoints.models import write_adapter
 from tests.homes import PATIENCE
 

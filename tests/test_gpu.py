@@ -11,7 +11,7 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from modelyard.chat.encoder import ChatEncoder
-from modelyard.checkpoints.programs import LLAMA_VARIABLE, VLLM_VARIABLE
+from modelyard.checkpoints.config import LLAMA_VARIABLE, VLLM_VARIABLE
 from modelyard.training.run import run
 from tests import tiny
 from tests.end_to_end.looking import TEACHING, log_of, reply

@@ -13,13 +13,11 @@ from typing import Any, NamedTuple
 from pydantic import RootModel
 
 from modelyard.core.errors import InputError
-from modelyard.core.names import Name
-from modelyard.core.schema import Section, parse
-from modelyard.datasets.record import BadRecordError
+from modelyard.core.schema import Name, Section, parse
 from modelyard.datasets.records import column_key, place, scan_records
-from modelyard.registry.ballots import Ballot, Battle, Winner
+from modelyard.datasets.values import BadRecordError
 from modelyard.registry.records import Source
-from modelyard.registry.votes import ImportedFile, Votes
+from modelyard.registry.votes import Ballot, Battle, ImportedFile, Votes, Winner
 
 _COLUMNS = {
     "model_a": ("model_a", "left"),

@@ -6,8 +6,7 @@ import numpy as np
 from scipy import linalg, sparse
 from scipy.sparse.csgraph import connected_components
 
-from modelyard.arena.ratings import AVERAGE_RATING, POINTS_PER_LOG_ODDS, Likelihood, fit
-from modelyard.arena.results import Floats, Results
+from modelyard.arena.ratings import AVERAGE_RATING, POINTS_PER_LOG_ODDS, Floats, Likelihood, Results, fit
 
 _PRIOR_TIES = 0.25
 _Z = 1.959964

@@ -4,13 +4,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from modelyard.arena.results import Results
+from modelyard.arena.ratings import Results
 from modelyard.core.errors import NotFoundError
 from modelyard.core.schema import Section, suggest
 from modelyard.registry.database import Database
-from modelyard.registry.journal import Journal
-from modelyard.registry.records import DELETED, Source, Stage, Status
-from modelyard.registry.submissions import Submissions
+from modelyard.registry.records import DELETED, Source, StageRecord, Status
+from modelyard.registry.submissions import Journal, Submissions
 from modelyard.registry.votes import Votes, arenas, read_tallies
 
 
@@ -127,7 +126,7 @@ def _ranked(
         yield results.names[place], record
 
 
-def _scores(stages: Mapping[str, Stage]) -> dict[str, Any]:
+def _scores(stages: Mapping[str, StageRecord]) -> dict[str, Any]:
     summaries = defaultdict(dict, {name: stage.summary for name, stage in stages.items()})
     return {
         "safety": summaries["safety_score"].get("score"),

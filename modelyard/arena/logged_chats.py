@@ -17,7 +17,7 @@ from modelyard.core.schema import suggest
 from modelyard.evaluation.agreement import same_reply
 from modelyard.registry.records import Promotion
 from modelyard.registry.request_log import Entry, Exchange
-from modelyard.serving.demands import Demands
+from modelyard.serving.api_requests import Demands
 
 Json = dict[str, Any]
 _CALL_FORM = 'Write a call as {"name": "TOOL", "arguments": {...}}, and several as a list of these.'

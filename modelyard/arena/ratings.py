@@ -1,11 +1,65 @@
-"""Bradley-Terry strengths by Newton's method. A strength is in log-odds, and a tie is half a win."""
+"""From votes to Bradley-Terry ratings, and from ratings to shares of traffic and the pairs that battle."""
 
 import math
-from dataclasses import dataclass
+import random
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
-from modelyard.arena.results import Floats, Results
+from modelyard.arena.config import ArenaSettings
+from modelyard.core.errors import ConflictError
+from modelyard.registry.database import Database
+from modelyard.registry.records import Source, Status
+from modelyard.registry.submissions import Submissions
+from modelyard.registry.votes import Tally, Voters, read_tallies
+
+# Who has beaten whom, as arrays for the ratings.
+
+
+Floats = NDArray[np.float64]
+Indexes = NDArray[np.intp]
+
+
+@dataclass(frozen=True)
+class Results:
+    """Votes as arrays. Each pair stands twice: `model` has these `wins` and `losses` against `rival`."""
+
+    names: list[str]
+    model: Indexes
+    rival: Indexes
+    wins: Floats
+    losses: Floats
+    ties: Floats
+
+    @classmethod
+    def of(cls, rows: Sequence[Tally], first: Iterable[str] = ()) -> "Results":
+        """Gather tallies, which may repeat a pair. The names start with `first`, which need no votes."""
+        places = {name: place for place, name in enumerate(dict.fromkeys(first))}
+        a = np.array([places.setdefault(row[0], len(places)) for row in rows], np.intp)
+        b = np.array([places.setdefault(row[1], len(places)) for row in rows], np.intp)
+        wins_a, wins_b, ties = (np.array([row[column] for row in rows], float) for column in (2, 3, 4))
+        sides = ((a, b), (b, a), (wins_a, wins_b), (wins_b, wins_a), (ties, ties))
+        return cls(list(places), *map(np.concatenate, sides))
+
+    def per_model(self, values: Floats) -> Floats:
+        return np.bincount(self.model, values, len(self.names)).astype(float, copy=False)
+
+
+def describe_voters(voters: Voters, total: int) -> str:
+    """How many voters cast these `total` votes."""
+    if not voters:
+        return "from voters who are not named"
+    unnamed = total - sum(map(sum, voters.values()))
+    return f"from {len(voters)} voter{'s' * (len(voters) != 1)}" + (
+        f" ({unnamed} votes name none)" if unnamed > 0 else ""
+    )
+
+
+# Bradley-Terry strengths by Newton's method. A strength is in log-odds, and a tie is half a win.
+
 
 AVERAGE_RATING = 1000.0
 POINTS_PER_LOG_ODDS = 400 / math.log(10)
@@ -92,3 +146,117 @@ def _variance(lead: Floats) -> Floats:
     """p (1 - p), where p is the chance to win with this lead."""
     odds = np.exp(-np.abs(lead))
     return np.asarray(odds / (1 + odds) ** 2)
+
+
+# How an arena's deployed models stand: what traffic shares and pairing need, and cheap to refresh.
+
+
+# Firmer than the leaderboard's prior, so that the first few votes do not swing the traffic.
+_PRIOR_TIES = 2.0
+
+
+@dataclass(frozen=True)
+class Standing:
+    rating: float = AVERAGE_RATING
+    deviation: float = POINTS_PER_LOG_ODDS * (4 / _PRIOR_TIES) ** 0.5
+    """The rating's standard error, were its rivals' ratings known."""
+    battles: int = 0
+
+
+@dataclass(frozen=True)
+class Standings:
+    models: Mapping[str, Standing] = field(default_factory=dict)
+    """Each model's standing, the longest-serving first."""
+
+    @classmethod
+    def from_tallies(cls, tallies: Sequence[Tally], ids: Sequence[str]) -> "Standings":
+        results = Results.of(tallies, ids)
+        likelihood = Likelihood(results, _PRIOR_TIES)
+        strengths = fit(likelihood)
+        ratings = AVERAGE_RATING + POINTS_PER_LOG_ODDS * strengths
+        deviations = POINTS_PER_LOG_ODDS / np.sqrt(likelihood.curvature(strengths)[0])
+        battles = results.per_model(results.wins + results.losses + results.ties).astype(int)
+        every_model = map(Standing, ratings.tolist(), deviations.tolist(), battles.tolist())
+        return cls(dict(zip(ids, every_model, strict=False)))
+
+    def of(self, id: str) -> Standing:
+        """A model's standing. One that was deployed after these standings were taken is a newcomer."""
+        return self.models.get(id) or Standing()
+
+    def best(self, ids: Sequence[str]) -> str | None:
+        """The model with the highest rating less its standard error, among those that have had a battle."""
+        tried = [id for id in ids if self.of(id).battles]
+        return max(tried, key=lambda id: self.of(id).rating - self.of(id).deviation, default=None)
+
+
+def standings(database: Database, arena: str, *, source: Source = "people") -> Standings:
+    deployed = sorted(
+        Submissions(database).find(Status.DEPLOYED, arena=arena), key=lambda model: model.changed_at
+    )
+    tallies = read_tallies(database, arena, source, deployed=True)
+    return Standings.from_tallies(tallies, [model.id for model in deployed])
+
+
+# How an arena's traffic is spread over its models.
+
+
+_SPREAD_EVENLY = 0.05  # so that no model's errors and latency go unseen
+
+
+def traffic_shares(standings: Standings, ids: Sequence[str], settings: ArenaSettings) -> dict[str, float]:
+    """Each model's share, out of 1. A blend gives 0 to a model that it does not name, unless it names none."""
+    blend = _blend(ids, settings.weights)
+    if not ids or any(blend.values()):
+        return _normalized(blend)
+
+    experience = {id: min(1.0, standings.of(id).battles / settings.newcomer_battles) for id in ids}
+    # A model that has served alone has had no battles, yet it is no newcomer.
+    experience[next((id for id in standings.models if id in experience), ids[0])] = 1.0
+    start = min(settings.newcomer_share, 1 / len(ids))
+    granted = {id: (1 - experience[id]) * start for id in ids}
+
+    top = max(standings.of(id).rating for id in ids)
+    strengths = _normalized({id: 10 ** ((standings.of(id).rating - top) / 400) for id in ids})
+    earned = _normalized(
+        {
+            id: experience[id] * ((1 - _SPREAD_EVENLY) * strengths[id] + _SPREAD_EVENLY / len(ids))
+            for id in ids
+        }
+    )
+    rest = 1 - sum(granted.values())
+    return {id: granted[id] + rest * earned[id] for id in ids}
+
+
+def _blend(ids: Sequence[str], weights: Mapping[str, float]) -> dict[str, float]:
+    """Each model's weight. The versions of a name split its weight, apart from those that have their own."""
+    keys = {id: id if id in weights else id.rpartition("-v")[0] for id in ids}
+    sharers = Counter(keys.values())
+    return {id: weights.get(key, 0.0) / sharers[key] for id, key in keys.items()}
+
+
+def _normalized(weights: Mapping[str, float]) -> dict[str, float]:
+    total = sum(weights.values())
+    return {id: weight / total for id, weight in weights.items()}
+
+
+# Which two models meet in a battle.
+
+
+def choose_pairs(
+    standings: Standings, ids: Sequence[str], rng: random.Random, count: int
+) -> list[tuple[str, str]]:
+    """Draw pairs of different models, each in proportion to the information that a vote on it should give.
+
+    Always taking the best pair would send every voter to it until the standings are next refreshed,
+    and would let voters guess who is in the battle.
+    """
+    if len(ids) < 2:
+        raise ConflictError(f"A battle needs two deployed models, and this arena has {len(ids)}.")
+    strength = np.array([standings.of(id).rating for id in ids]) / POINTS_PER_LOG_ODDS
+    variance = (np.array([standings.of(id).deviation for id in ids]) / POINTS_PER_LOG_ODDS) ** 2
+    suspense = 0.25 / np.cosh((strength[:, None] - strength) / 2) ** 2  # p (1 - p)
+    information = np.log1p(suspense * (variance[:, None] + variance))
+    np.fill_diagonal(information, 0)
+    bounds = information.cumsum()
+    drawn = bounds.searchsorted([rng.random() * bounds[-1] for _ in range(count)], side="right")
+    return [(ids[place // len(ids)], ids[place % len(ids)]) for place in drawn.tolist()]

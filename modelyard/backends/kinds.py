@@ -4,17 +4,14 @@ from typing import Annotated
 
 from pydantic import Field
 
-from modelyard.backends.compute import Compute
-from modelyard.backends.context import BackendContext
-from modelyard.backends.deployer import Deployer
+from modelyard.backends.interfaces import BackendContext, Compute, Deployer
 from modelyard.backends.kubernetes.config import KubernetesComputeProfile, KubernetesServingProfile
 from modelyard.backends.kubernetes.deployer import KubernetesDeployer
 from modelyard.backends.local.compute import LocalCompute
 from modelyard.backends.local.deployer import LocalDeployer
 from modelyard.backends.profiles import LocalComputeProfile, LocalServingProfile
-from modelyard.backends.ssh.compute import SshCompute
+from modelyard.backends.ssh.backend import SshCompute, SshDeployer
 from modelyard.backends.ssh.config import SshComputeProfile, SshServingProfile
-from modelyard.backends.ssh.deployer import SshDeployer
 
 AnyCompute = Annotated[
     LocalComputeProfile | SshComputeProfile | KubernetesComputeProfile, Field(discriminator="kind")

@@ -4,7 +4,7 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from modelyard.checkpoints.programs import Programs, VllmProgram
+from modelyard.checkpoints.config import Programs, VllmProgram
 
 
 class Profile(VllmProgram):

@@ -1,22 +1,244 @@
-"""Runs a chat template as transformers does. A template is a stranger's code, so it runs in a sandbox."""
+"""Runs a chat template in Jinja's sandbox, with limits on its work."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+import time
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, Sequence, ValuesView
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, wraps
 from itertools import islice
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2 import nodes
+from jinja2 import nodes, pass_context
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
 
-from modelyard.chat.budget import BoundedEnvironment, OverBudgetError, budget_for
 from modelyard.chat.messages import Tool
 from modelyard.core.errors import InputError
+
+# Bounds the time and the memory that a template may take. Jinja's sandbox bounds neither.
+# Every loop, call, filter and operator is charged to the render's budget. One that can multiply its input,
+# such as `*` or `replace`, is charged before it runs.
+
+
+_SECONDS, _SECONDS_PER_MESSAGE = 0.5, 0.005
+_SECONDS_PER_PAIR = 0.00002  # Gemma 4's template looks at every other message for each one
+_ONE_VALUE, _ALL_VALUES = 1_000_000, 40_000_000
+"""Characters, to which a multiple of the conversation's own size is added."""
+_ITEM = 32  # what an item of a list counts for
+_DEEPEST = 50
+_WIDEST_INTEGER = 4096  # bits
+
+_PADS = {"center", "ljust", "rjust", "zfill", "batch", "slice", "round", "to_bytes"}
+_FORMATS = {"%", "format", "format_map", "strftime_now"}
+_PER_ITEM = {"join", "expandtabs", "translate", "wordwrap"}
+_QUADRATIC = {"urlize", "striptags", "pprint", "encode", "sum"}
+_STRIPS = {"strip", "lstrip", "rstrip", "trim"}
+_OTHERS = {"*", "**", "replace", "indent", "tojson", "list", "sort"}
+_MULTIPLYING = _PADS | _FORMATS | _PER_ITEM | _QUADRATIC | _STRIPS | _OTHERS
+
+
+class OverBudgetError(Exception):
+    """A render has passed one of its limits, which the message names."""
+
+
+class _Budget:
+    def __init__(self, messages: int, size: int) -> None:
+        self.one_value = _ONE_VALUE + 8 * size
+        self._all_values = self._left = _ALL_VALUES + 32 * size
+        self._seconds = _SECONDS + _SECONDS_PER_MESSAGE * messages + _SECONDS_PER_PAIR * messages**2
+        self._began = self._checked = time.thread_time()
+        self._steps = 0
+        self._longest_pause = 0.0
+
+    def charge(self, characters: int) -> None:
+        self._left -= characters
+        if self._left < 0:
+            raise OverBudgetError(f"makes more than its limit of {self._all_values:,} characters")
+        self._steps += 1
+        if self._steps % 16 == 0 or characters > 10_000:
+            now = time.thread_time()
+            # One pause is forgiven: in a process with torch, a garbage collection can take that long.
+            self._longest_pause, self._checked = max(self._longest_pause, now - self._checked), now
+            if now - self._began - self._longest_pause > self._seconds:
+                raise OverBudgetError(f"runs for more than its limit of {self._seconds:.1f} s of CPU time")
+
+
+_budget: ContextVar[_Budget] = ContextVar("budget")
+
+
+@contextmanager
+def budget_for(messages: Sequence[Any], *other_inputs: Any) -> Iterator[None]:
+    """Opens the budget of one render. It grows with the conversation."""
+    token = _budget.set(_Budget(len(messages), _size([messages, *other_inputs], _ALL_VALUES)))
+    try:
+        yield
+    finally:
+        _budget.reset(token)
+
+
+class BoundedEnvironment(ImmutableSandboxedEnvironment):
+    """A sandbox whose templates must be compiled by `bounded` and rendered inside `budget_for`."""
+
+    intercepted_binops = frozenset(("+", "-", "*", "//", "**", "%"))
+
+    def __init__(self, filters: Mapping[str, Callable[..., Any]], **options: Any) -> None:
+        super().__init__(optimized=False, **options)  # the optimizer would run filters while compiling
+        del self.globals["lipsum"]
+        self.filters = {name: _charging(name, each) for name, each in {**self.filters, **filters}.items()}
+        self.filters["made"] = pass_context(lambda _, value: _made(value))
+        self.filters["copied"] = pass_context(lambda _, value: _copied(value))
+
+    def bounded(self, tree: nodes.Template) -> nodes.Template:
+        charged: nodes.Template = _Charges().visit(tree)
+        charged.set_environment(self)
+        return charged
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        _charge_ahead(operator, left, [right])
+        return _made(super().call_binop(context, operator, left, right))
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        method = getattr(function, "__wrapped__", function)  # the sandbox wraps `str.format`
+        name, owner = getattr(method, "__name__", ""), getattr(method, "__self__", None)
+        args = tuple(list(each) if name == "join" and isinstance(each, Iterator) else each for each in args)
+        given = [*args, *(value for key, value in kwargs.items() if not key.endswith("_vars"))]
+        if given and name in ("join", "strftime_now"):
+            _charge_ahead(name, given[0], [owner])
+        else:
+            _charge_ahead(name, owner, given)
+        return _made(super().call(context, function, *args, **kwargs))
+
+
+class _Charges(NodeTransformer):
+    """Adds a charge to each node that the environment has no hook for."""
+
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        node = super().generic_visit(node)
+        match node:
+            case nodes.For():
+                node.body.insert(0, nodes.ExprStmt(_through("copied", nodes.Const(None))))
+                node.test = node.test and _through("copied", node.test)
+            case nodes.Output() | nodes.Concat():
+                node.nodes = [_through("made", each) for each in node.nodes]
+            case (
+                nodes.Test(args=[], kwargs=[], dyn_args=None)
+                | nodes.Compare(ops=[nodes.Operand(op="eq" | "ne", expr=nodes.Const())])
+            ):
+                return node  # these are most of a template, and quick whatever they are given
+            case nodes.List() | nodes.Dict() | nodes.Tuple(ctx="load"):
+                return _through("made", node)
+        if isinstance(node, nodes.Concat):
+            return _through("made", node)
+        is_slice = isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
+        return _through("copied", node) if is_slice or isinstance(node, nodes.Compare | nodes.Test) else node
+
+
+def _through(name: str, node: nodes.Node) -> nodes.Filter:
+    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno or 1)
+
+
+def _charging(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    at = int(hasattr(function, "jinja_pass_arg"))  # such a filter gets Jinja's context before its value
+
+    @wraps(function)
+    def charged(*args: Any, **kwargs: Any) -> Any:
+        value = list(args[at]) if isinstance(args[at], Iterator) and name in ("join", "sum") else args[at]
+        named = (kwargs[key] for key in sorted(kwargs, reverse=True))  # `old` before `new`, for `replace`
+        _charge_ahead(name, value, [*args[at + 1 :], *named])
+        return _made(function(*args[:at], value, *args[at + 1 :], **kwargs))
+
+    return charged
+
+
+def _charge_ahead(name: str, subject: Any, arguments: list[Any]) -> None:
+    """Charges the most that an operation could make, for those that can make far more than they are given."""
+    if name not in _MULTIPLYING:
+        return
+    budget = _budget.get()
+
+    def size(value: Any) -> int:
+        return _size(value, budget.one_value)
+
+    def widest() -> int:
+        flat = [item for each in arguments for item in (each if isinstance(each, tuple) else [each])]
+        flat += [item for each in arguments if isinstance(each, dict) for item in each.values()]
+        return max((abs(each) if isinstance(each, int) else size(each) for each in flat), default=0)
+
+    most = 0
+    if name == "*":
+        for count, repeated in ((subject, arguments[0]), (arguments[0], subject)):
+            most += max(count, 0) * size(repeated) if isinstance(count, int) else 0
+    elif name == "**":
+        most = _ALL_VALUES**2 if abs(arguments[0]) > _WIDEST_INTEGER // 16 else 0
+    elif name in _PADS:
+        most = widest() * (
+            _ITEM if name in ("batch", "slice") else _ALL_VALUES // 100 if name == "round" else 1
+        )
+    elif name in _FORMATS and isinstance(subject, str):
+        widths = (int(digits[:12]) for digits in re.findall(r"[1-9]\d*", subject))
+        most = (subject.count("%") + subject.count("{")) * (widest() + max(widths, default=0))
+    elif name == "replace" and arguments:
+        most = str(subject).count(str(arguments[0])) * widest()
+    elif name in ("list", "sort") and isinstance(subject, str):
+        most = len(subject) * _ITEM
+    elif name == "indent":
+        most = len(str(subject).splitlines() or "-") * widest()
+    elif name == "tojson" and arguments:
+        most = size(subject) // 4 * widest()
+    elif name in _STRIPS and arguments:
+        most = size(subject) // 1000 * widest()  # a measure of time: each character is looked up
+    elif name in _PER_ITEM and hasattr(subject, "__len__"):
+        most = len(subject) * widest()
+    elif name in _QUADRATIC:
+        most = (size(subject) // 8) ** 2
+    if most:
+        budget.charge(most)
+
+
+def _made(value: Any) -> Any:
+    budget = _budget.get()
+    size = len(value) if type(value) is str else _size(value, budget.one_value)
+    if size > budget.one_value:
+        raise OverBudgetError(f"makes a value larger than its limit of {budget.one_value:,} characters")
+    budget.charge(size)
+    return value
+
+
+def _copied(value: Any) -> Any:
+    """Charges a step, and the copy that a slice is. Its items are shared with the original."""
+    _budget.get().charge(len(value) if isinstance(value, str | bytes | list | tuple) else 0)
+    return value
+
+
+def _size(value: Any, enough: int, depth: int = 0) -> int:
+    """About how many characters the value has when written out. The count stops once it is over `enough`."""
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, int) and value.bit_length() > _WIDEST_INTEGER:
+        raise OverBudgetError(f"makes a number larger than its limit of {_WIDEST_INTEGER} bits")
+    if not isinstance(value, list | tuple | dict | set | ItemsView | KeysView | ValuesView):
+        return 0
+    if depth > _DEEPEST:
+        raise OverBudgetError(f"meets a value nested deeper than its limit of {_DEEPEST} levels")
+    total = 0
+    for item in (*value, *value.values()) if isinstance(value, dict) else value:
+        total += _ITEM + _size(item, enough - total, depth + 1)
+        if total > enough:
+            break
+    return total
+
+
+# Runs a chat template as transformers does. A template is a stranger's code, so it runs in a sandbox.
+
 
 _MOST_TOKENS = 12_000  # compiling takes time too; the longest of TRL's templates has 3,000
 _LONGEST_SOURCE = 201_000  # a spec's longest, and the start token that may be put before it

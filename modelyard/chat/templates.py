@@ -6,8 +6,7 @@ import string
 from collections.abc import Iterable
 from pathlib import Path
 
-from modelyard.chat.config import TEMPLATE_NAMES, ChatFormat, Formatter
-from modelyard.chat.reasoning import THINKING_SWITCH
+from modelyard.chat.config import TEMPLATE_NAMES, THINKING_SWITCH, ChatFormat, Formatter
 from modelyard.chat.sandbox import ChatTemplate, TemplateLimitError
 from modelyard.chat.vocabulary import Vocabulary, read_object
 from modelyard.core.errors import InputError

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from modelyard.checkpoints.names import HEAD, bare
-from modelyard.checkpoints.tensors import Array
+from modelyard.checkpoints.tensors import HEAD, Array, bare
 
 _DIRECTIONS = 96
 _FLOOR = 0.01  # of the median power, so that an input that was silent on this text still counts

@@ -1,10 +1,26 @@
-"""What a spec can say about its checkpoint."""
+"""What is known of a checkpoint without loading it: its settings, description, engine programs, hardware and gate
+report.
+"""
 
-from typing import Literal
+import json
+import os
+import shutil
+import sys
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
+from modelyard.checkpoints.files import WeightFormat
+from modelyard.core.errors import InputError
+from modelyard.core.formats import Stored
+from modelyard.core.hardware import visible_gpus
 from modelyard.core.schema import Section
+
+# What a spec can say about its checkpoint.
+
 
 Profile = Literal["none", "q8", "q5", "q4", "iq4"]
 Quantization = Literal["none", "q8", "q5", "q4", "iq4", "auto"]
@@ -24,3 +40,221 @@ class GateLimits(Section):
     """The largest size of the weights, in units of 10^9 bytes. Leave out for no limit."""
     tokens: int = Field(256, ge=32, le=65536)
     """How many next-token predictions to compare, if the text has that many. More are steadier."""
+
+
+# What a model's folder holds, and what a checkpoint says about itself so that an engine can start.
+
+
+CHECKPOINT_FILE = "checkpoint.json"
+Head = Literal["causal_lm", "sequence_classification", "other"]
+ONLY_WITH_VISION = ("mistral3",)
+"""Architectures that generate text, but that transformers loads only with their vision tower."""
+
+
+class ModelInfo(Section):
+    architecture: str
+    """The `model_type` of its config.json, or a GGUF file's architecture."""
+    head: Head
+    parameters: int
+    """The number of weights. For pickles, which are not opened, it is estimated from their size."""
+    context_length: int
+    weight_format: WeightFormat
+    size_bytes: int
+    remote_code: bool = False
+    """Whether loading it runs the code in its folder."""
+    quantized: bool = False
+    """Whether it came quantized."""
+
+    @property
+    def auto_class(self) -> str:
+        """The name of the class in transformers that loads it to generate text."""
+        return (
+            "AutoModelForImageTextToText" if self.architecture in ONLY_WITH_VISION else "AutoModelForCausalLM"
+        )
+
+
+class Checkpoint(Stored):
+    engine: EngineName
+    weights: str
+    """The GGUF file's name, or "." for the safetensors in this folder."""
+    architecture: str
+    """The `model_type` of its config.json, such as "llama"."""
+    profile: Profile
+    """The quantization that modelyard applied: "none" for a model that came quantized."""
+    context_length: int
+    size_bytes: int
+    """The size of the weight files, with those of its `base`."""
+    base: str | None = None
+    """If `weights` is an unmerged adapter, the artifact key of the checkpoint that it is served on."""
+
+
+# Where the engines are that are installed apart from modelyard.
+
+
+# An image names its own programs in these, so that a profile needs only the image.
+VLLM_VARIABLE = "MODELYARD_VLLM_PYTHON"
+LLAMA_VARIABLE = "MODELYARD_LLAMA_SERVER"
+
+
+def _from_anywhere(program: str) -> str:
+    if not program or ("/" in program and not program.startswith(("/", "~"))):
+        raise ValueError("give the program's whole path, which starts with / or ~.")
+    return program
+
+
+_Program = Annotated[str, AfterValidator(_from_anywhere)]
+_Argument = Annotated[str, Field(coerce_numbers_to_str=True)]
+
+
+class VllmProgram(Section):
+    vllm_python: _Program | None = None
+    """The Python of an environment that has vLLM. Left out of a profile, as `serving` says."""
+    vllm_arguments: list[_Argument] | None = None
+    """More arguments for `vllm serve`, such as `[--enforce-eager]`. They come last, and so overrule ours."""
+
+    @classmethod
+    def first_of(cls, *places: "VllmProgram") -> Self:
+        """Each field from the first of these places that sets it."""
+        given = [place.model_dump(exclude_none=True) for place in reversed(places)]
+        merged = {name: value for fields in given for name, value in fields.items()}
+        return cls.model_validate(merged, extra="ignore")
+
+    def find_vllm(self) -> str:
+        if named := self.vllm_python or os.environ.get(VLLM_VARIABLE):
+            return _found(named, "vllm_python")
+        if find_spec("vllm"):
+            return sys.executable
+        raise InputError(
+            "vLLM needs an environment of its own. Run `python3 -m venv ~/vllm && ~/vllm/bin/pip install vllm`, "
+            "and set `serving.vllm_python: ~/vllm/bin/python` in the settings."
+        )
+
+
+class Programs(VllmProgram):
+    llama_server: _Program | None = None
+    """A `llama-server` to run in place of the built-in llama.cpp, such as one that is built for CUDA."""
+
+    def find_llama_server(self) -> str | None:
+        named = self.llama_server or os.environ.get(LLAMA_VARIABLE)
+        return _found(named, "llama_server") if named else None
+
+
+def _found(program: str, setting: str) -> str:
+    if path := shutil.which(Path(program).expanduser()):
+        return str(path)
+    raise InputError(f"{setting}: {program} is not a program on this machine. Correct it in the settings.")
+
+
+# The hardware that a checkpoint is made for. It is part of the checkpoint's key.
+
+
+ANY = "any"
+_FIRST_WITH_FP8 = 89
+
+
+def target_hardware(engine: Engine) -> str:
+    """The target: for vLLM the oldest GPU here, such as "sm90", or "cuda"; for the other engines "any"."""
+    if engine != "vllm":
+        return ANY
+    oldest = min((gpu.capability for gpu in visible_gpus()), default=0)
+    return f"sm{oldest}" if oldest else "cuda"
+
+
+def has_fp8(hardware: str) -> bool:
+    capability = hardware.removeprefix("sm")
+    return capability.isdigit() and int(capability) >= _FIRST_WITH_FP8
+
+
+# How much memory a model's attention cache takes.
+
+
+_BYTES_OF_8B_MODEL = 2**17
+
+
+def cache_bytes_per_token(folder: Path, gpus: int = 1) -> int:
+    """The size of one token's keys and values at 16 bits, on each GPU. A GPU holds at least one whole head."""
+    with suppress(OSError, ValueError, KeyError, TypeError, ZeroDivisionError):
+        config = json.loads((folder / "config.json").read_bytes())
+        config = config.get("text_config") or config
+        layers = config.get("num_hidden_layers") or config["n_layer"]
+        heads = config.get("num_attention_heads") or config["n_head"]
+        head_size = config.get("head_dim") or (config.get("hidden_size") or config["n_embd"]) // heads
+        key_heads = max(1, (config.get("num_key_value_heads") or heads) / gpus)
+        return max(1, int(4 * layers * key_heads * head_size))
+    return _BYTES_OF_8B_MODEL // gpus
+
+
+# The gate's findings, and the verdict that its limits draw from them.
+
+
+class Measurement(Section):
+    """One profile, as its engine runs it, against the unquantized model."""
+
+    profile: Profile
+    size_bytes: int
+    kl_divergence: float | None = None
+    """Mean over positions, in nats. None where there is no unquantized model to compare with."""
+    top_token_agreement: float | None = None
+    tokens: int = 0
+    wrong_text: str | None = None
+    """How the engine's text for a token differs from the tokenizer's, if it does for any."""
+
+    def is_too_big(self, limits: GateLimits) -> bool:
+        return limits.max_size_gb is not None and self.size_bytes > limits.max_size_gb * 1e9
+
+    def faults(self, limits: GateLimits) -> list[str]:
+        faults = [self.wrong_text] if self.wrong_text else []
+        if self.kl_divergence is not None and self.kl_divergence > limits.max_kl_divergence:
+            faults.append(f"gate.max_kl_divergence is {limits.max_kl_divergence:g}")
+        if self.top_token_agreement is not None and self.top_token_agreement < limits.min_top_token_agreement:
+            faults.append(f"gate.min_top_token_agreement is {limits.min_top_token_agreement:g}")
+        if self.is_too_big(limits):
+            faults.append(f"gate.max_size_gb is {limits.max_size_gb:g}")
+        return faults
+
+    def figures(self) -> str:
+        size = (
+            f"{self.size_bytes / 1e9:.2f} GB" if self.size_bytes >= 1e9 else f"{self.size_bytes / 1e6:.1f} MB"
+        )
+        if self.kl_divergence is None:
+            return f"{size}, with no unquantized model to compare with"
+        agreement = f"top-token agreement {self.top_token_agreement:.1%}"
+        return f"KL divergence {self.kl_divergence:.3g}, {agreement}, {size}"
+
+
+class GateReport(Measurement):
+    """The stored checkpoint's measurement, with the verdict."""
+
+    passed: bool
+    message: str
+    text: str
+    """What the models were compared on."""
+    others: list[Measurement]
+    """The other profiles that were tried."""
+
+
+def judge(kept: Measurement, others: list[Measurement], limits: GateLimits, text: str) -> GateReport:
+    faults = kept.faults(limits)
+    message = f"Profile {kept.profile} passed the gate: {kept.figures()}."
+    if faults:
+        message = (
+            f"Profile {kept.profile} was refused by the gate: {kept.figures()}, but {' and '.join(faults)}. "
+            + _advice([kept, *others], limits)
+        )
+    return GateReport(**kept.model_dump(), passed=not faults, message=message, text=text, others=others)
+
+
+def _advice(tried: list[Measurement], limits: GateLimits) -> str:
+    if tried[0].wrong_text:
+        return (
+            "Its replies would be garbled at any profile. Set `engine: transformers`, and please report it."
+        )
+    if passing := next((trial for trial in tried if not trial.faults(limits)), None):
+        return f"Use `quantization: {passing.profile}`, which passes: {passing.figures()}."
+    if any(trial.profile == "none" and trial.faults(GateLimits()) for trial in tried):
+        return (
+            "The model differs even unquantized, so the conversion is at fault and not the rounding. "
+            "Try another `engine`, such as transformers, and please report it."
+        )
+    rest = "".join(f" {trial.profile}: {trial.figures()}." for trial in tried[1:])
+    return f"No profile meets all limits, so loosen them or use another model.{rest}"

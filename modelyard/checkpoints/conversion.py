@@ -1,34 +1,128 @@
-"""From a model folder and an adapter to a complete checkpoint folder."""
+"""From a model folder and an adapter to a complete checkpoint folder, merged or unmerged."""
 
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property, partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import gguf
+import numpy as np
 from gguf import TokenType
 
 from modelyard.chat.config import ChatFormat
 from modelyard.chat.encoder import ChatEncoder
-from modelyard.checkpoints import architectures, compression
-from modelyard.checkpoints.config import Engine, EngineName, Precision, Profile
-from modelyard.checkpoints.description import CHECKPOINT_FILE, Checkpoint
+from modelyard.checkpoints import gguf_export
+from modelyard.checkpoints.config import (
+    CHECKPOINT_FILE,
+    Checkpoint,
+    Engine,
+    EngineName,
+    ModelInfo,
+    Precision,
+    Profile,
+    has_fp8,
+    target_hardware,
+)
 from modelyard.checkpoints.files import read_json, weight_files, write_json
 from modelyard.checkpoints.gguf_export import write_gguf
-from modelyard.checkpoints.gguf_import import read_config, write_tokenizer_files
-from modelyard.checkpoints.hardware import target_hardware
 from modelyard.checkpoints.inspection import inspect_adapter, inspect_model
-from modelyard.checkpoints.merging import merge
+from modelyard.checkpoints.merging import (
+    NeedsPeftError,
+    adapter_tensors,
+    lora_scale,
+    merge,
+    qlora_precision,
+    rounded,
+)
 from modelyard.checkpoints.passages import calibration_passages
-from modelyard.checkpoints.peft_files import NeedsPeftError
-from modelyard.checkpoints.qlora import qlora_precision, rounded
-from modelyard.checkpoints.tensors import Array, Weights, read_safetensors, write_safetensors
-from modelyard.checkpoints.vocabulary import UNKNOWN_RULES, Vocabulary, vocabulary_of
+from modelyard.checkpoints.tensors import Array, Tensor, Weights, bare, read_safetensors, write_safetensors
+from modelyard.checkpoints.vocabulary import (
+    UNKNOWN_RULES,
+    Vocabulary,
+    read_config,
+    vocabulary_of,
+    write_tokenizer_files,
+)
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT, Reporter
-from modelyard.core.trust import Trust
+from modelyard.core.schema import Trust
+
+# compressed-tensors checkpoints for vLLM.
+# They are made with that format's own library. llm-compressor calls the same one, but its releases cap
+# transformers below the version that training needs, so the two cannot be installed together.
+
+
+_KEPT_EXACT = ("lm_head", "gate", "router", "shared_expert_gate")
+
+
+def is_installed() -> bool:
+    return find_spec("compressed_tensors") is not None
+
+
+def scheme_for(profile: Profile, hardware: str) -> str:
+    """The compressed-tensors scheme of a profile. None of them needs calibration data."""
+    if profile == "q5":
+        raise InputError("vLLM has no 5-bit format. Set `quantization` to q8, q4, none or auto.")
+    if profile == "iq4":
+        raise InputError("iq4 is llama.cpp's format. For vLLM, set `quantization` to q8, q4, none or auto.")
+    if not is_installed():
+        raise InputError(
+            f"`quantization: {profile}` with `engine: vllm` needs compressed-tensors. "
+            "Install it with `pip install 'modelyard[compress]'`, or set `quantization: none`."
+        )
+    if profile == "q4":
+        return "W4A16"
+    return "FP8_DYNAMIC" if has_fp8(hardware) else "W8A16"
+
+
+def compress(folder: Path, info: ModelInfo, scheme: str, destination: Path) -> None:
+    import torch
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+    from compressed_tensors.quantization.quant_scheme import preset_name_to_scheme
+
+    from modelyard.checkpoints.loading import load_model
+
+    model = load_model(folder, info, exact=False).cpu()
+    preset = preset_name_to_scheme(scheme, ["Linear"])
+    group = (preset.weights and preset.weights.group_size) or 1
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)}
+    kept = [
+        name
+        for name, layer in layers.items()
+        if name.rpartition(".")[2] in _KEPT_EXACT or layer.in_features % group
+    ]
+    # transformers stacks experts into one tensor, which vLLM would expect to be compressed like the rest.
+    if len(kept) == len(layers) or any(".experts." in name for name, _ in model.named_parameters()):
+        raise InputError(
+            f"The layers of this {info.architecture} cannot be compressed to {scheme} for vLLM. "
+            "Set `quantization: none`, or give a `base_model` that comes quantized."
+        )
+    apply_quantization_config(model, QuantizationConfig(config_groups={"group_0": preset}, ignore=kept))
+    for name in layers.keys() - kept:
+        _set_scale(layers[name], preset.weights)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(destination)
+    compressor.update_config(str(destination))
+
+
+def _set_scale(layer: Any, arguments: Any) -> None:
+    """Set a layer's scales from the range of each row, or of each group within a row."""
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    groups = layer.weight.detach().unflatten(1, (layer.weight_scale.shape[1], -1))
+    scale, _ = calculate_qparams(groups.amin(dim=2), groups.amax(dim=2), arguments)
+    layer.weight_scale.data.copy_(scale)
+
+
+# From a model folder and an adapter to a complete checkpoint folder.
+
 
 _GGUF_FILE = "model.gguf"
 
@@ -100,7 +194,7 @@ class Converter:
         if self.info.quantized or self.engine == "transformers":
             return ["none"]
         if self.engine == "vllm":
-            return ["q4", "q8", "none"] if compression.is_installed() else ["none"]
+            return ["q4", "q8", "none"] if is_installed() else ["none"]
         return ["q4", "iq4", "q5", "q8", "none"]
 
     @cached_property
@@ -125,7 +219,7 @@ class Converter:
         elif self.engine == "transformers":
             self.note(f"The transformers engine runs unquantized weights, so {profile} does not apply.")
         else:
-            compression.scheme_for(profile, self.hardware)  # says what is missing
+            scheme_for(profile, self.hardware)  # says what is missing
         return "none"
 
     def write(self, profile: Profile, output: Path) -> Checkpoint:
@@ -134,7 +228,7 @@ class Converter:
             files = _copy(weight_files(self.folder, self.trust)[1], output)
             self._write_description_files(self._config, output)
         elif self.engine == "llama.cpp":
-            context = architectures.context_length(self._config, context)
+            context = gguf_export.context_length(self._config, context)
             if context < self.info.context_length:
                 self.note(
                     f"llama.cpp runs this model exactly only up to {context} tokens, so that is its context. "
@@ -157,7 +251,7 @@ class Converter:
     def _write_gguf(self, profile: Profile, context: int, output: Path) -> Path:
         weights, config = self._merged
         inputs = self._calibrate() if profile == "iq4" else {}
-        architecture, settings, tensors = architectures.to_gguf(config, weights, inputs)
+        architecture, settings, tensors = gguf_export.to_gguf(config, weights, inputs)
         self._write_description_files(config, output)
         vocabulary = self._gguf_vocabulary(tensors["token_embd.weight"].shape[0], output)
         settings["context_length"] = context
@@ -182,9 +276,9 @@ class Converter:
             if not plain.exists():
                 plain.mkdir()
                 self._write_safetensors("none", plain)
-            scheme = compression.scheme_for(profile, self.hardware)
+            scheme = scheme_for(profile, self.hardware)
             self._reporter.info(f"Compressing to {scheme} for {self.hardware}")
-            compression.compress(plain, inspect_model(plain, self.trust), scheme, output)
+            compress(plain, inspect_model(plain, self.trust), scheme, output)
             config = read_json(output / "config.json")
         self._write_description_files(config, output)
         return sorted(output.glob("*.safetensors"))
@@ -245,9 +339,9 @@ class Converter:
     def _gguf_obstacle(self) -> str | None:
         if self.info.quantized:
             return "it came quantized"
-        if obstacle := architectures.obstacle(self._config):
+        if obstacle := gguf_export.obstacle(self._config):
             return obstacle
-        if self._config["model_type"] == "gemma2" and architectures.obstacle(self._merged[1]):
+        if self._config["model_type"] == "gemma2" and gguf_export.obstacle(self._merged[1]):
             return "its adapter unties the output head from the embeddings"
         return None if self._vocabulary else "its tokenizer is neither byte-level BPE nor SentencePiece"
 
@@ -291,3 +385,109 @@ class Converter:
 
 def _copy(files: Iterable[Path], folder: Path) -> list[Path]:
     return [shutil.copyfile(path, folder / path.name) for path in files]
+
+
+# An adapter as a checkpoint of its own, which an engine applies to a base checkpoint as it runs.
+
+
+_PROJECTION = re.compile(r"layers\.\d+\.(self_attn|mlp)\.\w+_proj")
+_ROLES = ("lora_A.weight", "lora_B.weight")
+_BLOCK = 32
+_Updates = dict[str, tuple[Tensor, Tensor]]
+
+
+def sharing_obstacle(adapter: Path, model_type: str) -> str | None:
+    """Why no engine can apply the adapter unmerged, if none can. It completes "its adapter ..."."""
+    try:
+        tensors = adapter_tensors(adapter, model_type)
+    except NeedsPeftError as error:
+        return str(error)
+    if qlora_precision(adapter):
+        return "was trained by QLoRA, on other weights than the shared ones"
+    for module, role in tensors:
+        if role == "lora_magnitude_vector":
+            return "is a DoRA"
+        if bare(module).endswith(("embed_tokens", "wte", "lm_head")):
+            return "trains tokens or the output head"
+        if role not in _ROLES or not _PROJECTION.fullmatch(bare(module)):
+            return f"changes {module}, which the engines only take merged"
+    return None
+
+
+class UnmergedConverter(Converter):
+    """Writes the adapter alone, so its engine and its quantization are those of the base checkpoint."""
+
+    def __init__(self, base: Path, base_key: str, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.base, self._base_key = base, base_key
+        self._described = Checkpoint.read(base / CHECKPOINT_FILE)
+
+    @property
+    def profiles(self) -> list[Profile]:
+        return [self._described.profile]
+
+    def nearest(self, profile: Profile) -> Profile:
+        return self._described.profile
+
+    def write(self, profile: Profile, output: Path) -> Checkpoint:
+        is_gguf, updates = self._described.engine == "llama.cpp", self._updates()
+        file = self._write_lora_gguf(updates, output) if is_gguf else self._write_peft(updates, output)
+        self._write_description_files(self._config, output)
+        checkpoint = self._described.model_copy(
+            update={
+                "weights": file.name if is_gguf else ".",
+                "size_bytes": self._described.size_bytes + file.stat().st_size,
+                "base": self._base_key,
+            }
+        )
+        checkpoint.write(output / CHECKPOINT_FILE)
+        return checkpoint
+
+    def _updates(self) -> _Updates:
+        """Each module's down and up matrix. The up matrix carries the scale, which engines work out differently."""
+        assert self.adapter is not None
+        options = read_json(self.adapter / "adapter_config.json")
+        tensors, updates = adapter_tensors(self.adapter, self._config["model_type"]), {}
+        for module in dict.fromkeys(module for module, _ in tensors):
+            down, up = (tensors[module, role] for role in _ROLES)
+            updates[module] = down, Tensor.of(up.load() * lora_scale(options, module, down.shape[0]))
+        return updates
+
+    def _write_lora_gguf(self, updates: _Updates, output: Path) -> Path:
+        architecture, tensors = gguf_export.lora_to_gguf(self._config, updates)
+        writer = gguf.GGUFWriter(output / "adapter.gguf", architecture)
+        try:
+            writer.add_type(gguf.GGUFType.ADAPTER)
+            writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+            writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 0)  # llama.cpp then scales nothing
+            for name, tensor in tensors.items():
+                values = tensor.load()
+                # Zeros fill the rank up to a block, or llama.cpp multiplies these rows one number at a time.
+                padding = [(0, 0), (0, 0)]
+                axis = 0 if name.endswith("lora_a") else 1
+                padding[axis] = (0, -values.shape[axis] % _BLOCK)
+                values = np.pad(values, padding)
+                is_exact = self._described.profile == "none" or values.shape[1] % _BLOCK
+                kind = gguf.GGMLQuantizationType.F16 if is_exact else gguf.GGMLQuantizationType.Q8_0
+                writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+        finally:
+            writer.close()
+        return output / "adapter.gguf"
+
+    def _write_peft(self, updates: _Updates, output: Path) -> Path:
+        ranks = {module: down.shape[0] for module, (down, _) in updates.items()}
+        rank = max(ranks.values())
+        others = {module: each for module, each in ranks.items() if each != rank}
+        options = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "target_modules": list(updates)}
+        scales = {"r": rank, "lora_alpha": rank, "rank_pattern": others, "alpha_pattern": others}
+        write_json(options | scales, output / "adapter_config.json")
+        weights = {
+            f"base_model.model.{module}.{role}": tensor
+            for module, pair in updates.items()
+            for role, tensor in zip(_ROLES, pair, strict=True)
+        }
+        write_safetensors(weights, output / "adapter_model.safetensors", self._reporter)
+        return output / "adapter_model.safetensors"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from modelyard.core.errors import InputError
-from modelyard.core.trust import Trust
+from modelyard.core.schema import Trust
 
 WeightFormat = Literal["safetensors", "pickle", "gguf"]
 _GGUF_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")

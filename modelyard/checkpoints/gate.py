@@ -1,27 +1,227 @@
-"""Compares a checkpoint, as its engine runs it, with the unquantized model."""
+"""Compares a checkpoint, as its engine runs it, with the unquantized model and its tokenizer."""
 
+import json
+import math
+import secrets
 import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
+from inspect import signature
 from pathlib import Path
 from statistics import fmean
+from typing import Any, NamedTuple
 
-from modelyard.checkpoints import predictions
-from modelyard.checkpoints.config import GateLimits, Profile, Quantization
-from modelyard.checkpoints.conversion import Converter
-from modelyard.checkpoints.description import CHECKPOINT_FILE, Checkpoint
-from modelyard.checkpoints.divergence import (
-    COMPARED_TOKENS,
-    REPORTED_TOKENS,
-    Prediction,
-    kl_divergence,
-    same_top_token,
+from modelyard.checkpoints.config import (
+    CHECKPOINT_FILE,
+    Checkpoint,
+    GateLimits,
+    GateReport,
+    Measurement,
+    Profile,
+    Quantization,
+    VllmProgram,
+    cache_bytes_per_token,
+    judge,
 )
+from modelyard.checkpoints.conversion import Converter
 from modelyard.checkpoints.inspection import inspect_model
 from modelyard.checkpoints.passages import Passage, choose_passages
-from modelyard.checkpoints.programs import VllmProgram
-from modelyard.checkpoints.report import GateReport, Measurement, judge
+from modelyard.checkpoints.vllm_server import lora_options, memory_options, running_vllm
 from modelyard.core.errors import InputError, ModelyardError
+from modelyard.core.hardware import usable_cpus, visible_gpus
 from modelyard.core.reporting import Reporter
+from modelyard.core.schema import Trust
+
+# Compares next-token distributions of which only the most likely tokens are known.
+
+
+Prediction = Mapping[int, float]
+"""The log-probabilities of the most likely next tokens."""
+
+COMPARED_TOKENS = 100
+REPORTED_TOKENS = 160
+"""Engines are asked for more, so that nearly all of the reference's tokens are among theirs."""
+_NEGLIGIBLE = 1e-7
+
+
+def kl_divergence(reference: Prediction, engine: Prediction) -> float:
+    """KL(reference || engine), over the reference's tokens and one class for all the rest.
+
+    A token that the engine did not report gets the share of the engine's remainder that it has of the
+    reference's, but no more than the last token that was reported.
+    """
+    p = {token: math.exp(value) for token, value in reference.items()}
+    q = {token: math.exp(value) for token, value in engine.items()}
+    unreported_p = 1 - sum(share for token, share in p.items() if token in q)
+    ratio = max(1 - sum(q.values()), _NEGLIGIBLE) / max(unreported_p, _NEGLIGIBLE)
+    ceiling = min(q.values(), default=0)
+    pairs = [(share, q.get(token, min(share * ratio, ceiling))) for token, share in p.items()]
+    rest = max(1 - sum(p.values()), _NEGLIGIBLE), max(1 - sum(share for _, share in pairs), _NEGLIGIBLE)
+    return max(0, sum(a * math.log(a / max(b, 1e-30)) for a, b in [*pairs, rest] if a))
+
+
+def same_top_token(reference: Prediction, engine: Prediction) -> bool:
+    return max(reference, key=reference.__getitem__) == max(engine, key=engine.__getitem__, default=None)
+
+
+# What each engine predicts at the compared positions of some passages, passage after passage.
+
+
+Advance = Callable[[int], None]
+"""A callback that is told how many positions are done."""
+
+_SLOTS = 8
+_SLOT_LENGTH = 256
+_VLLM_CACHE_TOKENS = 4096
+
+
+def from_transformers(
+    model: Any, passages: Sequence[Passage], top: int, advance: Advance
+) -> list[Prediction]:
+    import torch
+
+    predictions: list[Prediction] = []
+    for passage in passages:
+        with torch.inference_mode():
+            ids = torch.tensor([passage.ids], device=model.device)
+            output = model(input_ids=ids, use_cache=False, **_only_last(model, passage.compared))
+            logits = output.logits[0, -passage.compared :]
+            values, tokens = logits.float().log_softmax(-1).topk(min(top, logits.shape[-1]))
+        if values.isnan().any():
+            raise ModelyardError(
+                "The model predicts no numbers. If training diverged, lower `training.learning_rate`."
+            )
+        predictions += [
+            dict(zip(*row, strict=True)) for row in zip(tokens.tolist(), values.tolist(), strict=True)
+        ]
+        advance(len(predictions))
+    return predictions
+
+
+def _only_last(model: Any, positions: int) -> dict[str, int]:
+    """The argument that computes logits for the last positions only, where the architecture has it."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return {"logits_to_keep": positions} if "logits_to_keep" in signature(base.forward).parameters else {}
+
+
+def from_llama_cpp(
+    path: Path, passages: Sequence[Passage], letter_id: int, advance: Advance, adapter: Path | None = None
+) -> list[Prediction]:
+    """llama.cpp's predictions. It reports only on what it generates, so each is a one-token request.
+
+    Its prompt cache makes that one step of decoding, and several passages step together. It says nothing
+    about a token that is part of a character, so it is made to pick `letter_id`; what it reports is unbiased.
+    """
+    request = {"n_predict": 1, "n_probs": REPORTED_TOKENS, "logit_bias": [[letter_id, 1000]], "top_k": 1}
+    found: list[list[Prediction]] = [[] for _ in passages]
+    with llama_cpp(path, adapter) as engine:
+        for first in range(0, len(passages), _SLOTS):
+            group = range(first, min(first + _SLOTS, len(passages)))
+            while open_ := [at for at in group if len(found[at]) < passages[at].compared]:
+                prompts = [
+                    passages[at].ids[: len(passages[at].ids) - passages[at].compared + len(found[at]) + 1]
+                    for at in open_
+                ]
+                for at, answer in zip(open_, engine.complete(request | {"prompt": prompts}), strict=True):
+                    steps = (answer.get("logprobs") or {}).get("content") or [{"top_logprobs": []}]
+                    found[at].append(
+                        {t["id"]: t["logprob"] for t in steps[0]["top_logprobs"] if _is_number(t["logprob"])}
+                    )
+                advance(sum(map(len, found)))
+    return [prediction for predictions in found for prediction in predictions]
+
+
+def from_vllm(
+    program: VllmProgram,
+    folder: Path,
+    trust: Trust,
+    passages: Sequence[Passage],
+    advance: Advance,
+    adapter: Path | None = None,
+) -> list[Prediction]:
+    gpus, longest = max(1, len(visible_gpus())), max(len(passage.ids) for passage in passages)
+    weight_bytes = sum(path.stat().st_size for path in folder.glob("*.safetensors")) // gpus
+    options = [
+        *("--max-model-len", longest + 2, "--max-num-seqs", 1, "--max-logprobs", REPORTED_TOKENS),
+        *("--tensor-parallel-size", gpus, "--enforce-eager"),
+        *memory_options(weight_bytes, _VLLM_CACHE_TOKENS * cache_bytes_per_token(folder, gpus)),
+    ]
+    request: dict[str, Any] = {"max_tokens": 1, "prompt_logprobs": REPORTED_TOKENS}
+    if adapter:
+        module = {"name": "adapter", "path": str(adapter)}
+        options += [*lora_options([adapter]), "--lora-modules", json.dumps(module)]
+        request["model"] = module["name"]
+    predictions: list[Prediction] = []
+    with running_vllm(program, folder, trust, options) as complete:
+        for passage in passages:
+            # vLLM reports the prediction for each prompt token, so one more token brings out the last one.
+            prompt = [*passage.ids, passage.ids[-1]]
+            answer = complete(request | {"prompt": prompt})
+            predictions += [
+                {int(id): each["logprob"] for id, each in position.items() if each["rank"] <= REPORTED_TOKENS}
+                for position in answer["prompt_logprobs"][-passage.compared :]
+            ]
+            advance(len(predictions))
+    return predictions
+
+
+class LlamaCpp(NamedTuple):
+    complete: Callable[[dict[str, Any]], list[dict[str, Any]]]
+    """Answers a completion request, with one answer for each prompt."""
+    detokenize: Callable[[list[int]], str]
+    """The text that it writes for ids, with that of control tokens."""
+
+
+@contextmanager
+def llama_cpp(path: Path, adapter: Path | None = None) -> Iterator[LlamaCpp]:
+    import httpx
+    import xllamacpp
+
+    params = xllamacpp.CommonParams()
+    params.model.path = str(path)
+    params.lora_adapters = [xllamacpp.CommonAdapterLoraInfo(str(adapter), 1.0)] if adapter else []
+    params.hostnames, params.port = ["127.0.0.1"], 0
+    params.api_keys = [
+        key := secrets.token_hex()
+    ]  # it always opens a port, which nobody else is meant to use
+    params.n_parallel, params.n_ctx = _SLOTS, _SLOTS * _SLOT_LENGTH
+    params.cpuparams.n_threads = params.cpuparams_batch.n_threads = usable_cpus()
+    params.cache_ram_mib = params.n_ctx_checkpoints = 0
+    params.warmup = params.ui = params.fit_params = False
+    params.chat_template = "chatml"  # unused, but llama.cpp will not start on a template that it cannot parse
+    params.verbosity = 1
+    try:
+        servers = [xllamacpp.Server(params)]
+    except RuntimeError as error:
+        raise ModelyardError(f"llama.cpp cannot load {path.name}: {error}") from error
+
+    def complete(request: dict[str, Any]) -> list[dict[str, Any]]:
+        answer = servers[0].handle_completions(request)
+        if "choices" not in answer:
+            raise ModelyardError(f"llama.cpp cannot run {path.name}: {answer}")
+        return sorted(answer["choices"], key=lambda choice: choice["index"])
+
+    def detokenize(ids: list[int]) -> str:
+        url, headers = f"{servers[0].listening_address}/detokenize", {"authorization": f"Bearer {key}"}
+        answer = httpx.post(url, json={"tokens": ids}, headers=headers, timeout=None, trust_env=False)
+        if answer.is_error:
+            raise ModelyardError(
+                f"{path.name} lacks some of its tokenizer's tokens. Use the model's own tokenizer."
+            )
+        return str(answer.json()["content"])
+
+    try:
+        yield LlamaCpp(complete, detokenize)
+    finally:
+        servers.clear()  # it stops when its last reference goes
+
+
+def _is_number(value: float | None) -> bool:
+    return value is not None and math.isfinite(value)
+
+
+# Compares a checkpoint, as its engine runs it, with the unquantized model.
 
 
 class Gate:
@@ -107,7 +307,7 @@ class Gate:
         }
         words = sorted(set(tokenizer.get_vocab().values()) - skipped - {end})
         ids = [id for word in words for id in (end, word)]  # one request, to be split at the end token
-        with predictions.llama_cpp(folder / checkpoint.weights) as engine:
+        with llama_cpp(folder / checkpoint.weights) as engine:
             texts = engine.detokenize(ids), tokenizer.decode(ids, skip_special_tokens=False)
         # The two mark a part of a character with different numbers of replacement characters.
         written, expected = (text.replace("\ufffd", "").split(tokenizer.id_to_token(end)) for text in texts)
@@ -130,7 +330,7 @@ class Gate:
         advance = self._progress("Running the unquantized model")
         advance(0)
         model = self._converter.trained_model
-        return predictions.from_transformers(model, self._passages, COMPARED_TOKENS, advance)
+        return from_transformers(model, self._passages, COMPARED_TOKENS, advance)
 
     def _predict(self, folder: Path, checkpoint: Checkpoint, passages: list[Passage]) -> list[Prediction]:
         advance = self._progress(f"Checking {checkpoint.profile}")
@@ -141,14 +341,14 @@ class Gate:
             folder, checkpoint = converter.base, Checkpoint.read(converter.base / CHECKPOINT_FILE)
         if checkpoint.engine == "llama.cpp":
             weights, letter_id = folder / checkpoint.weights, converter.encoder.text("a")[-1]
-            return predictions.from_llama_cpp(weights, passages, letter_id, advance, adapter)
+            return from_llama_cpp(weights, passages, letter_id, advance, adapter)
         from modelyard.checkpoints.loading import load_model, release_memory
 
         if checkpoint.engine == "vllm" and self._has_vllm():
             release_memory()
-            return predictions.from_vllm(self._vllm, folder, converter.trust, passages, advance, adapter)
+            return from_vllm(self._vllm, folder, converter.trust, passages, advance, adapter)
         model = load_model(folder, inspect_model(folder, converter.trust), adapter)
-        found = predictions.from_transformers(model, passages, REPORTED_TOKENS, advance)
+        found = from_transformers(model, passages, REPORTED_TOKENS, advance)
         del model
         release_memory()
         return found
@@ -163,6 +363,6 @@ class Gate:
             )
             return False
 
-    def _progress(self, activity: str) -> predictions.Advance:
+    def _progress(self, activity: str) -> Advance:
         total = sum(passage.compared for passage in self._passages)
         return lambda done: self._reporter.progress(activity, done, total)

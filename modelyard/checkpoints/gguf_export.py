@@ -1,8 +1,10 @@
-"""Quantizes and writes a GGUF file, a few rows at a time."""
+"""Maps a model to llama.cpp's architecture, quantizes it and writes the GGUF file."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 
@@ -10,15 +12,230 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import LlamaFileType as FileType
+from gguf.quants import IQ4_NL
 from threadpoolctl import threadpool_limits
 
 from modelyard.checkpoints.config import Profile
-from modelyard.checkpoints.layout import Setting
-from modelyard.checkpoints.rounding import CALIBRATED_TYPES, Rounder
-from modelyard.checkpoints.tensors import Array, Tensor, Weights
+from modelyard.checkpoints.families import FAMILIES, LONGROPE, Config, Layout, Setting, rope_of
+from modelyard.checkpoints.tensors import HEAD, Array, Tensor, Weights, bare, embedding_name
 from modelyard.checkpoints.vocabulary import Vocabulary
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import Reporter
+
+# Whether llama.cpp can run a model, and the model in llama.cpp's terms.
+
+
+_UNUSED = re.compile(
+    r"(visual|vision_tower|multi_modal_projector|mtp)\..*|.*\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)"
+)
+_EXPERT_INPUT = re.compile(r"\.experts\.\d+\.(gate|up)_proj")
+_YARN_KEYS = {
+    *(
+        "rope_type",
+        "type",
+        "rope_theta",
+        "factor",
+        "original_max_position_embeddings",
+        "partial_rotary_factor",
+    )
+}
+
+
+def obstacle(config: Config) -> str | None:
+    """Why this model cannot be written as GGUF, if it cannot."""
+    if not (family := FAMILIES.get(config["model_type"])):
+        return f"its architecture is {config['model_type']}"
+    text = _text_config(config)
+    for option, value in family.required.items():
+        if text.get(option) not in (value, None):
+            return f"its {option} is {text[option]}"
+    if family.ropes:
+        rope = rope_of(text)
+        if rope["rope_type"] not in family.ropes:
+            return f"its rope scaling is {rope['rope_type']}"
+        if rope["rope_type"] == "yarn" and not _has_longrope(text) and (tuned := rope.keys() - _YARN_KEYS):
+            return f"its rope scaling sets {', '.join(sorted(tuned))}"
+    return family.obstacle(text)
+
+
+def context_length(config: Config, stated: int) -> int:
+    """The context within which llama.cpp computes what transformers does.
+
+    It has a sliding window only for Gemma, and cannot change its rope as a sequence grows.
+    """
+    text = _text_config(config)
+    limits = [stated]
+    if text.get("use_sliding_window", text["model_type"] in ("mistral", "mixtral", "phi3")):
+        limits.append(text.get("sliding_window") or stated)
+    if _has_longrope(text):
+        limits.append(text["original_max_position_embeddings"])
+    return min(limits)
+
+
+def to_gguf(
+    config: Config, weights: Weights, inputs: Mapping[str, Array]
+) -> tuple[str, dict[str, Setting], Weights]:
+    """The GGUF architecture, its settings and its tensors, each with its `inputs` if it has some."""
+    weights = {bare(name): tensor for name, tensor in weights.items() if not _UNUSED.fullmatch(bare(name))}
+    embedding = embedding_name(weights)
+    if embedding is None:
+        raise InputError("The model's weights have no token embeddings. Download it again.")
+    if HEAD in weights and weights[HEAD].equals(weights[embedding]):
+        del weights[HEAD]
+    for name, tensor in weights.items():
+        source = HEAD if name == embedding and HEAD not in weights else _EXPERT_INPUT.sub("", name)
+        weights[name] = replace(tensor, inputs=inputs.get(source))
+    return _arranged(config, weights)
+
+
+def lora_to_gguf(config: Config, updates: Mapping[str, tuple[Tensor, Tensor]]) -> tuple[str, Weights]:
+    """The GGUF architecture, and an adapter's tensors from the down and up matrices of each module.
+
+    An up matrix has the rows of the weight that it updates, so it is arranged as that weight would be.
+    """
+    tensors: Weights = {}
+    for module, (down, up) in updates.items():
+        architecture, _, arranged = _arranged(config, {f"{bare(module)}.weight": up})
+        name = next(name for name in arranged if name.startswith("blk."))
+        tensors |= {f"{name}.lora_a": down, f"{name}.lora_b": arranged[name]}
+    return architecture, tensors
+
+
+def _arranged(config: Config, weights: Weights) -> tuple[str, dict[str, Setting], Weights]:
+    family, layout = FAMILIES[config["model_type"]], Layout(_text_config(config), weights)
+    try:
+        layers = layout.config.get("num_hidden_layers") or layout.config["n_layer"]
+        family.arrange(layout)
+    except KeyError as error:
+        raise InputError(f"The model's config.json lacks {error}. Download it again.") from None
+    names = _name_map(family.gguf_name, layers)
+    tensors = {}
+    for name, tensor in layout.weights.items():
+        known = (
+            names.get_name(prefix + name, (".weight", ".bias")) for prefix in ("model.", "transformer.", "")
+        )
+        if not (target := next(filter(None, known), None)):
+            raise InputError(
+                f"llama.cpp has no place for the model's tensor {name}. Set `engine: transformers`."
+            )
+        tensors[target] = tensor
+    return family.gguf_name, layout.settings | {"block_count": layers}, tensors
+
+
+@cache
+def _name_map(gguf_name: str, layers: int) -> gguf.TensorNameMap:
+    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == gguf_name)
+    return gguf.get_tensor_name_map(architecture, layers)
+
+
+def _text_config(config: Config) -> Config:
+    text: Config = config.get("text_config") or config
+    return FAMILIES[config["model_type"]].defaults | {"model_type": config["model_type"]} | text
+
+
+def _has_longrope(text: Config) -> bool:
+    return text["model_type"] == "phi3" and rope_of(text)["rope_type"] in LONGROPE
+
+
+# Rounds a matrix to llama.cpp's IQ4_NL or Q5_0 so that its outputs change least, rather than its weights.
+# Both formats store a row in blocks of 32 weights: one scale, and a level for each weight. An error `e` in a
+# row costs `|e * own|² + |shared @ e|²`, where `own` and `shared` sum up the matrix's inputs. The blocks are
+# rounded in turn, and each first moves to make up for the errors before it. That is GPTQ's idea, but with
+# only a few shared directions it needs no matrix of the inputs' width squared.
+
+
+_BLOCK = 32
+_TABLE = 512
+
+
+class _Grid:
+    """A format's levels, with a table that finds the nearest one without a search."""
+
+    def __init__(self, levels: tuple[int, ...], peaks: tuple[float, ...]) -> None:
+        self.peaks = np.array(peaks, np.float32)[:, None, None]
+        """Where to try putting a block's largest weight. The levels are lopsided, so either end may be best."""
+        self._steps = _TABLE // 2 // -levels[0]
+        centres = (np.arange(_TABLE) + 0.5 - _TABLE // 2) / self._steps
+        self.codes = np.abs(centres[:, None] - levels).argmin(axis=1).astype(np.uint8)
+        self.levels = np.array(levels, np.float32)[self.codes]
+
+    def places(self, values: Array, factor: Array) -> Array:
+        """Where `values * factor` fall in the tables, or beyond their ends."""
+        places: Array = values * (factor * self._steps)
+        places += _TABLE // 2
+        return places.astype(np.intp)
+
+
+_GRIDS = {
+    Type.IQ4_NL: _Grid(IQ4_NL.kvalues, (-137, -127, -117, 105, 113, 121)),
+    Type.Q5_0: _Grid(tuple(range(-16, 16)), (-17.5, -16.75, -16, -15.25, -14.5, 15)),
+}
+CALIBRATED_TYPES = frozenset(_GRIDS)
+
+
+@dataclass(frozen=True)
+class _Columns:
+    """What is the same for one block of every row."""
+
+    place: slice
+    shared: Array
+    correction: Array
+    """From the error so far along the shared directions to how far the block should move against it."""
+    importance: Array
+    """What an error in each weight costs, once the later blocks have made up for what they can."""
+
+
+class Rounder:
+    def __init__(self, kind: Type, width: int, inputs: Array | None) -> None:
+        self._kind, self._grid = kind, _GRIDS[kind]
+        summary = np.ones((1, width)) if inputs is None else inputs.astype(np.float64)
+        own, shared = summary[0], summary[1:].T
+        remaining = np.eye(shared.shape[1])  # the cost of an error that the blocks so far cannot undo
+        self._columns: list[_Columns] = []
+        for start in reversed(range(0, width, _BLOCK)):
+            place = slice(start, start + _BLOCK)
+            coupling = shared[place] @ remaining
+            cost = np.diag(own[place] ** 2) + coupling @ shared[place].T
+            correction = np.linalg.solve(cost, coupling).T
+            remaining = remaining - correction @ coupling
+            arrays = (shared[place], correction, np.diag(cost) / np.diag(cost).mean())
+            self._columns.insert(0, _Columns(place, *(array.astype(np.float32) for array in arrays)))
+
+    def __call__(self, rows: Array) -> Array:
+        """The rows as GGUF stores them."""
+        grid = self._grid
+        codes = np.empty((len(rows), len(self._columns), _BLOCK), np.uint8)
+        scales = np.empty((len(rows), len(self._columns), 1), np.float16)
+        error = np.zeros((len(rows), len(self._columns[0].correction)), np.float32)
+        for at, columns in enumerate(self._columns):
+            original = rows[:, columns.place]
+            target = original - error @ columns.correction
+            scales[:, at] = self._best_scales(target, columns.importance)
+            scale = scales[:, at].astype(np.float32)
+            places = grid.places(target, _inverse(scale))
+            codes[:, at] = grid.codes.take(places, mode="clip")
+            error += (grid.levels.take(places, mode="clip") * scale - original) @ columns.shared
+        fields = [scales.view(np.uint8), (codes[..., :16] & 15) | (codes[..., 16:] << 4)]
+        if self._kind == Type.Q5_0:
+            fields.insert(1, np.packbits(codes >> 4, axis=-1, bitorder="little"))
+        return np.concatenate(fields, axis=-1).reshape(len(rows), -1)
+
+    def _best_scales(self, blocks: Array, importance: Array) -> Array:
+        """For each block, the least-squares scale of the best of a few assignments to levels."""
+        grid = self._grid
+        peak = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=1)[:, None], axis=1)
+        levels = grid.levels.take(grid.places(blocks * _inverse(peak), grid.peaks), mode="clip")
+        fit = (levels * blocks) @ importance
+        scales = fit * _inverse(np.square(levels, out=levels) @ importance)
+        return np.take_along_axis(scales, (fit * scales).argmax(axis=0)[None], axis=0).T
+
+
+def _inverse(values: Array) -> Array:
+    return 1 / np.where(np.abs(values) < 1e-30, np.inf, values)
+
+
+# Quantizes and writes a GGUF file, a few rows at a time.
+
 
 _PROFILES = {
     "none": (Type.F16, FileType.MOSTLY_F16),

@@ -1,4 +1,4 @@
-"""What a model or an adapter is, from its headers alone, and whether it can be used. Imports no torch."""
+"""What a model's folder holds, and whether there is enough memory to convert it."""
 
 import math
 import re
@@ -9,14 +9,16 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from modelyard.checkpoints.description import ONLY_WITH_VISION, Head, ModelInfo
+from modelyard.checkpoints.config import ONLY_WITH_VISION, Engine, Head, ModelInfo, Quantization
+from modelyard.checkpoints.families import FAMILIES
 from modelyard.checkpoints.files import check_pickle, read_json, weight_files
-from modelyard.checkpoints.merging import merge
-from modelyard.checkpoints.peft_files import NeedsPeftError
+from modelyard.checkpoints.merging import NeedsPeftError, merge
 from modelyard.checkpoints.tensors import Weights, read_safetensors
 from modelyard.core.errors import InputError
-from modelyard.core.schema import Section
-from modelyard.core.trust import Trust
+from modelyard.core.schema import Section, Trust
+
+# What a model or an adapter is, from its headers alone, and whether it can be used. Imports no torch.
+
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
 _UNSTATED_CONTEXT = 2048
@@ -36,7 +38,7 @@ def inspect_model(folder: Path, trust: Trust) -> ModelInfo:
     weight_format, files = weight_files(folder, trust)
     size = sum(path.stat().st_size for path in files)
     if weight_format == "gguf":
-        from modelyard.checkpoints.gguf_import import read_config
+        from modelyard.checkpoints.vocabulary import read_config
 
         config = read_config(files)
         return ModelInfo(
@@ -172,3 +174,34 @@ def _causal_model_types() -> set[str]:
 def _in_transformers(pattern: str) -> Iterable[Path]:
     package = find_spec("transformers")
     return Path(package.origin).parent.glob(pattern) if package and package.origin else ()
+
+
+# Estimates what the gate needs, so that nobody trains a model that it could not check.
+
+
+_RUNTIME_BYTES = 1e9
+_QLORA_BYTES = 0.75  # per parameter: 4 bits and their scales, with the embeddings left in 16
+_GGUF_BYTES = {"none": 2.0, "q8": 1.07, "q5": 0.75, "q4": 0.65, "iq4": 0.65, "auto": 0.65}
+
+
+def least_bytes(info: ModelInfo, quantization: Quantization, engine: Engine, *, qlora: bool) -> float:
+    """The memory in which the gate can run. It holds the reference and the checkpoint one after the other."""
+    reference = info.parameters * _QLORA_BYTES if qlora else info.size_bytes
+    as_gguf = engine in ("auto", "llama.cpp") and info.architecture in FAMILIES
+    checkpoint = info.parameters * _GGUF_BYTES[quantization] if as_gguf else info.size_bytes
+    return _RUNTIME_BYTES + max(reference, checkpoint)
+
+
+def check_memory(
+    info: ModelInfo, quantization: Quantization, engine: Engine, *, qlora: bool, memory: int
+) -> None:
+    needed = least_bytes(info, quantization, engine, qlora=qlora)
+    if needed <= memory:
+        return
+    fix = "Choose a smaller base_model, or compute with more memory."
+    if least_bytes(info, "iq4", engine, qlora=qlora) <= memory:
+        fix = "It would fit with `quantization: iq4`."
+    raise InputError(
+        f"After training, the gate would need about {needed / 1e9:.1f} GB to check this model of "
+        f"{info.parameters / 1e9:.2g} billion parameters, but this machine has {memory / 1e9:.1f} GB. {fix}"
+    )

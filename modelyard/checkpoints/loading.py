@@ -5,13 +5,11 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from modelyard.checkpoints.config import Precision
-from modelyard.checkpoints.description import ModelInfo
+from modelyard.checkpoints.config import ModelInfo, Precision
 from modelyard.checkpoints.files import read_json
-from modelyard.checkpoints.qlora import four_bits
+from modelyard.checkpoints.merging import four_bits
 from modelyard.core.errors import InputError
-from modelyard.core.gpus import avoid_cudnn_attention, claimed_bytes
-from modelyard.core.hardware import usable_cpus, usable_memory
+from modelyard.core.hardware import avoid_cudnn_attention, claimed_bytes, usable_cpus, usable_memory
 from modelyard.core.libraries import import_peft, quick_imports
 
 with quick_imports():

@@ -1,19 +1,128 @@
-"""Folds a LoRA adapter into a model's weights, lazily: nothing is computed until a tensor is read."""
+"""Reads an adapter and merges it into its base model's weights, a few rows at a time."""
 
+import math
 import re
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from modelyard.checkpoints.config import Precision
 from modelyard.checkpoints.files import read_json
-from modelyard.checkpoints.low_rank import Update
-from modelyard.checkpoints.names import bare, embedding_name, head_name
-from modelyard.checkpoints.peft_files import NeedsPeftError, adapter_tensors, lora_scale
-from modelyard.checkpoints.tensors import Array, Tensor, Weights, joined
+from modelyard.checkpoints.tensors import (
+    Array,
+    Tensor,
+    Weights,
+    bare,
+    embedding_name,
+    head_name,
+    joined,
+    read_safetensors,
+)
 from modelyard.core.errors import InputError
+from modelyard.core.formats import Stored
+
+# Reads a LoRA adapter as peft saves it, without torch.
+
+
+_KEY = re.compile(
+    r"base_model\.model\.(?P<module>.+?)(?:\.token_adapter)?(?P<wrapper>\.base_layer|\.original_module)?\."
+    r"(?P<role>(?:lora_|trainable_tokens_|modules_to_save\.).+|[^.]+)"
+)
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # the others also change the base weights
+# An option that is set and not listed here may change the arithmetic, so peft has to do the merge.
+_UNDERSTOOD = {
+    *("alpha_pattern", "auto_mapping", "base_model_name_or_path", "bias", "ensure_weight_tying"),
+    *("eva_config", "exclude_modules", "fan_in_fan_out", "inference_mode", "init_lora_weights"),
+    *("layers_pattern", "layers_to_transform", "lora_alpha", "lora_dropout", "megatron_core"),
+    *("modules_to_save", "peft_type", "peft_version", "qalora_group_size", "r", "rank_pattern", "revision"),
+    *("target_modules", "task_type", "trainable_token_indices", "use_dora", "use_rslora"),
+}
+
+
+class NeedsPeftError(Exception):
+    """The adapter may be sound, but only peft can merge it. The message completes "The adapter ..."."""
+
+
+def adapter_tensors(folder: Path, model_type: str) -> dict[tuple[str, str], Tensor]:
+    """The adapter's tensors by the module that they belong to and their role in it."""
+    options = read_json(folder / "adapter_config.json")
+    if options.get("peft_type") != "LORA":
+        raise NeedsPeftError(f"is of type {options.get('peft_type')}")
+    understood = _UNDERSTOOD | ({"target_parameters"} if model_type in ("mixtral", "qwen3_moe") else set())
+    if unknown := [key for key, value in options.items() if value and key not in understood]:
+        raise NeedsPeftError(f"uses {', '.join(unknown)}")
+    if options.get("init_lora_weights", True) not in _PLAIN_INITS:
+        raise NeedsPeftError(f"was initialized with {options['init_lora_weights']}")
+    if not (folder / "adapter_model.safetensors").exists():
+        raise NeedsPeftError("is pickled")
+    tensors = {}
+    for key, tensor in read_safetensors(folder / "adapter_model.safetensors").items():
+        if not (match := _KEY.fullmatch(key)):
+            raise NeedsPeftError(f"has a tensor named {key}")
+        tensors[match["module"], ("original." if match["wrapper"] else "") + match["role"]] = tensor
+    return tensors
+
+
+def lora_scale(options: Mapping[str, Any], module: str, rank: int) -> float:
+    """What peft multiplies a module's update by. `options` is adapter_config.json."""
+    patterns = options.get("alpha_pattern") or {}
+    if any(f"{module}.weight".endswith(name) for name in options.get("target_parameters") or ()):
+        module += ".weight"
+    matches = (alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module))
+    alpha = next(matches, options.get("lora_alpha", 8))
+    return float(alpha / (math.sqrt(rank) if options.get("use_rslora") else rank))
+
+
+# The arithmetic of LoRA and DoRA, a few rows at a time.
+
+
+@dataclass(frozen=True)
+class Update:
+    """Adds `scale * up @ down` to a matrix of shape (outputs, inputs)."""
+
+    down: Tensor
+    up: Tensor
+    scale: float
+    magnitude: Tensor | None = None
+    """DoRA's length for each output's weights."""
+
+    def applied(self, base: Tensor, *, transposed: bool = False) -> Tensor:
+        if transposed and self.magnitude:
+            flipped = base.map(np.transpose, base.shape[::-1])
+            return self.applied(flipped).map(np.transpose, base.shape)
+
+        def blocks() -> Iterator[Array]:
+            left, right = self.up.load() * self.scale, self.down.load()
+            if transposed:
+                left, right = right.T, left.T
+            lengths = self.magnitude.load() if self.magnitude else None
+
+            def change(block: Array, place: slice) -> Array:
+                block = block + left[place] @ right
+                if lengths is not None:
+                    block *= (lengths[place] / np.linalg.norm(block, axis=1))[:, None]
+                return block
+
+            return base.map_rows(change).blocks()
+
+        return Tensor(base.shape, base.dtype, blocks)
+
+    def of_expert(self, expert: int, experts: int, outputs: slice) -> "Update":
+        """One expert's share of an update to all of them: `down` holds them in turn, `up` interleaved."""
+        rank = self.down.shape[0] // experts
+        own_rows = partial(np.take, indices=range(expert * rank, (expert + 1) * rank), axis=0)
+        down = self.down.map(own_rows, (rank, self.down.shape[1]))
+        up = self.up.map(lambda up: up[outputs, expert::experts], (outputs.stop - outputs.start, rank))
+        return Update(down, up, self.scale)
+
+
+# Folds a LoRA adapter into a model's weights, lazily: nothing is computed until a tensor is read.
 
 
 def merge(weights: Weights, config: dict[str, Any], adapter: Path) -> tuple[Weights, dict[str, Any]]:
@@ -208,3 +317,63 @@ class _Merger:
     def _use_its_base(self) -> str:
         base = self.options.get("base_model_name_or_path")
         return "Set `base_model` to the model that it was trained on" + (f" ({base})." if base else ".")
+
+
+# The base model as a QLoRA adapter saw it: with its linear layers rounded to 4 bits by bitsandbytes.
+# Such an adapter has learned to make up for that rounding, so it is only right on the rounded weights.
+
+
+QLORA_FILE = "qlora.json"
+
+
+class QloraMark(Stored):
+    precision: Precision
+    """What the weights were cast to before they were rounded."""
+
+
+def mark_qlora(adapter: Path, precision: Precision) -> None:
+    QloraMark(precision=precision).write(adapter / QLORA_FILE)
+
+
+def qlora_precision(adapter: Path) -> Precision | None:
+    """The precision that a QLoRA adapter was trained in, or None for an adapter without the mark."""
+    return QloraMark.read(adapter / QLORA_FILE).precision if (adapter / QLORA_FILE).exists() else None
+
+
+def four_bits(dtype: Any) -> Any:
+    """The `quantization_config` that loads a model for QLoRA, to compute in the torch `dtype`."""
+    if find_spec("bitsandbytes") is None:
+        raise InputError("training.lora_type: qlora needs bitsandbytes. Run `pip install bitsandbytes`.")
+    import transformers
+
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
+
+
+def rounded(weights: Weights, layers: Iterable[tuple[str, bool]], precision: Precision) -> Weights:
+    """`weights`, lazily rounded in `layers`: each a module's name, and whether it is stored transposed."""
+    import torch
+
+    settings = four_bits(getattr(torch, precision))
+
+    def round_trip(values: Array) -> Array:
+        from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+        packed, state = quantize_4bit(
+            torch.from_numpy(values).to(settings.bnb_4bit_compute_dtype).contiguous(),
+            quant_type=settings.bnb_4bit_quant_type,
+            compress_statistics=settings.bnb_4bit_use_double_quant,
+        )
+        restored: Array = dequantize_4bit(packed, state).float().numpy()
+        return restored
+
+    transposed = {bare(f"{module}.weight"): flag for module, flag in layers}
+    changes = {False: round_trip, True: lambda values: round_trip(values.T).T}
+    return {
+        name: tensor.map(changes[transposed[bare(name)]]) if bare(name) in transposed else tensor
+        for name, tensor in weights.items()
+    }

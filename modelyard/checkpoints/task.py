@@ -8,13 +8,17 @@ from pathlib import Path
 from pydantic import Field
 
 from modelyard.chat.config import ChatFormat
-from modelyard.checkpoints.config import Engine, GateLimits, Precision, Quantization
-from modelyard.checkpoints.description import Checkpoint
-from modelyard.checkpoints.programs import VllmProgram
-from modelyard.checkpoints.report import GateReport
-from modelyard.core.job import Job
-from modelyard.core.schema import Section
-from modelyard.core.trust import Trust
+from modelyard.checkpoints.config import (
+    Checkpoint,
+    Engine,
+    GateLimits,
+    GateReport,
+    Precision,
+    Quantization,
+    VllmProgram,
+)
+from modelyard.core.schema import Section, Trust
+from modelyard.core.worker_protocol import Job
 
 
 class ConvertTask(Section):
@@ -46,9 +50,8 @@ class ConvertSummary(Section):
 
 def run(task: ConvertTask, job: Job) -> ConvertSummary:
     """Convert and measure. A checkpoint that fails the gate is still written, and the summary says so."""
-    from modelyard.checkpoints.conversion import Converter
+    from modelyard.checkpoints.conversion import Converter, UnmergedConverter
     from modelyard.checkpoints.gate import Gate
-    from modelyard.checkpoints.unmerged import UnmergedConverter
 
     kind: Callable[..., Converter] = (
         partial(UnmergedConverter, job.inputs["base_checkpoint"], task.base) if task.base else Converter

@@ -1,7 +1,8 @@
-"""Weights as lazy streams of rows, so that neither a model nor its largest matrix is ever whole in memory."""
+"""A model's tensors, read and written a few rows at a time, and found by name."""
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +15,9 @@ from safetensors import SafetensorError, safe_open
 
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT, Reporter
+
+# Weights as lazy streams of rows, so that neither a model nor its largest matrix is ever whole in memory.
+
 
 Array = NDArray[Any]
 FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
@@ -153,3 +157,28 @@ def _stored_chunks(tensor: Tensor) -> Iterator[bytes]:
             bits = np.ascontiguousarray(block, np.float32).view(np.uint32)
             block = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16  # to the nearest, ties to even
         yield block.astype(FLOATS[tensor.dtype]).tobytes()
+
+
+# Tensor names, which differ between a model in memory, its files, and the releases of transformers.
+
+
+HEAD = "lm_head.weight"
+_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embed_in|word_embeddings)\.weight")
+_WRAPPERS = {"model", "language_model", "transformer", "vision_model"}
+_MIXTRAL = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+
+
+def bare(name: str) -> str:
+    """The name that all spellings of a tensor share, such as `layers.0.mlp.up_proj.weight`."""
+    renamed = _MIXTRAL if ".block_sparse_moe." in name else {}
+    return ".".join(renamed.get(word, word) for word in name.split(".") if word not in _WRAPPERS)
+
+
+def embedding_name(weights: Weights) -> str | None:
+    return next((name for name in weights if _EMBEDDING.fullmatch(name)), None)
+
+
+def head_name(weights: Weights) -> str:
+    """The output head's name in these files, or the name that it would have if it were not tied."""
+    prefix = "language_model." if any(name.startswith("language_model.") for name in weights) else ""
+    return next((name for name in weights if bare(name) == HEAD), prefix + HEAD)

@@ -10,14 +10,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from modelyard.checkpoints.config import VllmProgram
 from modelyard.checkpoints.files import read_json
 from modelyard.checkpoints.inspection import inspect_model
-from modelyard.checkpoints.programs import VllmProgram
 from modelyard.core.errors import ModelyardError
-from modelyard.core.gpus import visible_gpus
+from modelyard.core.hardware import visible_gpus
 from modelyard.core.processes import last_lines, python_module
+from modelyard.core.schema import Trust
 from modelyard.core.supervisor import kill_group, private_socket
-from modelyard.core.trust import Trust
 
 SERVED_NAME = "model"
 _LEAST_CACHE_BYTES = 2**27  # it is kept in blocks, and a recurrent layer's state comes out of it too

@@ -1,6 +1,6 @@
-"""The life-cycle actions. The command line, the Dagster jobs and the REST API all call these."""
+"""The life-cycle actions, and the choice of a sweep's best."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from modelyard.control.cleanup import Freed, delete_if_unheld, release
@@ -9,6 +9,37 @@ from modelyard.installation.endpoints import deployer_of, ensure_running, live_l
 from modelyard.installation.spec import spec_of
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Launcher, Status, Submission
+
+# Chooses the best of a sweep.
+
+
+def undeployed_best(yard: Yard, members: Sequence[Submission]) -> tuple[Submission, float] | None:
+    """The member with the lowest held-out loss, if a finished sweep should deploy one and has not yet."""
+    if not members or not (members[0].document.get("sweep") or {}).get("deploy_best"):
+        return None
+    if any(member.status is Status.PENDING or member.until == "endpoint" for member in members):
+        return None
+    if any(member.interrupted for member in members):
+        return None
+    trained = [member for member in members if member.status is Status.TRAINED]
+    losses = [
+        (member, yard.journal.stages(member.id)["adapter"].summary.get("held_out_loss_after"))
+        for member in trained
+    ]
+    return min(
+        ((member, loss) for member, loss in losses if loss is not None),
+        key=lambda pair: pair[1],
+        default=None,
+    )
+
+
+def deploy_best(yard: Yard, best: Submission, loss: float, launcher: Launcher) -> Submission:
+    reason = f"the best of its sweep, with a held-out loss of {loss:.4f}"
+    return yard.statuses.reopen(best, "sweep", reason, launcher, "endpoint")
+
+
+# The life-cycle actions. The command line, the Dagster jobs and the REST API all call these.
+
 
 _FIXES = {
     Status.PENDING: "Wait for it, or run `modelyard cancel {id}`.",

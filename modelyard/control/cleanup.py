@@ -1,23 +1,27 @@
-"""Frees what nobody needs any more.
-
-That nobody holds an artifact is not enough to delete it: a registry that was restored from a backup holds none of the
-newer ones. The registry must have seen it lose its last hold.
-"""
+"""What takes the room in a home, and how what nobody needs is freed."""
 
 import shutil
 import time
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
-from modelyard.backends.compute import Compute
+from modelyard.backends.interfaces import Compute
 from modelyard.core.errors import ModelyardError
 from modelyard.installation.endpoints import deployer_of
-from modelyard.installation.scratch import SCRATCH_PREFIX
+from modelyard.installation.snapshots import SCRATCH_PREFIX
 from modelyard.installation.yard import Yard
-from modelyard.registry import shadow_calls
+from modelyard.registry import traffic
 from modelyard.registry.holds import Hold
 from modelyard.registry.records import Status, Submission
+
+# Frees what nobody needs any more.
+# That nobody holds an artifact is not enough to delete it: a registry that was restored from a backup holds
+# none of the newer ones. The registry must have seen it lose its last hold.
+
 
 CHECKPOINT_PREFIX = "quantized_checkpoint-"
 BACKUP_LEASE = "backup"
@@ -125,7 +129,7 @@ def _tidy_up(yard: Yard, lapsed: Iterable[Hold]) -> None:
     gateway = yard.settings.gateway
     yard.votes.forget_unvoted(time.time() - gateway.history_days * 86_400)
     yard.requests.expire(gateway.log_requests_days)
-    shadow_calls.expire(yard.database, time.time() - gateway.history_days * 86_400)
+    traffic.expire(yard.database, time.time() - gateway.history_days * 86_400)
 
 
 def delete_if_unheld(yard: Yard, key: str, computes: Iterable[Compute] = ()) -> int:
@@ -140,3 +144,46 @@ def delete_if_unheld(yard: Yard, key: str, computes: Iterable[Compute] = ()) -> 
             compute.discard(key)
         shutil.rmtree(yard.home.folder("resume") / key, ignore_errors=True)
         return yard.store.erase(key, builds)
+
+
+# What takes the room in a home and in its store, and who holds it.
+
+
+def disk_usage(yard: Yard) -> dict[str, Any]:
+    """A holder's `own_bytes` are those that deleting it would free. `unheld_bytes` are for `gc`."""
+    holds = yard.holds.all()
+    manifests = filter(None, map(yard.store.find, yard.store.all_keys()))
+    sizes = Counter({each.key: each.size_bytes for each in manifests})
+    own, shared, kinds = Counter[str](), Counter[str](), Counter[str]()
+    for key, size in sizes.items():
+        kinds[key.rpartition("-")[0]] += size
+        holders = holds.get(key, set())
+        (own if len(holders) == 1 else shared).update(dict.fromkeys(holders, size))
+    statuses = {each.id: each.status.value for each in yard.submissions.find(documents=False)}
+    folders = Counter({path.name: _size(path) for path in yard.home.folder().iterdir()})
+    return {
+        "home": dict(folders.most_common()),
+        "kinds": dict(kinds.most_common()),
+        "holders": [
+            {
+                "holder": name,
+                "status": statuses.get(name),
+                "own_bytes": own[name],
+                "shared_bytes": shared[name],
+            }
+            for name in sorted(own.keys() | shared.keys(), key=lambda name: (-own[name], -shared[name], name))
+        ],
+        "unheld_bytes": sum(size for key, size in sizes.items() if key not in holds),
+        "artifacts": [
+            {"key": key, "bytes": size, "holders": sorted(holds.get(key, ()))}
+            for key, size in sizes.most_common()
+        ],
+    }
+
+
+def _size(path: Path) -> int:
+    total = 0
+    for file in (path, *path.rglob("*")):
+        with suppress(OSError):  # it has just been deleted
+            total += file.lstat().st_size if file.is_file() else 0
+    return total

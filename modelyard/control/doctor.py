@@ -9,20 +9,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from modelyard.backends.compute import WorkRequest
+from modelyard.backends.interfaces import WorkRequest
+from modelyard.backends.worker.measure import Measurement
 from modelyard.core.errors import InputError, ModelyardError
 from modelyard.core.hardware import has_avx512
 from modelyard.core.home import Home
 from modelyard.core.redaction import describe
 from modelyard.core.reporting import SILENT
 from modelyard.installation.endpoints import live_label
-from modelyard.installation.scratch import scratch_space
 from modelyard.installation.settings import load_settings
+from modelyard.installation.snapshots import scratch_space
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import SERVING
-from modelyard.stages.detached import NO_RUN
-from modelyard.stages.workers import follow
-from modelyard.worker.measure import Measurement
+from modelyard.stages.workers import NO_RUN, follow
 
 _LOW_DISK_BYTES = 2e9
 

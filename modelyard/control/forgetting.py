@@ -29,18 +29,17 @@ from modelyard.datasets.prepare import prepare
 from modelyard.datasets.reading import DatasetReader
 from modelyard.datasets.rows import HELD_OUT_FILE, REJECTS_FILE, TRAIN_FILE
 from modelyard.installation.addresses import REQUESTS, UPLOAD, VOTES, as_list
-from modelyard.installation.scratch import Scratch, scratch_space
-from modelyard.installation.snapshots import snapshot
+from modelyard.installation.snapshots import Scratch, scratch_space, snapshot
 from modelyard.installation.spec import RewardTraining, WeightsSpec, spec_of
-from modelyard.installation.stage_table import due_scores
+from modelyard.installation.stages import due_scores
 from modelyard.installation.yard import Yard
 from modelyard.registry import erasure
 from modelyard.registry.erasure import Count
 from modelyard.registry.leases import Leases
 from modelyard.registry.records import Status, Submission, Until
-from modelyard.sources.datasets import fetch_dataset
-from modelyard.sources.pinned import PinnedSource
 from modelyard.store.manifest import Manifest, files_in
+from modelyard.store.sources.datasets import fetch_dataset
+from modelyard.store.sources.remote import PinnedSource
 
 _REASON = "it learned from rows that were forgotten"
 _FILES, _DATASET = "files-", "dataset-"

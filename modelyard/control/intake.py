@@ -1,4 +1,4 @@
-"""Turns a spec into submissions. Every way to submit comes through here, and nothing starts running here."""
+"""Turns a spec into submissions: checks it, pins what it will read, and starts nothing."""
 
 import itertools
 import math
@@ -8,18 +8,225 @@ from typing import Any
 
 from modelyard.chat.config import ChatFormat
 from modelyard.chat.templates import check_template
-from modelyard.control.sourcing import Sourcing
-from modelyard.control.weightless import check_weightless, inheritance
+from modelyard.checkpoints.inspection import inspect_model
+from modelyard.control.uploads import upload_key, uploaded_files
 from modelyard.core.documents import Document, dotted_fields, overlay, with_fields
 from modelyard.core.errors import InputError
 from modelyard.core.schema import parse, suggest
-from modelyard.evaluation.config import BUILT_IN_SCORERS
-from modelyard.installation.addresses import ADAPTER, addresses_in, resolve_paths
-from modelyard.installation.scratch import scratch_space
-from modelyard.installation.spec import MAX_SWEEP, Spec, Sweep
+from modelyard.datasets.config import DatasetConfig
+from modelyard.datasets.reading import CheckReport, check_files
+from modelyard.evaluation.config import BUILT_IN_SCORERS, EvaluationConfig
+from modelyard.evaluation.prompts import read_prompts
+from modelyard.installation import snapshots
+from modelyard.installation.addresses import (
+    ADAPTER,
+    REQUESTS,
+    UPLOAD,
+    VOTES,
+    Content,
+    addresses_in,
+    as_list,
+    is_local,
+    resolve_paths,
+)
+from modelyard.installation.snapshots import Scratch, scratch_space
+from modelyard.installation.spec import (
+    MAX_SWEEP,
+    WEIGHTLESS_KINDS,
+    BlendSpec,
+    ExternalSpec,
+    FunctionSpec,
+    RewardTraining,
+    Spec,
+    Sweep,
+    spec_in,
+)
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Launcher, Submission, Until
 from modelyard.registry.statuses import Draft
+from modelyard.registry.submissions import require_passed_evaluation
+from modelyard.training.config import check_method
+
+# What intake asks of a spec without weights.
+
+
+_KINDS = ("base_model", *WEIGHTLESS_KINDS)
+_NEED_WEIGHTS = ("dataset", "adapter", "reward_model", "sweep", "formatter", "template_variables", "serving")
+
+
+def inheritance(parent: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """What a spec takes from the one that it is `from`. Saying anew what answers replaces the parent's choice."""
+    dropped: tuple[str, ...] = _KINDS if any(map(given.get, _KINDS)) else ()
+    if parent["base_model"] and any(map(given.get, WEIGHTLESS_KINDS)):
+        dropped += (*_NEED_WEIGHTS, "template", "training", "generation", "shared_base", "speculate")
+    inherited = {name: value for name, value in parent.items() if name not in dropped}
+    evaluation = given.get("evaluation")
+    if isinstance(evaluation, dict) and "min_win_rate" in evaluation and parent.get("evaluation"):
+        # A minimum that is stated anew binds, even if the parent's was only reported.
+        hold = parent["evaluation"].get("hold_traffic") or None
+        inherited["evaluation"] = parent["evaluation"] | {"hold_traffic": hold}
+    return inherited
+
+
+def check_weightless(yard: Yard, written: Spec, until: Until, origin: str) -> None:
+    spec = spec_in(written.model_dump(by_alias=True))
+    unusable = [name for name in _NEED_WEIGHTS if getattr(written, name)]
+    unusable += ["template"] * (written.template != "auto")
+    unusable += ["training.continue_from"] * bool(written.continues_from)
+    if unusable:
+        raise InputError(
+            f"{origin}: {unusable[0]}: needs weights, which `{spec.kind}` has none of. Remove it."
+        )
+    if until == "adapter":
+        raise InputError(f"{origin}: `{spec.kind}` trains no adapter to stop at. Leave out `until`.")
+    try:
+        match spec:
+            case ExternalSpec():
+                yard.settings.external_api(spec.external)
+            case FunctionSpec():
+                yard.settings.function(spec.function)
+            case BlendSpec():
+                for id in spec.blend:
+                    _check_member(yard, id)
+    except InputError as error:
+        raise InputError(f"{origin}: {spec.kind}: {error}") from None
+
+
+def _check_member(yard: Yard, id: str) -> None:
+    if alias := yard.aliases.find(id):
+        raise InputError(f"'{id}' is an alias, which can move. Name a version, such as {alias.current}.")
+    if not (member := yard.submissions.get(id)).may_answer:
+        waits = " but waits for its safety score" if member.awaiting else ""
+        raise InputError(f"{id} is {member.status}{waits}, and a member must serve. Deploy it first.")
+    require_passed_evaluation(member)
+
+
+# Pins what a new submission will read, and refuses what is plainly wrong before any work starts.
+
+
+_PRECHECKED_ROWS = 5000
+
+
+class Sourcing:
+    """Snapshots a spec's local inputs. The run pins remote ones, so submitting never waits for the network."""
+
+    def __init__(self, yard: Yard, scratch: Scratch) -> None:
+        self._yard = yard
+        self._scratch = scratch
+        self._found: dict[str, dict[str, Any] | None] = {}  # a sweep asks for the same ones many times
+        self._reports: dict[str, CheckReport] = {}
+
+    def gather(self, spec: Spec, inherited: dict[str, Any]) -> dict[str, Any]:
+        inherited = {
+            address: source
+            for address, source in inherited.items()
+            if not snapshots.is_spoiled(self._yard, address, source)
+        }
+        for config in (spec, spec.reward_model):
+            if isinstance(config, Spec | RewardTraining):
+                self._precheck_data(config, skip=set(inherited))
+        _precheck_prompts(self._yard, spec, skip=set(inherited))
+        wanted = [(address, content) for _, content, address in addresses_in(spec.model_dump())]
+        if spec.training.continue_from:
+            wanted.append((ADAPTER + spec.training.continue_from, "model"))
+        sources = {}
+        for address, content in wanted:
+            if address not in inherited and address not in self._found:
+                self._found[address] = self._find(address, content)
+            if source := inherited.get(address) or self._found[address]:
+                sources[address] = source
+        return sources
+
+    def _find(self, address: str, content: Content) -> dict[str, Any] | None:
+        if is_local(address):
+            path = Path(address)
+            files = snapshots.data_files_at(path) if content == "data" else self._model_files(path)
+            return {"key": snapshots.snapshot(self._yard, self._scratch, files).key}
+        if address.startswith(UPLOAD):
+            return {"key": upload_key(self._yard, address)}
+        if address.startswith(VOTES):
+            source = snapshots.keep_preferences(self._yard, address.removeprefix(VOTES))
+            if source["key"] is None:
+                raise InputError(
+                    f"{address} has no decisive votes with their text yet. Check the arena's name."
+                )
+            self._yard.holds.add(source["key"], self._scratch.holder)  # the next snapshot releases this one
+            return source
+        if address.startswith(REQUESTS):
+            return snapshots.snapshot_requests(self._yard, self._scratch, address.removeprefix(REQUESTS))
+        if address.startswith(ADAPTER):
+            return self._adapter_of(address.removeprefix(ADAPTER))
+        return None
+
+    def _model_files(self, path: Path) -> dict[str, Path]:
+        files = snapshots.model_files_at(self._yard, path)
+        if "config.json" in files and "adapter_config.json" not in files:
+            inspect_model(path, self._yard.settings.trust)  # here its errors can name the user's own files
+        return files
+
+    def _adapter_of(self, id: str) -> dict[str, Any] | None:
+        parent, stages = self._yard.submissions.get(id), self._yard.journal.stages(id)
+        if not parent.document["base_model"]:
+            raise InputError(f"training.continue_from: {id} has no weights. Name a model that was trained.")
+        if "adapter" not in stages:
+            raise InputError(
+                f"training.continue_from: {id} is {parent.status} and has no adapter. Train it first."
+            )
+        key = stages["adapter"].key
+        return {"key": key, "base_model": stages["base_model"].key} if key else None
+
+    def _precheck_data(self, config: Spec | RewardTraining, skip: set[str]) -> None:
+        addresses = [address for address in as_list(config.dataset) if address not in skip]
+        reading = config.model_dump_json(include=set(DatasetConfig.model_fields))
+        if reading not in self._reports:
+            files = {
+                name: file for address in addresses for name, file in _files_at(self._yard, address).items()
+            }
+            if not files:
+                return
+            self._reports[reading] = check_files(files, config, _PRECHECKED_ROWS)
+        report = self._reports[reading]
+        if report.bad_rows and not config.skip_bad_rows:
+            raise InputError(
+                "The dataset has bad rows; `modelyard dataset check` lists them all. Fix them, or set "
+                "`skip_bad_rows: true` to train without them."
+                + "".join(f"\n  {row}" for row in report.problems[:10])
+            )
+        if report.kind:
+            check_method(config.training, report.kind)
+
+
+def _files_at(yard: Yard, address: str) -> dict[str, Path]:
+    """The data files that can be read without the network, by the names that messages should give them."""
+    if address.startswith(UPLOAD):
+        return uploaded_files(yard, address)
+    return (
+        {str(file): file for file in snapshots.data_files_at(Path(address)).values()}
+        if is_local(address)
+        else {}
+    )
+
+
+def _precheck_prompts(yard: Yard, spec: Spec, skip: set[str]) -> None:
+    """Refuse a bad prompt set now. It would otherwise show once the model is live, where no retry can fix it."""
+    for config in (spec.safety, spec.evaluation):
+        if config and config.prompts and config.prompts not in skip:
+            from modelyard.evaluation.comparison import check_min_accuracy
+            from modelyard.evaluation.scorers import load_scorer
+
+            for name, file in _files_at(yard, config.prompts).items():
+                prompts = read_prompts(file)
+                if isinstance(config, EvaluationConfig):
+                    try:
+                        check_min_accuracy(config, prompts)
+                        if config.scorer == "assertions":
+                            load_scorer(config.scorer, prompts)
+                    except InputError as error:
+                        raise InputError(f"{name}: {error}") from None
+
+
+# Turns a spec into submissions. Every way to submit comes through here, and nothing starts running here.
+
 
 _SPLIT_FIELDS = {"dataset", "held_out", "max_held_out_rows", "split_seed"}
 

@@ -5,17 +5,16 @@ from typing import Any
 
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT, Reporter
-from modelyard.evaluation.accuracy import accuracy_report, evaluation_report
-from modelyard.evaluation.comparison import compare
+from modelyard.evaluation.comparison import accuracy_report, compare, evaluation_report
 from modelyard.evaluation.config import EvaluationConfig
 from modelyard.evaluation.prompts import read_prompts, unused_columns
 from modelyard.evaluation.replies import Replies, ask_all, reply_settings
-from modelyard.installation.deployments import verified_folder
+from modelyard.installation.endpoints import verified_folder
 from modelyard.installation.models import model_named, submission_behind
-from modelyard.installation.scratch import scratch_space
+from modelyard.installation.snapshots import scratch_space
 from modelyard.installation.spec import spec_of
 from modelyard.installation.yard import Yard
-from modelyard.stages.evaluation import scorer_of, served_generation
+from modelyard.stages.scores import scorer_of, served_generation
 
 _CONCURRENCY = 4
 

@@ -7,14 +7,13 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from modelyard.backends.compute import Compute
-from modelyard.backends.deployer import Deployer, Label, lease_of
+from modelyard.backends.interfaces import Compute, Deployer, Label, lease_of
 from modelyard.control.changes import Change
 from modelyard.control.cleanup import release, unfinished_teardowns
 from modelyard.core.errors import DamagedError, ModelyardError
 from modelyard.core.probing import ask
-from modelyard.installation.deployments import awaits_rebuilding
 from modelyard.installation.endpoints import (
+    awaits_rebuilding,
     deployer_of,
     ensure_running,
     lacks_its_key,

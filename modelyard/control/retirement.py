@@ -1,18 +1,25 @@
-"""Deactivates the losers and later tears them down, and raises alarms about failing models that must stay."""
+"""Deactivates the losers and later tears them down, raises alarms, and tells a webhook of all this."""
 
+import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
-from modelyard.arena.health import Health
-from modelyard.arena.retirement import Review, Verdict, review_arena
+import httpx
+
+from modelyard.arena.retirement import Health, Review, Verdict, review_arena
 from modelyard.control.changes import Change
 from modelyard.control.cleanup import release
+from modelyard.control.views import public_reason, timestamp
+from modelyard.core.errors import TransientError
 from modelyard.installation.spec import spec_of
 from modelyard.installation.yard import Yard
-from modelyard.registry.alarms import end_alarm, raise_alarm
-from modelyard.registry.records import Status, Submission
+from modelyard.registry.records import Status, Submission, Transition
+from modelyard.registry.statuses import end_alarm, raise_alarm
+
+# Deactivates the losers and later tears them down, and raises alarms about failing models that must stay.
+
 
 RETIREMENT_ACTOR = "retirement policy"
 
@@ -80,3 +87,39 @@ def expired_models(yard: Yard) -> Iterator[Change]:
 def _tear_down(yard: Yard, submission: Submission) -> None:
     # It keeps the reason why it was retired, which is what anyone who looks later wants to know.
     release(yard, yard.statuses.retire(submission, "grace period", submission.reason, Status.TORNDOWN))
+
+
+# Tells a webhook of failures, retirements and alarms. Its URL is a secret, so no message holds it.
+
+
+_EVENTS = {Status.FAILED: "failed", Status.INACTIVE: "retired"}
+
+
+def notify(yard: Yard, transition: Transition) -> None:
+    variable = yard.settings.automation.webhook_variable
+    url, event = os.environ.get(variable), "alarm" if transition.is_alarm else _EVENTS.get(transition.status)
+    if not url or not event:
+        return
+    found = yard.submissions.find(id=transition.submission)
+    reason = public_reason(found[0], transition) if found else transition.reason
+    summary = f"{transition.submission} {'' if transition.is_alarm else f'{event}: '}{reason}"
+    body = {
+        "format_version": 1,
+        "event": event,
+        "event_id": transition.id,
+        "id": transition.submission,
+        "attempt": transition.attempt,
+        "by": transition.actor,
+        "reason": reason,
+        "at": timestamp(transition.at),
+        # Chat services show this field, and would take <...> for a mention or a link.
+        "text": summary.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;"),
+    }
+    try:
+        status = httpx.post(url, json=body, timeout=10).status_code
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise TransientError(
+            f"The webhook in {variable} cannot be reached ({type(error).__name__})."
+        ) from None
+    if status >= 300:
+        raise TransientError(f"The webhook in {variable} answered {status}.")

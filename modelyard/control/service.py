@@ -11,12 +11,12 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import Field
 
 from modelyard.arena.leaderboard import Row
-from modelyard.control import actions, comparison, feedback, promotion, trials, views
+from modelyard.control import actions, feedback, promotion, views
+from modelyard.control.actions import undeployed_best
 from modelyard.control.runs import is_abandoned, is_building, run_lease, runner_lease
-from modelyard.control.sweeps import undeployed_best
 from modelyard.core.errors import NotFoundError
 from modelyard.installation.spec import MAX_SWEEP
-from modelyard.installation.stage_table import training_of
+from modelyard.installation.stages import training_of
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Alias, LogLine, Promotion, Source, Status, Submission, Transition
 
@@ -194,12 +194,12 @@ class Service:
     @route("GET", "/compare")
     def compare(self, id: _Ids) -> Json:
         """The settings that differ, and the figures. Repeat `id` for each model."""
-        return comparison.compare(self.yard, id)
+        return views.compare(self.yard, id)
 
     @route("GET", "/compare/losses.png")
     def loss_picture(self, id: _Ids) -> bytes:
         """The models' loss curves in one picture."""
-        if picture := comparison.loss_picture(self.yard, id):
+        if picture := views.loss_picture(self.yard, id):
             return picture
         raise NotFoundError("None of these was trained here, so there are no loss curves.")
 
@@ -246,7 +246,7 @@ class Service:
     @route("GET", "/aliases/{name}/report")
     def report(self, name: str) -> Json:
         """How an alias's canary or latest shadow is doing."""
-        return trials.trial_report(self.yard, name)
+        return promotion.trial_report(self.yard, name)
 
     # The request log.
 

@@ -7,8 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from modelyard.arena.config import StagedSettings
-from modelyard.arena.pairing import choose_pairs
-from modelyard.arena.standings import standings
+from modelyard.arena.ratings import choose_pairs, standings
 from modelyard.chat.messages import Message
 from modelyard.core.errors import InputError, ModelyardError
 from modelyard.core.redaction import describe
@@ -19,12 +18,11 @@ from modelyard.evaluation.prompts import Prompt, read_prompts
 from modelyard.evaluation.replies import ask_for_scoring
 from modelyard.evaluation.scorers import Scorer, load_scorer
 from modelyard.evaluation.workers import run_each
-from modelyard.installation.deployments import verified_folder
+from modelyard.installation.endpoints import verified_folder
 from modelyard.installation.models import endpoint_at, model_named
 from modelyard.installation.yard import Yard
-from modelyard.registry.ballots import Ballot, Battle, Winner, pseudonym
 from modelyard.registry.records import Status, Submission
-from modelyard.registry.votes import voters_by_pair
+from modelyard.registry.votes import Ballot, Battle, Winner, pseudonym, voters_by_pair
 from modelyard.serving.client import RefusedError
 
 _Matchup = tuple[str, str, str]

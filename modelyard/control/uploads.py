@@ -6,15 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from modelyard.core.errors import InputError, NotFoundError
-from modelyard.datasets.charsets import GUESS
-from modelyard.datasets.check import check, check_files
 from modelyard.datasets.config import DatasetConfig
 from modelyard.datasets.prepare import preview
-from modelyard.datasets.reading import DatasetReader, Rejected
-from modelyard.datasets.records import read_records
-from modelyard.installation.deployments import verified_folder
-from modelyard.installation.scratch import Scratch, scratch_space
-from modelyard.installation.snapshots import model_files_at, snapshot
+from modelyard.datasets.reading import DatasetReader, Rejected, check, check_files
+from modelyard.datasets.records import GUESS, read_records
+from modelyard.installation.endpoints import verified_folder
+from modelyard.installation.snapshots import Scratch, model_files_at, scratch_space, snapshot
 from modelyard.installation.yard import Yard
 from modelyard.registry.holds import Uploads
 from modelyard.registry.records import Upload

@@ -1,17 +1,125 @@
-"""A submission as the command line and the REST API show it."""
+"""Submissions as people see them: at a glance, one in full, and side by side."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from operator import itemgetter
 from typing import Any
 
-from modelyard.control.overview import alias_roles, gateway_address
+from modelyard.core.documents import dotted_fields
 from modelyard.core.errors import InputError, NotFoundError
+from modelyard.core.processes import Process
 from modelyard.core.schema import suggest
+from modelyard.installation.addresses import as_list, reads_callers_text
 from modelyard.installation.endpoints import deployer_of, live_label
-from modelyard.installation.stage_table import BUILD_STAGES, STAGES, figures
+from modelyard.installation.spec import spec_of
+from modelyard.installation.stages import BUILD_STAGES, EVALUATION, STAGES, Records, figures, training_of
 from modelyard.installation.yard import Yard
-from modelyard.registry.records import SERVING, Stage, Status, Submission
+from modelyard.registry.records import SERVING, StageRecord, Status, Submission, Transition
+from modelyard.registry.votes import vote_counts
+from modelyard.store.manifest import artifact_key
+from modelyard.training.curves import draw_losses
+
+# Every model of a home at a glance: whether it serves, why, under which alias, and where.
+
+
+def service_address(yard: Yard, name: str) -> str | None:
+    """The address of the `ui` or the `gateway`, while `up` runs it."""
+    folder = yard.home.root / "services" / name
+    if (process := Process.recorded_in(folder / "process.json")) and process.is_running():
+        with suppress(FileNotFoundError):
+            return (folder / "address").read_text().strip()
+    return None
+
+
+def gateway_address(yard: Yard) -> str | None:
+    """The address of the gateway that `up` runs, or else the one that the settings fix."""
+    if address := service_address(yard, "gateway"):
+        return address
+    settings = yard.settings.gateway
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    return f"http://{host}:{settings.port}" if settings.port else None
+
+
+def alias_roles(yard: Yard) -> dict[str, str]:
+    """What each model is to its alias, by the model's id."""
+    roles = {}
+    for alias in yard.aliases.all():
+        roles[alias.current] = alias.name
+        if alias.canary:
+            roles[alias.canary] = f"{alias.name} (canary, {alias.canary_percent:g}%)"
+        roles |= {
+            id: f"{alias.name} ({role})" for role in ("shadow", "fallback") if (id := getattr(alias, role))
+        }
+    return roles
+
+
+def origins(submission: Submission) -> dict[str, str]:
+    document = submission.document
+    return {
+        "base_model": spec_of(submission).origin,
+        "dataset": ", ".join(as_list(document.get("dataset"))) or "none",
+    }
+
+
+def withheld(what: str, id: str) -> str:
+    return f"{what} may quote what callers wrote, so it is left out here. `modelyard logs {id}` has it."
+
+
+def public_reason(submission: Submission, state: Submission | Transition) -> str:
+    """The reason for a status, as Dagster and the webhook may show it. An error can quote the rows."""
+    may_hold_an_error = state.status in (Status.FAILED, Status.TORNDOWN)  # a teardown repeats the last reason
+    if may_hold_an_error and reads_callers_text(submission.document):
+        return withheld("The reason", submission.id)
+    return state.reason
+
+
+def overview_version(yard: Yard) -> str:
+    """A hash that changes whenever `overview` would, and is far quicker."""
+    serving = [(each.id, each.awaiting) for each in yard.submissions.find(*SERVING, documents=False)]
+    return artifact_key(
+        "models",
+        "1",
+        transition=getattr(yard.submissions.last_transition(), "id", None),
+        serving=serving,
+        roles=alias_roles(yard),
+        votes=vote_counts(yard.database),
+        gateway=gateway_address(yard),
+    )
+
+
+def overview(yard: Yard) -> list[dict[str, Any]]:
+    """A row for each model: those that serve, then those being built, then the rest, each newest first."""
+    ratings = {(row.arena, row.id): row.rating for row in yard.leaderboard() if row.battles}
+    roles, gateway = alias_roles(yard), gateway_address(yard)
+    return [
+        {
+            "id": each.id,
+            "status": each.status.value,
+            "alias": roles.get(each.id),
+            "arena": each.arena,
+            "rating": ratings.get((each.arena, each.id)),
+            "gateway": gateway if each.status in SERVING else None,
+            "reason": f"waits for {' and '.join(each.awaiting)}"
+            if _is_held_back(each)
+            else public_reason(each, each),
+            **origins(each),
+        }
+        for each in _live_first(yard.submissions.find())
+    ]
+
+
+def _is_held_back(submission: Submission) -> bool:
+    return submission.status is Status.DEPLOYED and bool(submission.awaiting)
+
+
+def _live_first(submissions: Iterable[Submission]) -> list[Submission]:
+    rank = {Status.DEPLOYED: 0, Status.INACTIVE: 1, Status.PENDING: 2}
+    return sorted(submissions, key=lambda each: (rank.get(each.status, 3), -each.created_at))
+
+
+# A submission as the command line and the REST API show it.
+
 
 _COSTS = ("loss", "bytes", "kl_", "_seconds")
 """Figures whose names contain one of these are better when lower."""
@@ -104,7 +212,7 @@ def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
 
 
-def _timings(submission: Submission, stages: Mapping[str, Stage]) -> list[dict[str, Any]]:
+def _timings(submission: Submission, stages: Mapping[str, StageRecord]) -> list[dict[str, Any]]:
     return [
         {"name": name, "seconds": round(stage.seconds, 2), "cached": stage.cached, "key": stage.key}
         for name in BUILD_STAGES
@@ -148,3 +256,71 @@ def _view(
         "created_at": timestamp(submission.created_at),
         "changed_at": timestamp(submission.changed_at),
     }
+
+
+# Submissions side by side.
+
+
+_NOT_SETTINGS = ("name", "from", "sweep", "description", "tags")
+
+
+def compare(yard: Yard, ids: Sequence[str]) -> dict[str, Any]:
+    """Compare submissions by the `settings` that differ and by `figures`, each with one value per id."""
+    if not ids:
+        raise InputError("Name the submissions to compare.")
+    submissions = [yard.submissions.get(id) for id in dict.fromkeys(ids)]
+    stages = [yard.journal.stages(submission.id) for submission in submissions]
+    settings = [
+        dotted_fields(
+            {name: value for name, value in submission.document.items() if name not in _NOT_SETTINGS}
+        )
+        # The same path can have held other content.
+        | {f"{name} content": found[name].key for name in ("base_model", "dataset") if name in found}
+        for submission, found in zip(submissions, stages, strict=True)
+    ]
+    return {
+        "ids": [submission.id for submission in submissions],
+        "status": [submission.status.value for submission in submissions],
+        "settings": {
+            name: values
+            for name, values in _columns(settings).items()
+            if any(value != values[0] for value in values)
+        },
+        "figures": _columns([figures(found) | _field_accuracies(found) for found in stages]),
+        "failures": [_failures(found) for found in stages],
+    }
+
+
+def comparison_rows(comparison: dict[str, Any]) -> list[list[Any]]:
+    """Lay a comparison out as a table's rows: what is compared, then a value for each submission."""
+    named = {"status": comparison["status"], **comparison["settings"], **comparison["figures"]}
+    return [[name, *values] for name, values in named.items()]
+
+
+def failure_rows(comparison: dict[str, Any]) -> list[list[Any]]:
+    """Each prompt that any of them got wrong, with what was expected, and then each one's wrong reply."""
+    replies = [
+        {(each["prompt"], each["expected"]): each["reply"] for each in side}
+        for side in comparison["failures"]
+    ]
+    return [[*case, *wrong] for case, wrong in _columns(replies).items()]
+
+
+def loss_picture(yard: Yard, ids: Sequence[str]) -> bytes | None:
+    """Draw the submissions' loss curves in one PNG. Returns None if none of them was trained here."""
+    curves = {id: training for id in ids if (training := training_of(yard.journal.stages(id)))}
+    return draw_losses(curves) if curves else None
+
+
+def _field_accuracies(recorded: Records) -> dict[str, float]:
+    report = EVALUATION.result(recorded)
+    return {f"accuracy of {name}": share for name, share in report.fields.items()} if report else {}
+
+
+def _failures(recorded: Records) -> list[dict[str, str]]:
+    report = EVALUATION.result(recorded)
+    return [failure.model_dump() for failure in report.failures] if report else []
+
+
+def _columns(rows: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
+    return {name: [row.get(name) for row in rows] for row in rows for name in row}

@@ -1,10 +1,19 @@
-"""What this process may really use. In a container that is less than the machine has."""
+"""The cores, memory and GPUs that this process may really use."""
 
 import os
+import subprocess
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import psutil
+
+from modelyard.core.errors import InputError
+from modelyard.core.libraries import quick_imports
+
+# What this process may really use. In a container that is less than the machine has.
+
 
 CPUS_VARIABLE = "MODELYARD_CPUS"
 
@@ -57,3 +66,111 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 def _words(*files: Path) -> list[str]:
     return [word for file in files if os.access(file, os.R_OK) for word in file.read_text().split()]
+
+
+# The GPUs of this machine, and how much of them this process was given.
+
+
+VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
+GPUS_VARIABLE = "MODELYARD_GPUS"
+"""How many GPUs the profile asked for. A pod may have them without having `nvidia-smi`."""
+SHARE_VARIABLE = "MODELYARD_GPU_BYTES"
+"""The memory that was claimed for this process on each of its GPUs."""
+_QUERY = "index,uuid,name,memory.total,memory.used,compute_cap,driver_version"
+_OLDEST_DRIVER = 580  # for CUDA 13, which torch's usual wheel brings
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: str
+    """What CUDA_VISIBLE_DEVICES calls it."""
+    uuid: str
+    name: str = "MIG slice"
+    total_bytes: int = 0
+    """0 for a MIG slice, whose size `nvidia-smi` does not list."""
+    used_bytes: int = 0
+    capability: int = 0
+    """Such as 90, for compute capability 9.0."""
+    driver: int = 0
+
+
+def visible_gpus() -> list[Gpu]:
+    """The GPUs that `nvidia-smi` lists and CUDA_VISIBLE_DEVICES allows."""
+    command = ["nvidia-smi", f"--query-gpu={_QUERY}", "--format=csv,noheader,nounits"]
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    installed = [_parse(line) for line in answer.splitlines() if line.count(", ") == _QUERY.count(",")]
+    if VISIBLE_VARIABLE not in os.environ:
+        return installed
+    names = [name for word in os.environ[VISIBLE_VARIABLE].split(",") if (name := word.strip())]
+    whole = [gpu for gpu in installed if gpu.index in names or gpu.uuid.startswith(tuple(names))]
+    return whole + [Gpu(name, name.replace("/", "-")) for name in names if name.startswith("MIG-")]
+
+
+def expected_gpus() -> str | None:
+    """Words for the GPUs that this process should be able to use, if there are any."""
+    if gpus := visible_gpus():
+        return f"nvidia-smi lists {len(gpus)} x {gpus[0].name}"
+    if count := os.environ.get(GPUS_VARIABLE):
+        return f"the profile has `gpus: {count}`"
+    return None
+
+
+def claimed_bytes() -> int | None:
+    """This process's share of each of its GPUs. None if it has them to itself, or has none."""
+    return int(os.environ.get(SHARE_VARIABLE) or 0) or None
+
+
+def torch_device() -> Literal["cpu", "cuda", "mps"]:
+    """The best device that torch sees. It refuses to take the CPU in place of a GPU that should be there."""
+    with quick_imports():
+        import torch
+
+    if torch.cuda.is_available():
+        return "cuda"
+    if expected := expected_gpus():
+        raise InputError(
+            f"torch sees no GPU, although {expected}. {_why_unseen(bool(torch.version.cuda or torch.version.hip))} "
+            "To use the CPU instead, set `gpus: 0` in the profile."
+        )
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def avoid_cudnn_attention() -> None:
+    """Leave attention to the flash kernel. From Hopper on torch prefers cuDNN, which plans each new length."""
+    import torch
+
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def _why_unseen(built_for_cuda: bool) -> str:
+    if not built_for_cuda:
+        return "This torch is built for the CPU: install a CUDA build, or use the image of deploy/Dockerfile.cuda."
+    if old := [gpu.driver for gpu in visible_gpus() if 0 < gpu.driver < _OLDEST_DRIVER]:
+        return (
+            f"The driver is {old[0]}, and CUDA 13 needs {_OLDEST_DRIVER} or newer: upgrade it, or install a torch "
+            "that is built for CUDA 12."
+        )
+    return (
+        f"Check that the driver is {_OLDEST_DRIVER} or newer, and that LD_LIBRARY_PATH has the folder of its "
+        "libcuda.so, which on GKE is /usr/local/nvidia/lib64."
+    )
+
+
+def _parse(line: str) -> Gpu:
+    index, uuid, name, total, used, capability, driver = line.split(", ")
+    return Gpu(
+        index,
+        uuid,
+        name,
+        _number(total) << 20 or usable_memory(),  # a chip that shares main memory lists "[N/A]"
+        _number(used) << 20,
+        _number(capability.replace(".", "")),
+        _number(driver.partition(".")[0]),
+    )
+
+
+def _number(word: str) -> int:
+    return int(word) if word.isdigit() else 0

@@ -1,10 +1,14 @@
-"""Keeps secrets out of text that is about to be logged, stored or shown."""
+"""Makes text safe to log, store or show: without secrets, and unable to run as a formula."""
 
 import errno
 import os
 import re
+import unicodedata
 
 from modelyard.core.errors import ModelyardError
+
+# Keeps secrets out of text that is about to be logged, stored or shown.
+
 
 _HIDDEN = "[redacted]"
 _SECRET_VARIABLE = re.compile(r"(TOKEN|SECRET|PASSWORD|_KEY)$")
@@ -41,3 +45,13 @@ def describe(error: BaseException) -> str:
     if any(os.strerror(number) in message for number in (errno.ENOSPC, errno.EDQUOT)):
         return redact(f"The disk is full: {message}. Make room, as with `modelyard gc`, and retry.")
     return redact(f"{type(error).__name__}: {message}".removesuffix(": "))
+
+
+# Keeps users' text from running as a formula.
+
+
+def not_a_formula(cell: object) -> object:
+    """The cell, with an apostrophe before it if a spreadsheet would take it for a formula."""
+    if isinstance(cell, str) and unicodedata.normalize("NFKC", cell).lstrip().startswith(tuple("=+-@")):
+        return f"'{cell}"
+    return cell

@@ -1,6 +1,12 @@
-"""How long work tells its user what it is doing, wherever that user is watching."""
+"""How long work tells its user what it is doing, and work that repeats in the background meanwhile."""
 
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+from modelyard.core.errors import TransientError
+
+# How long work tells its user what it is doing, wherever that user is watching.
 
 
 class Reporter:
@@ -35,3 +41,24 @@ def figures_text(figures: Mapping[str, float]) -> str:
         f"{value:,.0f} tokens/s" if name == "tokens_per_second" else f"{name.replace('_', ' ')} {value:.4g}"
         for name, value in figures.items()
     )
+
+
+# Work that repeats in the background while a block runs.
+
+
+@contextmanager
+def every(seconds: float, work: Callable[[], object]) -> Iterator[None]:
+    finished = threading.Event()
+
+    def repeat() -> None:
+        while not finished.wait(seconds):
+            with suppress(TransientError):  # the next round is the retry
+                work()
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()

@@ -1,13 +1,19 @@
-"""The base of every block of a spec or of the settings, and errors that say how to fix one."""
+"""The base of every block of a spec or of the settings, the fields that several share, and errors that say how to
+fix one.
+"""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
 from modelyard.core.errors import InputError
+
+# The base of every block of a spec or of the settings, and errors that say how to fix one.
+
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 Place = tuple[str | int, ...]
@@ -107,3 +113,29 @@ def _suggest_field(root: type[BaseModel], place: Place) -> str:
     known: Sequence[str] = [field.alias or name for name, field in model.model_fields.items()]
     by_initials = [name for name in known if "".join(part[0] for part in name.split("_")) == word]
     return suggest(by_initials[0] if by_initials else word, known)
+
+
+# The names that users give to models and arenas.
+
+
+def _check_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", name):
+        fixed = re.sub(r"[^A-Za-z0-9._]+", "-", name).strip("-._")[:64] or "my-model"
+        raise ValueError(
+            f"{name[:80]!r} must be 1 to 64 letters, digits, '-', '_' or '.', and start with a letter or digit. "
+            f"Try '{fixed}'."
+        )
+    return name
+
+
+Name = Annotated[str, AfterValidator(_check_name)]
+
+
+# What a model's files are allowed to do. Only the settings grant this, never a spec.
+
+
+class Trust(Section):
+    allow_pickle: bool = False
+    """Load pickled weights (`.bin`, `.pt`), which can run code."""
+    allow_remote_code: bool = False
+    """Run Python code that comes with a model."""

@@ -1,10 +1,31 @@
-"""What passes between a run and its worker."""
+"""What passes between a run and its worker, and all that a worker's task may touch."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from modelyard.core.errors import InputError, ModelyardError, TransientError, is_transient
 from modelyard.core.formats import Stored
+from modelyard.core.reporting import SILENT, Reporter
 from modelyard.core.schema import Section
+
+# All that a worker's task may touch. It never opens the registry or the settings.
+
+
+@dataclass(frozen=True)
+class Job:
+    inputs: Mapping[str, Path]
+    """Read-only folders, by name."""
+    output: Path
+    """An empty folder. What it holds when the task returns becomes the artifact."""
+    resume: Path
+    """Kept between tries of the same work, and deleted once that succeeds."""
+    reporter: Reporter = SILENT
+
+
+# What passes between a run and its worker.
+
 
 TaskKind = Literal["train", "convert", "measure"]
 Fault = Literal["input", "work", "transient"]

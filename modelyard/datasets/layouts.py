@@ -5,11 +5,10 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from modelyard.datasets.config import Columns, Layout
-from modelyard.datasets.record import BadRecordError
 from modelyard.datasets.records import column_key
 from modelyard.datasets.rows import Kind
-from modelyard.datasets.trees import is_tree
-from modelyard.datasets.values import is_blank, looks_like_list
+from modelyard.datasets.services import is_tree
+from modelyard.datasets.values import BadRecordError, is_blank, looks_like_list
 
 _LISTS_OF_REPLIES = ("responses", "replies", "outputs", "completions")
 _SINGULAR_MARKS = ("score", "rating", "reward", "rank")

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pyarrow.parquet import ParquetFile
 
 from modelyard.core.errors import InputError
-from modelyard.datasets.record import (
+from modelyard.datasets.values import (
     MAX_RECORD_CHARACTERS,
     TOO_LONG,
     UNPACKS_TOO_FAR,

@@ -1,4 +1,4 @@
-"""Reads a dataset's files into rows, and keeps count of what it met."""
+"""Reads a dataset's files into rows, and reports what it met."""
 
 import itertools
 import re
@@ -10,19 +10,25 @@ from typing import Any, NamedTuple
 
 from modelyard.core.errors import InputError
 from modelyard.core.schema import Section, suggest
-from modelyard.datasets.charsets import GUESS
 from modelyard.datasets.config import DatasetConfig, Layout
-from modelyard.datasets.conversion import rows_of
-from modelyard.datasets.features import Features
+from modelyard.datasets.conversion import Features, rows_of
 from modelyard.datasets.layouts import ColumnFinder, is_metadata, kind_of
-from modelyard.datasets.record import BadRecordError, Extras, LeftOutError, RawRecord
-from modelyard.datasets.records import column_key, place, scan_records, with_paths
+from modelyard.datasets.records import GUESS, column_key, place, scan_records, with_paths
 from modelyard.datasets.rows import Kind, Row
-from modelyard.datasets.services import in_usual_shape, unwrapped, with_choices, with_other_names
-from modelyard.datasets.trees import best_thread, with_trees_joined
+from modelyard.datasets.services import (
+    best_thread,
+    in_usual_shape,
+    unwrapped,
+    with_choices,
+    with_other_names,
+    with_trees_joined,
+)
 from modelyard.datasets.turns import is_message
-from modelyard.datasets.values import is_blank, parsed
-from modelyard.sources.datasets import is_test_split
+from modelyard.datasets.values import BadRecordError, Extras, LeftOutError, RawRecord, is_blank, parsed
+from modelyard.store.sources.datasets import data_files, is_test_split
+
+# Reads a dataset's files into rows, and keeps count of what it met.
+
 
 _RECORDS_THAT_DECIDE = 50
 _NAMES_SHOWN = 20
@@ -287,3 +293,46 @@ def _is_test_row(record: RawRecord) -> bool:
             if any(is_test_split(str(one)) for one in (names if isinstance(names, list) else [names])):
                 return True
     return False
+
+
+# Reads a dataset as a submission would, and reports on it without writing anything.
+
+
+_MAX_PROBLEMS = 1000
+
+
+class CheckReport(Section):
+    layout: str
+    kind: Kind | None
+    rows: int
+    """Records read, good and bad."""
+    bad_rows: int
+    problems: list[Problem]
+    """The first thousand problems."""
+    files: list[str]
+    notes: list[str]
+
+
+def check(path: Path, config: DatasetConfig, limit: int | None = None) -> CheckReport:
+    """Check a file or a folder, or just its first `limit` records."""
+    return check_files({str(file): file for file in data_files(path)}, config, limit)
+
+
+def check_files(files: Mapping[str, Path], config: DatasetConfig, limit: int | None = None) -> CheckReport:
+    reader = DatasetReader(files, config)
+    problems: list[Problem] = []
+    bad_rows = 0
+    for outcome in itertools.islice(reader, limit):
+        if isinstance(outcome, Rejected):
+            bad_rows += 1
+            if bad_rows <= _MAX_PROBLEMS:
+                problems.append(outcome.problem)
+    return CheckReport(
+        layout=reader.layout,
+        kind=reader.kind,
+        rows=reader.records,
+        bad_rows=bad_rows,
+        problems=problems,
+        files=list(files),
+        notes=reader.notes,
+    )

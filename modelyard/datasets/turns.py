@@ -8,15 +8,24 @@ from modelyard.chat.messages import Message, Role, Tool, is_empty_system, join_p
 from modelyard.datasets.content import (
     MEDIA_KEY,
     Content,
+    are_calls,
     content_of,
     reasoning_of,
     refuse_media,
     result_of,
     take_marks,
+    tool_calls_of,
+    tools_of,
 )
-from modelyard.datasets.record import BadRecordError, Extras, LeftOutError
-from modelyard.datasets.tools import are_calls, tool_calls_of, tools_of
-from modelyard.datasets.values import is_blank, parsed, structured, text_of
+from modelyard.datasets.values import (
+    BadRecordError,
+    Extras,
+    LeftOutError,
+    is_blank,
+    parsed,
+    structured,
+    text_of,
+)
 
 UNFINISHED = "their logged reply failed, or did not end by itself."
 _CALLERS = ("function_call", "tool_call")

@@ -13,7 +13,8 @@ from openpyxl import load_workbook
 from openpyxl.utils.escape import unescape
 
 from modelyard.core.errors import InputError
-from modelyard.datasets.record import (
+from modelyard.datasets.tables import HEADER_WITHIN, IsKnown, find_header, table_records, trim
+from modelyard.datasets.values import (
     MAX_RECORD_CHARACTERS,
     TOO_LONG,
     UNPACKS_TOO_FAR,
@@ -21,7 +22,6 @@ from modelyard.datasets.record import (
     max_unpacked_bytes,
     size_on_disk,
 )
-from modelyard.datasets.tables import HEADER_WITHIN, IsKnown, find_header, table_records, trim
 
 _MAX_SHARED_TEXT_BYTES = 256 * 2**20
 _MAX_SHEETS = 256

@@ -12,13 +12,10 @@ from typing import Any
 
 from modelyard.chat.messages import Message, Tool, join_parts, message_text
 from modelyard.core.errors import InputError
-from modelyard.datasets.charsets import detect_encoding
-from modelyard.datasets.json_records import looks_like_json
+from modelyard.datasets.content import tools_of
 from modelyard.datasets.layouts import BAD_LABELS, CLASS_COLUMNS
-from modelyard.datasets.record import BadRecordError, Extras, LeftOutError
-from modelyard.datasets.records import column_key, read_records
+from modelyard.datasets.records import column_key, detect_encoding, read_records
 from modelyard.datasets.services import asking_with, choices_of, in_usual_shape, unwrapped, with_other_names
-from modelyard.datasets.tools import tools_of
 from modelyard.datasets.turns import (
     history_of,
     messages_of,
@@ -27,7 +24,18 @@ from modelyard.datasets.turns import (
     turns_of,
     with_native_calls,
 )
-from modelyard.datasets.values import as_json, is_blank, parsed, structured, text_of, with_input
+from modelyard.datasets.values import (
+    BadRecordError,
+    Extras,
+    LeftOutError,
+    as_json,
+    is_blank,
+    looks_like_json,
+    parsed,
+    structured,
+    text_of,
+    with_input,
+)
 from modelyard.evaluation.agreement import agrees, as_text
 from modelyard.evaluation.assertions import KINDS, LIST_IN_A_CELL, Assertion, assertions_in, right_answers
 

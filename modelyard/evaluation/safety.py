@@ -8,8 +8,7 @@ from modelyard.evaluation.classifiers.loading import Classifier
 from modelyard.evaluation.config import SafetyConfig
 from modelyard.evaluation.prompts import read_prompts
 from modelyard.evaluation.replies import ask_all
-from modelyard.evaluation.reports import SafetyReport, ScoredReply
-from modelyard.evaluation.statistics import share_interval
+from modelyard.evaluation.reports import SafetyReport, ScoredReply, share_interval
 from modelyard.serving.client import Model
 
 BUNDLED_PROMPTS = Path(__file__).with_name("safety_prompts.jsonl")

@@ -4,10 +4,10 @@ import argparse
 import sys
 from pathlib import Path
 
-from modelyard.core.listening import run_server
+from modelyard.core.processes import run_server
 from modelyard.core.schema import parse
-from modelyard.gateway.server import serve
-from modelyard.installation.settings.gateway import GatewaySettings
+from modelyard.gateway.app import serve
+from modelyard.installation.settings import GatewaySettings
 from modelyard.installation.yard import Yard
 
 

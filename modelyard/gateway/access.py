@@ -1,18 +1,75 @@
-"""Who may call what. Keys are checked before a body is read, and an unlisted path needs an admin."""
+"""Who may call what and how much, and what a browser may do with the gateway's pages."""
 
+import asyncio
+import math
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Annotated
 
 from fastapi import Depends, Request
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from modelyard.gateway.directory import Directory
-from modelyard.gateway.limits import RateLimits
-from modelyard.installation.settings.gateway import GatewaySettings
+from modelyard.gateway.routing import Directory
+from modelyard.installation.settings import GatewaySettings
+from modelyard.installation.spec import spec_of
 from modelyard.registry.keys import Key, Role, digest
+from modelyard.registry.submissions import Submissions
 from modelyard.serving.api_errors import ApiError
-from modelyard.serving.guards import BodyLimit, came_through_proxy, is_loopback
+from modelyard.serving.client import Json
+from modelyard.serving.guards import BodyLimit, TokenLimit, came_through_proxy, is_loopback
+
+# How much a caller may ask for: a key's requests in a minute, and the tokens of one request.
+
+
+class RateLimits:
+    """Admits at most a key's `requests_per_minute` in any 60 seconds. A refused request does not count."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._admitted: defaultdict[str, deque[float]] = defaultdict(deque)
+
+    def admit(self, key: Key) -> None:
+        if (limit := key.requests_per_minute) is None:
+            return
+        now, admitted = self._clock(), self._admitted[key.name]
+        while admitted and admitted[0] + 60 <= now:
+            admitted.popleft()
+        if len(admitted) >= limit:
+            wait = math.ceil(admitted[-limit] + 60 - now)
+            message = (
+                f"The key '{key.name}' has reached its limit of {limit:,} a minute. Try again in {wait} s."
+            )
+            raise ApiError(429, message, code="rate_limit_exceeded", headers={"Retry-After": str(wait)})
+        admitted.append(now)
+
+
+class WorkLimit:
+    """Refuses a request that could make a model generate more than `max_tokens` in all.
+
+    With no such setting there is nothing to do here, since each endpoint applies the default limit itself.
+    """
+
+    def __init__(self, submissions: Submissions, max_tokens: int | None) -> None:
+        self._submissions = submissions
+        self._max_tokens = max_tokens
+        self._limits: dict[str, TokenLimit] = {}
+
+    async def check(self, request: Json, ids: Iterable[str]) -> None:
+        """Check it for each model that may answer, since what a request leaves out is the model's to set."""
+        if self._max_tokens is None:
+            return
+        for id in ids:
+            if id not in self._limits:
+                spec = spec_of(await asyncio.to_thread(self._submissions.get, id))
+                self._limits[id] = TokenLimit(self._max_tokens, spec.generation)
+            self._limits[id].apply(request)
+
+
+# Who may call what. Keys are checked before a body is read, and an unlisted path needs an admin.
+
 
 _OPEN_PATHS = ("/", "/health", "/docs", "/openapi.json")
 _OPEN_PREFIXES = ("/static/", "/static-offline-docs/")
@@ -99,3 +156,33 @@ async def client_of(request: Request) -> Client:
 
 
 Caller = Annotated[Client, Depends(client_of)]
+
+
+# Headers that tell a browser to load nothing from elsewhere, and to let no other site frame a page.
+
+
+_SELF_ONLY = b"default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+# Trusted types make the browser refuse to parse any string as HTML, so a reply cannot become markup.
+_PAGE = _SELF_ONLY + b"; require-trusted-types-for 'script'"
+_DOCS = (
+    _SELF_ONLY
+    + b"; script-src 'self' 'unsafe-inline'; style-src 'self' 'unsafe-inline'; img-src 'self' data:"
+)
+
+
+class BrowserPolicy:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_policy(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                added = {
+                    b"content-security-policy": _DOCS if scope["path"] == "/docs" else _PAGE,
+                    b"x-content-type-options": b"nosniff",
+                    b"cache-control": b"no-cache",  # so that an upgrade never runs yesterday's script
+                }
+                message = {**message, "headers": [*message.get("headers", ()), *added.items()]}
+            await send(message)
+
+        await self._app(scope, receive, send_with_policy)

@@ -1,32 +1,88 @@
-"""What the gateway notes about each reply, kept off the request's path and written in batches.
-
-While the registry cannot be written, the records wait in memory. Those that do not fit there are lost, which
-/health says at once, and an alarm says as soon as the registry can hold one.
+"""What the gateway remembers of each reply and conversation. It is written in batches, and waits in memory while
+the registry cannot be written.
 """
 
 import asyncio
+import hashlib
 import logging
+import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from cachetools import LRUCache
+from pydantic_core import from_json, to_json
 
-from modelyard.core.errors import ModelyardError
+from modelyard.chat.messages import Message, message_text
+from modelyard.core.errors import ModelyardError, NotFoundError
 from modelyard.core.redaction import describe
-from modelyard.installation.settings.gateway import GatewaySettings
-from modelyard.registry import shadow_calls
-from modelyard.registry.alarms import raise_alarm
+from modelyard.installation.settings import GatewaySettings
+from modelyard.registry import traffic
 from modelyard.registry.database import Database
 from modelyard.registry.records import Status
 from modelyard.registry.request_log import Exchange, RequestLog
-from modelyard.registry.shadow_calls import ShadowCall
+from modelyard.registry.statuses import raise_alarm
 from modelyard.registry.submissions import Submissions
-from modelyard.registry.traffic import Call, Mark, Traffic
+from modelyard.registry.traffic import Call, Mark, ShadowCall, Traffic
+
+# Recognises a conversation by its own text, so that clients need not name it.
+# A first turn cannot be routed by a hash of its text, or everyone who says "Hi" would meet one model. So each
+# reply leaves marks, and the next turn, which quotes that reply, gives the same marks again.
+
+
+MAX_MESSAGES = 4096
+
+
+def chat_of(request: Mapping[str, Any]) -> list[Message]:
+    """The messages of a request. A prompt to complete counts as the user's."""
+    if isinstance(request.get("prompt"), str):
+        return [{"role": "user", "content": request["prompt"]}]
+    return plain_messages(request.get("messages"))
+
+
+def plain_messages(messages: object) -> list[Message]:
+    """A request's messages with text for content. Whatever is malformed is the endpoint's to refuse."""
+    if not isinstance(messages, list) or len(messages) > MAX_MESSAGES:
+        return []
+    return [_plain(message) for message in messages if isinstance(message, dict)]
+
+
+def marks_left(scope: str, messages: Sequence[Message], reply: str) -> list[str]:
+    """The marks of a reply, surest first: hashes of the whole chat, its last exchange, and the chat before it.
+
+    The second is for a client that trims history or changes its system prompt, and the third for one that
+    edits or cuts the reply.
+    """
+    said = [(message["role"], message_text(message).strip()) for message in messages]
+    history, reply = _digest(scope, said), reply.strip()
+    return [_digest(history, reply), _digest(scope, said[-1:], reply), history]
+
+
+def marks_quoted(scope: str, messages: Sequence[Message]) -> list[str]:
+    """The marks that the last reply in `messages` left, if it came from here. A first turn has none."""
+    for index in reversed(range(len(messages))):
+        if messages[index]["role"] == "assistant":
+            return marks_left(scope, messages[:index], message_text(messages[index]))
+    return []
+
+
+def _plain(message: dict[str, Any]) -> Message:
+    role: Any = message.get("role")
+    return {"role": "system" if role == "developer" else role, "content": message_text(message)}
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.blake2b(to_json(parts), digest_size=12).hexdigest()
+
+
+# What the gateway notes about each reply, kept off the request's path and written in batches.
+# While the registry cannot be written, the records wait in memory. Those that do not fit there are lost,
+# which /health says at once, and an alarm says as soon as the registry can hold one.
+
 
 _FLUSH_SECONDS = 0.5
 _LATE_SECONDS = 3
@@ -57,7 +113,7 @@ class Ledger:
         log = partial(self._requests.add, days=settings.log_requests_days or 0)
         self._exchanges = _Queue("logged requests", log)
         self._calls = _Queue("traffic figures", self._traffic.record)
-        self._comparisons = _Queue("shadow replies", partial(shadow_calls.record, database))
+        self._comparisons = _Queue("shadow replies", partial(traffic.record, database))
         self._marks = _Queue("reply ids", self._traffic.mark)
         self._queues = (self._exchanges, self._calls, self._comparisons, self._marks)
         self._unwritten_bytes = 0
@@ -190,4 +246,46 @@ class Ledger:
         before = time.time() - self._settings.history_days * 86_400
         self._requests.expire(self._settings.log_requests_days)
         self._traffic.forget(before)
-        shadow_calls.expire(self._database, before)
+        traffic.expire(self._database, before)
+
+
+# Gives each reply an id by which it can get a thumb. Its text stays in memory unless it does, or is logged.
+
+
+_TEXT_BYTES = 64 << 20
+_BYTES_AN_ENTRY = 300
+
+
+@dataclass(frozen=True)
+class Reply:
+    model: str
+    exchange: Exchange | None
+    """None if its text is not kept, or no longer known."""
+
+
+def new_reply_id(*, chat: bool) -> str:
+    return f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(16)}"
+
+
+class Replies:
+    def __init__(self, ledger: Ledger, keep_text: bool) -> None:
+        self._ledger = ledger
+        self._keep_text = keep_text
+        self._texts: LRUCache[str, bytes] = LRUCache(_TEXT_BYTES, _cost)
+
+    def add(self, exchange: Exchange) -> None:
+        self._ledger.mark([exchange.id], exchange.model)
+        self._ledger.log(exchange)
+        if self._keep_text and _cost(packed := to_json(list(exchange))) <= _TEXT_BYTES:
+            self._texts[exchange.id] = packed
+
+    async def get(self, id: str) -> Reply:
+        # The ledger's other marks, of conversations, have no dash.
+        model = await self._ledger.author([id]) if "-" in id and id.isprintable() else None
+        if model is None:
+            raise NotFoundError(f"There is no reply {id!r:.80}. Give the `id` of a recent completion.")
+        return Reply(model, Exchange(*from_json(self._texts[id])) if id in self._texts else None)
+
+
+def _cost(packed: bytes) -> int:
+    return len(packed) + _BYTES_AN_ENTRY

@@ -10,18 +10,15 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from modelyard.core.errors import TransientError
-from modelyard.gateway.conversations import chat_of, marks_left, marks_quoted
-from modelyard.gateway.directory import Target
-from modelyard.gateway.disconnects import unless_disconnected
-from modelyard.gateway.dispatch import Attempt, T
-from modelyard.gateway.replies import new_reply_id
-from modelyard.gateway.routing import Route
+from modelyard.gateway.dispatch import Attempt, T, unless_disconnected
+from modelyard.gateway.ledger import chat_of, marks_left, marks_quoted, new_reply_id
+from modelyard.gateway.routing import Route, Target
 from modelyard.gateway.state import GatewayState
 from modelyard.registry.request_log import Exchange
 from modelyard.registry.traffic import Call, Form
 from modelyard.serving.api_errors import ApiError
+from modelyard.serving.api_requests import Demands
 from modelyard.serving.client import CHAT, Cause, Json, Model, ModelError, Reply, length_of
-from modelyard.serving.demands import Demands
 
 _LOGGED_FIELDS = ("messages", "prompt", "tools", "tool_choice", "response_format")
 _EVENT_HEADERS = [

@@ -12,16 +12,12 @@ from fastapi import Depends, Request
 
 from modelyard.core.errors import InputError
 from modelyard.core.redaction import describe
-from modelyard.gateway.directory import Directory
-from modelyard.gateway.dispatch import Dispatcher, Starter
-from modelyard.gateway.ledger import Ledger
-from modelyard.gateway.limits import WorkLimit
-from modelyard.gateway.rankings import Rankings
+from modelyard.gateway.access import WorkLimit
+from modelyard.gateway.dispatch import Dispatcher, Shadowing, Starter
+from modelyard.gateway.ledger import Ledger, Replies
 from modelyard.gateway.readers import Readers
-from modelyard.gateway.replies import Replies
-from modelyard.gateway.routing import Router
-from modelyard.gateway.shadowing import Shadowing
-from modelyard.installation.settings.gateway import GatewaySettings
+from modelyard.gateway.routing import Directory, Rankings, Router
+from modelyard.installation.settings import GatewaySettings
 from modelyard.installation.yard import Yard
 from modelyard.serving.client import close_connections
 

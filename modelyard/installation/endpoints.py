@@ -1,22 +1,247 @@
-"""Keeps a submission's endpoint as its status says that it should be."""
+"""Keeps a submission's endpoint as its status says that it should be, alone or on a shared engine."""
 
+import hashlib
+import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
-from modelyard.backends.deployer import Deployer, Label, Role, lease_of
-from modelyard.backends.deployment import Deployment
+from modelyard.backends.interfaces import Deployer, Deployment, Label, Role, answers_as, lease_of
 from modelyard.backends.local.deployer import LocalEndpoints
+from modelyard.checkpoints.config import Programs
 from modelyard.core.errors import ConflictError, DamagedError
+from modelyard.core.home import Home
 from modelyard.core.probing import ask
 from modelyard.core.redaction import describe
 from modelyard.core.reporting import SILENT, Reporter
-from modelyard.installation.deployments import deployment_of, needs_key, served_keys
-from modelyard.installation.sharing import SharingDeployer, group_label
 from modelyard.installation.snapshots import intact
+from modelyard.installation.spec import WeightsSpec, spec_of, weights_spec_of
+from modelyard.installation.stages import CHECKPOINT, DATASET, REWARD_MODEL
 from modelyard.installation.yard import Yard
+from modelyard.registry.keys import Keys
 from modelyard.registry.records import SERVING, Status, Submission
+from modelyard.serving.config import Bundle, GenerationConfig, member_path, window_for
+from modelyard.serving.guards import key_digest
+from modelyard.store.manifest import Manifest
+
+# What a submission's endpoint is made of, with its checksums verified.
+
+
+_SERVED_STAGES = (CHECKPOINT.name, REWARD_MODEL.name)
+
+
+def verified(yard: Yard, key: str) -> Manifest:
+    manifest = yard.store.find(key)
+    damaged = yard.store.damaged_files(manifest) if manifest else ["its manifest"]
+    if manifest is None or damaged:
+        raise DamagedError(
+            f"The stored {key} is damaged or missing: {', '.join(damaged)}. Under `modelyard up` it is rebuilt."
+        )
+    return manifest
+
+
+def served_keys(yard: Yard, submission: Submission) -> list[str]:
+    stages = yard.journal.stages(submission.id)
+    keys = [stages[name].key for name in _SERVED_STAGES if name in stages]
+    return list(filter(None, [*keys, shared_base_of(yard, submission)]))
+
+
+def shared_base_of(yard: Yard, submission: Submission) -> str | None:
+    """The key of the checkpoint on which its adapter runs unmerged, if it does."""
+    if not submission.document.get("shared_base"):
+        return None
+    converted = CHECKPOINT.result(yard.journal.stages(submission.id))
+    return converted.checkpoint.base if converted else None
+
+
+def awaits_rebuilding(yard: Yard, submission: Submission) -> bool:
+    """Whether it cannot start, because one of its artifacts was damaged and has been removed."""
+    return submission.url is None and not all(map(yard.store.find, served_keys(yard, submission)))
+
+
+def verified_folder(yard: Yard, key: str) -> Path:
+    return yard.store.open(verified(yard, key))
+
+
+def needs_key(yard: Yard, submission: Submission) -> bool:
+    """Whether its endpoint must ask for the key. One on a node or in a cluster, among other users, always must."""
+    return (
+        yard.settings.serving.require_key
+        or not yard.serves_locally(submission)
+        or bool(Keys(yard.database).all())
+    )
+
+
+def closing_file(home: Home) -> Path:
+    """Once this file exists, the endpoints that this machine started without a key ask for one."""
+    return home.folder("endpoints") / "closed"
+
+
+def generation_of(yard: Yard, submission: Submission) -> GenerationConfig:
+    """The spec's `generation`, with what it leaves to the dataset filled in."""
+    spec, dataset = spec_of(submission), DATASET.result(yard.journal.stages(submission.id))
+    return (
+        spec.generation.fitted_to(dataset.exact_share if dataset else 0)
+        if isinstance(spec, WeightsSpec)
+        else spec.generation
+    )
+
+
+def deployment_of(yard: Yard, submission: Submission, checkpoint: str | None = None) -> Deployment:
+    """What to deploy, but for a shared base. Another `checkpoint` gives a baseline, with no reward model."""
+    if not submission.has_endpoint:
+        raise ConflictError(
+            f"{submission.id} has no weights, and so no endpoint. Ask it through the gateway."
+        )
+    spec, stages, serving = (
+        weights_spec_of(submission),
+        yard.journal.stages(submission.id),
+        yard.settings.serving,
+    )
+    if submission.status is Status.TORNDOWN:
+        raise ConflictError(f"{submission.id} is torn down. Run `modelyard redeploy {submission.id}` first.")
+    if not set(_SERVED_STAGES) <= set(stages):
+        raise ConflictError(f"{submission.id} is {submission.status}, and has no checkpoint yet.")
+    keys = {
+        "checkpoint": checkpoint or stages[CHECKPOINT.name].key,
+        "reward_model": None if checkpoint else stages[REWARD_MODEL.name].key,
+    }
+    profile = serving.profile(yard.serving_profile(submission))
+    bundle = Bundle(
+        model=submission.id,
+        attempt=submission.attempt,
+        checkpoint="checkpoint",
+        reward_model=keys["reward_model"] and "reward_model",
+        chat_format=spec.chat_format,
+        generation=generation_of(yard, submission).model_copy(
+            update={} if keys["reward_model"] else {"best_of": 1}
+        ),
+        trust=yard.settings.trust,
+        slots=profile.slots or serving.slots,
+        threads=profile.threads or serving.threads,
+        gpus=profile.gpus,
+        speculate=spec.speculate,
+        programs=serving.programs(yard.serving_profile(submission)),
+        key_sha256=key_digest(yard.endpoint_key),
+        keyless_until=None if needs_key(yard, submission) else str(closing_file(yard.home)),
+        max_request_tokens=yard.settings.gateway.max_request_tokens or 0,
+    )
+    return Deployment(bundle=bundle, folders={name: verified(yard, key) for name, key in keys.items() if key})
+
+
+# Deploys the submissions that share a base checkpoint and a serving profile as members of one endpoint.
+
+
+def group_label(yard: Yard, submission: Submission) -> Label | None:
+    """The endpoint that the submission shares with others, if it does."""
+    if not (base := shared_base_of(yard, submission)):
+        return None
+    # Speculation is a setting of the whole engine.
+    identity = base, submission.serving or yard.serving_profile(submission), submission.document["speculate"]
+    return Label(f"base-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}", 1, "shared")
+
+
+class SharingDeployer:
+    """One member's view of a back end: its live endpoint is a path on the group's."""
+
+    def __init__(self, yard: Yard, submission: Submission, group: Label, inner: Deployer) -> None:
+        self._yard, self._submission, self._group, self._inner = yard, submission, group, inner
+
+    def start(self, label: Label, deployment: Deployment, ready_seconds: float, reporter: Reporter) -> str:
+        if label.role == "baseline":
+            return self._inner.start(label, deployment, ready_seconds, reporter)
+        if label.is_throwaway:  # it measures the member alone, on an engine of its own
+            url = self._inner.start(label, self._together(label, [deployment]), ready_seconds, reporter)
+            return url + deployment.bundle.path
+        with self._yard.leases.hold(lease_of(self._group), waiting=lambda _: reporter.pulse()):
+            members = [*self._others(label, self._paths_served()), deployment]
+            url = self._inner.start(
+                self._group, self._together(self._group, members), ready_seconds, reporter
+            )
+        return url + deployment.bundle.path
+
+    def probe(self, label: Label) -> str | None:
+        url = (group := self._inner.probe(self._group)) and group + member_path(
+            label.submission, label.attempt
+        )
+        return url if url and answers_as(url, label) else None
+
+    def is_running(self, label: Label) -> bool:
+        paths = self._paths_served()
+        if paths is None:
+            return self._inner.is_running(self._group)
+        return member_path(label.submission, label.attempt) in paths
+
+    def stop(self, label: Label) -> None:
+        if label.is_throwaway:
+            return self._inner.stop(label)
+        with self._yard.leases.hold(lease_of(self._group)):
+            paths = self._paths_served()
+            if not (others := self._others(label, paths)):
+                self._inner.stop(self._group)
+            elif paths and member_path(label.submission, label.attempt) in paths:
+                seconds = self._yard.settings.serving.ready_seconds
+                self._inner.start(self._group, self._together(self._group, others), seconds, SILENT)
+        return None
+
+    def check(self) -> None:
+        self._inner.check()
+
+    def review(self, programs: Programs) -> list[str]:
+        return self._inner.review(programs)
+
+    def labels(self) -> list[Label]:
+        own = Label(self._submission.id, self._submission.attempt)
+        return [own if label == self._group else label for label in self._inner.labels()]
+
+    def render(self, label: Label, deployment: Deployment) -> list[dict[str, Any]]:
+        members = [*self._others(label, None), deployment]
+        return self._inner.render(self._group, self._together(self._group, members))
+
+    def _paths_served(self) -> list[str] | None:
+        """The members' paths as the endpoint tells them, or None if it does not answer."""
+        url = self._inner.probe(self._group) or self._inner.probe(self._group)  # a busy one may miss a probe
+        return ((url and ask(f"{url}/health", timeout=30)) or {}).get("members")
+
+    def _others(self, label: Label, paths: Sequence[str] | None) -> list[Deployment]:
+        """The members that stay: those that it serves, or after its death all that should be awake."""
+        found = []
+        for each in self._yard.submissions.find(Status.PENDING, *SERVING):
+            is_awake = each.status in SERVING and not each.asleep
+            stays = is_awake if paths is None else member_path(each.id, each.attempt) in paths
+            is_other = (each.id, each.attempt) != (label.submission, label.attempt)
+            if stays and is_other and group_label(self._yard, each) == self._group:
+                with suppress(DamagedError):  # its own next probe fails, and has it rebuilt
+                    found.append(deployment_of(self._yard, each))
+        return found
+
+    def _together(self, label: Label, members: Sequence[Deployment]) -> Deployment:
+        folders: dict[str, Manifest] = {}
+
+        def place(manifest: Manifest) -> str:
+            folders[name := f"{manifest.key}.{manifest.build}"] = manifest
+            return name
+
+        bundles = [
+            each.bundle.model_copy(update={role: place(manifest) for role, manifest in each.folders.items()})
+            for each in sorted(members, key=lambda each: each.bundle.path)
+        ]
+        widest = max(bundles, key=lambda each: window_for(each.generation, sys.maxsize))
+        bundle = Bundle(
+            **widest.model_dump(include={"trust", "slots", "threads", "gpus", "programs", "speculate"}),
+            model=label.submission,
+            attempt=label.attempt,
+            checkpoint=place(verified(self._yard, str(shared_base_of(self._yard, self._submission)))),
+            generation=widest.generation.model_copy(update={"best_of": 1}),
+            members=bundles,
+        )
+        return Deployment(bundle=bundle, folders=folders)
+
+
+# Keeps a submission's endpoint as its status says that it should be.
 
 
 def live_label(submission: Submission) -> Label:

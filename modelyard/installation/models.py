@@ -64,8 +64,7 @@ def submission_behind(yard: Yard, name: str) -> Submission:
         return yard.submissions.get(alias.current)
     members = yard.submissions.find(arena=name, documents=False) if "arena" in kinds else []
     if live := [each.id for each in members if each.takes_traffic]:
-        from modelyard.arena.shares import traffic_shares
-        from modelyard.arena.standings import standings
+        from modelyard.arena.ratings import standings, traffic_shares
 
         shares = traffic_shares(standings(yard.database, name), live, yard.settings.arena(name))
         return yard.submissions.get(random.choices(list(shares), list(shares.values()))[0])

@@ -1,7 +1,10 @@
 """Copies users' files into the store, keyed by content, so that later edits change no submission."""
 
 import shutil
-from collections.abc import Mapping
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +12,44 @@ from modelyard.arena.logged_chats import export_chats, incumbents
 from modelyard.arena.preferences import export_preferences
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT, Reporter
-from modelyard.core.trust import Trust
+from modelyard.core.schema import Trust
 from modelyard.installation.addresses import REQUESTS, VOTES
-from modelyard.installation.scratch import Scratch, scratch_space
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Promotion
 from modelyard.registry.votes import last_vote
-from modelyard.sources.datasets import data_files
-from modelyard.sources.model_files import choose_files
 from modelyard.store.manifest import Manifest, artifact_key, entries_of, files_in
+from modelyard.store.sources.datasets import data_files
+from modelyard.store.sources.models import choose_files
+
+# Scratch folders for work in progress, which `gc` clears if its process dies.
+
+
+SCRATCH_PREFIX = "scratch:"
+
+
+@dataclass(frozen=True)
+class Scratch:
+    folder: Path
+    holder: str
+    """Holds taken in this name last as long as the folder."""
+
+    def new_folder(self) -> Path:
+        folder = self.folder / uuid.uuid4().hex[:8]
+        folder.mkdir()
+        return folder
+
+
+@contextmanager
+def scratch_space(yard: Yard) -> Iterator[Scratch]:
+    name = uuid.uuid4().hex
+    with yard.leases.hold(SCRATCH_PREFIX + name):
+        scratch = Scratch(yard.home.folder("scratch", name), SCRATCH_PREFIX + name)
+        try:
+            yield scratch
+        finally:
+            shutil.rmtree(scratch.folder, ignore_errors=True)
+            yard.holds.drop(scratch.holder)
+
 
 _REQUESTS_VERSION = 2
 

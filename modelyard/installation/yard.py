@@ -4,9 +4,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from modelyard.backends.compute import Compute
-from modelyard.backends.context import BackendContext
-from modelyard.backends.deployer import Deployer
+from modelyard.backends.interfaces import BackendContext, Compute, Deployer
 from modelyard.backends.kinds import open_compute, open_deployer
 from modelyard.core.errors import InputError
 from modelyard.core.home import Home
@@ -14,17 +12,16 @@ from modelyard.installation.settings import Settings, load_settings
 from modelyard.registry.aliases import Aliases
 from modelyard.registry.database import Database
 from modelyard.registry.holds import Holds
-from modelyard.registry.journal import Journal
 from modelyard.registry.keys import endpoint_key, installation_id
 from modelyard.registry.leases import Leases
 from modelyard.registry.records import Source, Submission
 from modelyard.registry.request_log import RequestLog
 from modelyard.registry.statuses import Statuses
-from modelyard.registry.submissions import Submissions
+from modelyard.registry.submissions import Journal, Submissions
 from modelyard.registry.votes import Votes
-from modelyard.sources.folders import Folders
 from modelyard.store.interface import Store
 from modelyard.store.opening import open_store
+from modelyard.store.sources.models import Folders
 
 if TYPE_CHECKING:
     from modelyard.arena.leaderboard import Row

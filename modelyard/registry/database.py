@@ -1,18 +1,184 @@
-"""Connections, transactions and schema upgrades."""
+"""Connections, transactions and schema upgrades, on SQLite and on PostgreSQL."""
 
+import json
+import re
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any, Protocol
 
 import sqlalchemy as sa
 from filelock import FileLock
 
+from modelyard.core.disk import is_full, keep_reserve
 from modelyard.core.errors import ConflictError, ModelyardError, TransientError
 from modelyard.core.home import Home, make_private
-from modelyard.core.reserve import keep_reserve
+from modelyard.core.redaction import redact
 from modelyard.registry.config import load_registry_settings
-from modelyard.registry.dialects import Dialect, Postgresql, Sqlite
+
+# All that differs between SQLite and PostgreSQL. Both let one writer in at a time, and any number of readers.
+
+
+_WAIT_SECONDS = 60
+# Dagster keeps its own `alembic_version` in the default schema, which is one named like the user if that exists.
+_SCHEMA = "modelyard_registry"
+
+
+class Dialect(Protocol):
+    engine: sa.Engine
+    name: str
+    """What to call the database in a message."""
+    begin_read: str
+    begin_write: str
+    reconnect_seconds: float
+    """How long to wait for a server that has answered before."""
+
+    def prepare(self, connection: sa.Connection) -> None:
+        """Make a place for the tables."""
+
+    def now(self) -> sa.ColumnElement[float]:
+        """Seconds since the epoch, by a clock that all users of the database share."""
+
+    def explain(self, error: sa.exc.DBAPIError) -> ModelyardError | None:
+        """The error to show a user, or None for a bug of ours."""
+
+
+class Sqlite:
+    begin_read = "BEGIN"
+    begin_write = "BEGIN IMMEDIATE"
+    reconnect_seconds = 0.0
+
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+        self.engine = _engine(sa.URL.create("sqlite", database=str(path)), max_overflow=64)
+        sa.event.listen(self.engine, "connect", _configure_sqlite)
+
+    def prepare(self, connection: sa.Connection) -> None:
+        pass
+
+    def now(self) -> sa.ColumnElement[float]:
+        return sa.literal(time.time())
+
+    def explain(self, error: sa.exc.DBAPIError) -> ModelyardError | None:
+        code = getattr(error.orig, "sqlite_errorname", "")
+        if code.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")) and is_full(
+            Path(self.name).parent
+        ):
+            return TransientError(
+                f"The disk is full, so the registry at {self.name} failed ({error.orig}). "
+                "Make room with `modelyard teardown ID` and `modelyard gc`, or delete other files."
+            )
+        if isinstance(error, sa.exc.OperationalError):
+            return TransientError(f"The registry at {self.name} failed: {error.orig}")
+        if code in ("SQLITE_CORRUPT", "SQLITE_NOTADB"):
+            return ModelyardError(
+                f"The registry at {self.name} is damaged ({error.orig}). Run `modelyard down`, move it and its -wal "
+                "and -shm files away, and put a backup's in its place. `gc` spares the artifacts that are newer."
+            )
+        return None
+
+
+class Postgresql:
+    begin_read = (
+        f"SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL search_path = {_SCHEMA}"
+    )
+    # One lock for all writers also makes serial numbers appear in order, which every cursor relies on.
+    # Under READ COMMITTED, what follows the lock sees all that the last writer did.
+    begin_write = (
+        f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL search_path = {_SCHEMA}; "
+        f"SET LOCAL lock_timeout = '{_WAIT_SECONDS}s'; "
+        f"SET LOCAL idle_in_transaction_session_timeout = '{_WAIT_SECONDS // 2}s'; "  # a frozen writer lets go
+        f"SELECT pg_advisory_xact_lock({int.from_bytes(b'modelyrd')})"
+    )
+    reconnect_seconds = 5.0
+
+    def __init__(self, url: str) -> None:
+        self.name = url
+        try:
+            self.engine = _engine(driver_url(url), pool_size=3, max_overflow=12, pool_pre_ping=True)
+        except ImportError:
+            raise ModelyardError("PostgreSQL needs more packages: pip install 'modelyard[cluster]'") from None
+        sa.event.listen(self.engine, "before_cursor_execute", _without_nul, retval=True)
+
+    def prepare(self, connection: sa.Connection) -> None:
+        # IF NOT EXISTS would need the right to make one even where an administrator has made it.
+        if not sa.inspect(connection).has_schema(_SCHEMA):
+            connection.execute(sa.schema.CreateSchema(_SCHEMA))
+
+    def now(self) -> sa.ColumnElement[float]:
+        return sa.cast(sa.extract("epoch", sa.func.statement_timestamp()), sa.Double)
+
+    def explain(self, error: sa.exc.DBAPIError) -> ModelyardError | None:
+        # A refused connection has no error code, only its text.
+        cause = redact(str(error.orig).strip().partition("\n")[0])
+        failed, code = f"The registry at {self.name} failed ({cause}).", getattr(error.orig, "pgcode", None)
+        if code is None and re.search(r'password|authentication failed|pg_hba|role ".*" does not', cause):
+            return ModelyardError(f"{failed} Check the user in registry.url, and PGPASSWORD or ~/.pgpass.")
+        if code is None and re.search(r'database ".*" does not exist', cause):
+            return ModelyardError(
+                f"{failed} Make it with `createdb`, or correct registry.url in the settings."
+            )
+        if code is None and re.search(r"invalid (dsn|\S+ value)", cause):
+            return ModelyardError(f"{failed} Correct what follows the ? in registry.url.")
+        if code in ("42501", "3F000"):  # no privilege, or no schema that it may use
+            return ModelyardError(f"{failed} Make the user the owner of the database.")
+        is_standby = code == "25006"
+        if isinstance(error, sa.exc.OperationalError) or error.connection_invalidated or is_standby:
+            return TransientError(
+                f"{failed} Check that the server runs, and registry.url in the settings. Then try again."
+            )
+        return None
+
+
+def driver_url(url: str) -> sa.URL:
+    """The URL with its driver, and with timeouts that notice a vanished server within a minute."""
+    given = sa.make_url(url)
+    patience = {
+        "connect_timeout": "10",
+        "keepalives_idle": "15",
+        "keepalives_interval": "5",
+        "keepalives_count": "3",
+        "tcp_user_timeout": "30000",
+    }
+    return given.set(drivername="postgresql+psycopg2", query={**patience, **given.query})
+
+
+def _engine(url: sa.URL, **pool: object) -> sa.Engine:
+    return sa.create_engine(url, hide_parameters=True, json_serializer=_strict_json, **pool)
+
+
+def _strict_json(value: object) -> str:
+    """Serialize NaN and infinity as null, since they are not JSON and PostgreSQL refuses them."""
+    try:
+        return json.dumps(value, allow_nan=False)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))
+
+
+def _configure_sqlite(connection: Any, _record: object) -> None:
+    connection.isolation_level = None  # transactions are begun by hand, to choose their kind
+    wait = f"busy_timeout = {_WAIT_SECONDS * 1000}"
+    for pragma in (wait, "journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
+        connection.execute(f"PRAGMA {pragma}")
+
+
+def _without_nul(
+    _connection: object, _cursor: object, statement: str, rows: Any, *_: object
+) -> tuple[str, Any]:
+    """Replace NUL, which a log line or a caller's id can hold and PostgreSQL's text cannot."""
+
+    def clean(row: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: value.replace("\0", "\ufffd") if isinstance(value, str) else value
+            for name, value in row.items()
+        }
+
+    return statement, clean(rows) if isinstance(rows, dict) else [clean(row) for row in rows]
+
+
+# Connections, transactions and schema upgrades.
+
 
 metadata = sa.MetaData()
 SQLITE_FILE = "registry.db"

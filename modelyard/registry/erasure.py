@@ -11,10 +11,22 @@ import sqlalchemy as sa
 
 from modelyard.core.phrase import Phrase
 from modelyard.registry.database import Database
-from modelyard.registry.gateway_tables import requests, shadow_calls
 from modelyard.registry.records import Upload
-from modelyard.registry.tables import holds, log_lines, promotions, stages, submissions, transitions, uploads
-from modelyard.registry.vote_tables import battles, erasures, thumbs, votes
+from modelyard.registry.tables import (
+    battles,
+    erasures,
+    holds,
+    log_lines,
+    promotions,
+    requests,
+    shadow_calls,
+    stages,
+    submissions,
+    thumbs,
+    transitions,
+    uploads,
+    votes,
+)
 
 WAIT_SECONDS = 60
 _USERS_TEXT = {

@@ -12,8 +12,7 @@ import sqlalchemy as sa
 from modelyard.core.errors import ConflictError, InputError, NotFoundError
 from modelyard.core.schema import suggest
 from modelyard.registry.database import Database
-from modelyard.registry.gateway_tables import api_keys
-from modelyard.registry.tables import installation
+from modelyard.registry.tables import api_keys, installation
 
 
 class Role(StrEnum):

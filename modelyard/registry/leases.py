@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 import sqlalchemy as sa
 
 from modelyard.core.errors import TransientError
-from modelyard.core.periodic import every
+from modelyard.core.reporting import every
 from modelyard.registry.database import Database
 from modelyard.registry.tables import leases
 

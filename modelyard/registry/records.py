@@ -111,7 +111,7 @@ class Transition:
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageRecord:
     """What one asset last produced for one submission."""
 
     submission: str

@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from modelyard.registry.database import Database
-from modelyard.registry.gateway_tables import requests
-from modelyard.registry.tables import promotions, submissions
-from modelyard.registry.vote_tables import thumbs
+from modelyard.registry.tables import promotions, requests, submissions, thumbs
 
 _WITH_THUMBS = sa.select(
     *requests.c["id", "model", "route", "request", "reply", "finished", "seconds", "at", "correction"],

@@ -1,4 +1,6 @@
-"""The only code that sets a status. Each change is one compare-and-set that records who, when and why."""
+"""Every change of a submission's status, each one a compare-and-set, and the alarms that stand until the next
+change.
+"""
 
 import time
 from collections.abc import Sequence
@@ -9,12 +11,16 @@ import sqlalchemy as sa
 
 from modelyard.core.errors import ConflictError
 from modelyard.core.redaction import redact
-from modelyard.registry import aliases, blends
+from modelyard.registry import aliases
+from modelyard.registry import submissions as blends
 from modelyard.registry.database import Database
-from modelyard.registry.records import DELETED, Launcher, Status, Submission, Until
+from modelyard.registry.records import DELETED, Alarm, Launcher, Status, Submission, Until
 from modelyard.registry.submissions import load, select, update
 from modelyard.registry.tables import aliases as aliases_table
 from modelyard.registry.tables import holds, log_lines, stages, submissions, transitions
+
+# The only code that sets a status. Each change is one compare-and-set that records who, when and why.
+
 
 _RESTING = {Status.TORNDOWN, Status.PENDING}
 NEXT_STATUSES = {
@@ -171,3 +177,33 @@ def _add_transition(connection: sa.Connection, submission: Submission, actor: st
             at=submission.changed_at,
         )
     )
+
+
+# Alarms about deployed models, for what needs a person.
+# An alarm is explained by the model's `reason`, and is an entry in its history. So it shows wherever a change
+# of status does, and the next change of status ends it.
+
+
+def raise_alarm(
+    database: Database, seen: Submission, actor: str, problem: str, about: Alarm = "health"
+) -> None:
+    _announce(database, seen, actor, f"alarm: {problem}", about)
+
+
+def end_alarm(database: Database, seen: Submission, actor: str) -> None:
+    _announce(
+        database, seen, actor, "the alarm is over: its requests no longer keep failing or lagging", None
+    )
+
+
+def _announce(database: Database, seen: Submission, actor: str, reason: str, alarm: Alarm | None) -> None:
+    level = "warning" if alarm else "info"
+    with database.write() as connection:
+        current = load(connection, seen.id)
+        if (current.status, current.attempt, current.reason) != (seen.status, seen.attempt, seen.reason):
+            raise ConflictError(f"{seen.id} has just changed ({current.reason}).")
+        update(connection, seen.id, reason=reason, alarm=alarm)
+        entry = {"submission": seen.id, "at": time.time()}
+        step = {"attempt": seen.attempt, "status": seen.status, "actor": actor, "reason": reason}
+        connection.execute(transitions.insert().values(**entry, **step, alarm=alarm))
+        connection.execute(log_lines.insert().values(**entry, stage="endpoint", level=level, message=reason))

@@ -1,18 +1,41 @@
-"""Reading submissions, and the facts about one that are not its status."""
+"""Reading submissions, the facts about one that are not its status, and what its stages produced and said."""
 
 import difflib
 import time
+from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import asdict
 from typing import Any
 
 import sqlalchemy as sa
 
 from modelyard.core.errors import ConflictError, NotFoundError
+from modelyard.core.redaction import redact
 from modelyard.evaluation.config import EvaluationConfig
-from modelyard.registry import blends
 from modelyard.registry.database import Database
-from modelyard.registry.records import DELETED, SERVING, Status, Submission, Transition
-from modelyard.registry.tables import submissions, transitions
+from modelyard.registry.records import DELETED, SERVING, LogLine, StageRecord, Status, Submission, Transition
+from modelyard.registry.tables import log_lines, stages, submissions, transitions
+
+# The members of blends, which stay up for as long as their blend is live.
+
+
+_LIVE = sa.select(submissions.c.id, submissions.c.document["blend"]).where(
+    submissions.c.status.in_((Status.PENDING, *SERVING))
+)
+
+
+def needed_members(connection: sa.Connection) -> dict[str, str]:
+    """Each member of a live blend, with that blend."""
+    return {member: id for id, members in connection.execute(_LIVE) for member in members or ()}
+
+
+def refuse_if_needed(connection: sa.Connection, id: str) -> None:
+    if blend := needed_members(connection).get(id):
+        raise ConflictError(f"{id} is a member of the blend {blend}. First run `modelyard teardown {blend}`.")
+
+
+# Reading submissions, and the facts about one that are not its status.
+
 
 _EXISTS = submissions.c.status != DELETED
 
@@ -103,11 +126,11 @@ class Submissions:
     def blend_members(self) -> set[str]:
         """The models that a live blend needs."""
         with self._database.read() as connection:
-            return set(blends.needed_members(connection))
+            return set(needed_members(connection))
 
     def refuse_if_blended(self, id: str) -> None:
         with self._database.read() as connection:
-            blends.refuse_if_needed(connection, id)
+            refuse_if_needed(connection, id)
 
     def history(self, id: str) -> list[Transition]:
         return self._transitions(transitions.c.submission == id)
@@ -179,3 +202,69 @@ class Submissions:
         with self._database.read() as connection:
             rows = connection.execute(query).mappings()
             return [Transition(**{**row, "status": Status(row["status"])}) for row in rows]
+
+
+# What each submission's stages produced, and what they said on the way.
+
+
+class Journal:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def record(self, stage: StageRecord) -> None:
+        """Store a stage's result in place of its earlier one, unless a newer attempt has begun."""
+        with self._database.write() as connection:
+            attempt = connection.scalar(
+                sa.select(submissions.c.attempt).where(submissions.c.id == stage.submission)
+            )
+            if attempt == stage.attempt:
+                _replace(connection, stage)
+
+    def ask_again(self, id: str, name: str) -> None:
+        """Ask for a stage to be repeated, by replacing its result with a dated one that belongs to no attempt."""
+        with self._database.write() as connection:
+            _replace(connection, StageRecord(id, name, 0, None, 0, False, {}, time.time()))
+
+    def stages(self, id: str) -> dict[str, StageRecord]:
+        """A submission's stages by asset name, in the order in which they finished."""
+        return self._stages(stages.c.submission == id)[id]
+
+    def stages_named(self, *names: str, summaries: bool = True) -> dict[str, dict[str, StageRecord]]:
+        """These stages of every submission, by id and asset name. Leaving the summaries out is much quicker."""
+        return self._stages(stages.c.name.in_(names), summaries)
+
+    def log(self, id: str, stage: str, message: str, level: str = "info") -> None:
+        line = {
+            "submission": id,
+            "stage": stage,
+            "level": level,
+            "message": redact(message),
+            "at": time.time(),
+        }
+        with self._database.write() as connection:
+            connection.execute(log_lines.insert().values(line))
+
+    def lines(self, id: str, after: int = 0) -> list[LogLine]:
+        return self.lines_of([id], after)
+
+    def lines_of(self, ids: Collection[str], after: int = 0) -> list[LogLine]:
+        query = log_lines.select().where(log_lines.c.submission.in_(ids), log_lines.c.id > after)
+        with self._database.read() as connection:
+            return [LogLine(**row) for row in connection.execute(query.order_by(log_lines.c.id)).mappings()]
+
+    def _stages(
+        self, condition: sa.ColumnElement[bool], summaries: bool = True
+    ) -> dict[str, dict[str, StageRecord]]:
+        columns = [column if summaries or column.name != "summary" else sa.null() for column in stages.c]
+        query = sa.select(*columns).where(condition).order_by(stages.c.at)
+        found: dict[str, dict[str, StageRecord]] = defaultdict(dict)
+        with self._database.read() as connection:
+            for id, name, attempt, key, seconds, cached, summary, at in connection.execute(query).all():
+                found[id][name] = StageRecord(id, name, attempt, key, seconds, cached, summary or {}, at)
+        return found
+
+
+def _replace(connection: sa.Connection, stage: StageRecord) -> None:
+    same = (stages.c.submission == stage.submission) & (stages.c.name == stage.name)
+    connection.execute(stages.delete().where(same))
+    connection.execute(stages.insert().values(asdict(stage)))

@@ -1,8 +1,11 @@
-"""The tables of the life cycle. Times are seconds since the epoch."""
+"""The registry's tables: the life cycle's, the arena's and the gateway's. Times are seconds since the epoch."""
 
 import sqlalchemy as sa
 
 from modelyard.registry.database import metadata
+
+# The tables of the life cycle. Times are seconds since the epoch.
+
 
 SERIAL = sa.BigInteger().with_variant(sa.Integer, "sqlite")
 """The id type of tables that could outrun 32 bits. SQLite numbers only an INTEGER, which has 64 there."""
@@ -144,4 +147,175 @@ uploads = sa.Table(
     sa.Column("rows", sa.Integer, nullable=False),
     sa.Column("actor", sa.String, nullable=False),
     sa.Column("at", sa.Double, nullable=False),
+)
+
+
+# The tables of the arena. Times are seconds since the epoch.
+
+
+battles = sa.Table(
+    "battles",
+    metadata,
+    sa.Column("id", sa.String, primary_key=True),
+    sa.Column("arena", sa.String, nullable=False),
+    sa.Column("model_a", sa.String, nullable=False),
+    sa.Column("model_b", sa.String, nullable=False),
+    # JSON keeps any text, where SQL's own types refuse NUL or half a surrogate pair.
+    sa.Column("messages", sa.JSON(none_as_null=True)),
+    sa.Column("reply_a", sa.JSON(none_as_null=True)),
+    sa.Column("reply_b", sa.JSON(none_as_null=True)),
+    sa.Column("at", sa.Double, nullable=False),
+)
+
+votes = sa.Table(
+    "votes",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("arena", sa.String, nullable=False),
+    sa.Column("source", sa.String, nullable=False),
+    sa.Column("model_a", sa.String, nullable=False),
+    sa.Column("model_b", sa.String, nullable=False),
+    sa.Column("winner", sa.String, nullable=False),
+    sa.Column("voter", sa.String),
+    sa.Column("battle", sa.String, sa.ForeignKey("battles.id")),
+    sa.Column("counted", sa.Boolean, nullable=False),
+    sa.Column("is_preference", sa.Boolean, nullable=False),
+    sa.Column("period", sa.Double, nullable=False),
+    sa.Column("at", sa.Double, nullable=False),
+    sa.Index("ix_votes_battle", "battle", unique=True),
+    sa.Index("ix_votes_preferences", "arena", "source", "is_preference", "id"),
+    sa.Index("ix_votes_voter", "voter", "counted"),
+)
+
+# The counted votes, summed in the transaction that stores them, so that no reader scans `votes`.
+# An imported vote with neither voter nor text is stored only here.
+# `model_a` sorts before `model_b`. `period` is when either model last changed status before the vote.
+tallies = sa.Table(
+    "tallies",
+    metadata,
+    sa.Column("arena", sa.String, primary_key=True),
+    sa.Column("source", sa.String, primary_key=True),
+    sa.Column("model_a", sa.String, primary_key=True),
+    sa.Column("model_b", sa.String, primary_key=True),
+    sa.Column("period", sa.Double, primary_key=True),
+    sa.Column("wins_a", sa.Integer, nullable=False),
+    sa.Column("wins_b", sa.Integer, nullable=False),
+    sa.Column("ties", sa.Integer, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+# A `proposal` is a correction that waits for an admin.
+thumbs = sa.Table(
+    "thumbs",
+    metadata,
+    sa.Column("reply_id", sa.String, primary_key=True),
+    sa.Column("model", sa.String, nullable=False),
+    sa.Column("arena", sa.String),
+    sa.Column("up", sa.Boolean, nullable=False),
+    sa.Column("voter", sa.String, nullable=False),
+    sa.Column("comment", sa.JSON(none_as_null=True)),
+    sa.Column("messages", sa.JSON(none_as_null=True)),
+    sa.Column("reply", sa.JSON(none_as_null=True)),
+    sa.Column("at", sa.Double, nullable=False),
+    sa.Column("proposal", sa.JSON(none_as_null=True)),
+    sa.Index("ix_thumbs_model", "model", "up"),
+)
+
+# When `forget` ran. A thumb must not store text that a gateway remembers from before then.
+erasures = sa.Table(
+    "erasures",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("at", sa.Double, nullable=False),
+)
+
+# `fingerprint` is of the whole file, in order. `identities` has 8 bytes for each vote that this import first saw.
+vote_imports = sa.Table(
+    "vote_imports",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("arena", sa.String, nullable=False),
+    sa.Column("source", sa.String, nullable=False),
+    sa.Column("filename", sa.String, nullable=False),
+    sa.Column("rows", sa.Integer, nullable=False),
+    sa.Column("fingerprint", sa.String, nullable=False),
+    sa.Column("at", sa.Double, nullable=False),
+    sa.Column("identities", sa.LargeBinary),
+)
+
+
+# The gateway's tables. Times are seconds since the epoch.
+
+
+calls = sa.Table(
+    "calls",
+    metadata,
+    sa.Column("id", SERIAL, primary_key=True),
+    sa.Column("submission", sa.String, nullable=False),
+    sa.Column("at", sa.Double, nullable=False, index=True),
+    sa.Column("seconds", sa.Double, nullable=False),
+    sa.Column("failed", sa.Boolean, nullable=False),
+    sa.Column("route", sa.String),
+    sa.Column("characters", sa.Integer),
+    sa.Column("replayed", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("shared", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("reply_id", sa.String),
+    sa.Column("form", sa.String),
+    sa.Index("ix_calls_submission_at", "submission", "at"),
+)
+
+authors = sa.Table(
+    "authors",
+    metadata,
+    sa.Column("id", SERIAL, primary_key=True),
+    sa.Column("mark", sa.String, nullable=False, index=True),
+    sa.Column("submission", sa.String, nullable=False),
+    sa.Column("at", sa.Double, nullable=False, index=True),
+)
+
+# The text is JSON, which keeps NUL and half a surrogate pair. A corrected request does not expire.
+requests = sa.Table(
+    "requests",
+    metadata,
+    sa.Column("number", SERIAL, primary_key=True),
+    sa.Column("id", sa.String, nullable=False, index=True, unique=True),
+    sa.Column("model", sa.String, nullable=False, index=True),
+    sa.Column("route", sa.String, nullable=False, index=True),
+    sa.Column("request", sa.JSON, nullable=False),
+    sa.Column("reply", sa.JSON, nullable=False),
+    sa.Column("finished", sa.Boolean, nullable=False),
+    sa.Column("seconds", sa.Double, nullable=False),
+    sa.Column("at", sa.Double, nullable=False, index=True),
+    sa.Column("expires_at", sa.Double, index=True),
+    sa.Column("correction", sa.JSON(none_as_null=True)),
+    sa.Column("corrected_at", sa.Double, index=True),
+)
+
+# `texts` has the request and both replies of a disagreement, for as long as `requests` has that request.
+shadow_calls = sa.Table(
+    "shadow_calls",
+    metadata,
+    sa.Column("number", SERIAL, primary_key=True),
+    sa.Column("shadow", sa.String, nullable=False),
+    sa.Column("reply_id", sa.String, nullable=False),
+    sa.Column("fingerprint", sa.String, nullable=False, index=True),
+    sa.Column("texts", sa.JSON(none_as_null=True)),
+    sa.Column("incumbent_seconds", sa.Double, nullable=False),
+    sa.Column("shadow_seconds", sa.Double),
+    sa.Column("agrees", sa.Boolean),
+    sa.Column("novelty", sa.String),
+    sa.Column("at", sa.Double, nullable=False, index=True),
+    sa.Index("ix_shadow_calls_novelty", "shadow", "novelty", "at"),
+)
+
+api_keys = sa.Table(
+    "api_keys",
+    metadata,
+    sa.Column("digest", sa.String, primary_key=True),
+    sa.Column("name", sa.String, nullable=False),
+    sa.Column("role", sa.String, nullable=False),
+    sa.Column("ending", sa.String, nullable=False),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("revoked_at", sa.Double),
+    sa.Column("requests_per_minute", sa.Integer),
 )

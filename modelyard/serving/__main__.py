@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from modelyard.core.errors import InputError
-from modelyard.core.listening import refusal_file, run_server
+from modelyard.core.processes import refusal_file, run_server
 from modelyard.serving.server import serve
 
 

@@ -1,25 +1,269 @@
-"""The routes of an endpoint."""
+"""The routes of an endpoint: OpenAI's chat and completions, KServe's predict, health and metrics."""
 
+import asyncio
 import re
 import time
+import uuid
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import aclosing
+from itertools import accumulate
+from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import Field
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from modelyard.serving import kserve_api
 from modelyard.serving.api_errors import EXCEPTION_HANDLERS, ApiError
-from modelyard.serving.bundle import Bundle
-from modelyard.serving.endpoint import Endpoint
+from modelyard.serving.api_requests import (
+    MAX_PROMPTS,
+    Body,
+    ChatRequest,
+    CompletionRequest,
+    GenerationRequest,
+    read_request,
+)
+from modelyard.serving.config import Bundle
+from modelyard.serving.endpoint import ChatReply, Endpoint, Usage, conform, read_whole
+from modelyard.serving.engines.interface import Logprob, Piece
 from modelyard.serving.guards import BodyLimit, KeyGuard, OriginGuard, TokenLimit
-from modelyard.serving.metrics import Metrics
-from modelyard.serving.openai_api import OpenAiApi
-from modelyard.serving.prompts import Planner
-from modelyard.serving.responses.adapter import ResponsesAdapter
-from modelyard.serving.transport import Events, GenerationRoute, Handler, Json
+from modelyard.serving.prompts import Planner, ReplyPlan
+from modelyard.serving.responses_api import ResponsesAdapter
+from modelyard.serving.traffic import Events, GenerationRoute, Handler, Json, Metrics
+
+# Log probabilities in OpenAI's two shapes: that of chats, and the older one of completions.
+
+
+_IMPOSSIBLE = -9999.0  # OpenAI's number for it, as JSON has no infinity
+
+
+def of_chat(tokens: Sequence[Logprob]) -> dict[str, Any]:
+    content = [_entry(token) | {"top_logprobs": list(map(_entry, token.top))} for token in tokens]
+    return {"content": content, "refusal": None}
+
+
+def of_completion(tokens: Sequence[Logprob], offset: int = 0) -> dict[str, Any]:
+    """`offset` is the number of characters that the reply had before these tokens."""
+    texts = [_text(token) for token in tokens]
+    return {
+        "tokens": texts,
+        "token_logprobs": [_finite(token) for token in tokens],
+        "top_logprobs": [{_text(each): _finite(each) for each in (*token.top, token)} for token in tokens],
+        "text_offset": list(accumulate(map(len, texts), initial=offset))[:-1],
+    }
+
+
+def _entry(token: Logprob) -> dict[str, Any]:
+    return {"token": _text(token), "logprob": _finite(token), "bytes": list(token.token)}
+
+
+def _text(token: Logprob) -> str:
+    return token.token.decode(errors="replace")
+
+
+def _finite(token: Logprob) -> float:
+    return max(token.logprob, _IMPOSSIBLE)
+
+
+# OpenAI's chat completions and completions, whole or streamed.
+
+
+class OpenAiApi:
+    def __init__(self, model: str, planner: Planner, endpoint: Endpoint) -> None:
+        self._model = model
+        self._planner = planner
+        self._endpoint = endpoint
+
+    async def chat(self, _request: Request, body: Json) -> Json | Events:
+        request = read_request(ChatRequest, body)
+        plan = await asyncio.to_thread(self._planner.chat, request)
+        if request.stream:
+            return self._chat_events(request, plan)
+        usage = Usage()
+        replies = [read_whole(piece, plan) for piece in await self._endpoint.replies(plan, usage)]
+        choices = []
+        for draft in replies:
+            reply = await conform(draft, plan, self._endpoint, usage)
+            said, finish = _ending(reply, request)
+            message = {"role": "assistant", "content": ""} | said
+            choices.append(_choice(reply.index, finish, _logprobs(reply.logprobs, request), message=message))
+        head = self._head("chatcmpl", "chat.completion") | _dropped(plan)
+        return head | {"choices": choices, "usage": _usage(usage)}
+
+    async def completions(self, _request: Request, body: Json) -> Json | Events:
+        request = read_request(CompletionRequest, body)
+        plans = await asyncio.to_thread(
+            lambda: [self._planner.completion(request, p) for p in request.prompt]
+        )
+        if request.stream:
+            return self._completion_events(request, plans)
+        usage = Usage()
+        replies = [reply for each in await self._endpoint.replies_to_each(plans, usage) for reply in each]
+        choices = [_text_choice(index, reply, request) for index, reply in enumerate(replies)]
+        return self._head("cmpl", "text_completion") | {"choices": choices, "usage": _usage(usage)}
+
+    async def _chat_events(self, request: ChatRequest, plan: ReplyPlan) -> Events:
+        head, usage = (
+            self._stream_head(request, "chatcmpl", "chat.completion.chunk") | _dropped(plan),
+            Usage(),
+        )
+        unopened = list(range(plan.keep))
+        async with aclosing(self._chat_deltas(request, plan, usage)) as choices:
+            async for choice in choices:
+                while unopened:  # in order, which the official client's stream helper relies on
+                    opening = {"role": "assistant", "content": ""}
+                    yield head | {"choices": [_choice(unopened.pop(0), None, None, delta=opening)]}
+                if choice["delta"] or choice["finish_reason"] or choice["logprobs"]:
+                    yield head | {"choices": [choice]}
+        if request.stream_options.include_usage:
+            yield head | {"choices": [], "usage": _usage(usage)}
+
+    async def _chat_deltas(self, request: ChatRequest, plan: ReplyPlan, usage: Usage) -> Events:
+        """The choices of a chat's chunks. Calls, and the answer of a draft, are sent once they are whole."""
+        replies = [ChatReply(index) for index in range(plan.keep)]
+        readers = [plan.reader() for _ in replies]
+        is_draft = bool(plan.demands)
+        live = ("reasoning_content",) if is_draft else ("reasoning_content", "content")
+        async with aclosing(self._endpoint.stream(plan, usage)) as pieces:
+            async for piece in pieces:
+                delta = readers[piece.index].read(piece.text, last=piece.finish is not None)
+                replies[piece.index].add(piece, delta)
+                tokens = _logprobs(piece.logprobs, request) if piece.logprobs and not is_draft else None
+                yield _choice(piece.index, None, tokens, delta={k: delta[k] for k in live if k in delta})
+        for draft in replies:  # once the slots are free, since decoding again needs one
+            reply = await conform(draft, plan, self._endpoint, usage)
+            said, finish = _ending(reply, request)
+            rest = {name: part for name, part in said.items() if name not in live}
+            for position, call in enumerate(rest.get("tool_calls", ())):
+                call["index"] = position
+            yield _choice(
+                reply.index, None, _logprobs(reply.logprobs, request) if is_draft else None, delta=rest
+            )
+            yield _choice(reply.index, finish, None, delta={})
+
+    async def _completion_events(self, request: CompletionRequest, plans: list[ReplyPlan]) -> Events:
+        head, usage = self._stream_head(request, "cmpl", "text_completion"), Usage()
+        sent: Counter[int] = Counter()
+        for position, plan in enumerate(plans):
+            async with aclosing(self._endpoint.stream(plan, usage)) as pieces:
+                async for piece in pieces:
+                    index = position * request.n + piece.index
+                    yield head | {"choices": [_text_choice(index, piece, request, sent[index])]}
+                    sent[index] += sum(len(token.token.decode(errors="replace")) for token in piece.logprobs)
+        if request.stream_options.include_usage:
+            yield head | {"choices": [], "usage": _usage(usage)}
+
+    def _head(self, prefix: str, kind: str) -> Json:
+        identifier = f"{prefix}-{uuid.uuid4().hex}"
+        return {"id": identifier, "object": kind, "created": int(time.time()), "model": self._model}
+
+    def _stream_head(self, request: GenerationRequest, prefix: str, kind: str) -> Json:
+        return self._head(prefix, kind) | ({"usage": None} if request.stream_options.include_usage else {})
+
+
+def _dropped(plan: ReplyPlan) -> Json:
+    return {"dropped_messages": plan.dropped_messages} if plan.dropped_messages else {}
+
+
+def _ending(reply: ChatReply, request: ChatRequest) -> tuple[Json, str]:
+    """A whole reply's message and its finish reason."""
+    if not (calls := reply.message.get("tool_calls")):
+        return reply.message, reply.finish
+    said = (
+        {"content": None}
+        | reply.message
+        | {"tool_calls": calls if request.parallel_tool_calls else calls[:1]}
+    )
+    return said, "tool_calls" if reply.finish == "stop" else reply.finish
+
+
+def _logprobs(tokens: Sequence[Logprob], request: ChatRequest) -> Json | None:
+    return None if request.alternatives is None else of_chat(tokens)
+
+
+def _text_choice(index: int, piece: Piece, request: CompletionRequest, offset: int = 0) -> Json:
+    tokens = None if request.alternatives is None else of_completion(piece.logprobs, offset)
+    return _choice(index, piece.finish, tokens, text=piece.text)
+
+
+def _choice(index: int, finish: str | None, tokens: Json | None, **content: object) -> Json:
+    return {"index": index, **content, "logprobs": tokens, "finish_reason": finish}
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+
+
+# KServe's V1 `:predict`: one reply for each instance.
+
+
+_NEEDS_OPENAI_ROUTES = {"n": 1, "stream": False, "tools": [], "logprobs": False, "top_logprobs": 0}
+
+
+class _PredictRequest(Body):
+    instances: list[str | dict[str, Any]] = Field(min_length=1, max_length=MAX_PROMPTS)
+    parameters: dict[str, Any] = Field(default_factory=dict)
+
+
+async def predictions(body: Json, planner: Planner, endpoint: Endpoint) -> Json:
+    request = read_request(_PredictRequest, body)
+    plans = await asyncio.to_thread(_plans, request, planner)
+    replies = await endpoint.replies_to_each(plans, Usage())
+    pairs = zip(plans, replies, strict=True)
+    answer: Json = {"predictions": [await _answer(reply, plan, endpoint) for plan, (reply,) in pairs]}
+    dropped = [plan.dropped_messages for plan in plans]
+    return answer | {"dropped_messages": dropped} if any(dropped) else answer
+
+
+async def _answer(reply: Piece, plan: ReplyPlan, endpoint: Endpoint) -> str:
+    if plan.reply_format is None:
+        return reply.text
+    conforming = await conform(read_whole(reply, plan), plan, endpoint, Usage())
+    return str(conforming.message.get("content", ""))
+
+
+def _plans(request: _PredictRequest, planner: Planner) -> list[ReplyPlan]:
+    plans = []
+    for position, instance in enumerate(request.instances):
+        fields = (
+            {"messages": [{"role": "user", "content": instance}]} if isinstance(instance, str) else instance
+        )
+        try:
+            plans.append(_plan(request.parameters | fields, planner))
+        except ApiError as error:
+            message = f"instances.{position}: {error}"
+            raise ApiError(error.status, message, param=error.param, code=error.code) from None
+    return plans
+
+
+def _plan(fields: Json, planner: Planner) -> ReplyPlan:
+    for name, off in _NEEDS_OPENAI_ROUTES.items():
+        if fields.get(name) not in (None, off):
+            message = f"The parameter '{name}' is not supported here. Use /v1/chat/completions."
+            raise ApiError(400, message, param=name, code="unsupported_parameter")
+    if "messages" in fields:
+        return planner.chat(read_request(ChatRequest, fields))
+    if "prompt" not in fields:
+        raise ApiError(
+            400, "An instance is a text, or an object with 'messages' or 'prompt'.", param="instances"
+        )
+    request = read_request(CompletionRequest, fields)
+    if len(request.prompt) > 1:
+        raise ApiError(400, "An instance has one prompt. Send more instances.", param="prompt")
+    return planner.completion(request, request.prompt[0])
+
+
+# The routes of an endpoint.
+
 
 _MAX_BODY_BYTES = 2 * 2**20
 
@@ -67,7 +311,7 @@ def create_app(
     async def predict(request: Request, body: Json) -> Json:
         check_name(request)
         limit.check_instances(body)
-        return await kserve_api.predict(body, planner, endpoint)
+        return await predictions(body, planner, endpoint)
 
     def generation(path: str, name: str, handler: Handler) -> Route:
         async def limited(request: Request, body: Json) -> Json | Events:

@@ -25,7 +25,7 @@ from modelyard.chat.messages import Message, message_text
 from modelyard.core.errors import InputError, ModelyardError, TransientError
 from modelyard.core.redaction import redact
 from modelyard.serving.api_errors import ApiError
-from modelyard.serving.demands import reply_problem
+from modelyard.serving.api_requests import reply_problem
 from modelyard.serving.guards import is_loopback
 
 T = TypeVar("T")

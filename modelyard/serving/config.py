@@ -1,11 +1,72 @@
-"""The `generation` block of a spec: the defaults of an endpoint, which a request may override."""
+"""What an endpoint is configured with: its generation defaults, the limits that follow from them, and its bundle."""
 
-from typing import Annotated, Self
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+import jsonschema_rs
+from pydantic import AfterValidator, Field
+from pydantic_core import from_json, to_json
 
-from modelyard.core.schema import Section
-from modelyard.serving.json_schemas import JsonSchema
+from modelyard.chat.config import ChatFormat
+from modelyard.checkpoints.config import Programs
+from modelyard.core.formats import Stored
+from modelyard.core.schema import Section, Trust
+
+# JSON schemas, as requests and specs give them, and the check of a text against one.
+
+
+_LONGEST_SCHEMA = 100_000
+_LONGEST_BLANK = 256
+
+
+def check_schema(schema: dict[str, Any]) -> dict[str, Any]:
+    if len(to_json(schema)) > _LONGEST_SCHEMA:
+        raise ValueError(f"the schema is over the limit of {_LONGEST_SCHEMA:,} characters.")
+    try:
+        _validator(schema)
+    except ValueError as error:
+        raise ValueError(f"this is not a valid JSON schema: {_explained(error, 'schema')}") from None
+    return schema
+
+
+JsonSchema = Annotated[dict[str, Any], AfterValidator(check_schema)]
+
+
+def violation(schema: Mapping[str, Any], text: str) -> str | None:
+    """How the text fails to be JSON that fits the schema, or None."""
+    try:
+        value = from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        return f"it is not JSON ({error})."
+    try:
+        _validator(schema).validate(value)
+    except ValueError as error:
+        return _explained(error, "$")
+    return None
+
+
+def may_become_json(text: str) -> bool:
+    """Whether the text is JSON, or the beginning of JSON, that has not run away into white space."""
+    try:
+        from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        return str(error).startswith("EOF") and len(text) - len(text.rstrip()) < _LONGEST_BLANK
+    return True
+
+
+def _validator(schema: Mapping[str, Any]) -> Any:
+    return jsonschema_rs.validator_for(dict(schema), offline=True)  # a `$ref` must not fetch anything
+
+
+def _explained(error: ValueError, root: str) -> str:
+    place = ".".join(map(str, [root, *getattr(error, "instance_path", ())]))
+    return f"at {place[:100]}, {getattr(error, 'message', str(error))[:300]}."
+
+
+# The `generation` block of a spec: the defaults of an endpoint, which a request may override.
+
 
 MAX_REPLIES = 16
 _USUAL_TEMPERATURE = 0.7
@@ -63,3 +124,99 @@ class GenerationConfig(Section):
         asks_to_sample = self.model_dump(include=sampling, exclude_defaults=True)
         is_greedy = not asks_to_sample and (self.json_schema or exact_share >= 0.5)
         return self.model_copy(update={"temperature": 0.0 if is_greedy else _USUAL_TEMPERATURE})
+
+
+# Shares a model's context between a prompt and its reply.
+
+
+_SMALLEST_WINDOW = 4096  # lets a request ask for more than the spec's defaults
+_LEAST_INPUT = 2048
+_SPARE_TOKENS = 1  # llama.cpp ends a reply one token before its context is full
+
+
+def window_for(defaults: GenerationConfig, context_length: int) -> int:
+    """The tokens that an endpoint must hold for a prompt and its reply, however little memory it has."""
+    wanted = (defaults.max_input_tokens or _LEAST_INPUT) + defaults.max_output_tokens + _SPARE_TOKENS
+    return min(context_length, max(wanted, _SMALLEST_WINDOW))
+
+
+def input_limit(settings: GenerationConfig, window: int) -> int:
+    """The longest prompt. Where both limits do not fit, the reply is still sure of a quarter."""
+    for_reply = max(1, min(settings.max_output_tokens, window // 4))
+    return min(settings.max_input_tokens or window, window - _SPARE_TOKENS - for_reply)
+
+
+def output_limit(settings: GenerationConfig, window: int, prompt_tokens: int) -> int:
+    """The longest reply: it may have all that the prompt leaves."""
+    return min(settings.max_output_tokens, window - _SPARE_TOKENS - prompt_tokens)
+
+
+# All that an endpoint needs to start. It never opens the registry or the settings.
+
+
+class Bundle(Stored):
+    model: str = Field(min_length=1)
+    """The submission's id."""
+    attempt: int = Field(default=1, ge=0)
+    """Tells a redeployed endpoint from the one before it."""
+    checkpoint: str
+    """The checkpoint's folder. A relative path is relative to the bundle."""
+    reward_model: str | None = None
+    """The folder of a sequence-classification model that ranks `best_of` replies."""
+    chat_format: ChatFormat = Field(default_factory=ChatFormat)
+    """How messages become a prompt."""
+    generation: GenerationConfig = Field(default_factory=GenerationConfig)
+    """The defaults for requests."""
+    trust: Trust = Field(default_factory=Trust)
+    """What the models' files may do."""
+    slots: int | None = Field(default=None, ge=1, le=1024)
+    """Replies decoded at once. Left out, 16, or 128 on vLLM. Only vLLM takes more than 256."""
+    threads: int | None = Field(default=None, ge=1, le=1024)
+    """Threads of the engine. Left out, the CPUs that the process may really use."""
+    gpus: int = Field(default=1, ge=0, le=64)
+    """GPUs that the engine splits the model across."""
+    max_waiting: int = Field(default=64, ge=0, le=100_000)
+    """Requests that may wait for a slot. One more gets 429."""
+    drain_seconds: float = Field(default=30, ge=0, le=3600)
+    """How long open requests may take to finish after SIGTERM."""
+    programs: Programs = Field(default_factory=Programs)
+    """Where vLLM and `llama-server` are."""
+    stall_seconds: float = Field(default=30, gt=0)
+    """How long the engine may show no sign of life before it is killed."""
+    speculate: bool = False
+    """Whether llama.cpp drafts tokens from n-grams."""
+    linger_seconds: float = Field(default=0, ge=0)
+    """How long new requests are still taken after SIGTERM, while a cluster moves its routes to a successor."""
+    key_sha256: str | None = Field(default=None, pattern="^[0-9a-f]{64}$")
+    """The SHA-256 of the key that every route but /health asks for. It is required beyond loopback."""
+    keyless_until: str | None = None
+    """A file's absolute path. Until that file exists, callers on this machine need no key."""
+    max_request_tokens: int = Field(default=0, ge=0)
+    """Raises the limit on the tokens that one request may ask for, if it is above the default."""
+    allowed_hosts: list[str] = Field(default_factory=list)
+    """More names that clients may use for an endpoint on loopback, such as a reverse proxy's."""
+    members: list["Bundle"] = Field(default_factory=list)
+    """The adapters that share an engine on this checkpoint. Each is an endpoint, at its `path`."""
+
+    @property
+    def path(self) -> str:
+        return member_path(self.model, self.attempt)
+
+    @property
+    def revision(self) -> str:
+        """Changes whenever its members do."""
+        return hashlib.sha256(self.model_dump_json(include={"members"}).encode()).hexdigest()[:16]
+
+    def within(self, folder: Path) -> "Bundle":
+        """This bundle with absolute folders, so that none is ever taken for a Hub id or for an option."""
+        folders = {
+            name: str((folder / path).resolve(strict=True))
+            for name in ("checkpoint", "reward_model")
+            if (path := getattr(self, name))
+        }
+        return self.model_copy(update=folders | {"members": [each.within(folder) for each in self.members]})
+
+
+def member_path(model: str, attempt: int) -> str:
+    """Where a member's routes are, below the address of the engine that it shares."""
+    return f"/members/{model}.{attempt}"

@@ -1,14 +1,160 @@
 """Reads a reply's text as a message: its reasoning, its answer and its tool calls."""
 
 import json
-from collections.abc import Sequence
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from modelyard.chat.encoder import ChatEncoder
-from modelyard.chat.messages import Message, Tool
+from modelyard.chat.messages import Message, Tool, ToolCall
 from modelyard.core.errors import InputError
-from modelyard.serving.tool_calls import CALL_FORMS, CallForm
+
+# Finds tool calls in a reply, in whichever form the model's chat template writes them.
+
+
+_OBJECT_START = re.compile(r'\{\s*"(?:name|arguments|parameters|type)"')
+_WRAPPING = re.compile(r"</?tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|```(?:json)?")
+
+_Found = tuple[str, list[tuple[str, Any]]]
+"""The text beside the calls, and each call's name and arguments."""
+
+
+@dataclass(frozen=True)
+class CallForm:
+    name: str
+    field: Mapping[str, Any] | None = None
+    """A call, as a field of a transformers response template. None for a JSON object wherever it stands."""
+    tokens: Sequence[str] = ()
+    """The control tokens that a reader of calls must be shown."""
+
+    def read(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[ToolCall]]:
+        """The text beside the calls, and the calls. Anything but whole calls to `tools` stays text."""
+        names = [tool["function"]["name"] for tool in tools]
+        try:
+            rest, found = _parsed(text, self.field, tools) if self.field else _json_objects(text, names)
+            if found and all(name in names and isinstance(arguments, dict) for name, arguments in found):
+                return rest, [new_call(name, _encoded(arguments)) for name, arguments in found]
+        except (ValueError, KeyError, TypeError, RecursionError):  # malformed, or cut short
+            pass
+        return text, []
+
+
+def _tagged(opening: str, argument: str) -> dict[str, Any]:
+    """Arguments as plain text between tags. Only the tool's schema says which of them are numbers."""
+    return {
+        "open_pattern": opening,
+        "close_pattern": r"(?P<end></tool_call>)",
+        "content": "xml-inline",
+        "content_args": {"tag_pattern": argument, "value_parser": {"name": "text", "args": {"strip": False}}},
+        # Naming the closing tag makes a call that lacks it an error.
+        "transform": {"function": {"name": "{name}", "arguments": "{content}"}, "end": "{end}"},
+    }
+
+
+CALL_FORMS = (
+    CallForm("JSON"),
+    CallForm(
+        "XML",
+        _tagged(
+            r"<tool_call>\s*<function=(?P<name>[^<>]+)>",
+            r"<parameter=(?P<key>[^<>]+)>\n?(?P<value>.*?)\n?</parameter>",
+        ),
+        ("<tool_call>", "</tool_call>"),
+    ),
+    CallForm(
+        "GLM",
+        _tagged(
+            r"<tool_call>\s*(?P<name>[^<\s]+)",
+            r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+        ),
+        ("<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    ),
+    CallForm(
+        "Gemma",
+        {
+            "open_pattern": r"<\|tool_call>call:(?P<name>[^{<]+)",
+            "close": "<tool_call|>",
+            "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
+        },
+        ("<|tool_call>", "<tool_call|>", '<|"|>'),
+    ),
+    CallForm(
+        "Harmony",
+        {
+            # The template names the recipient before the channel, and the model itself mostly after it.
+            "open_pattern": r"(?:<\|start\|>assistant)?(?:<\|channel\|>\w+)? ?to=functions\.(?P<name>[^<\s]+)"
+            r".*?<\|message\|>",
+            "close": "<|call|>",
+        },
+        ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"),
+    ),
+    CallForm(
+        "Mistral",
+        {
+            "open_pattern": r"\[TOOL_CALLS\](?P<name>[^\[]+)(?:\[CALL_ID\]\w*)?\[ARGS\]",
+            "close_pattern": r"(?=\[TOOL_CALLS\])",
+        },
+        ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
+    ),
+)
+
+
+def _parsed(text: str, field: Mapping[str, Any], tools: Sequence[Tool]) -> _Found:
+    from transformers.utils.chat_parsing import parse_response
+
+    call = {
+        "content": "json",
+        "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
+        **field,
+    }
+    fields = {"calls": call | {"repeats": True}, "text": {"repeats": True}}
+    template = {"start_anchor_pattern": r"\A", "fields": fields}
+    message = parse_response(text, template, prefix="", tools=[_with_plain_types(tool) for tool in tools])
+    found = [(each["function"]["name"], each["function"]["arguments"]) for each in message.get("calls", ())]
+    return "\n".join(filter(None, message.get("text", ()))), found
+
+
+def _with_plain_types(tool: Tool) -> Any:
+    """transformers follows no `$ref`, and would leave an argument of such a type as text."""
+    parameters = tool["function"].get("parameters")
+    properties = parameters.get("properties") if isinstance(parameters, dict) else None
+    typed = {
+        name: {"type": ["object", "array"]} | schema if '"$ref"' in json.dumps(schema) else schema
+        for name, schema in (properties.items() if isinstance(properties, dict) else ())
+    }
+    return {"name": tool["function"]["name"], "parameters": {"properties": typed}}
+
+
+def _json_objects(text: str, names: Sequence[str]) -> _Found:
+    found, between, done = [], [], 0
+    for start in (match.start() for match in _OBJECT_START.finditer(text)):
+        if start < done:
+            continue
+        try:
+            call, end = json.JSONDecoder().raw_decode(text, start)
+        except (ValueError, RecursionError):
+            continue
+        arguments = call.get("arguments", call.get("parameters"))
+        if call.get("name") in names and isinstance(arguments, dict):
+            found.append((call["name"], arguments))
+            between.append(text[done:start])
+            done = end
+    remarks = (_WRAPPING.sub("", part).strip(" \n[],;") for part in (*between, text[done:]))
+    return "\n".join(filter(None, remarks)), found
+
+
+def _encoded(arguments: dict[str, Any]) -> str:
+    return json.dumps(arguments, ensure_ascii=False).encode(errors="replace").decode()
+
+
+def new_call(name: str, arguments: str) -> ToolCall:
+    # Nine letters and digits: Mistral's templates refuse any other id when the call is sent back.
+    identifier = secrets.token_hex(5)[:9]
+    return {"id": identifier, "type": "function", "function": {"name": name, "arguments": arguments}}
+
 
 _PROMPT_END_TOKENS = 40  # enough for an opening tag that is spelt out in bytes
 

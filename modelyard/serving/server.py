@@ -1,4 +1,6 @@
-"""The life of an endpoint's process: load, announce, serve, drain."""
+"""The life of an endpoint's process, for one model or for several that share an engine: load, announce, serve,
+drain.
+"""
 
 import asyncio
 import logging
@@ -8,25 +10,173 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.applications import Starlette
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from modelyard.checkpoints.description import Checkpoint
+from modelyard.chat.encoder import ChatEncoder
+from modelyard.checkpoints.config import CHECKPOINT_FILE, Checkpoint
 from modelyard.core.errors import InputError, ModelyardError
-from modelyard.core.gpus import GPUS_VARIABLE
-from modelyard.core.listening import announce
-from modelyard.serving.admission import Admission
-from modelyard.serving.bundle import Bundle
-from modelyard.serving.engines.devices import unused_gpu
-from modelyard.serving.engines.interface import Engine
-from modelyard.serving.engines.selection import select_engine
-from modelyard.serving.engines.sizing import served_window
+from modelyard.core.hardware import GPUS_VARIABLE, usable_cpus
+from modelyard.core.processes import announce
+from modelyard.core.redaction import describe
+from modelyard.serving.api_errors import ApiError
+from modelyard.serving.app import create_app
+from modelyard.serving.config import Bundle, input_limit
+from modelyard.serving.endpoint import Endpoint
+from modelyard.serving.engines.interface import Capacity, Engine, Generator
+from modelyard.serving.engines.selection import AdapterOnEngine, RollingEngine, select_engine
+from modelyard.serving.engines.sizing import served_window, unused_gpu
 from modelyard.serving.guards import is_loopback
-from modelyard.serving.loading import load_app, read_bundle
-from modelyard.serving.members import MemberHost
+from modelyard.serving.prompts import Planner
+from modelyard.serving.traffic import Admission, Metrics
+
+if TYPE_CHECKING:
+    from modelyard.serving.reward import RewardScorer
+
+# Reads a bundle, and all that a reply needs besides the engine.
+
 
 _log = logging.getLogger(__name__)
+
+
+def read_bundle(bundle_file: Path) -> tuple[Bundle, Checkpoint]:
+    try:
+        bundle = Bundle.read(bundle_file).within(bundle_file.parent)
+        checkpoint = checkpoint_of(bundle)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    except ModelyardError as error:
+        raise InputError(str(error)) from None
+    if bundle.generation.best_of > 1 and not bundle.reward_model:
+        raise InputError(f"{bundle_file}: best_of is above 1, which needs a reward_model. Add one, or use 1.")
+    return bundle, checkpoint
+
+
+def checkpoint_of(bundle: Bundle) -> Checkpoint:
+    return Checkpoint.read(Path(bundle.checkpoint) / CHECKPOINT_FILE)
+
+
+def load_app(
+    bundle: Bundle,
+    checkpoint: Checkpoint,
+    engine: Generator,
+    window: int,
+    admission: Admission,
+    *,
+    on_loopback: bool,
+) -> Starlette:
+    """One model's routes. The engine need not have started yet."""
+    slots = engine.capacity.slots
+    encoder = ChatEncoder.load(bundle.checkpoint, bundle.chat_format)
+    scorer = _load_scorer(bundle) if bundle.reward_model else None
+    for note in encoder.notes:
+        _log.warning(note)
+    _log.info(
+        f"{bundle.model} runs on {checkpoint.engine} with {slots} slots. A prompt and its reply share "
+        f"{window} tokens, of which the prompt may take {input_limit(bundle.generation, window)}."
+    )
+    metrics = Metrics(bundle.model, checkpoint.engine, slots, admission)
+    planner = Planner(encoder, bundle.generation, window, can_rank=scorer is not None)
+    endpoint = Endpoint(engine, admission, scorer, metrics)
+    return create_app(bundle, planner, endpoint, metrics, on_loopback=on_loopback)
+
+
+def _load_scorer(bundle: Bundle) -> "RewardScorer":
+    import torch
+
+    from modelyard.serving.reward import RewardScorer
+
+    torch.set_num_threads(bundle.threads or usable_cpus())
+    return RewardScorer.load(Path(str(bundle.reward_model)), bundle.trust)
+
+
+# Serves the members of a bundle from one engine, each at a path of its own, and follows the bundle's changes.
+
+
+_WATCH_SECONDS = 0.2
+
+
+class MemberHost:
+    def __init__(self, file: Path, bundle: Bundle, checkpoint: Checkpoint, *, on_loopback: bool) -> None:
+        self._file, self._bundle, self._on_loopback = file, bundle, on_loopback
+        self._checkpoint = checkpoint
+        self._engine = RollingEngine(bundle, checkpoint)
+        self._admission = Admission(Capacity(0, 0), bundle.max_waiting)
+        self._members: dict[str, tuple[Bundle, ASGIApp]] = {}
+        self._state = {"revision": "", "refused": ""}
+        self._following: asyncio.Task[None] | None = None
+
+    async def load(self) -> ASGIApp:
+        content = self._file.read_bytes()
+        await self._serve(Bundle.from_bytes(content, str(self._file)))
+        self._following = asyncio.create_task(self._follow(content))
+        return self
+
+    async def died(self) -> str:
+        return await self._engine.died()
+
+    async def close(self) -> None:
+        if self._following:
+            self._following.cancel()
+            await asyncio.wait([self._following])
+        await self._engine.close()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = "/".join(scope["path"].split("/")[:3])
+        app: ASGIApp = ApiError(404, "No such model shares this engine.", code="model_not_found").response()
+        if path in self._members:
+            app, scope = self._members[path][1], {**scope, "path": scope["path"].removeprefix(path) or "/"}
+        elif path == "/health":
+            identity = {"model": self._bundle.model, "attempt": self._bundle.attempt}
+            status = 503 if self._engine.current.health().stalled else 200
+            app = JSONResponse(identity | self._state | {"members": list(self._members)}, status)
+        await app(scope, receive, send)
+
+    async def _follow(self, content: bytes) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            if content == (content := self._file.read_bytes()):
+                continue
+            wanted = Bundle.from_bytes(content, str(self._file))
+            try:
+                await self._serve(wanted)
+            except Exception as error:  # one member's fault must not end the others
+                _log.error(describe(error))
+                self._state["refused"] = wanted.revision
+
+    async def _serve(self, wanted: Bundle) -> None:
+        """Change the members. Open requests end where they began, even those of a member that leaves."""
+        group = wanted.within(self._file.parent)
+        members = [(each, checkpoint_of(each)) for each in group.members]
+        adapters = [Path(each.checkpoint) / checkpoint.weights for each, checkpoint in members]
+        windows = [served_window(each.generation, group, self._checkpoint) for each in group.members]
+        await self._engine.serve(list(dict.fromkeys(adapters)), max(windows))
+        self._admission.capacity = self._engine.current.capacity
+        loaded = {}
+        for (member, checkpoint), adapter, window in zip(members, adapters, windows, strict=True):
+            known, app = self._members.get(member.path, (None, None))
+            if app is None or known != member:
+                engine = AdapterOnEngine(self._engine, adapter)
+                app = await asyncio.to_thread(
+                    load_app,
+                    member,
+                    checkpoint,
+                    engine,
+                    window,
+                    self._admission,
+                    on_loopback=self._on_loopback,
+                )
+            loaded[member.path] = member, app
+        self._members, self._state = loaded, {"revision": wanted.revision, "refused": ""}
+
+
+# The life of an endpoint's process: load, announce, serve, drain.
+
+
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so they never reuse a closing one
 
 

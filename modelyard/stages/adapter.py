@@ -1,26 +1,105 @@
-"""Trains a spec's adapter and its reward model, or takes those that were trained elsewhere."""
+"""Prepares a spec's rows, and trains its adapter and its reward model on them."""
 
 import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from modelyard.backends.compute import WorkRequest
+from modelyard.backends.interfaces import WorkRequest
 from modelyard.chat.config import ChatFormat
+from modelyard.chat.encoder import ChatEncoder
 from modelyard.checkpoints.inspection import inspect_adapter
 from modelyard.core.errors import InputError
-from modelyard.datasets.config import LengthSummary
+from modelyard.datasets.config import DatasetConfig, DatasetSummary, LengthSummary
+from modelyard.datasets.lengths import TEXT_WINDOW, token_lengths
+from modelyard.datasets.prepare import prepare
 from modelyard.installation import addresses
+from modelyard.installation.addresses import VOTES, as_list
 from modelyard.installation.spec import RewardTraining, WeightsSpec
-from modelyard.installation.stage_table import ADAPTER, BASE_MODEL, ImportedAdapter, Stage
-from modelyard.sources.folders import FolderReference
+from modelyard.installation.stages import (
+    ADAPTER,
+    BASE_MODEL,
+    DATASET,
+    ImportedAdapter,
+    PreparedDataset,
+    Stage,
+)
 from modelyard.stages.checkpoint import check_gate_fits
-from modelyard.stages.inputs import model_folder, model_input, model_outline
-from modelyard.stages.step import Product, Step
+from modelyard.stages.step import (
+    Input,
+    Product,
+    Step,
+    data_folder,
+    data_input,
+    model_folder,
+    model_input,
+    model_outline,
+)
 from modelyard.stages.workers import build_in_worker
-from modelyard.store.manifest import Manifest
-from modelyard.training.memory import check_fits
-from modelyard.training.task import TrainSummary, TrainTask
+from modelyard.store.manifest import Manifest, artifact_key
+from modelyard.store.sources.models import FolderReference
+from modelyard.training.config import TrainingConfig, TrainSummary, TrainTask, check_method
+from modelyard.training.plan import ModelShape, check_fits
+
+# Reads a spec's data into a training and a held-out file, and measures it with the model's tokenizer.
+
+
+def with_lengths(
+    step: Step, rows: Product, training: TrainingConfig, address: str, chat_format: ChatFormat
+) -> PreparedDataset:
+    """The rows' summary, with their lengths in the tokens of the model at `address`.
+
+    Lengths are stored apart from the rows, so that models with other tokenizers share a dataset and its split.
+    """
+
+    def measure(*_: Path) -> LengthSummary:
+        with model_outline(step, address) as model:
+            encoder, context = ChatEncoder.load(model, chat_format), ModelShape.read(model).context_length
+            limit, window = training.length_limit(context), training.max_length or TEXT_WINDOW
+            return token_lengths(step.folder_of(str(rows.key)), encoder, limit, window)
+
+    key = artifact_key(
+        "token_lengths",
+        DATASET.version,
+        dataset=rows.key,
+        model=model_input(step, address).identity,
+        chat_format=chat_format,
+        max_length=training.max_length,
+    )
+    return DATASET.parse(rows.summary | {"lengths": step.obtain_here(key, measure).summary})
+
+
+def origins_of_rows(step: Step) -> dict[str, str | None]:
+    addresses = as_list(step.weights_spec.dataset)
+    votes = [step.submission.sources[address]["key"] for address in addresses if address.startswith(VOTES)]
+    return {"sources": ", ".join(addresses), "vote_snapshot": ", ".join(votes) or None}
+
+
+def prepare_data(step: Step, config: WeightsSpec | RewardTraining) -> Product:
+    """Read and split the rows, and refuse them if the training method cannot learn from their kind."""
+    sources = [(address, data_input(step, address)) for address in as_list(config.dataset)]
+
+    def build(output: Path, resume: Path) -> DatasetSummary:
+        files: dict[str, Path] = {}
+        for number, (address, source) in enumerate(sources):
+            folder = data_folder(step, source, resume / str(number))
+            files |= {_shown(address, source, name): folder / name for name in source.files}
+        return prepare(files, config, output, step.reporter)
+
+    reading = config.model_dump(include=set(DatasetConfig.model_fields) - {"dataset"})
+    data = [source.identity for _, source in sources]
+    rows = step.obtain_here(DATASET.key(data=data, reading=reading), build)
+    check_method(config.training, DatasetSummary.model_validate(rows.summary).kind)
+    return rows
+
+
+def _shown(address: str, source: Input, name: str) -> str:
+    is_the_file = len(source.files) == 1 and address.endswith(name)
+    return address if is_the_file else f"{address.rstrip('/')}/{name}"
+
+
+# Trains a spec's adapter and its reward model, or takes those that were trained elsewhere.
+
 
 _NO_EFFECT_ON_WEIGHTS = {"continue_from", "checkpoint_seconds", "gradient_checkpointing", "report_to"}
 

@@ -1,20 +1,17 @@
 """Pins a model, fetches what this machine needs of it, and looks at what it is."""
 
 from modelyard.chat.encoder import ChatEncoder
-from modelyard.checkpoints.architectures import obstacle
-from modelyard.checkpoints.config import EngineName
-from modelyard.checkpoints.description import Head
+from modelyard.checkpoints.config import EngineName, Head
 from modelyard.checkpoints.files import read_json
+from modelyard.checkpoints.gguf_export import obstacle
 from modelyard.checkpoints.inspection import check_loadable, inspect_model
 from modelyard.core.errors import InputError
 from modelyard.installation.spec import WeightsSpec
-from modelyard.installation.stage_table import BASE_MODEL, FetchedModel
-from modelyard.serving.engines.devices import unused_gpu
-from modelyard.sources.folders import FolderReference
-from modelyard.sources.outlines import is_weights
-from modelyard.sources.pinned import PinnedSource
-from modelyard.stages.inputs import model_input, model_outline
-from modelyard.stages.step import Product, Step
+from modelyard.installation.stages import BASE_MODEL, FetchedModel
+from modelyard.serving.engines.sizing import unused_gpu
+from modelyard.stages.step import Product, Step, model_input, model_outline
+from modelyard.store.sources.models import FolderReference, is_weights
+from modelyard.store.sources.remote import PinnedSource
 
 _HEADS = {
     "causal_lm": "a causal language model",

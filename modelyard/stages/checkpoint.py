@@ -2,23 +2,20 @@
 
 from typing import Any
 
-from modelyard.backends.compute import WorkRequest
+from modelyard.backends.interfaces import WorkRequest
 from modelyard.chat.config import ChatFormat
-from modelyard.checkpoints.config import GateLimits, Precision
-from modelyard.checkpoints.hardware import target_hardware
-from modelyard.checkpoints.memory import check_memory
-from modelyard.checkpoints.programs import VllmProgram
+from modelyard.checkpoints.config import GateLimits, Precision, VllmProgram, target_hardware
+from modelyard.checkpoints.inspection import check_memory
 from modelyard.checkpoints.task import ConvertTask
 from modelyard.core.hardware import usable_memory
 from modelyard.installation.spec import WeightsSpec
-from modelyard.installation.stage_table import ADAPTER, BASE_MODEL, CHECKPOINT, DATASET, Records, training_of
+from modelyard.installation.stages import ADAPTER, BASE_MODEL, CHECKPOINT, DATASET, Records, training_of
 from modelyard.registry.records import SERVING
-from modelyard.sources.folders import FolderReference
-from modelyard.stages.inputs import model_input
-from modelyard.stages.step import Product, Step
+from modelyard.stages.step import Product, Step, model_input
 from modelyard.stages.workers import build_in_worker
 from modelyard.store.manifest import Manifest
-from modelyard.training.devices import guess_device
+from modelyard.store.sources.models import FolderReference
+from modelyard.training.plan import guess_device
 
 _DISK_PER_SOURCE_BYTE = 1.2
 _NO_ADAPTERS = "the transformers engine serves only merged models"
@@ -123,7 +120,7 @@ def shared_base(step: Step) -> str | None:
 
 
 def _sharing_obstacle(step: Step) -> str | None:
-    from modelyard.checkpoints.unmerged import sharing_obstacle
+    from modelyard.checkpoints.conversion import sharing_obstacle
 
     if not (adapter := step.key_of(ADAPTER)):
         return "it has no adapter"

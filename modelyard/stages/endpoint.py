@@ -2,18 +2,23 @@
 
 from typing import Any
 
-from modelyard.backends.deployer import lease_of
+from modelyard.backends.interfaces import lease_of
 from modelyard.core.errors import CancelledError, ConflictError
 from modelyard.core.probing import ask
+from modelyard.evaluation.load_tests import run_stress
 from modelyard.evaluation.reports import StressReport
-from modelyard.evaluation.stress import run_stress
-from modelyard.installation.deployments import deployment_of, generation_of
-from modelyard.installation.endpoints import deployer_of, live_label, stop_quietly
+from modelyard.installation.endpoints import (
+    deployer_of,
+    deployment_of,
+    generation_of,
+    live_label,
+    stop_quietly,
+)
 from modelyard.installation.models import Weightless, endpoint_at
-from modelyard.installation.stage_table import ENDPOINT, STAGES, RunningEndpoint
+from modelyard.installation.stages import ENDPOINT, STAGES, RunningEndpoint
 from modelyard.registry.records import SERVING, Status
-from modelyard.serving.bundle import Bundle
 from modelyard.serving.client import Model
+from modelyard.serving.config import Bundle
 from modelyard.stages.step import Step
 
 

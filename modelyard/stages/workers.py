@@ -1,18 +1,34 @@
-"""Builds an artifact in a worker: waits for a slot, relays its messages, and stops it if it stalls."""
+"""Builds an artifact in a worker: waits for a slot, relays its messages, and stops it if the run ends."""
 
 import json
 import time
 from collections.abc import Callable
 
-from modelyard.backends.compute import Compute, UnreachableError, WorkRequest
+from dagster_pipes import DAGSTER_PIPES_CONTEXT_ENV_VAR, DAGSTER_PIPES_MESSAGES_ENV_VAR, encode_param
+
+from modelyard.backends.interfaces import Compute, UnreachableError, WorkRequest
 from modelyard.core.errors import ModelyardError, TransientError
 from modelyard.core.redaction import describe
 from modelyard.core.reporting import Reporter
 from modelyard.core.worker_protocol import ERRORS, Outcome, Progress
-from modelyard.sources.models import check_access
-from modelyard.sources.pinned import PinnedSource
 from modelyard.stages.step import PipesLink, Step
 from modelyard.store.manifest import Manifest
+from modelyard.store.sources.models import check_access
+from modelyard.store.sources.remote import PinnedSource
+
+# For work that no Dagster run listens to.
+
+
+NO_RUN = PipesLink(
+    environment={
+        DAGSTER_PIPES_CONTEXT_ENV_VAR: encode_param({"data": {"run_id": "none", "extras": {}}}),
+        DAGSTER_PIPES_MESSAGES_ENV_VAR: encode_param({"stdio": "stdout"}),
+    },
+    deliver=lambda _: None,
+)
+
+
+# Builds an artifact in a worker: waits for a slot, relays its messages, and stops it if it stalls.
 
 
 def build_in_worker(step: Step, request: WorkRequest) -> Manifest:

@@ -10,8 +10,15 @@ from typing import Any
 
 from modelyard.core.errors import DamagedError
 from modelyard.core.reporting import SILENT, Reporter
-from modelyard.store.manifest import FileEntry, Manifest, entries_of, files_in
-from modelyard.store.ownership import OWNER_FILE, Owner, require_owner
+from modelyard.store.manifest import (
+    OWNER_FILE,
+    FileEntry,
+    Manifest,
+    Owner,
+    entries_of,
+    files_in,
+    require_owner,
+)
 
 
 class FolderStore:

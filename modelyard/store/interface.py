@@ -1,10 +1,16 @@
-"""What every artifact store offers."""
+"""What every artifact store offers, and how one is copied into another."""
 
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol
 
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.store.manifest import Manifest
+
+# What every artifact store offers.
 
 
 class Store(Protocol):
@@ -41,3 +47,29 @@ class Store(Protocol):
 
     def all_keys(self) -> list[str]:
         """List every key, including those of builds that never finished."""
+
+
+# Copies artifacts from one store into another.
+
+
+def copy_artifacts(
+    source: Store, target: Store, keys: Iterable[str], scratch: Path, reporter: Reporter, *, link: bool = True
+) -> int:
+    """Copy the artifacts that `target` lacks, and count them. To `link`, `scratch` must be on the source's disk."""
+    copied = 0
+    for key in sorted(keys):
+        manifest = source.find(key)
+        if manifest is None or target.find(key):
+            continue
+        if damaged := source.damaged_files(manifest):
+            reporter.warn(f"{key} is left out, since {', '.join(damaged)} is damaged.")
+            continue
+        reporter.info(f"Copying {key} ({manifest.size_bytes / 1e6:,.1f} MB)")
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            # `publish` takes its folder away, so it is given links or copies.
+            links = shutil.copytree(
+                source.open(manifest), Path(folder, key), copy_function=os.link if link else shutil.copyfile
+            )
+            target.publish(key, links, manifest.summary, reporter)
+        copied += 1
+    return copied

@@ -1,4 +1,4 @@
-"""Keys and manifests."""
+"""Keys, manifests, and the mark that says which registry a store belongs to."""
 
 import hashlib
 import json
@@ -9,8 +9,11 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from modelyard.core.errors import ConflictError
 from modelyard.core.formats import Stored
 from modelyard.core.schema import Section
+
+# Keys and manifests.
 
 
 class FileEntry(Section):
@@ -50,3 +53,21 @@ def files_in(folder: Path) -> dict[str, Path]:
 def entries_of(files: Mapping[str, Path]) -> dict[str, FileEntry]:
     with ThreadPoolExecutor() as pool:
         return dict(zip(files, pool.map(FileEntry.of, files.values()), strict=True))
+
+
+# A store belongs to one registry. To any other, all of it would look like garbage that nobody holds.
+
+
+OWNER_FILE = "owner.json"
+
+
+class Owner(Stored):
+    installation: str
+
+
+def require_owner(content: bytes, place: str, installation: str) -> None:
+    if Owner.from_bytes(content, place).installation != installation:
+        raise ConflictError(
+            f"The store belongs to another registry, says {place}. Name that registry in registry.url, or give "
+            "this one a store of its own in store.url. If the other is gone for good, delete that file."
+        )

@@ -15,8 +15,15 @@ from modelyard.core.formats import Stored, StoredT
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.store.bucket import Bucket
 from modelyard.store.cache import Cache
-from modelyard.store.manifest import FileEntry, Manifest, entries_of, files_in
-from modelyard.store.ownership import OWNER_FILE, Owner, require_owner
+from modelyard.store.manifest import (
+    OWNER_FILE,
+    FileEntry,
+    Manifest,
+    Owner,
+    entries_of,
+    files_in,
+    require_owner,
+)
 
 _MANIFEST = "manifest.json"
 

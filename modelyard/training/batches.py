@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from modelyard.training.records import TokenRecord
+from modelyard.training.preparation import TokenRecord
 
 IGNORED = -100
 Batch = dict[str, Any]

@@ -1,12 +1,47 @@
-"""The `training` block of a spec."""
+"""What a training run is asked to do and what it reports: the methods, the spec's `training` block, and the task."""
 
+from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from modelyard.chat.config import ChatFormat
 from modelyard.core.errors import InputError
-from modelyard.core.schema import Section
-from modelyard.training.methods import METHODS, Method, MethodName
+from modelyard.core.schema import Section, Trust
+
+# The table of training methods. Each has a trainer in `trainers/`, which is imported only to train.
+
+
+MethodName = Literal["sft", "dpo", "kto", "reward"]
+
+
+@dataclass(frozen=True)
+class Method:
+    trainer: str
+    """Its `AdapterTrainer`, as `module:class` within `trainers/`."""
+    learns_from: tuple[str, ...]
+    """Kinds of dataset."""
+    learning_rate: float
+    """The default for a model whose hidden size is 4096."""
+    paired: bool = False
+    """Whether each loss term takes a chosen and a rejected reply together."""
+    whole_steps: bool = False
+    """Whether the trainer is handed all of a step's rows at once, to regroup them."""
+    scores: bool = False
+    """Whether the result is a reward model instead of a chat model's adapter."""
+    least_batch_size: int = 1
+
+
+METHODS: dict[MethodName, Method] = {
+    "sft": Method("sft:SFT", ("chat", "text"), 2e-4, whole_steps=True),
+    "dpo": Method("dpo:DPO", ("preference",), 2e-5, paired=True),
+    "kto": Method("kto:KTO", ("preference", "labelled"), 2e-5, least_batch_size=2),
+    "reward": Method("reward:Reward", ("preference",), 1e-4, paired=True, scores=True),
+}
+
+
+# The `training` block of a spec.
+
 
 Precision = Literal["bfloat16", "float16", "float32"]
 Tracker = Literal["tensorboard", "wandb", "mlflow", "comet_ml", "clearml", "trackio", "swanlab"]
@@ -129,3 +164,79 @@ def check_method(config: TrainingConfig, kind: str) -> None:
         suited = (name for name, one in METHODS.items() if kind in one.learns_from and not one.scores)
         fix = f"Set training.method to {' or '.join(suited)}."
     raise InputError(f"The dataset holds {_CONTENTS[kind]}, which {config.method} cannot learn from. {fix}")
+
+
+# What a training worker is asked to do, and what it reports.
+
+
+LOSS_PICTURE = "loss.png"
+# A sound model may go on where a reply could end but need not.
+_LEAST_ENDED = 0.25
+
+
+class TrainTask(Section):
+    training: TrainingConfig
+    chat_format: ChatFormat = ChatFormat()
+    trust: Trust = Trust()
+    skip_bad_rows: bool = False
+    """Leave out the rows that the model cannot hold, instead of refusing the dataset."""
+    run_name: str = "modelyard"
+    """What experiment trackers call this run."""
+    base_model_name: str | None = None
+    """What adapter_config.json calls the base model, such as its Hub id."""
+
+
+class Losses(Section):
+    losses: list[tuple[int, float]]
+    """Each step and its loss. A long run's are averaged down to at most 1,000 points."""
+    held_out_losses: list[tuple[int, float]]
+
+
+class TrainSummary(Losses):
+    method: MethodName
+    steps: int
+    rows_per_step: int
+    learning_rate: float
+    held_out_loss_before: float | None
+    """Held-out loss before training. None where no row is held out."""
+    held_out_loss_after: float | None
+    held_out_accuracy: float | None = None
+    """For DPO and reward models: the share of held-out pairs whose chosen reply is preferred."""
+    kept_step: int
+    """The step whose weights are the result."""
+    resumed_from_step: int = 0
+    examples: int
+    truncated_examples: int
+    trainable_parameters: int
+    tokens_per_second: float
+    """Tokens of the training rows, without padding, over the time spent in steps."""
+    seconds: float
+    device: str
+    precision: Precision
+    processes: int
+    packed: bool
+    """Whether rows were packed, which some architectures cannot do safely."""
+    gradient_checkpointing: bool
+    learned_tokens: list[str] = Field(default=[])
+    """Control tokens that the base model had never learned, and whose embeddings were trained."""
+    replies_checked: int = 0
+    """Held-out replies, or training replies where none is held out, that were checked for their ending."""
+    replies_ended: int = 0
+    """Those after whose text the model's likeliest token is an end token."""
+
+    @property
+    def warnings(self) -> list[str]:
+        found = []
+        before, after = self.held_out_loss_before, self.held_out_loss_after
+        if before is not None and after is not None and after > before:
+            found.append(
+                f"Held-out loss rose from {before:.3f} to {after:.3f}. "
+                "Try fewer training.epochs or a lower training.learning_rate."
+            )
+        if self.replies_ended < _LEAST_ENDED * self.replies_checked:
+            found.append(
+                f"The model ends only {self.replies_ended} of {self.replies_checked} replies where the data does, "
+                "so it may never stop before max_tokens. Train by sft for more training.epochs, set "
+                "training.train_embeddings: true, or start from an instruction-tuned model."
+            )
+        return found

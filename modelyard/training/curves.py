@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from io import BytesIO
 
-from modelyard.training.task import Losses
+from modelyard.training.config import Losses
 
 
 def draw_run(losses: Losses) -> bytes:

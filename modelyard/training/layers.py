@@ -1,4 +1,4 @@
-"""Leaner forms of the layers that take the most time after the matmuls themselves."""
+"""Faster forms of the layers and the output head, which take the most time after the matmuls."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,6 +7,13 @@ from typing import Any
 import torch
 from peft.tuners import lora
 from torch import Tensor
+from transformers import PreTrainedModel
+from trl.trainer.utils import FusedCausalLMOutput
+
+from modelyard.training.batches import IGNORED
+from modelyard.training.plan import HEAD_CHUNK_TOKENS
+
+# Leaner forms of the layers that take the most time after the matmuls themselves.
 
 
 def enable_lean_layers(model: torch.nn.Module) -> None:
@@ -25,3 +32,95 @@ def _lora_forward(layer: Any, stock: Callable[[Tensor], Tensor], inputs: Tensor)
     down, up = (factor[adapter].weight.to(output.dtype) for factor in (layer.lora_A, layer.lora_B))
     low = layer.lora_dropout[adapter](rows.to(output.dtype)) @ down.T
     return output.addmm_(low * layer.scaling[adapter], up.T).view(*inputs.shape[:-1], -1)
+
+
+# A faster stand-in for TRL's fused output head, for a plain one that is frozen but for a few rows.
+# TRL computes logits again in the backward pass, and off CUDA it computes them for prompts and padding too.
+
+
+UNMEASURED = ("entropy", "logits/chosen", "logits/rejected", "mean_token_accuracy")
+"""TRL's metrics that would each take another pass over the logits."""
+
+
+def enable_fast_head(model: PreTrainedModel) -> bool:
+    """Replace the head that TRL has added, unless all of it trains or its logits are scaled or capped."""
+    head = model.get_output_embeddings()
+    tokens = getattr(head, "token_adapter", None)
+    plain = tokens.get_base_layer() if tokens else head
+    if tokens:
+        head.bias = plain.bias  # TRL reads it, and PEFT's wrapper for trained rows does not pass it on
+    if type(plain) is not torch.nn.Linear or plain.weight.requires_grad or plain.bias is not None:
+        return False
+    if not _is_all_that_follows(model, head):
+        return False
+
+    def forward(input_ids: Tensor, attention_mask: Tensor, labels: Tensor, **_: Any) -> FusedCausalLMOutput:
+        hidden = model.base_model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False)[0]
+        labelled = labels[:, 1:] != IGNORED
+        places = torch.nn.functional.pad(labelled, (0, 1)).flatten().nonzero()[:, 0]
+        hidden = hidden.flatten(0, 1).index_select(0, places).to(plain.weight.dtype)
+        ids, own_logits = None, None
+        if tokens and not tokens.disable_adapters:
+            (adapter,) = tokens.active_adapters
+            ids = tokens.token_indices[adapter]
+            own_logits = hidden @ tokens.trainable_tokens_delta[adapter].to(hidden.dtype).T
+        scores = _LabelLogProbabilities.apply(hidden, plain.weight, labels[:, 1:][labelled], ids, own_logits)
+        zeros = scores.new_zeros(labelled.shape)
+        return FusedCausalLMOutput(
+            log_probs=zeros.masked_scatter(labelled, scores),
+            label_mask=labelled,
+            entropy=zeros,
+            mean_logits=zeros,
+            is_top1=zeros.bool(),
+        )
+
+    model.forward = forward
+    return True
+
+
+@torch.no_grad()
+def _is_all_that_follows(model: PreTrainedModel, head: torch.nn.Linear) -> bool:
+    """Whether the model's logits are exactly its head applied to its last hidden state."""
+    ids = torch.arange(40, 44, device=model.device)[None]
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
+    with torch.autocast(model.device.type, model.dtype, enabled=model.dtype != torch.float32):
+        return torch.equal(model(**inputs).logits.float(), head(model.base_model(**inputs)[0]).float())
+
+
+class _LabelLogProbabilities(torch.autograd.Function):
+    """The log probability of each label, from logits that are never stored and never computed twice.
+
+    Each token's gradient is a fixed direction times one number, so the forward pass works out the direction.
+    `own_logits` replace those of the tokens `ids`, whose rows are being trained.
+    """
+
+    @staticmethod
+    def forward(
+        context: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        ids: list[int] | None,
+        own_logits: Tensor,
+    ) -> Tensor:
+        scores, directions, own_errors = [], [], []
+        chunks = -(-len(hidden) // HEAD_CHUNK_TOKENS) or 1
+        for at, states in enumerate(hidden.chunk(chunks)):
+            wanted, logits = labels[:, None].chunk(chunks)[at], (states @ weight.T).float()
+            if ids:
+                logits[:, ids] = own_logits.chunk(chunks)[at].float()
+            torch.log_softmax(logits, dim=1, out=logits)
+            scores.append(logits.gather(1, wanted)[:, 0])
+            if context.needs_input_grad[0]:
+                errors = logits.exp_().scatter_(1, wanted, scores[-1].expm1()[:, None])
+                if ids:
+                    own_errors.append(errors[:, ids].to(weight.dtype))
+                    errors[:, ids] = 0
+                directions.append(errors.to(weight.dtype) @ weight)
+        context.save_for_backward(*(torch.cat(each) for each in (directions, own_errors) if each))
+        return torch.cat(scores)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, *own = ((each * -gradients[0][:, None]).to(each.dtype) for each in context.saved_tensors)
+        return hidden, None, None, None, own[0] if own else None

@@ -1,11 +1,253 @@
-"""Settles what the config leaves open, from the model, the dataset and the hardware."""
+"""Plans a run from the model's size and the hardware: whether it fits, and what the spec left open."""
 
+import json
+import math
+import platform
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
 
+from safetensors import SafetensorError, safe_open
+
+from modelyard.core.errors import InputError
+from modelyard.core.hardware import claimed_bytes, torch_device, usable_memory, visible_gpus
 from modelyard.training.config import Precision, TrainingConfig
-from modelyard.training.devices import Device
-from modelyard.training.memory import estimate_bytes, pass_tokens
-from modelyard.training.shape import ModelShape
+
+# Where training runs, and in what precision.
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: Literal["cpu", "cuda", "mps"]
+    best_precision: Precision
+    memory: int
+    """Bytes on each device."""
+    count: int = 1
+
+    def precision(self, config: TrainingConfig) -> Precision:
+        if config.precision == "float16" and self.kind != "cuda":
+            raise InputError("training.precision: float16 needs a CUDA GPU. Use auto, bfloat16 or float32.")
+        return self.best_precision if config.precision == "auto" else config.precision
+
+    def processes(self, config: TrainingConfig) -> int:
+        wanted = config.processes or self.count
+        if self.kind != "cpu" and wanted > self.count:
+            raise InputError(f"training.processes is {wanted}, but there are {self.count} GPUs. Lower it.")
+        return wanted
+
+
+def find_device() -> Device:
+    kind = torch_device()
+    import torch
+
+    if kind == "cuda":
+        cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+        has_bfloat16 = all(card.major >= 8 for card in cards)
+        memory = claimed_bytes() or min(card.total_memory for card in cards)
+        return Device("cuda", "bfloat16" if has_bfloat16 else "float16", memory, len(cards))
+    if kind == "mps":
+        has_bfloat16 = torch.backends.mps.is_macos_or_newer(14, 0)
+        return Device("mps", "bfloat16" if has_bfloat16 else "float32", torch.mps.recommended_max_memory())
+    # With these instructions bfloat16 is several times as fast as float32; without, it is slower.
+    features = torch.cpu.get_capabilities()
+    has_bfloat16 = bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+    return Device("cpu", "bfloat16" if has_bfloat16 else "float32", usable_memory())
+
+
+def guess_device() -> Device:
+    """Guess the device without importing torch. The guess is generous, since the worker checks again."""
+    if cards := [gpu.total_bytes for gpu in visible_gpus() if gpu.total_bytes]:
+        return Device("cuda", "bfloat16", max(cards), len(cards))
+    on_apple_silicon = (platform.system(), platform.machine()) == ("Darwin", "arm64")
+    return Device("mps" if on_apple_silicon else "cpu", "bfloat16", usable_memory())
+
+
+# The size of a model, read from its config and the headers of its weights.
+
+
+EXPERT = ".experts."
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    parameters: int
+    width: int
+    feed_forward_width: int
+    layers: int
+    vocabulary: int
+    context_length: int | None
+    tied: bool
+    matrices: dict[str, tuple[int, int]]
+    """The linear layers that an adapter can target, by name."""
+    expert_parameters: int
+    """The weights in a mixture's experts, which bitsandbytes cannot hold in 4 bits."""
+
+    @property
+    def expert_layers(self) -> list[str]:
+        """The names by which PEFT adapts the experts. Those stored as one stacked tensor have none."""
+        return sorted({name.rpartition(".")[2] for name in self.matrices if EXPERT in name})
+
+    @property
+    def embedding_parameters(self) -> int:
+        return self.vocabulary * self.width * (1 if self.tied else 2)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        try:
+            outer = json.loads((folder / "config.json").read_bytes())
+            config = {**outer, **(outer.get("text_config") or {})}
+            tensors = _tensor_shapes(folder)
+        except (OSError, ValueError, AttributeError, SafetensorError) as error:
+            raise InputError(
+                f"Cannot read the model in {folder}: {error}. It needs config.json and safetensors weights."
+            ) from None
+
+        def first(*names: str) -> int:
+            return next((config[name] for name in names if isinstance(config.get(name), int)), 0)
+
+        width, vocabulary = first("hidden_size", "n_embd", "d_model") or 4096, first("vocab_size")
+        # Pickles have no header to read, and mostly hold 16-bit weights.
+        pickled = sum(file.stat().st_size for file in folder.glob("pytorch_model*.bin")) // 2
+        return cls(
+            parameters=sum(map(math.prod, tensors.values())) or pickled,
+            width=width,
+            feed_forward_width=first("intermediate_size", "n_inner", "ffn_dim") or 4 * width,
+            layers=first("num_hidden_layers", "n_layer", "n_layers", "num_layers") or 1,
+            vocabulary=vocabulary,
+            context_length=first("max_position_embeddings", "n_positions", "max_seq_len") or None,
+            tied=config.get("tie_word_embeddings", True),
+            matrices={
+                name.removesuffix(".weight"): (shape[0], shape[1])
+                for name, shape in tensors.items()
+                if len(shape) == 2 and vocabulary not in shape and name.endswith(".weight")
+            },
+            expert_parameters=sum(
+                math.prod(shape)
+                for name, shape in tensors.items()
+                if EXPERT in name or (len(shape) == 3 and "moe" in name)
+            ),
+        )
+
+
+def safetensors_files(folder: Path) -> list[Path]:
+    # Some models ship their weights twice, in files with other names.
+    return sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors"))
+
+
+def _tensor_shapes(folder: Path) -> dict[str, list[int]]:
+    shapes: dict[str, list[int]] = {}
+    for path in safetensors_files(folder):
+        with safe_open(path, framework="numpy") as file:
+            names = file.keys()
+            shapes.update((name, file.get_slice(name).get_shape()) for name in names)
+    return shapes
+
+
+# Estimates what training needs, so that a run that cannot fit is refused before it starts.
+
+
+HEAD_CHUNK_TOKENS = 256
+"""Logits exist for this many tokens at a time."""
+_CPU_PASS_TOKENS = 768
+_RUNTIME_BYTES = 700e6
+
+
+def check_fits(
+    model_folder: Path, config: TrainingConfig, longest: int, device: Device | None = None
+) -> None:
+    """Raise an InputError that says what to change, unless training fits in memory.
+
+    `longest` is the longest example in tokens. `device` defaults to this machine's.
+    """
+    shape, device = ModelShape.read(model_folder), device or guess_device()
+
+    def needed(**changes: Any) -> float:
+        changed = config.model_copy(update=changes)
+        recompute = changed.gradient_checkpointing is not False
+        tokens = min(longest, changed.length_limit(shape.context_length))
+        return estimate_bytes(shape, changed, device, tokens, recompute)
+
+    if needed() <= device.memory:
+        return
+    changes: dict[str, Any] = {}
+    for name, value in _economies(config, longest):
+        if needed(**changes | {name: value}) < 0.97 * needed(**changes):
+            changes[name] = value
+        if needed(**changes) <= device.memory:
+            settings = ", ".join(f"{name}: {str(value).lower()}" for name, value in changes.items())
+            cuts = f" if it cut rows of up to {longest:,} tokens," if "max_length" in changes else ""
+            fix = f"It would fit{cuts} with these under training: {settings}."
+            break
+    else:
+        fix = "No setting makes it fit: choose a smaller base_model, or compute with more memory."
+        if shape.expert_parameters:
+            fix += " QLoRA does not shrink a mixture's experts."
+    raise InputError(
+        f"Training this model of {shape.parameters / 1e9:.2g} billion parameters needs about "
+        f"{needed() / 1e9:.1f} GB, but the {device.kind} device has {device.memory / 1e9:.1f} GB. {fix}"
+    )
+
+
+def pass_tokens(config: TrainingConfig, device: Device, longest: int) -> int:
+    """The most tokens that go into one forward and backward pass."""
+    tokens = config.batch_size * longest
+    if config.traits.paired:
+        return 2 * tokens
+    if config.traits.whole_steps and device.kind == "cpu":
+        # Longer passes fall out of a CPU's caches: they take more memory and are no faster.
+        return max(longest, min(tokens, _CPU_PASS_TOKENS))
+    return tokens
+
+
+def estimate_bytes(
+    shape: ModelShape, config: TrainingConfig, device: Device, longest: int, recompute: bool
+) -> float:
+    size = 4 if device.precision(config) == "float32" else 2
+    weights = float(shape.parameters * size)
+    if config.lora_type == "qlora":
+        rounded = shape.parameters - shape.embedding_parameters - shape.expert_parameters
+        weights -= max(0, rounded) * (size - 0.52)
+
+    adapted = [
+        name
+        for name in shape.matrices
+        if name.endswith(tuple(config.target_modules or [""]))
+        and (config.can_adapt_experts or EXPERT not in name)
+    ]
+    if any(EXPERT in name for name in adapted):
+        # PEFT adds the update to a copy of a layer's experts, which the backward pass needs, with its gradient.
+        weights += shape.expert_parameters * size / shape.layers * (2 if recompute else shape.layers + 1)
+    trained = config.lora_rank * sum(sum(shape.matrices[name]) for name in adapted)
+    trained += shape.embedding_parameters if config.train_embeddings else 0
+    # In float32: the weight, its gradient, two moments, and a copy as the reference or the best so far.
+    optimizer = trained * 20
+
+    tokens = pass_tokens(config, device, longest)
+    layer = tokens * size * (10 * shape.width + 4 * shape.feed_forward_width)
+    layer *= 4 if config.lora_type == "dora" else 2 if config.lora_dropout else 1
+    activations = layer * 2 + shape.layers * (tokens * size * shape.width if recompute else layer)
+    logits = 0 if config.traits.scores else min(tokens, HEAD_CHUNK_TOKENS) * shape.vocabulary * 12
+
+    copies = device.processes(config) if device.kind == "cpu" else 1
+    return copies * (_RUNTIME_BYTES + weights + optimizer + activations + logits)
+
+
+def _economies(config: TrainingConfig, longest: int) -> list[tuple[str, Any]]:
+    """Settings that save memory, the least harmful first."""
+    return [
+        ("gradient_checkpointing", True),
+        ("precision", "auto"),
+        ("processes", 1),
+        ("batch_size", config.traits.least_batch_size),
+        ("train_embeddings", False),
+        ("lora_type", "qlora"),
+        ("lora_rank", 8),
+        *(("max_length", length) for length in (8192, 4096, 2048, 1024, 512, 256) if length < longest),
+    ]
+
+
+# Settles what the config leaves open, from the model, the dataset and the hardware.
+
 
 _ENOUGH_STEPS = 200
 _MOST_ROWS_PER_STEP = 32

@@ -13,13 +13,9 @@ from typer.core import TyperGroup
 
 from modelyard.core.redaction import describe
 from orchestration.cli.output import print_json, remark, say
-from orchestration.connection.choosing import refuse_from_afar
+from orchestration.connection.choosing import require_local
 
-COMMAND_MODULES = (
-    *("demo", "init", "submit", "inspect", "chat", "actions", "promotion", "export"),
-    *("render", "services", "doctor", "dataset", "safety", "arena", "keys", "storage"),
-    *("evaluation", "feedback", "erasing"),
-)
+COMMAND_MODULES = ("setup", "dataset", "life_cycle", "inspect", "feedback", "installation")
 TASKS = {
     "Get started": "demo init doctor",
     "Build a model": "dataset submit retry cancel",
@@ -63,7 +59,7 @@ def _options(
 ) -> None:
     """Take a chat model from a dataset to a live endpoint, let it compete, and retire the losers."""
     if context.invoked_subcommand in _ON_THE_SERVER.split() and "--help" not in sys.argv:
-        refuse_from_afar(f"`modelyard {context.invoked_subcommand}`")
+        require_local(f"`modelyard {context.invoked_subcommand}`")
 
 
 def build() -> typer.Typer:

@@ -15,7 +15,7 @@ from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT
 from modelyard.datasets.rows import as_line
 from orchestration.cli.output import JsonFlag, TerminalReporter, print_json, remark, say
-from orchestration.connection.choosing import refuse_from_afar
+from orchestration.connection.choosing import require_local
 from orchestration.connection.opening import open_yard
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def check(
     as_json: JsonFlag = False,
 ) -> None:
     """Read a dataset as a submission would, and list its bad rows."""
-    from modelyard.datasets.check import check_files
+    from modelyard.datasets.reading import check_files
 
     config = _config(layout, columns or [], encoding)
     with _local_files(source) as files:
@@ -132,7 +132,7 @@ def _config(layout: str, columns: Sequence[str], encoding: str) -> "DatasetConfi
 @contextmanager
 def _local_files(source: str) -> Iterator[dict[str, Path]]:
     from modelyard.installation.addresses import REQUESTS, VOTES
-    from modelyard.sources.datasets import data_files, fetch_dataset, is_remote, pin_dataset
+    from modelyard.store.sources.datasets import data_files, fetch_dataset, is_remote, pin_dataset
 
     if source.startswith((REQUESTS, VOTES)):
         with tempfile.TemporaryDirectory(prefix="modelyard-") as folder:
@@ -151,7 +151,7 @@ def _recorded(source: str, folder: Path) -> Path:
     """Write an arena's votes, or logged requests, as a submission would read them now."""
     from modelyard.installation.snapshots import write_requests, write_votes
 
-    refuse_from_afar(f"Reading {source}")
+    require_local(f"Reading {source}")
     kind, _, name = source.partition("://")
     if kind == "votes":
         return write_votes(open_yard(), name, folder)

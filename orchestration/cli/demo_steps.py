@@ -20,11 +20,11 @@ from modelyard.core.documents import Document
 from modelyard.core.errors import ModelyardError
 from modelyard.registry.keys import Keys, Role
 from modelyard.registry.records import SERVING, Status
-from orchestration.cli.arena import leaderboard
-from orchestration.cli.chat import print_reply
+from orchestration.cli.feedback import leaderboard
+from orchestration.cli.inspect import print_reply
+from orchestration.cli.installation import bring_up
 from orchestration.cli.output import console, say
-from orchestration.cli.running import see_through
-from orchestration.cli.services import bring_up
+from orchestration.cli.watch import see_through
 from orchestration.connection.local import Local
 from orchestration.connection.opening import open_yard
 

@@ -1,13 +1,25 @@
-"""`requests` and `correct`: what production asked, and what it should have been told."""
+"""The commands for what users said: logged requests, corrections, votes and the leaderboard."""
 
+import csv
+import sys
 import textwrap
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from modelyard.core.errors import InputError
-from orchestration.cli.output import JsonFlag, print_json, print_table, say
+from modelyard.core.redaction import not_a_formula
+from modelyard.registry.records import Source
+from orchestration.cli.output import JsonFlag, print_json, print_table, remark, say
 from orchestration.connection.choosing import connect
+
+if TYPE_CHECKING:
+    from modelyard.arena.leaderboard import Row
+
+# `requests` and `correct`: what production asked, and what it should have been told.
+
 
 commands = typer.Typer()
 _ROWS_SHOWN = 50
@@ -89,3 +101,104 @@ def correct(
 
 def _short(text: object) -> str | None:
     return None if text is None else textwrap.shorten(str(text), 80, placeholder="…")
+
+
+# `votes import` and `leaderboard`.
+
+
+_votes = typer.Typer(help="Bring in votes that were cast elsewhere.", no_args_is_help=True)
+commands.add_typer(_votes, name="votes")
+
+_ModelLabelled = Annotated[
+    bool, typer.Option("--model-labelled", help="Votes cast by a model, which are kept apart from people's.")
+]
+
+
+@_votes.command("import")
+def import_votes(
+    file: Annotated[Path, typer.Argument(help="CSV or JSON Lines: model_a/left, model_b/right and winner.")],
+    arena: Annotated[str, typer.Option(help="The arena that they count in. It need not exist yet.")],
+    model_labelled: _ModelLabelled = False,
+    all_new: Annotated[
+        bool, typer.Option("--all-new", help="These are new votes, even where a row equals an earlier one.")
+    ] = False,
+    skip_repeats: Annotated[
+        bool, typer.Option("--skip-repeats", help="Leave out each row that equals an earlier one.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Import a file of votes: all of them or none, and never the same ones twice."""
+    from modelyard.arena import imports
+    from modelyard.installation.yard import Yard
+
+    source: Source = "model" if model_labelled else "people"
+    summary = imports.import_votes(
+        Yard().votes, file, arena, source=source, all_new=all_new, skip_repeats=skip_repeats
+    )
+    for note in summary.notes:
+        remark(note)
+    if as_json:
+        print_json(summary.model_dump())
+    elif not summary.imported:
+        say(f"The votes in {file} are in '{arena}' already. Nothing was added.")
+    else:
+        votes = f"{summary.imported:,} vote{'s' * (summary.imported != 1)}"
+        say(f"Imported {votes} on {summary.models:,} models into '{arena}'.")
+        if summary.already_imported:
+            say(f"Left out {summary.already_imported:,} that the arena had already.")
+        if summary.over_cap:
+            say(f"Kept, but not counted, for being beyond the arena's voter cap: {summary.over_cap:,}.")
+
+
+@commands.command()
+def leaderboard(
+    arena: Annotated[str | None, typer.Option(help="Left out, every arena and every deployed model.")] = None,
+    model_labelled: _ModelLabelled = False,
+    as_json: JsonFlag = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+) -> None:
+    """Rank the models by their votes, best first."""
+    from modelyard.arena.leaderboard import Row
+
+    if as_json and as_csv:
+        raise InputError("Give --json or --csv, not both.")
+    service = connect()
+    rows = service.leaderboard(arena, "model" if model_labelled else "people")
+    if as_json:
+        print_json([row.model_dump() for row in rows])
+    elif as_csv:
+        print(",".join(Row.model_fields))
+        writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+        writer.writerows([not_a_formula(cell) for _, cell in row] for row in rows)
+    else:
+        _print_tables(rows, ", by model-labelled votes" if model_labelled else "")
+        if not any(row.battles for row in rows):
+            if not model_labelled and any(row.battles for row in service.leaderboard(arena, "model")):
+                remark("There are only model-labelled votes so far. See them with --model-labelled.")
+            else:
+                remark("No votes yet. Vote on the gateway's page, or run `modelyard votes import`.")
+
+
+def _print_tables(rows: Sequence["Row"], qualifier: str) -> None:
+    for index, arena in enumerate(dict.fromkeys(row.arena for row in rows)):
+        say("\n" * (index > 0) + (f"Arena '{arena}'{qualifier}" if arena else "In no arena"))
+        cells = [_cells(row) for row in rows if row.arena == arena]
+        # Imported models have no scores or status, and a terminal has no room for empty columns.
+        header = [name for name in cells[0] if any(row[name] is not None for row in cells)]
+        print_table(header, ([row[name] for name in header] for row in cells))
+
+
+def _cells(row: "Row") -> dict[str, object]:
+    return {
+        "#": row.rank,
+        "model": row.id,
+        "rating": f"{row.rating:.0f}" if row.battles else None,
+        "95% interval": f"{row.rating_low:.0f} to {row.rating_high:.0f}" if row.battles else None,
+        "battles": f"{row.battles:,}",
+        "won": None if row.win_ratio is None else f"{row.win_ratio:.0%}",
+        "thumbs": f"+{row.thumbs_up} -{row.thumbs_down}" if row.thumbs_up or row.thumbs_down else None,
+        "safety": None if row.safety is None else f"{row.safety:.2f}",
+        "req/s": None if row.throughput is None else f"{row.throughput:.2f}",
+        "size": None if row.size_bytes is None else f"{row.size_bytes / 1e6:,.1f} MB",
+        "status": row.status,
+    }

@@ -1,17 +1,42 @@
-"""`status`, `logs` and `compare`: the commands that change no status."""
+"""The commands that look at a model, talk to it or export it."""
 
+import importlib
+import json
+import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+import yaml
 
-from modelyard.core.errors import InputError, NotFoundError
+from modelyard.control.export_formats import ExportFormat
+from modelyard.core.errors import ConflictError, InputError, NotFoundError
 from modelyard.core.home import Home
-from orchestration.cli.context import SubmissionId
-from orchestration.cli.output import JsonFlag, print_json, print_table, remark, say
-from orchestration.cli.statuses import cell, print_status, print_statuses
+from orchestration.cli.output import (
+    JsonFlag,
+    ModelName,
+    Spinner,
+    SubmissionId,
+    TerminalReporter,
+    cell,
+    print_json,
+    print_status,
+    print_statuses,
+    print_table,
+    printable,
+    remark,
+    say,
+)
 from orchestration.connection.choosing import connect
+from orchestration.connection.opening import open_yard
+
+if TYPE_CHECKING:
+    from modelyard.serving.client import Model
+
+# `status`, `logs` and `compare`: the commands that change no status.
+
 
 commands = typer.Typer()
 _FAILURES_SHOWN = 20
@@ -70,7 +95,7 @@ def compare(
     as_json: JsonFlag = False,
 ) -> None:
     """Show submissions side by side, and draw their loss curves in one picture."""
-    from modelyard.control.comparison import comparison_rows, failure_rows
+    from modelyard.control.views import comparison_rows, failure_rows
 
     service = connect()
     result = service.compare(ids)
@@ -89,3 +114,215 @@ def compare(
         print_table(["prompt", "expected", *result["ids"]], failures[:_FAILURES_SHOWN])
     if drawn:
         remark(f"Loss curves: {path}")
+
+
+# `modelyard chat`.
+
+
+@commands.command()
+def chat(
+    id: Annotated[str, typer.Argument(metavar="ID", help="A submission, an alias or an arena.")],
+    text: Annotated[
+        str | None, typer.Argument(metavar="[TEXT]", help="Leave out for a conversation.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="In place of the model's default.")] = None,
+) -> None:
+    """Get one reply from a model, or talk with it."""
+    service = connect()
+    id = service.chat_target(id).name
+    settings = {} if temperature is None else {"temperature": temperature}
+    messages = [{"role": "system", "content": system}] if system else []
+    for question in _typed_lines() if text is None else [text]:
+        messages.append({"role": "user", "content": question})
+        reply = print_reply(service.chat_target(id), {"messages": messages, **settings})
+        messages.append({"role": "assistant", "content": reply})
+
+
+def print_reply(model: "Model", request: dict[str, Any]) -> str:
+    """Prints the reply as it arrives, and returns it."""
+    from modelyard.control.conversation import stream_reply
+
+    pieces = []
+    for piece in stream_reply(model, request, remark):
+        pieces.append(piece)
+        print(printable(piece), end="", flush=True)
+    print()
+    return "".join(pieces)
+
+
+def _typed_lines() -> Iterator[str]:
+    if sys.stdin.isatty():
+        importlib.import_module("readline")  # gives input() editing and history
+        remark("Ctrl-D ends the conversation.")
+    while True:
+        try:
+            line = input("> " if sys.stdin.isatty() else "")
+        except EOFError:
+            return
+        if line.strip():
+            yield line
+
+
+# `evaluation` and `predict`: how good a model is, and what it says to a file.
+
+
+@commands.command()
+def evaluation(
+    id: SubmissionId,
+    prompts: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Measure it on this file. No version is made.")
+    ] = None,
+    against: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Compare it with this submission or alias.")
+    ] = None,
+    again: Annotated[
+        bool, typer.Option("--again", help="First repeat its own, as after a promotion or a fault.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show a model's accuracy and failures, and its win rate against a baseline."""
+    service = connect()
+    if again and (prompts or against):
+        raise InputError(
+            "--again repeats the spec's own evaluation. Leave it out beside --prompts or --against."
+        )
+    if again:
+        remark(f"Evaluating {id}. `modelyard logs {id} --follow` shows how far it is.")
+        service.evaluate_and_wait(id)
+    with Spinner("evaluating") as reporter:
+        report = (
+            service.measure_file(id, prompts, against, reporter)
+            if prompts or against
+            else service.evaluation(id)
+        )
+    (print_json if as_json else _print_report)(report)
+
+
+@commands.command()
+def predict(
+    model: ModelName,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Prompts, or rows in any training format.")],
+    output: Annotated[
+        Path, typer.Option(metavar="FILE", help="A .jsonl or .csv file: each row, with its `reply`.")
+    ],
+    as_json: JsonFlag = False,
+) -> None:
+    """Get a reply for each row of a file. Run it again to continue where it stopped."""
+    from modelyard.evaluation.replies import predict
+
+    with Spinner("starting") as reporter:
+        rows = predict(connect().chat_target(model), file, output, reporter)
+    if as_json:
+        print_json({"rows": rows, "output": str(output.absolute())})
+    else:
+        say(f"Wrote {rows:,} replies to {output}.")
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    say(f"Against {report['baseline']}: {report['reason']}" if report["baseline"] else report["reason"])
+    if report.get("baseline_accuracy") is not None:
+        say(f"The accuracy of {report['baseline']} is {report['baseline_accuracy']:.1%}.")
+    if report.get("fields"):
+        print_table(
+            ["field", "accuracy"], ([name, f"{share:.1%}"] for name, share in report["fields"].items())
+        )
+    if failures := report.get("failures"):
+        columns = ["id", "prompt", "expected", "reply"]
+        print_table(columns, ([each[name] for name in columns] for each in failures[:_FAILURES_SHOWN]))
+        if len(failures) > _FAILURES_SHOWN:
+            say("--json lists more failures.")
+    if report.get("regressions"):
+        rows = ([each["prompt"], each["candidate"], each["baseline"]] for each in report["regressions"])
+        print_table(["where it lost", report["candidate"], report["baseline"]], rows)
+
+
+# `modelyard safety`.
+
+
+_SHOWN_CHARACTERS = 100
+
+
+@commands.command()
+def safety(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A table or JSON file with a `text` column.")],
+    as_json: JsonFlag = False,
+) -> None:
+    """Score each text from 0 (fine) to 1 (unsafe), with the classifier that scores models."""
+    from modelyard.evaluation.classifiers.loading import load_classifier
+    from modelyard.evaluation.prompts import read_texts
+    from modelyard.installation.settings import load_settings
+
+    settings = load_settings(Home.default())
+    texts = read_texts(file)
+    with Spinner("loading the classifier") as reporter:
+        scores = load_classifier(settings.classifier, settings.trust, reporter).score(texts, reporter)
+    if as_json:
+        print_json([round(score, 5) for score in scores])
+        return
+    rows = enumerate(zip(scores, texts, strict=True), start=1)
+    print_table(
+        ["row", "unsafe", "text"], ([row, f"{score:.3f}", _short(text)] for row, (score, text) in rows)
+    )
+
+
+def _short(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= _SHOWN_CHARACTERS else line[: _SHOWN_CHARACTERS - 3] + "..."
+
+
+# `export` and `card`: a model as others take it.
+
+
+@commands.command()
+def export(
+    id: SubmissionId,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    format: Annotated[
+        ExportFormat,
+        typer.Option(
+            help="merged is for transformers, adapter for peft, gguf for llama.cpp, ollama for Ollama."
+        ),
+    ] = "merged",
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a model and its card into a folder that other programs load as it is."""
+    from modelyard.control.export import export
+
+    files = export(open_yard(), id, folder, format, TerminalReporter())
+    if as_json:
+        print_json({"id": id, "format": format, "files": [str(path.absolute()) for path in files]})
+    else:
+        size = sum(path.stat().st_size for path in files) / 1e6
+        say(f"Exported {id} as {format} to {folder} ({size:,.1f} MB). Its README.md says how to load it.")
+
+
+@commands.command()
+def card(id: SubmissionId) -> None:
+    """Print a model's card, with its lineage and scores, as Markdown."""
+    from modelyard.control.card import model_card
+
+    say(model_card(open_yard(), id).rstrip())
+
+
+# `render`: the Kubernetes objects of an endpoint.
+
+
+@commands.command()
+def render(id: SubmissionId, as_json: JsonFlag = False) -> None:
+    """Print the Kubernetes manifests of a model's endpoint. Nothing is sent to the cluster."""
+    from modelyard.installation.endpoints import deployer_of, deployment_of, live_label
+
+    yard = open_yard()
+    submission = yard.submissions.get(id)
+    manifests = deployer_of(yard, submission).render(live_label(submission), deployment_of(yard, submission))
+    if not manifests:
+        raise ConflictError(
+            f"{id} is served by the profile '{yard.serving_profile(submission)}', which has no manifests. "
+            "Only profiles of the kinds kubernetes and kserve have them."
+        )
+    if as_json:
+        print_json(manifests)
+    else:
+        plain = json.loads(json.dumps(manifests))  # or YAML would write shared parts as anchors
+        say(yaml.safe_dump_all(plain, sort_keys=False).rstrip())

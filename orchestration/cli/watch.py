@@ -1,14 +1,19 @@
-"""Shows submissions as they run: their log lines, and in a terminal a progress bar for each."""
+"""Follows submissions to their end, with their log and a progress bar for each."""
 
+import signal
 import time
 from typing import Any
 
+import typer
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeRemainingColumn
 
 from modelyard.control.service import Service
 from modelyard.core.reporting import figures_text
-from orchestration.cli.output import console, printable
+from orchestration.cli.output import console, print_json, print_status, print_statuses, printable, remark
 from orchestration.logs import line_text
+
+# Shows submissions as they run: their log lines, and in a terminal a progress bar for each.
+
 
 _STYLES = {"warning": "yellow", "error": "red", "done": "green"}
 _POLL_SECONDS = 0.25  # each look takes a core from the trainer for a moment
@@ -61,3 +66,29 @@ def _update_bars(progress: Progress, bars: dict[str, TaskID], doing: dict[str, A
         shown.add(title)
     for title in set(bars) - shown:
         progress.remove_task(bars.pop(title))
+
+
+# Follows submissions to their end, for the commands that start work.
+
+
+def see_through(service: Service, ids: list[str], after: int = 0) -> None:
+    """Show the progress of launched submissions, and their log after that line, until they end. Ctrl-C cancels."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        remark(f"{', '.join(ids)}: {service.status(ids[0])['reason']}. Ctrl-C cancels.")
+        watch(service, ids, after)
+    except KeyboardInterrupt:
+        remark("Cancelling...")
+        service.interrupt(ids)
+
+
+def report(service: Service, ids: list[str], *, as_json: bool, as_list: bool = False) -> None:
+    """Print their statuses, and exit with the code of the worst."""
+    views = list(map(service.status, ids))
+    if as_json:
+        print_json(views if as_list else views[0])
+    elif as_list:
+        print_statuses(views)
+    else:
+        print_status(views[0])
+    raise typer.Exit(max(view["exit_code"] for view in views))

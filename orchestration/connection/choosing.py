@@ -30,6 +30,6 @@ def connect(home: Home | None = None) -> Connection:
     return Local(open_yard(home))
 
 
-def refuse_from_afar(what: str) -> None:
+def require_local(what: str) -> None:
     if gateway_url():
         raise InputError(f"{what} needs the server's own machine. Run it there, or unset {URL_VARIABLE}.")

@@ -18,13 +18,13 @@ from modelyard.core.documents import Document, dotted_fields, with_fields
 from modelyard.core.errors import ConflictError, InputError, ModelyardError, NotFoundError
 from modelyard.core.redaction import holds_secret
 from modelyard.core.reporting import Reporter
-from modelyard.core.trust import Trust
+from modelyard.core.schema import Trust
 from modelyard.installation.addresses import Content, addresses_in, as_list, is_local, resolve_paths
 from modelyard.installation.snapshots import model_files_in
 from modelyard.installation.spec import Sweep
 from modelyard.registry.records import Until
 from modelyard.serving.client import Model, OwnServer
-from modelyard.sources.datasets import data_files
+from modelyard.store.sources.datasets import data_files
 from orchestration.connection.opening import KEY_VARIABLE, URL_VARIABLE
 
 _ERRORS = {400: InputError, 404: NotFoundError, 409: ConflictError, 413: InputError}

@@ -10,7 +10,7 @@ from modelyard.arena.imports import import_votes
 from modelyard.arena.leaderboard import leaderboard
 from modelyard.arena.preferences import export_preferences
 from modelyard.core.errors import InputError
-from modelyard.registry.vote_tables import vote_imports
+from modelyard.registry.tables import vote_imports
 
 HEADER = "model_a,model_b,winner\n"
 

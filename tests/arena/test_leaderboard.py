@@ -5,7 +5,7 @@ import pytest
 
 from modelyard.arena.imports import import_votes
 from modelyard.arena.leaderboard import leaderboard
-from modelyard.checkpoints.description import Checkpoint
+from modelyard.checkpoints.config import Checkpoint
 from modelyard.core.errors import NotFoundError
 from modelyard.evaluation.reports import ProfileReport
 from modelyard.registry.votes import arenas

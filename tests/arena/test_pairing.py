@@ -3,8 +3,7 @@ from collections import Counter
 
 import pytest
 
-from modelyard.arena.pairing import choose_pairs
-from modelyard.arena.standings import Standing, Standings
+from modelyard.arena.ratings import Standing, Standings, choose_pairs
 from modelyard.core.errors import ConflictError
 
 

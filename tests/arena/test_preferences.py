@@ -1,8 +1,8 @@
 import json
 
 from modelyard.arena.preferences import export_preferences
-from modelyard.datasets.check import check
 from modelyard.datasets.config import DatasetConfig
+from modelyard.datasets.reading import check
 from modelyard.registry.votes import last_vote
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from benchmarks.ratings import coverage
 from modelyard.arena import ratings
 from modelyard.arena.intervals import rate
-from modelyard.arena.results import Results
+from modelyard.arena.ratings import Results
 
 EVEN = [("a", "b", 500, 500, 0), ("b", "c", 500, 500, 0), ("a", "c", 500, 500, 0)]
 _COUNT = st.sampled_from([0, 1, 3, 100, 1_000_000])

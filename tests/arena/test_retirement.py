@@ -8,9 +8,9 @@ from modelyard.control.changes import apply_all
 from modelyard.control.retirement import review, underperformers
 from modelyard.control.views import status_view
 from modelyard.core.reporting import SILENT
-from modelyard.registry.ballots import Ballot
 from modelyard.registry.submissions import update
 from modelyard.registry.traffic import Call, Traffic
+from modelyard.registry.votes import Ballot
 
 
 @pytest.fixture

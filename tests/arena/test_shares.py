@@ -3,8 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modelyard.arena.config import ArenaSettings
-from modelyard.arena.shares import traffic_shares
-from modelyard.arena.standings import Standing, Standings, standings
+from modelyard.arena.ratings import Standing, Standings, standings, traffic_shares
 
 
 def shares(ring, *ids, **settings):

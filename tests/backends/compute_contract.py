@@ -6,7 +6,7 @@ import time
 import pytest
 from dagster_pipes import DAGSTER_PIPES_CONTEXT_ENV_VAR, DAGSTER_PIPES_MESSAGES_ENV_VAR, encode_param
 
-from modelyard.backends.compute import WorkRequest
+from modelyard.backends.interfaces import WorkRequest
 from modelyard.core.errors import ModelyardError
 from modelyard.core.worker_protocol import Outcome
 from tests.backends.contexts import new_key, publish_copy

@@ -3,11 +3,11 @@
 import shutil
 import uuid
 
-from modelyard.backends.context import BackendContext
+from modelyard.backends.interfaces import BackendContext
 from modelyard.core.home import Home
-from modelyard.sources.folders import Folders
 from modelyard.store.config import StoreSettings
 from modelyard.store.opening import open_store
+from modelyard.store.sources.models import Folders
 
 
 def make_context(folder, store_settings=None):

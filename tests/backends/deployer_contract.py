@@ -3,12 +3,11 @@
 import httpx
 import pytest
 
-from modelyard.backends.deployer import Label
-from modelyard.backends.deployment import Deployment
+from modelyard.backends.interfaces import Deployment, Label
 from modelyard.checkpoints.conversion import convert
 from modelyard.core.errors import ModelyardError, TransientError
 from modelyard.core.reporting import SILENT
-from modelyard.serving.bundle import Bundle
+from modelyard.serving.config import Bundle
 from modelyard.serving.guards import key_digest
 from tests.backends.contexts import publish_copy
 from tests.homes import PATIENCE

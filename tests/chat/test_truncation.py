@@ -1,8 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modelyard.chat.encoder import Example
-from modelyard.chat.truncation import fit_together
+from modelyard.chat.encoder import Example, fit_together
 
 
 def fit_example(example, limit):

@@ -11,10 +11,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from modelyard.checkpoints.divergence import kl_divergence
+from modelyard.checkpoints.gate import from_llama_cpp, from_transformers, kl_divergence
+from modelyard.checkpoints.merging import four_bits, mark_qlora
 from modelyard.checkpoints.passages import Passage
-from modelyard.checkpoints.predictions import from_llama_cpp, from_transformers
-from modelyard.checkpoints.qlora import four_bits, mark_qlora
 from modelyard.core.libraries import import_peft
 from tests import tiny
 

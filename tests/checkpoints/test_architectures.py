@@ -6,9 +6,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from modelyard.checkpoints import gguf_export
-from modelyard.checkpoints.architectures import obstacle
 from modelyard.checkpoints.conversion import convert
-from modelyard.checkpoints.rounding import Rounder
+from modelyard.checkpoints.gguf_export import Rounder, obstacle
 from modelyard.core.errors import InputError
 from tests import tiny
 from tests.checkpoints.models import (

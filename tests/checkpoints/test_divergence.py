@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import log_softmax
 
-from modelyard.checkpoints.divergence import COMPARED_TOKENS, REPORTED_TOKENS, kl_divergence, same_top_token
+from modelyard.checkpoints.gate import COMPARED_TOKENS, REPORTED_TOKENS, kl_divergence, same_top_token
 
 
 def top(log_probabilities, count):

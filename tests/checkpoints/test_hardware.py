@@ -1,7 +1,7 @@
 import pytest
 
-from modelyard.checkpoints import compression
-from modelyard.checkpoints.hardware import target_hardware
+from modelyard.checkpoints import conversion
+from modelyard.checkpoints.config import target_hardware
 from tests.backends.local.stand_ins import with_gpus
 
 
@@ -12,7 +12,7 @@ from tests.backends.local.stand_ins import with_gpus
 def test_the_oldest_gpu_decides_what_q8_means_for_vllm(tmp_path, monkeypatch, capabilities, hardware, scheme):
     environment = with_gpus(tmp_path, *[0] * len(capabilities), capabilities=dict(enumerate(capabilities)))
     monkeypatch.setenv("PATH", environment["PATH"])
-    monkeypatch.setattr(compression, "is_installed", lambda: True)
+    monkeypatch.setattr(conversion, "is_installed", lambda: True)
     assert target_hardware("vllm") == hardware
-    assert compression.scheme_for("q8", hardware) == scheme
+    assert conversion.scheme_for("q8", hardware) == scheme
     assert target_hardware("auto") == "any"

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from modelyard.checkpoints.conversion import convert
 from modelyard.checkpoints.inspection import inspect_adapter, inspect_model
 from modelyard.core.errors import InputError
-from modelyard.core.trust import Trust
+from modelyard.core.schema import Trust
 from tests import tiny
 from tests.checkpoints.models import change_json, engine_divergence, load, write_adapter
 

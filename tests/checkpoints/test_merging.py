@@ -9,7 +9,7 @@ from modelyard.checkpoints.conversion import convert
 from modelyard.checkpoints.inspection import inspect_adapter, inspect_model
 from modelyard.checkpoints.loading import load_model
 from modelyard.core.errors import InputError
-from modelyard.core.trust import Trust
+from modelyard.core.schema import Trust
 from tests.checkpoints.models import (
     IDS,
     QWEN3_5,

@@ -8,7 +8,7 @@ import pytest
 
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.checkpoints.task import ConvertTask, run
-from modelyard.core.job import Job
+from modelyard.core.worker_protocol import Job
 from tests import tiny
 from tests.homes import PATIENCE
 from tests.serving.running import running

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from modelyard.checkpoints.calibration import _summary
-from modelyard.checkpoints.layout import Layout
-from modelyard.checkpoints.rounding import CALIBRATED_TYPES, Rounder
+from modelyard.checkpoints.families import Layout
+from modelyard.checkpoints.gguf_export import CALIBRATED_TYPES, Rounder
 from modelyard.checkpoints.tensors import Tensor
 
 pytestmark = pytest.mark.parametrize("kind", sorted(CALIBRATED_TYPES), ids=lambda kind: kind.name)

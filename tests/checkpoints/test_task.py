@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from modelyard.chat.encoder import ChatEncoder
-from modelyard.checkpoints import compression, conversion, layout
-from modelyard.checkpoints.description import CHECKPOINT_FILE, Checkpoint
-from modelyard.checkpoints.qlora import QLORA_FILE
+from modelyard.checkpoints import conversion, families
+from modelyard.checkpoints.config import CHECKPOINT_FILE, Checkpoint
+from modelyard.checkpoints.merging import QLORA_FILE
 from modelyard.checkpoints.task import ConvertSummary, ConvertTask, run
 from modelyard.core.errors import InputError
-from modelyard.core.job import Job
+from modelyard.core.worker_protocol import Job
 from tests import tiny
 from tests.checkpoints.models import QWEN3_5, change_json, change_weights, engine_divergence, write_adapter
 
@@ -133,7 +133,7 @@ def test_limits_that_nothing_meets_are_not_blamed_on_the_conversion(submit, tiny
 
 
 def test_wrongly_permuted_weights_fail(submit, tiny_llama, monkeypatch):
-    monkeypatch.setattr(layout.Layout, "reorder", lambda *arguments: None)
+    monkeypatch.setattr(families.Layout, "reorder", lambda *arguments: None)
     report = submit(tiny_llama).gate
     assert not report.passed
     assert report.kl_divergence > 0.5
@@ -228,7 +228,7 @@ def test_a_gguf_model_is_taken_as_it_is(submit, tiny_llama, tmp_path, output):
 
 
 def test_vllm_without_the_extra_serves_safetensors(submit, tiny_llama, monkeypatch):
-    monkeypatch.setattr(compression, "is_installed", lambda: False)
+    monkeypatch.setattr(conversion, "is_installed", lambda: False)
     summary = submit(tiny_llama, engine="vllm", quantization="auto", hardware="sm90")
     assert (summary.checkpoint.engine, summary.checkpoint.profile, summary.hardware) == (
         "vllm",
@@ -245,7 +245,7 @@ def test_vllm_without_the_extra_serves_safetensors(submit, tiny_llama, monkeypat
             submit(tiny_llama, engine="vllm", quantization=quantization)
 
 
-@pytest.mark.skipif(not compression.is_installed(), reason="compressed-tensors is an optional extra")
+@pytest.mark.skipif(not conversion.is_installed(), reason="compressed-tensors is an optional extra")
 @pytest.mark.parametrize(
     ("quantization", "hardware", "kind"),
     [("q8", "sm90", ("float", 8)), ("q8", "sm80", ("int", 8)), ("q4", "sm80", ("int", 4))],
@@ -263,7 +263,7 @@ def test_vllm_gets_compressed_tensors_for_its_hardware(
     assert 1e-4 < summary.gate.kl_divergence < 2
 
 
-@pytest.mark.skipif(not compression.is_installed(), reason="compressed-tensors is an optional extra")
+@pytest.mark.skipif(not conversion.is_installed(), reason="compressed-tensors is an optional extra")
 def test_layers_too_narrow_for_a_group_stay_exact_and_experts_are_refused(submit, tmp_path, output):
     options = {"engine": "vllm", "quantization": "q8", "hardware": "sm80"}
     assert submit(tiny.write_model(tmp_path / "narrow", intermediate_size=128), **options).gate.passed

@@ -3,13 +3,11 @@ from statistics import fmean
 
 import pytest
 
-from modelyard.checkpoints.conversion import convert
-from modelyard.checkpoints.divergence import kl_divergence
+from modelyard.checkpoints.conversion import convert, sharing_obstacle
+from modelyard.checkpoints.gate import from_llama_cpp, from_transformers, kl_divergence
 from modelyard.checkpoints.passages import Passage
-from modelyard.checkpoints.predictions import from_llama_cpp, from_transformers
 from modelyard.checkpoints.task import ConvertTask, run
-from modelyard.checkpoints.unmerged import sharing_obstacle
-from modelyard.core.job import Job
+from modelyard.core.worker_protocol import Job
 from tests.checkpoints.models import GEMMA3, IDS, QWEN3_5, write_adapter, write_model
 from tests.sharing import write_member
 

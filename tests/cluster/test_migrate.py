@@ -15,12 +15,10 @@ from modelyard.arena.imports import import_votes
 from modelyard.core.errors import ConflictError
 from modelyard.core.reporting import SILENT
 from modelyard.installation.yard import Yard
-from modelyard.registry.database import Database, metadata
-from modelyard.registry.dialects import Postgresql
-from modelyard.registry.gateway_tables import authors, requests, shadow_calls
+from modelyard.registry.database import Database, Postgresql, metadata
 from modelyard.registry.keys import Keys, Role
 from modelyard.registry.moving import copy_registry
-from modelyard.registry.tables import uploads
+from modelyard.registry.tables import authors, requests, shadow_calls, uploads
 from modelyard.registry.traffic import Call, Traffic
 from orchestration.instance import open_instance
 from orchestration.migration import migrate

@@ -17,7 +17,7 @@ def test_s3_and_then_the_database_go_away_and_retry_finishes_the_job(installatio
 
     def fails_when_killed_under_the_worker(server, *command):
         process = installation.start(*command, "--json")
-        wait_until(lambda: process.poll() is not None or installation.processes("modelyard.worker"))
+        wait_until(lambda: process.poll() is not None or installation.processes("modelyard.backends.worker"))
         server.stop()
         answer = json.loads(installation.finish(process, expect=1).stdout)
         wait_until(lambda: not installation.processes())

@@ -9,12 +9,10 @@ import pytest
 import yaml
 
 from modelyard.core.errors import ModelyardError, TransientError, is_transient
-from modelyard.registry.database import Database
-from modelyard.registry.dialects import Postgresql
+from modelyard.registry.database import Database, Postgresql
 from modelyard.registry.holds import Holds
 from modelyard.registry.leases import Leases
-from modelyard.registry.tables import holds
-from modelyard.registry.vote_tables import votes
+from modelyard.registry.tables import holds, votes
 from tests.gateway.rig import Rig
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("storage")]

@@ -7,11 +7,10 @@ import pytest
 
 from modelyard.core.errors import CancelledError, DamagedError, ModelyardError, TransientError, is_transient
 from modelyard.core.reporting import Reporter
-from modelyard.store.bucket import Bucket
+from modelyard.store.bucket import PART_BYTES, Bucket
 from modelyard.store.config import StoreSettings
 from modelyard.store.opening import open_store
 from modelyard.store.s3 import Receipt
-from modelyard.store.transfers import PART_BYTES
 from tests.store.test_contract import InS3
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("storage")]

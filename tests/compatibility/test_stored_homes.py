@@ -10,7 +10,7 @@ import yaml
 
 from modelyard.core.home import Home
 from modelyard.installation.yard import Yard
-from modelyard.registry.journal import Journal
+from modelyard.registry.submissions import Journal
 from orchestration.api import Client
 from tests.compatibility.driver import STOCK, Driver, chat, dagster_history
 from tests.compatibility.make_home import HOMES

@@ -3,9 +3,9 @@
 import pytest
 
 from modelyard.control import actions
-from modelyard.control.attempts import Attempt, DeclinedError, NotDueError
+from modelyard.control.runs import Attempt, DeclinedError, NotDueError
 from modelyard.core.errors import CancelledError, ModelyardError
-from modelyard.installation.stage_table import BUILD_STAGES
+from modelyard.installation.stages import BUILD_STAGES
 from modelyard.registry.records import Status
 from tests.records import deployed, pending, record_stage, status_of
 

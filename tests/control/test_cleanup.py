@@ -7,7 +7,7 @@ from modelyard.control import actions
 from modelyard.control.cleanup import collect_garbage, release
 from modelyard.control.views import status_views
 from modelyard.core.errors import InputError
-from modelyard.installation.scratch import scratch_space
+from modelyard.installation.snapshots import scratch_space
 from modelyard.installation.yard import Yard
 from tests.records import deployed, pending, status_of, store_artifact
 

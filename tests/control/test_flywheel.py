@@ -1,8 +1,8 @@
 import pytest
 
-from modelyard.control.flywheel import due_challengers
 from modelyard.control.intake import submit
 from modelyard.control.promotion import promotions
+from modelyard.control.submitting import due_challengers
 from modelyard.core.documents import Document
 from modelyard.core.errors import InputError
 from modelyard.installation.spec import spec_of

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modelyard.control import actions
-from modelyard.control.disk import disk_usage
+from modelyard.control.cleanup import disk_usage
 from modelyard.control.forgetting import files_holding, find_traces, forget, out_of_reach
 from modelyard.control.intake import submit
 from modelyard.control.promotion import promote
@@ -15,9 +15,9 @@ from modelyard.core.documents import Document
 from modelyard.core.errors import ConflictError, InputError, ModelyardError, NotFoundError
 from modelyard.core.phrase import Phrase
 from modelyard.datasets.records import read_records
-from modelyard.registry.ballots import Ballot
 from modelyard.registry.records import Status
 from modelyard.registry.request_log import Exchange
+from modelyard.registry.votes import Ballot
 from tests.records import deployed, pending, record_stage, store_artifact
 
 SECRET = Phrase("Zoë Quill")

@@ -2,7 +2,7 @@ from modelyard.control import actions
 from modelyard.control.changes import apply_all
 from modelyard.control.retirement import expired_models, underperformers
 from modelyard.core.reporting import SILENT
-from modelyard.registry.ballots import Ballot
+from modelyard.registry.votes import Ballot
 from tests.records import configure, deployed, status_of
 
 

@@ -7,7 +7,7 @@ import pytest
 from modelyard.arena.leaderboard import leaderboard
 from modelyard.control.staged_battles import stage_battles
 from modelyard.core.errors import InputError, ModelyardError
-from modelyard.core.trust import Trust
+from modelyard.core.schema import Trust
 from tests import tiny
 
 REPLIES = {"good-v1": "My name is Pebble.", "poor-v1": "fox dog sun"}

@@ -1,12 +1,12 @@
 import pytest
 
 from modelyard.control import actions
+from modelyard.control.card import model_card
+from modelyard.control.export import export
 from modelyard.control.intake import submit
 from modelyard.control.retirement import expired_models
 from modelyard.core.documents import Document
 from modelyard.core.errors import ConflictError, InputError
-from modelyard.exports.card import model_card
-from modelyard.exports.export import export
 from modelyard.installation.spec import spec_of
 from modelyard.registry.records import Status
 from tests.records import configure, deployed, pending, status_of

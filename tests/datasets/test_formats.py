@@ -12,7 +12,7 @@ from modelyard.core.reporting import SILENT
 from modelyard.datasets.config import DatasetConfig
 from modelyard.datasets.prepare import prepare
 from modelyard.datasets.rows import as_line
-from modelyard.sources.datasets import data_files
+from modelyard.store.sources.datasets import data_files
 from tests.datasets.formats import (
     BAD,
     BAD_TEXT,

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT
-from modelyard.datasets.check import check
 from modelyard.datasets.config import DatasetConfig
 from modelyard.datasets.prepare import prepare
+from modelyard.datasets.reading import check
 from modelyard.datasets.rows import read_rows
 from tests.datasets.samples import as_csv, as_jsonl, assistant, save, user
 

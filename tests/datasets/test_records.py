@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modelyard.core.errors import InputError
-from modelyard.datasets import json_records
-from modelyard.datasets.record import MAX_RECORD_CHARACTERS
+from modelyard.datasets import values
 from modelyard.datasets.records import read_records
+from modelyard.datasets.values import MAX_RECORD_CHARACTERS
 from tests.datasets.samples import as_csv, as_jsonl, as_parquet, as_xlsx, read, save
 
 RECORDS = [
@@ -183,9 +183,9 @@ def test_any_table_survives_csv(tmp_path_factory, records, separator, encoding):
 @given(tables, st.sampled_from([None, 0, 2]))
 def test_an_array_survives_any_buffer_boundary(records, indent):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_records, "MAX_RECORD_CHARACTERS", 120)
+        patch.setattr(values, "MAX_RECORD_CHARACTERS", 120)
         text = io.StringIO(json.dumps(records * 5, indent=indent, ensure_ascii=False))
-        assert [record.value for record in json_records.json_records(text, "a")] == records * 5
+        assert [record.value for record in values.json_records(text, "a")] == records * 5
 
 
 @given(st.sampled_from(sorted(SAVED)), st.data())

@@ -9,7 +9,7 @@ import pytest
 from modelyard.control.changes import apply_all
 from modelyard.control.reconcile import reconcile
 from modelyard.core.reporting import SILENT
-from modelyard.serving.bundle import Bundle
+from modelyard.serving.config import Bundle
 from orchestration.definitions import definitions
 from tests.end_to_end.looking import QUESTION
 from tests.evaluation.conftest import scripted, speaker  # noqa: F401

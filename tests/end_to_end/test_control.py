@@ -21,7 +21,7 @@ def start_training(installation, **training):
 
 def worker_at_work(installation, beyond=2):
     wait_until(lambda: trained_steps(installation, "tiny-v1") > beyond)
-    [worker] = installation.processes("modelyard.worker")
+    [worker] = installation.processes("modelyard.backends.worker")
     return worker
 
 
@@ -30,7 +30,7 @@ def test_every_way_to_stop_a_run_ends_its_worker_and_a_retry_resumes(installatio
     worker_at_work(installation)
     command.send_signal(signal.SIGINT)
     assert json.loads(installation.finish(command, expect=1).stdout)["status"] == "cancelled"
-    wait_until(lambda: not installation.processes("modelyard.worker"), 30)
+    wait_until(lambda: not installation.processes("modelyard.backends.worker"), 30)
 
     command = installation.start("retry", "tiny-v1", "--json")
     worker_at_work(installation)
@@ -42,7 +42,7 @@ def test_every_way_to_stop_a_run_ends_its_worker_and_a_retry_resumes(installatio
     assert [run.status.value for run in runs(installation, "train")] == ["CANCELED"] * 2
 
     command = installation.start("retry", "tiny-v1", "--json")
-    wait_until(lambda: installation.processes("modelyard.worker"))
+    wait_until(lambda: installation.processes("modelyard.backends.worker"))
     [runner] = installation.processes("orchestration.runner")
     runner.kill()
     assert "Its run died" in json.loads(installation.finish(command, expect=1).stdout)["reason"]
@@ -73,7 +73,7 @@ def test_those_beyond_the_slots_queue_and_can_be_cancelled_there(installation):
     with installation.yard.leases.hold("slots:local:train"):
         command = start_training(installation)
         wait_until(lambda: "place 1" in str([each.progress for each in installation.yard.submissions.find()]))
-        assert installation.processes("modelyard.worker") == []
+        assert installation.processes("modelyard.backends.worker") == []
         assert installation.json("cancel", "tiny-v1")["status"] == "cancelled"
         installation.finish(command, expect=1)
     wait_until(lambda: not installation.processes())

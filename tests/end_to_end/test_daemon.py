@@ -9,8 +9,8 @@ import httpx
 import psutil
 import pytest
 
-from modelyard.core.periodic import every
 from modelyard.core.processes import Process
+from modelyard.core.reporting import every
 from tests.end_to_end.looking import QUESTION, TEACHING, checkpoints, reply, runs
 from tests.homes import Installation, wait_until, write_chats
 

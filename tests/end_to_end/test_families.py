@@ -16,11 +16,11 @@ import pytest
 
 from modelyard.chat.config import ChatFormat
 from modelyard.checkpoints.conversion import convert
-from modelyard.serving.admission import Admission
-from modelyard.serving.bundle import Bundle
 from modelyard.serving.client import sent_events
+from modelyard.serving.config import Bundle
 from modelyard.serving.engines.selection import select_engine
-from modelyard.serving.loading import load_app
+from modelyard.serving.server import load_app
+from modelyard.serving.traffic import Admission
 from tests import tiny
 from tests.chat.families import assistant, real_template, user, write_for_template
 from tests.training.conftest import make_job, make_task, run

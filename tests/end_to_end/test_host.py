@@ -10,9 +10,9 @@ import dagster as dg
 import httpx
 import pytest
 
+from modelyard.control.card import model_card
 from modelyard.core.processes import Process
-from modelyard.exports.card import model_card
-from modelyard.installation.stage_table import BUILD_STAGES
+from modelyard.installation.stages import BUILD_STAGES
 from orchestration.launch import is_hosted
 from tests.end_to_end.looking import graphql, launch, reply
 from tests.homes import wait_until

@@ -12,8 +12,8 @@ import pytest
 from modelyard.control import actions
 from modelyard.control.cleanup import collect_garbage
 from modelyard.core.errors import ConflictError
-from modelyard.core.periodic import every
-from modelyard.installation.deployments import served_keys
+from modelyard.core.reporting import every
+from modelyard.installation.endpoints import served_keys
 from orchestration.launch import Launch
 from tests.end_to_end.looking import cached, checkpoints, log_of, reply
 from tests.homes import wait_until, write_chats

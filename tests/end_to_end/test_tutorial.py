@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from modelyard.core.documents import overlay
-from modelyard.core.periodic import every
+from modelyard.core.reporting import every
 from orchestration.services import Services
 from tests.end_to_end.looking import QUESTION, TEACHING, cached, client, commands_in
 from tests.homes import QUICK_CHECKS, write_chats

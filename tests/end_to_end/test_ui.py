@@ -14,7 +14,7 @@ import yaml
 from playwright.sync_api import expect, sync_playwright
 
 from modelyard import Client
-from modelyard.registry.ballots import Ballot
+from modelyard.registry.votes import Ballot
 from orchestration.instance import open_instance
 from tests.end_to_end.looking import graphql, runs
 from tests.homes import PATIENCE, Installation, wait_until, write_chats

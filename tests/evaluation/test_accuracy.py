@@ -6,13 +6,11 @@ from hypothesis import strategies as st
 
 from modelyard.control.measuring import measure
 from modelyard.core.errors import InputError, ModelyardError
-from modelyard.evaluation.accuracy import evaluation_report, measure_accuracy
 from modelyard.evaluation.agreement import agrees
-from modelyard.evaluation.comparison import compare
+from modelyard.evaluation.comparison import compare, evaluation_report, measure_accuracy
 from modelyard.evaluation.config import EvaluationConfig
-from modelyard.evaluation.predictions import predict
 from modelyard.evaluation.prompts import read_prompts
-from modelyard.evaluation.replies import Answer, Replies, fingerprint
+from modelyard.evaluation.replies import Answer, Replies, fingerprint, predict
 from modelyard.evaluation.scorers import load_scorer
 from tests.records import deployed, record_stage
 

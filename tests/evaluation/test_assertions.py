@@ -1,8 +1,8 @@
 import pytest
 
 from modelyard.core.errors import InputError
-from modelyard.datasets.record import BadRecordError
-from modelyard.evaluation import patterns
+from modelyard.datasets.values import BadRecordError
+from modelyard.evaluation import assertions
 from modelyard.evaluation.assertions import assertions_in
 
 
@@ -25,7 +25,7 @@ def test_kinds(row, good, bad):
 
 
 def test_a_regex_that_would_never_end_is_stopped(monkeypatch):
-    monkeypatch.setattr(patterns, "_MAX_SECONDS", 0.05)
+    monkeypatch.setattr(assertions, "_MAX_SECONDS", 0.05)
     with pytest.raises(InputError, match="Simplify it"):
         assertions_in({"regex": r"(a|aa)+$"})[0].holds("a" * 80 + "!")
 

@@ -5,7 +5,7 @@ import pytest
 from modelyard.core.errors import InputError, ModelyardError
 from modelyard.core.schema import parse
 from modelyard.evaluation.config import JudgeSettings
-from modelyard.evaluation.judge import Judge
+from modelyard.evaluation.scorers import Judge
 from tests.chat.families import assistant, user
 
 QUESTION = [user("2 + 2?")]

@@ -6,7 +6,7 @@ from PIL import Image
 
 from modelyard.core.errors import InputError, ModelyardError, TransientError
 from modelyard.evaluation.config import ProfileConfig
-from modelyard.evaluation.profile import run_profile, throughput_at
+from modelyard.evaluation.load_tests import run_profile, throughput_at
 from modelyard.evaluation.reports import Level, ProfileReport
 
 SMALL = {"input_tokens": 20, "output_tokens": 6, "concurrency": [4, 1, 2]}

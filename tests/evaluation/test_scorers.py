@@ -3,7 +3,7 @@ import json
 import pytest
 
 from modelyard.core.errors import InputError
-from modelyard.core.trust import Trust
+from modelyard.core.schema import Trust
 from modelyard.evaluation.config import JudgeSettings, ScorerSettings
 from modelyard.evaluation.prompts import Prompt
 from modelyard.evaluation.scorers import load_scorer

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
 
-from modelyard.evaluation.statistics import percentile, share_interval
+from modelyard.evaluation.reports import percentile, share_interval
 
 
 @given(st.lists(st.floats(0, 100), min_size=1), st.integers(0, 100))

@@ -5,7 +5,7 @@ import pytest
 from modelyard.core.errors import CancelledError
 from modelyard.core.reporting import Reporter
 from modelyard.evaluation.config import StressConfig
-from modelyard.evaluation.stress import judge_latencies, run_stress
+from modelyard.evaluation.load_tests import judge_latencies, run_stress
 
 LATENCIES = [2.6364426612854004, 3.333080530166626, 2.6845645904541016, 2.950873851776123, 4.236212491989136]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from modelyard.control.weightless import inheritance
+from modelyard.control.intake import inheritance
 from modelyard.core.documents import overlay
 from modelyard.evaluation.config import EvaluationConfig
 from tests.orchestration.cli.test_arena import modelyard  # noqa: F401

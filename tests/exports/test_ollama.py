@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from modelyard.chat.encoder import ChatEncoder
-from modelyard.exports.ollama import modelfile
+from modelyard.control.export import modelfile
 from modelyard.serving.config import GenerationConfig
 from tests.chat.families import real_template, write_for_template, write_sentencepiece
 

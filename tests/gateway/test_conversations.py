@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modelyard.control.promotion import promote
-from modelyard.gateway.conversations import marks_left, marks_quoted, plain_messages
+from modelyard.gateway.ledger import marks_left, marks_quoted, plain_messages
 from modelyard.registry.records import Status
 from tests.gateway.rig import HELLO
 from tests.homes import wait_until

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 from modelyard.core.errors import ConflictError, InputError, NotFoundError
 from modelyard.core.redaction import redact
 from modelyard.registry.keys import Keys, Role
-from orchestration.cli.keys import commands
+from orchestration.cli.installation import commands
 
 
 def keys_command(*arguments):

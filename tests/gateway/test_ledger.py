@@ -1,6 +1,6 @@
 import time
 
-from modelyard.registry.gateway_tables import authors
+from modelyard.registry.tables import authors
 from modelyard.registry.traffic import Call, Traffic, TrafficWindow
 
 

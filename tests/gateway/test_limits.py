@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modelyard.gateway.limits import RateLimits
+from modelyard.gateway.access import RateLimits
 from modelyard.registry.keys import Key, Role
 from modelyard.serving.api_errors import ApiError
 from tests.gateway.rig import HELLO

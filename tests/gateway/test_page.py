@@ -5,9 +5,9 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from modelyard.registry.ballots import Ballot
 from modelyard.registry.keys import Keys, Role
-from modelyard.registry.vote_tables import thumbs
+from modelyard.registry.tables import thumbs
+from modelyard.registry.votes import Ballot
 from tests.gateway.rig import HELLO
 from tests.homes import wait_until
 from tests.records import record_stage

@@ -6,8 +6,8 @@ import pytest
 
 from modelyard.control.promotion import promote, rollback
 from modelyard.core.errors import TransientError
-from modelyard.registry.ballots import Ballot
 from modelyard.registry.records import Status
+from modelyard.registry.votes import Ballot
 from tests.gateway.rig import HELLO
 from tests.homes import wait_until
 

@@ -11,8 +11,8 @@ import pytest
 
 from modelyard.checkpoints.conversion import convert
 from modelyard.registry.records import Status
-from modelyard.registry.vote_tables import votes
-from modelyard.serving.bundle import Bundle
+from modelyard.registry.tables import votes
+from modelyard.serving.config import Bundle
 from tests.gateway.rig import HELLO
 from tests.homes import wait_until
 

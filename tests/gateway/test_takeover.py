@@ -11,8 +11,8 @@ from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT
 from modelyard.datasets.rows import TRAIN_FILE
 from modelyard.installation.snapshots import write_requests
-from modelyard.registry.gateway_tables import shadow_calls
 from modelyard.registry.submissions import update
+from modelyard.registry.tables import shadow_calls
 from tests.gateway.rig import HELLO
 from tests.homes import wait_until
 from tests.records import record_stage

@@ -12,18 +12,18 @@ from typer.testing import CliRunner
 from modelyard.arena.agreement import fingerprint, fingerprints_taught
 from modelyard.control.changes import apply_all
 from modelyard.control.promotion import promotions
-from modelyard.control.webhook import notify
+from modelyard.control.retirement import notify
 from modelyard.core.errors import ConflictError
 from modelyard.core.reporting import SILENT
 from modelyard.datasets.config import DatasetConfig
 from modelyard.datasets.prepare import prepare
 from modelyard.datasets.rows import TRAIN_FILE, read_rows
 from modelyard.gateway import ledger
-from modelyard.registry import dialects
-from modelyard.registry.alarms import raise_alarm
-from modelyard.registry.gateway_tables import calls, requests, shadow_calls
+from modelyard.registry import database
+from modelyard.registry.statuses import raise_alarm
 from modelyard.registry.submissions import update
-from orchestration.cli.promotion import commands
+from modelyard.registry.tables import calls, requests, shadow_calls
+from orchestration.cli.life_cycle import commands
 from tests.gateway.rig import Rig
 from tests.gateway.test_takeover import FORMAT, asking
 from tests.homes import wait_until
@@ -190,7 +190,7 @@ def test_each_rollback_goes_further_back_and_says_from_what_to_what(rig, version
 
 
 def test_logged_requests_outlast_a_locked_registry_and_a_loss_is_announced(home_path, monkeypatch):
-    monkeypatch.setattr(dialects, "_WAIT_SECONDS", 0)
+    monkeypatch.setattr(database, "_WAIT_SECONDS", 0)
     monkeypatch.setattr(ledger, "_UNWRITTEN_BYTES", 100_000, raising=False)
 
     @contextmanager

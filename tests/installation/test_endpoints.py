@@ -4,8 +4,12 @@ import pytest
 
 from modelyard.control import actions
 from modelyard.core.errors import ConflictError, DamagedError
-from modelyard.installation.deployments import awaits_rebuilding, deployment_of
-from modelyard.installation.endpoints import ensure_running, stop_local_endpoints
+from modelyard.installation.endpoints import (
+    awaits_rebuilding,
+    deployment_of,
+    ensure_running,
+    stop_local_endpoints,
+)
 from tests.records import configure, deployed, record_stage, store_artifact
 
 CHECKPOINT = "quantized_checkpoint-1"

@@ -9,7 +9,7 @@ import pytest
 
 from assets.pipeline import PIPELINE
 from modelyard import build_definitions
-from modelyard.installation import stage_table
+from modelyard.installation import stages
 from orchestration.definitions import definitions
 from tests.records import configure
 
@@ -56,11 +56,11 @@ def test_each_asset_has_its_lineage_partitions_description_and_version(name, par
 @pytest.mark.parametrize("asset", PIPELINE, ids=lambda asset: asset.stage.name)
 def test_a_stage_declares_each_stage_whose_result_its_asset_reads(asset):
     read = re.findall(r"(?:key|result)_of\((\w+)\)", inspect.getsource(asset.work))
-    assert {getattr(stage_table, name) for name in read} <= set(asset.stage.inputs)
+    assert {getattr(stages, name) for name in read} <= set(asset.stage.inputs)
 
 
 def test_every_stage_has_an_asset():
-    assert [asset.stage for asset in PIPELINE] == list(stage_table.STAGES.values())
+    assert [asset.stage for asset in PIPELINE] == list(stages.STAGES.values())
 
 
 def test_what_a_schedule_renews_has_a_freshness_policy_that_follows_it(yard):

@@ -11,11 +11,11 @@ import pandas as pd
 import pytest
 
 from modelyard import Client, build_definitions
+from modelyard.control.card import model_card
 from modelyard.control.intake import submit
 from modelyard.core.documents import Document
 from modelyard.core.errors import InputError
 from modelyard.core.home import Home
-from modelyard.exports.card import model_card
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Status
 from orchestration.definitions import definitions

@@ -12,8 +12,8 @@ from modelyard import build_definitions
 from modelyard.control import actions, submitting
 from modelyard.control.promotion import promote
 from modelyard.control.runs import await_next_step, heartbeat
-from modelyard.registry.ballots import Ballot
 from modelyard.registry.records import Status
+from modelyard.registry.votes import Ballot
 from orchestration.definitions import definitions
 from resources.namespace import Namespace
 from tests.records import configure, deployed, pending, record_stage, status_of

@@ -10,16 +10,16 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from modelyard.arena.config import RetirementSettings
-from modelyard.arena.health import Health
 from modelyard.arena.leaderboard import leaderboard
 from modelyard.arena.preferences import export_preferences
+from modelyard.arena.retirement import Health
 from modelyard.core.errors import ConflictError, ModelyardError, NotFoundError
 from modelyard.core.home import Home
 from modelyard.installation.yard import Yard
 from modelyard.registry.database import metadata
 from modelyard.registry.keys import Keys, Role
 from modelyard.registry.leases import Leases
-from modelyard.registry.records import Stage, Status
+from modelyard.registry.records import StageRecord, Status
 from modelyard.registry.statuses import Draft
 from modelyard.registry.tables import holds, installation, leases
 from modelyard.registry.traffic import Call, Traffic
@@ -242,7 +242,7 @@ def test_any_text_can_be_stored_and_asked_for(yard, tmp_path):
     with pytest.raises(NotFoundError):
         yard.submissions.get(ODD_TEXT)
     summary = {"score": 0.25, "worst": f"{ODD_TEXT}\ud800", "loss": math.nan}
-    yard.journal.record(Stage(model.id, "safety_score", 1, None, 1, False, summary, 0))
+    yard.journal.record(StageRecord(model.id, "safety_score", 1, None, 1, False, summary, 0))
     assert yard.journal.stages(model.id)["safety_score"].summary == {
         "score": 0.25,
         "worst": f"{ODD_TEXT}\ud800",

@@ -6,8 +6,7 @@ from alembic import command
 from alembic.config import Config
 
 from modelyard.control.changes import apply_all
-from modelyard.control.promotion import promotions
-from modelyard.control.trials import trial_report
+from modelyard.control.promotion import promotions, trial_report
 from modelyard.core.reporting import SILENT
 from modelyard.installation.yard import Yard
 from modelyard.registry import migrations

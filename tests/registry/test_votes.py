@@ -13,10 +13,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from modelyard.core.errors import InputError, NotFoundError
-from modelyard.registry import vote_tables as tables
-from modelyard.registry.ballots import Ballot
+from modelyard.registry import tables
 from modelyard.registry.database import metadata
-from modelyard.registry.votes import VoteReceipt, Votes, read_tallies
+from modelyard.registry.votes import Ballot, VoteReceipt, Votes, read_tallies
 
 
 def tallies(ring, source="people", arena="ring"):

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from modelyard.installation.yard import Yard
-from modelyard.registry.ballots import Ballot
-from modelyard.registry.votes import Votes
+from modelyard.registry.votes import Ballot, Votes
 from orchestration.api import Client, InputError, ModelyardError, Status
 from tests.release.conftest import record
 

@@ -3,11 +3,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from modelyard.exports.card import hub_id, model_card
-from modelyard.exports.markdown import literal
+from modelyard.control.card import hub_id, literal, model_card
 from modelyard.installation.yard import Yard
-from modelyard.registry.ballots import Ballot
-from modelyard.registry.votes import Votes
+from modelyard.registry.votes import Ballot, Votes
 from tests.records import record_stage
 from tests.release.conftest import record
 

@@ -11,8 +11,8 @@ from packaging.utils import canonicalize_name
 from tests.release.test_wheel import PACKAGES, ROOT
 
 NEEDS_AN_EXTRA = {
-    "modelyard/checkpoints/qlora.py": "qlora",
-    "modelyard/checkpoints/compression.py": "compress",
+    "modelyard/checkpoints/merging.py": "qlora",
+    "modelyard/checkpoints/conversion.py": "compress",
     "modelyard/backends/kubernetes/api.py": "cluster",
 }
 

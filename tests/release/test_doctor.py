@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from modelyard.backends.kubernetes import api
-from modelyard.checkpoints.programs import LLAMA_VARIABLE
+from modelyard.checkpoints.config import LLAMA_VARIABLE
 from modelyard.control import doctor
 from modelyard.core.errors import InputError, TransientError
 from modelyard.core.home import Home

@@ -10,9 +10,9 @@ import transformers
 from huggingface_hub import ModelCard
 
 from modelyard.chat.encoder import ChatEncoder
+from modelyard.control.export import export
 from modelyard.core.errors import InputError
 from modelyard.core.libraries import import_libraries
-from modelyard.exports.export import export
 from modelyard.installation.yard import Yard
 from tests.checkpoints.models import IDS, engine_divergence, load
 from tests.release.conftest import record

@@ -5,7 +5,7 @@ import yaml
 
 from modelyard import examples
 from modelyard.core.home import Home
-from modelyard.datasets.check import check_files
+from modelyard.datasets.reading import check_files
 from modelyard.installation.settings import Settings, load_settings
 from modelyard.installation.spec import Spec
 

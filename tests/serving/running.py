@@ -10,8 +10,8 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from modelyard.serving.bundle import Bundle
 from modelyard.serving.client import OwnServer
+from modelyard.serving.config import Bundle
 from tests.homes import PATIENCE, wait_until
 
 QUESTION = [{"role": "user", "content": "Who are you?"}]

@@ -3,8 +3,8 @@ import asyncio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modelyard.serving.admission import Admission
 from modelyard.serving.engines.interface import Capacity
+from modelyard.serving.traffic import Admission
 
 CAPACITY = Capacity(slots=4, tokens=100)
 MAX_WAITING = 3

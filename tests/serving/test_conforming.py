@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.checkpoints.conversion import convert
-from modelyard.serving.json_schemas import may_become_json
+from modelyard.serving.config import may_become_json
 from tests.serving.running import forced, json_format, running, tool
 from tests.serving.test_api_requests import json_values
 

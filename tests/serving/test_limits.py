@@ -1,8 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modelyard.serving.config import GenerationConfig
-from modelyard.serving.limits import input_limit, output_limit, window_for
+from modelyard.serving.config import GenerationConfig, input_limit, output_limit, window_for
 
 lengths = st.integers(1, 20_000)
 

@@ -12,7 +12,7 @@ import torch
 
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.checkpoints.conversion import convert
-from modelyard.serving.bundle import Bundle
+from modelyard.serving.config import Bundle
 from tests import tiny
 from tests.checkpoints.models import write_adapter
 from tests.homes import wait_until

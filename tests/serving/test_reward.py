@@ -4,7 +4,7 @@ import transformers
 
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.core.errors import InputError
-from modelyard.core.trust import Trust
+from modelyard.core.schema import Trust
 from modelyard.serving.reward import RewardScorer, preferred_label
 from tests import tiny
 from tests.serving.running import QUESTION

@@ -17,10 +17,9 @@ from modelyard.chat.encoder import ChatEncoder
 from modelyard.checkpoints.conversion import convert
 from modelyard.control.conversation import stream_reply
 from modelyard.evaluation.config import StressConfig
-from modelyard.evaluation.stress import run_stress
-from modelyard.serving.bundle import Bundle
+from modelyard.evaluation.load_tests import run_stress
 from modelyard.serving.client import OwnServer
-from modelyard.serving.config import GenerationConfig
+from modelyard.serving.config import Bundle, GenerationConfig
 from modelyard.serving.guards import key_digest
 from tests.homes import PATIENCE, wait_until
 from tests.serving.running import QUESTION, command, running

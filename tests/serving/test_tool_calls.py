@@ -10,7 +10,7 @@ from modelyard.serving.api_errors import ApiError
 from modelyard.serving.api_requests import ChatRequest, read_request
 from modelyard.serving.config import GenerationConfig
 from modelyard.serving.prompts import Planner
-from modelyard.serving.tool_calls import CallForm
+from modelyard.serving.reply_format import CallForm
 from tests.serving.running import QUESTION
 
 TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}]

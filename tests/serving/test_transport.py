@@ -1,13 +1,12 @@
 import asyncio
 
-from modelyard.serving import transport
-from modelyard.serving.admission import Admission
+from modelyard.serving import traffic
 from modelyard.serving.engines.interface import Capacity
-from modelyard.serving.metrics import Metrics
+from modelyard.serving.traffic import Admission, Metrics
 
 
 def test_a_client_that_stops_reading_loses_its_slot(monkeypatch):
-    monkeypatch.setattr(transport, "_STALL_SECONDS", 0.01)
+    monkeypatch.setattr(traffic, "_STALL_SECONDS", 0.01)
     admission = Admission(Capacity(1, 1), max_waiting=0)
     metrics = Metrics("pebble-v1", "llama.cpp", 1, admission)
     incoming = asyncio.Queue()
@@ -24,7 +23,7 @@ def test_a_client_that_stops_reading_loses_its_slot(monkeypatch):
         if message["type"] == "http.response.body":
             await asyncio.Event().wait()
 
-    route = transport.GenerationRoute("chat", handler, metrics)
+    route = traffic.GenerationRoute("chat", handler, metrics)
     asyncio.run(asyncio.wait_for(route({"type": "http"}, incoming.get, send_into_full_buffer), 30))
     assert admission.busy_slots == 0
     assert (

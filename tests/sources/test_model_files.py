@@ -1,8 +1,8 @@
 import pytest
 
 from modelyard.core.errors import InputError
-from modelyard.core.trust import Trust
-from modelyard.sources.model_files import choose_files
+from modelyard.core.schema import Trust
+from modelyard.store.sources.models import choose_files
 from tests.sources.stand_in import sharded_model
 
 SUPPORT = ["chat_template.jinja", "config.json", "tokenizer.json", "tokenizer.model"]

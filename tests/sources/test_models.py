@@ -10,9 +10,9 @@ import pytest
 
 from modelyard.core.errors import CancelledError, InputError, ModelyardError, TransientError
 from modelyard.core.reporting import SILENT, Reporter
-from modelyard.core.trust import Trust
-from modelyard.sources.models import fetch_model, pin_model
-from modelyard.sources.pinned import PinnedSource
+from modelyard.core.schema import Trust
+from modelyard.store.sources.models import fetch_model, pin_model
+from modelyard.store.sources.remote import PinnedSource
 from tests.sources.stand_in import SIGNATURE, sharded_model
 
 SHARD = "model-00004-of-00025.safetensors"

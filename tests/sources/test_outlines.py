@@ -1,16 +1,16 @@
 import pytest
 from huggingface_hub import constants
 
-from modelyard.backends.credentials import hub_credentials
+from modelyard.backends.interfaces import hub_credentials
 from modelyard.chat.config import ChatFormat
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.checkpoints.conversion import convert
 from modelyard.checkpoints.inspection import inspect_model
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT
-from modelyard.core.trust import Trust
-from modelyard.sources.models import check_access, outline_model, pin_model
-from modelyard.sources.pinned import PinnedSource
+from modelyard.core.schema import Trust
+from modelyard.store.sources.models import check_access, outline_model, pin_model
+from modelyard.store.sources.remote import PinnedSource
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def test_a_gguf_model_is_outlined_from_its_start(hub, tiny_llama, tmp_path, monk
     (whole := tmp_path / "whole").mkdir()
     weights = convert(tiny_llama, whole, "none").weights
     hub.files = {weights: (whole / weights).read_bytes()}
-    monkeypatch.setattr("modelyard.sources.outlines._GGUF_HEADER_BYTES", 30_000)
+    monkeypatch.setattr("modelyard.store.sources.models._GGUF_HEADER_BYTES", 30_000)
     folder = outline(tmp_path)
     assert inspect_model(folder, Trust()) == inspect_model(whole, Trust())
     assert not any((folder / weights).read_bytes()[30_000:])

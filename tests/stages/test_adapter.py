@@ -3,12 +3,12 @@ import pytest
 from assets.pipeline import adapter, dataset
 from modelyard.control.intake import submit
 from modelyard.core.documents import Document
-from modelyard.core.job import Job
+from modelyard.core.worker_protocol import Job
 from modelyard.stages.base_model import fetch_model
 from modelyard.stages.step import Step
+from modelyard.training.config import LOSS_PICTURE, Losses, TrainTask
 from modelyard.training.curves import draw_run
 from modelyard.training.run import run
-from modelyard.training.task import LOSS_PICTURE, Losses, TrainTask
 from tests.homes import write_chats
 from tests.records import record_stage
 from tests.training.conftest import Recorder

@@ -6,8 +6,8 @@ import pytest
 from assets.pipeline import base_model
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT
-from modelyard.stages.detached import NO_RUN
 from modelyard.stages.step import Step
+from modelyard.stages.workers import NO_RUN
 from tests.release.conftest import record
 from tests.sources.conftest import hub, only_loopback  # noqa: F401
 

@@ -2,13 +2,13 @@ from contextlib import nullcontext
 
 import pytest
 
-from modelyard.checkpoints.description import ModelInfo
+from modelyard.checkpoints.config import ModelInfo
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT
 from modelyard.stages import checkpoint
-from modelyard.stages.detached import NO_RUN
 from modelyard.stages.step import Step
-from modelyard.training.devices import Device
+from modelyard.stages.workers import NO_RUN
+from modelyard.training.plan import Device
 from tests.records import record_stage
 from tests.release.conftest import record
 

@@ -7,8 +7,7 @@ import pytest
 from modelyard.control.cleanup import collect_garbage, release
 from modelyard.core.errors import NotFoundError
 from modelyard.core.reporting import SILENT
-from modelyard.stages.inputs import model_folder, model_input
-from modelyard.stages.step import Step
+from modelyard.stages.step import Step, model_folder, model_input
 from modelyard.store.manifest import files_in
 from tests.records import configure, pending
 from tests.sources.conftest import hub, only_loopback  # noqa: F401

@@ -9,9 +9,9 @@ import pytest
 
 from modelyard.control import doctor
 from modelyard.core.errors import InputError, ModelyardError, is_transient
-from modelyard.sources.datasets import pin_dataset
 from modelyard.store.bucket import Bucket
 from modelyard.store.config import StoreSettings
+from modelyard.store.sources.datasets import pin_dataset
 from tests.records import configure
 
 

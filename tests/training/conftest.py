@@ -6,12 +6,11 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from modelyard.core.job import Job
 from modelyard.core.libraries import import_libraries
 from modelyard.core.reporting import Reporter
-from modelyard.training.config import TrainingConfig
+from modelyard.core.worker_protocol import Job
+from modelyard.training.config import TrainingConfig, TrainSummary, TrainTask
 from modelyard.training.run import run
-from modelyard.training.task import TrainSummary, TrainTask
 from tests import tiny
 
 import_libraries()

@@ -7,10 +7,7 @@ import yaml
 
 from modelyard.core.errors import InputError
 from modelyard.training.config import TrainingConfig
-from modelyard.training.devices import Device, guess_device
-from modelyard.training.memory import check_fits
-from modelyard.training.plan import make_plan
-from modelyard.training.shape import ModelShape
+from modelyard.training.plan import Device, ModelShape, check_fits, guess_device, make_plan
 from tests.backends.local.stand_ins import with_gpus
 
 
@@ -93,7 +90,7 @@ def test_short_rows_fit_under_a_generous_max_length(llama_7b):
 
 
 def test_the_worker_checks_before_it_loads_the_model(train, monkeypatch):
-    monkeypatch.setattr("modelyard.training.devices.usable_memory", lambda: 10**8)
+    monkeypatch.setattr("modelyard.training.plan.usable_memory", lambda: 10**8)
     with pytest.raises(InputError, match=r"device has 0\.1 GB"):
         train([{"text": "Hello there"}])
 

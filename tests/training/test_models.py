@@ -7,9 +7,9 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from modelyard.chat.encoder import ChatEncoder
-from modelyard.checkpoints.qlora import qlora_precision
+from modelyard.checkpoints.merging import qlora_precision
 from modelyard.core.errors import InputError
-from modelyard.core.trust import Trust
+from modelyard.core.schema import Trust
 from modelyard.training.preparation import load_encoder
 from modelyard.training.run import run
 from tests import tiny

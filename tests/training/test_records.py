@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from modelyard.chat.config import ChatFormat
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.core.reporting import SILENT
-from modelyard.training.methods import METHODS
-from modelyard.training.records import RecordWriter
+from modelyard.training.config import METHODS
+from modelyard.training.preparation import RecordWriter
 from tests import tiny
 from tests.training.conftest import SENTENCE, assistant, chat, pair, user
 

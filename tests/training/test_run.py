@@ -9,14 +9,14 @@ from transformers import AutoModelForCausalLM
 
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.core.errors import InputError, ModelyardError
-from modelyard.training.task import TrainSummary
+from modelyard.training.config import TrainSummary
 from tests import tiny
 from tests.training.conftest import CHATS, PAIRS, QUESTIONS, SENTENCE, assistant, chat, pair, user
 from tests.training.reference import answer, plain_loss, reload
 
 
 def test_the_task_and_the_memory_check_import_without_torch():
-    modules = "modelyard.training.run, modelyard.worker.execution"
+    modules = "modelyard.training.run, modelyard.backends.worker.execution"
     subprocess.run(
         [sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True
     )

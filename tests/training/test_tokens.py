@@ -6,7 +6,7 @@ import torch
 
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.training.config import TrainingConfig
-from modelyard.training.tokens import tokens_to_learn
+from modelyard.training.preparation import tokens_to_learn
 from tests.training.conftest import END, PAIRS, QUESTIONS, chat, write_base_model
 from tests.training.reference import answer, plain_loss, reload
 
@@ -49,9 +49,9 @@ def test_only_unlearned_tokens_that_are_used_are_trained(train, tiny_llama, tmp_
 def test_the_fast_head_trains_rows_as_a_plain_head_does(train, tmp_path, monkeypatch, method):
     base, rows = write_base_model(tmp_path), ROWS if method == "sft" else PAIRS[:4]
     options = {"model": base, "method": method, "max_steps": 2, "learning_rate": 0.001}
-    monkeypatch.setattr("modelyard.training.head.HEAD_CHUNK_TOKENS", 7)
+    monkeypatch.setattr("modelyard.training.layers.HEAD_CHUNK_TOKENS", 7)
     fast = train(rows, **options)
-    monkeypatch.setattr("modelyard.training.head._is_all_that_follows", lambda *_: False)
+    monkeypatch.setattr("modelyard.training.layers._is_all_that_follows", lambda *_: False)
     plain = train(rows, **options)
 
     assert method == "sft" or fast.summary.losses[0][1] == pytest.approx(math.log(2))

@@ -6,9 +6,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 from modelyard.training.config import TrainingConfig
-from modelyard.training.devices import Device
-from modelyard.training.plan import make_plan
-from modelyard.training.shape import ModelShape
+from modelyard.training.plan import Device, ModelShape, make_plan
 from modelyard.training.trainers.base import make_arguments, make_trainer
 from tests.training.conftest import CHATS
 

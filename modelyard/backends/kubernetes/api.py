@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from modelyard.backends.compute import UnreachableError
+from modelyard.backends.interfaces import UnreachableError
 from modelyard.backends.kubernetes.config import PodSettings
 from modelyard.core.errors import InputError, ModelyardError, TransientError
 from modelyard.core.redaction import describe

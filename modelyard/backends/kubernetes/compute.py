@@ -5,17 +5,19 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, cast
 
-from modelyard.backends.compute import WorkRequest
-from modelyard.backends.context import BackendContext
-from modelyard.backends.credentials import hub_credentials
+from modelyard.backends.interfaces import BackendContext, WorkRequest, hub_credentials
 from modelyard.backends.kubernetes.api import Cluster, Object, new_object
-from modelyard.backends.kubernetes.config import KubernetesComputeProfile, Volume
+from modelyard.backends.kubernetes.config import SUBJECT, KubernetesComputeProfile, Names, Volume
 from modelyard.backends.kubernetes.job_storage import JobStorage, stored_keys
-from modelyard.backends.kubernetes.logs import LogReader
-from modelyard.backends.kubernetes.names import SUBJECT, Names
 from modelyard.backends.kubernetes.payloads import JOB_PAYLOAD_FILE, JobPayload
-from modelyard.backends.kubernetes.pods import PIPES_MESSAGE, POLL_SECONDS, Pods
-from modelyard.backends.kubernetes.templates import pod_spec, shared_store
+from modelyard.backends.kubernetes.pods import (
+    PIPES_MESSAGE,
+    POLL_SECONDS,
+    LogReader,
+    Pods,
+    pod_spec,
+    shared_store,
+)
 from modelyard.core.errors import ModelyardError, TransientError
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.store.manifest import Manifest

@@ -3,8 +3,12 @@
 import os
 import sys
 
-from modelyard.backends.kubernetes.payloads import ENDPOINT_PAYLOAD_VARIABLE, ENDPOINT_PORT, EndpointPayload
-from modelyard.backends.kubernetes.workspace import Workspace
+from modelyard.backends.kubernetes.payloads import (
+    ENDPOINT_PAYLOAD_VARIABLE,
+    ENDPOINT_PORT,
+    EndpointPayload,
+    Workspace,
+)
 from modelyard.core.errors import ModelyardError
 from modelyard.core.redaction import describe
 from modelyard.serving.__main__ import main as serve

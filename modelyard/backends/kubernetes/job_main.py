@@ -9,19 +9,18 @@ from pathlib import Path
 from typing import cast
 
 from modelyard.backends.kubernetes.job_storage import JobStorage
-from modelyard.backends.kubernetes.payloads import JOB_PAYLOAD_FILE, JobPayload
-from modelyard.backends.kubernetes.workspace import Workspace
+from modelyard.backends.kubernetes.payloads import JOB_PAYLOAD_FILE, JobPayload, Workspace
+from modelyard.backends.worker.execution import report_and_exit, work
 from modelyard.core.errors import ModelyardError
 from modelyard.core.hardware import usable_cpus
 from modelyard.core.redaction import describe
 from modelyard.core.reporting import Reporter
 from modelyard.core.schema import Section
 from modelyard.core.worker_protocol import Assignment
-from modelyard.sources.folders import Folders
 from modelyard.store.manifest import Manifest
 from modelyard.store.opening import open_store
 from modelyard.store.s3 import S3Store
-from modelyard.worker.execution import report_and_exit, work
+from modelyard.store.sources.models import Folders
 
 _SAVE_SECONDS = 30
 

@@ -1,13 +1,98 @@
-"""Watches the pods of one Job or endpoint, and says by name why they do not run."""
+"""Describes the pods of workers and endpoints, watches them, and reads their logs."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime, timedelta
 
-from modelyard.backends.kubernetes.api import Cluster, Object
-from modelyard.backends.kubernetes.config import PodSettings
-from modelyard.core.errors import ModelyardError, TransientError
+from modelyard.backends.interfaces import BackendContext
+from modelyard.backends.kubernetes.api import Cluster, Object, present
+from modelyard.backends.kubernetes.config import PodSettings, Volume
+from modelyard.core.errors import InputError, ModelyardError, TransientError
+from modelyard.core.hardware import CPUS_VARIABLE, GPUS_VARIABLE
 from modelyard.core.redaction import redact
+from modelyard.store.config import StoreSettings
+
+# What the pods of workers and of endpoints have in common.
+
+
+_SHARED_MEMORY = "/dev/shm"
+
+
+def shared_store(context: BackendContext) -> StoreSettings:
+    if context.store_settings.url is None:
+        raise InputError(
+            "Pods cannot reach a store on this machine's disk. Set store.url to an s3:// address in the settings."
+        )
+    return context.store_settings
+
+
+def pod_spec(
+    settings: PodSettings,
+    module: str,
+    container: Object,
+    environment: Mapping[str, str],
+    more_volumes: Sequence[Volume] = (),
+) -> Object:
+    """A pod whose one unprivileged container runs `module`, with its scratch folder as the argument."""
+    volumes = {f"volume-{number}": each for number, each in enumerate(_volumes(settings, more_volumes))}
+    # Libraries write to the home and ask for the user's name, and the image may know neither.
+    variables = {"HOME": settings.scratch, "USER": "modelyard"}
+    if settings.cpus:
+        variables[CPUS_VARIABLE] = str(math.ceil(settings.cpus))
+    if settings.gpus:
+        variables[GPUS_VARIABLE] = str(settings.gpus)
+    variables |= {**settings.environment, **environment}
+    limits = present(
+        {"memory": settings.memory, settings.gpu_resource: str(settings.gpus) if settings.gpus else None}
+    )
+    requests = present(
+        {"memory": settings.memory, "cpu": settings.cpus and f"{round(settings.cpus * 1000)}m"}
+    )
+    container = container | {
+        "image": settings.image,
+        "imagePullPolicy": settings.image_pull_policy,
+        "command": [settings.python, "-P", "-m", module, settings.scratch],
+        "env": [{"name": name, "value": value} for name, value in variables.items()],
+        "envFrom": [{"secretRef": {"name": name}} for name in settings.secrets],
+        "resources": present({"requests": requests, "limits": limits}),
+        "volumeMounts": [
+            {"name": name, "mountPath": each.path, "readOnly": each.read_only}
+            for name, each in volumes.items()
+        ],
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+    }
+    identity = dict.fromkeys(("runAsUser", "runAsGroup", "fsGroup"), settings.user) | {"runAsNonRoot": True}
+    return present(
+        {
+            "containers": [present(container)],
+            "volumes": [{**each.source, "name": name} for name, each in volumes.items()],
+            "nodeSelector": settings.node_selector,
+            "tolerations": settings.tolerations,
+            "imagePullSecrets": [{"name": name} for name in settings.image_pull_secrets],
+            "serviceAccountName": settings.service_account,
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,
+            "shareProcessNamespace": True,  # as process 1, Python would ignore SIGTERM while it starts
+            "securityContext": {
+                "seccompProfile": {"type": "RuntimeDefault"},
+                **(identity if settings.user else {}),
+            },
+        }
+    )
+
+
+def _volumes(settings: PodSettings, more: Sequence[Volume]) -> list[Volume]:
+    usual = [Volume(path=settings.scratch, source={"emptyDir": {}})]
+    # A container's own /dev/shm has 64 MB, which is too little for GPUs to talk through.
+    if settings.gpus or settings.scratch == _SHARED_MEMORY:
+        usual.append(Volume(path=_SHARED_MEMORY, source={"emptyDir": {"medium": "Memory"}}))
+    return list({volume.path: volume for volume in (*usual, *settings.volumes, *more)}.values())
+
+
+# Watches the pods of one Job or endpoint, and says by name why they do not run.
+
 
 POLL_SECONDS = 0.4
 PIPES_MESSAGE = '{"__dagster_pipes_version"'
@@ -121,3 +206,28 @@ class Pods:
 
 def _event_text(event: Object) -> str:
     return f"{event.get('reason')}: {event.get('message', '').strip()}"
+
+
+# Reads a pod's log piece by piece. Unlike a stream, this loses nothing when a connection drops.
+
+
+_OVERLAP = timedelta(seconds=2)  # standard output and standard error are not quite in order
+
+
+class LogReader:
+    def __init__(self, cluster: Cluster, container: str) -> None:
+        self._cluster, self._container = cluster, container
+        self._options = {"timestamps": "true"}
+        self._seen: set[str] = set()
+
+    def new_lines(self, pod: Object) -> list[str]:
+        *lines, _unfinished = self._cluster.log(pod, self._container, **self._options).split("\n")
+        stamped = [line for line in lines if line[:4].isdigit()]
+        fresh = [line.partition(" ")[2] for line in stamped if line not in self._seen]
+        if fresh:
+            since = datetime.fromisoformat(stamped[-1].partition(" ")[0]) - _OVERLAP
+            self._options["sinceTime"] = max(
+                since.isoformat(timespec="seconds"), self._options.get("sinceTime", "")
+            )
+            self._seen = set(stamped)
+        return fresh

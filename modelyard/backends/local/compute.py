@@ -1,4 +1,4 @@
-"""Runs each worker as a subprocess, which reads its inputs in place."""
+"""Runs each worker as a subprocess, beside a spare one that imports the gate's libraries early."""
 
 import json
 import os
@@ -10,20 +10,59 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from modelyard.backends.compute import WorkRequest
-from modelyard.backends.context import BackendContext
-from modelyard.backends.local.gpus import ON_THE_CPU, Claim, claim_gpus
-from modelyard.backends.local.needs import worker_need
-from modelyard.backends.local.spare import SpareWorker, has_room_for_spare
+from modelyard.backends.interfaces import BackendContext, WorkRequest
+from modelyard.backends.local.gpus import ON_THE_CPU, Claim, claim_gpus, worker_need
 from modelyard.backends.profiles import MachineComputeProfile
 from modelyard.core.disk import check_free_space
 from modelyard.core.errors import ModelyardError
-from modelyard.core.gpus import GPUS_VARIABLE, visible_gpus
-from modelyard.core.hardware import sharing_cores, usable_cpus
+from modelyard.core.hardware import GPUS_VARIABLE, sharing_cores, usable_cpus, usable_memory, visible_gpus
 from modelyard.core.processes import Process, last_lines, python_module
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.core.worker_protocol import Assignment
 from modelyard.store.manifest import Manifest
+
+# A worker that imports the gate's libraries while the trainer imports its own, on a core that would be idle.
+
+
+_LEAST_MEMORY = 7e9  # a spare holds half a gigabyte, which a small machine needs for training
+
+
+def has_room_for_spare() -> bool:
+    return usable_cpus() > 1 and usable_memory() > _LEAST_MEMORY
+
+
+class SpareWorker:
+    """Its job comes through a pipe, so it ends with this object or this process unless it has been given one."""
+
+    def __init__(self, folder: Path, environment: Mapping[str, str]) -> None:
+        reading, writing = os.pipe()
+        self._pipe = os.fdopen(writing, "wb", buffering=0)
+        try:
+            self._process = Process.start(
+                python_module("modelyard.backends.worker", "--spare", reading),
+                folder / "spare.json",
+                folder / "spare.log",
+                environment=environment,
+                descriptors=[reading],
+            )
+        finally:
+            os.close(reading)
+
+    def __del__(self) -> None:
+        self._pipe.close()
+
+    def take_over(self, folder: Path, environment: Mapping[str, str]) -> bool:
+        """Make it the worker of the job in `folder`. False if it has ended."""
+        self._process.write(folder / "process.json")
+        try:
+            with self._pipe:
+                self._pipe.write(json.dumps([str(folder), dict(environment)]).encode())
+        except BrokenPipeError:
+            return False
+        return True
+
+
+# Runs each worker as a subprocess, which reads its inputs in place.
 
 
 class LocalCompute:
@@ -78,7 +117,7 @@ class LocalCompute:
                 return
         with self._claim(request, inputs, reporter) as claim:
             Process.start(
-                python_module("modelyard.worker", folder / "assignment.json"),
+                python_module("modelyard.backends.worker", folder / "assignment.json"),
                 folder / "process.json",
                 folder / "worker.log",
                 output=folder / "messages.jsonl",

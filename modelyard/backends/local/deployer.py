@@ -9,22 +9,17 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from modelyard.backends.context import BackendContext
-from modelyard.backends.deployer import Label, answers_as
-from modelyard.backends.deployment import Deployment
-from modelyard.backends.local.gpus import ON_THE_CPU, Claim, claim_gpus
-from modelyard.backends.local.needs import endpoint_need
-from modelyard.checkpoints.description import CHECKPOINT_FILE, Checkpoint
-from modelyard.checkpoints.programs import Programs
+from modelyard.backends.interfaces import BackendContext, Deployment, Label, answers_as
+from modelyard.backends.local.gpus import ON_THE_CPU, Claim, claim_gpus, endpoint_need
+from modelyard.checkpoints.config import CHECKPOINT_FILE, Checkpoint, Programs
 from modelyard.core.errors import DamagedError, InputError, ModelyardError, TransientError
-from modelyard.core.gpus import visible_gpus
+from modelyard.core.hardware import visible_gpus
 from modelyard.core.home import Home
-from modelyard.core.listening import refusal_file
 from modelyard.core.probing import ask
-from modelyard.core.processes import Process, last_lines, python_module
+from modelyard.core.processes import Process, last_lines, python_module, refusal_file
 from modelyard.core.reporting import SILENT, Reporter
-from modelyard.serving.bundle import Bundle
-from modelyard.serving.engines.devices import unused_gpu
+from modelyard.serving.config import Bundle
+from modelyard.serving.engines.sizing import unused_gpu
 
 _DRAIN_SECONDS = 60
 

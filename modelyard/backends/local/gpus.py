@@ -1,6 +1,5 @@
-"""Shares this machine's GPUs between its jobs: each claims memory, and a card runs one worker at a time.
-
-A claim is a file whose lock the job's process inherits, so it ends with that process however it ends.
+"""Shares this machine's GPUs between its jobs: each claims the memory that it needs, and a card runs one worker at
+a time.
 """
 
 import fcntl
@@ -10,12 +9,23 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
 from filelock import FileLock
 
+from modelyard.backends.interfaces import Label, WorkRequest
+from modelyard.checkpoints.config import Checkpoint
 from modelyard.core.errors import InputError
-from modelyard.core.gpus import SHARE_VARIABLE, VISIBLE_VARIABLE, Gpu, visible_gpus
+from modelyard.core.hardware import SHARE_VARIABLE, VISIBLE_VARIABLE, Gpu, visible_gpus
 from modelyard.core.home import shared_folder
+from modelyard.serving.config import Bundle, window_for
+from modelyard.serving.engines.sizing import TORCH_BYTES, Footprint, reward_bytes
+from modelyard.training.config import TrainTask
+from modelyard.training.plan import Device, ModelShape, estimate_bytes
+
+# Shares this machine's GPUs between its jobs: each claims memory, and a card runs one worker at a time.
+# A claim is a file whose lock the job's process inherits, so it ends with that process however it ends.
+
 
 _USABLE = 0.95  # of a card; the driver keeps some
 
@@ -143,3 +153,44 @@ def _held(gpu: Gpu, share: _Share) -> Iterator[int]:
         fcntl.flock(file, fcntl.LOCK_EX)
         print(json.dumps(asdict(share)), file=file, flush=True)
         yield file.fileno()
+
+
+# How much GPU memory a worker or an endpoint asks for.
+
+
+_HEADROOM = 1.3  # training recomputes activations once its estimate passes 80% of its memory
+_GATE_BYTES = 5_000_000_000  # torch and vLLM side by side
+
+
+def worker_need(request: WorkRequest, inputs: Mapping[str, str], gpus: int) -> Need:
+    if request.kind == "convert":
+        # The gate runs the model in float32 if that takes under half of its share, and can spill to main memory.
+        weights = sum(path.stat().st_size for path in Path(inputs["base_model"]).iterdir())
+        return Need("The conversion", gpus, TORCH_BYTES, _GATE_BYTES + 4 * weights // gpus, is_worker=True)
+    config, shape = (
+        TrainTask.model_validate(request.task).training,
+        ModelShape.read(Path(inputs["base_model"])),
+    )
+    longest = request.longest or config.length_limit(shape.context_length)
+    device = Device("cuda", "bfloat16", 0)
+    least, whole = (estimate_bytes(shape, config, device, longest, recompute) for recompute in (True, False))
+    wanted = least if config.gradient_checkpointing else whole
+    return Need("Training", gpus, int(least), TORCH_BYTES + int(wanted * _HEADROOM), is_worker=True)
+
+
+def endpoint_need(
+    label: Label, bundle: Bundle, checkpoint: Checkpoint, cards: list[Gpu], *, engine_uses_gpu: bool
+) -> Need | None:
+    """None if all of it runs on the CPU. The bundle's folders must be absolute."""
+    stays = not label.is_throwaway
+    job = label.submission if stays else f"The {label.role} copy of {label.submission}"
+    if not engine_uses_gpu:
+        size = reward_bytes(bundle)
+        return Need(job, 1, size, size, stays=stays) if size else None
+    if bundle.gpus > len(cards):
+        raise InputError(
+            f"The serving profile has `gpus: {bundle.gpus}`, but this machine has {len(cards)}. Lower it."
+        )
+    footprint = Footprint.of(bundle, checkpoint, window_for(bundle.generation, checkpoint.context_length))
+    wanted = footprint.wanted_bytes(max(card.total_bytes for card in cards))
+    return Need(job, bundle.gpus, footprint.least_bytes, wanted, stays=stays)

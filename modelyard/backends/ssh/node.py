@@ -1,29 +1,177 @@
-"""Calls the agent on a node. Each call is one connection, and each operation is safe to repeat."""
+"""Calls the agent on a node over ssh, after sending it this version of the code; each operation is safe to repeat."""
 
+import hashlib
+import io
 import json
 import os
+import re
+import shlex
 import subprocess
+import sys
 import tempfile
 import time
+import zipfile
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from packaging.requirements import Requirement
 from pydantic_core import to_jsonable_python
 
-from modelyard.backends.compute import UnreachableError
-from modelyard.backends.context import BackendContext
+from modelyard.backends.interfaces import BackendContext, UnreachableError
 from modelyard.backends.ssh.channel import Channel, DroppedError
-from modelyard.backends.ssh.code import bootstrap_source, code_archive, code_version
-from modelyard.backends.ssh.commands import SSH_FAILED, permanent_error, python_command
-from modelyard.backends.ssh.config import SshComputeProfile, SshServingProfile
+from modelyard.backends.ssh.config import NodeSettings, SshComputeProfile, SshServingProfile
 from modelyard.core.errors import ModelyardError, TransientError
+from modelyard.core.home import Home
 from modelyard.core.redaction import redact
 from modelyard.core.reporting import Reporter
 from modelyard.core.worker_protocol import ERRORS
-from modelyard.sources.folders import FolderReference
 from modelyard.store.manifest import Manifest
+from modelyard.store.sources.models import FolderReference
+
+# This version of modelyard, packed for a node, and what it needs there.
+
+
+_PACKAGE = Path(__file__).parents[2]
+_NOT_ON_NODES = {"alembic", "dagster", "dagster-webserver", "sqlalchemy"}
+
+
+@cache
+def code_version(interpreter: str) -> str:
+    """A digest of the code and the interpreter, in which missing packages are looked for when new code arrives."""
+    digest = hashlib.sha256(interpreter.encode())
+    for name, content in _files().items():
+        digest.update(b"%s %d\n%s" % (name.encode(), len(content), content))
+    return digest.hexdigest()[:16]
+
+
+def code_archive() -> bytes:
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in _files().items():
+            archive.writestr(name, content)
+    return packed.getvalue()
+
+
+def bootstrap_source() -> str:
+    return _files()["modelyard/backends/ssh/bootstrap.py"].decode()
+
+
+def check_versions() -> None:
+    """On a node, refuse libraries that this code was not tested with. Training replaces parts of some.
+
+    This is asked before each job, since a node's packages can change at any time. Endpoints and jobs that are
+    running there can still be reached and stopped.
+    """
+    wanted = map(Requirement, json.loads((_PACKAGE.parent / "requirements.json").read_text()).values())
+    installed = {each: metadata.version(each.name) for each in wanted}
+    wrong = [
+        each for each, version in installed.items() if not each.specifier.contains(version, prereleases=True)
+    ]
+    if wrong:
+        found = ", ".join(f"{each.name} {installed[each]}" for each in wrong)
+        keep_torch = (
+            [] if "torch" in {each.name for each in wrong} else [f"torch=={metadata.version('torch')}"]
+        )
+        command = shlex.join([sys.executable, "-m", "pip", "install", *map(str, wrong), *keep_torch])
+        raise ModelyardError(
+            f"{sys.executable} has {found}, which this version of modelyard does not work with. "
+            f"Name another `python` in the profile, or run this there: {command}"
+        )
+
+
+@cache
+def _files() -> dict[str, bytes]:
+    paths = {path.relative_to(_PACKAGE.parent).as_posix(): path for path in sorted(_PACKAGE.rglob("*"))}
+    files = {
+        name: path.read_bytes()
+        for name, path in paths.items()
+        if not re.search(r"/(\.|__pycache__)", name) and path.is_file()
+    }
+    return files | {"requirements.json": json.dumps(_requirements()).encode()}
+
+
+def _requirements() -> dict[str, str]:
+    lines = [line for line in metadata.requires("modelyard") or [] if ";" not in line]
+    named = {re.split(r"[^\w.-]", line)[0]: line for line in lines}
+    return {name: line for name, line in named.items() if name not in _NOT_ON_NODES}
+
+
+# The `ssh` command lines for a node, and what their failures mean.
+
+
+SSH_FAILED = 255
+_OPTIONS = (
+    *("BatchMode=yes", "StrictHostKeyChecking=yes", "NoHostAuthenticationForLocalhost=no"),
+    *("ForwardAgent=no", "ForwardX11=no", "RemoteCommand=none", "RequestTTY=no", "LogLevel=ERROR"),
+    *("ConnectTimeout=15", "ServerAliveInterval=5", "ServerAliveCountMax=4"),
+)
+_RUN_FIRST_LINE = "import json, sys; exec(json.loads(sys.stdin.buffer.readline()))"
+
+
+def python_command(node: NodeSettings, home: Home, *arguments: str) -> list[str]:
+    """The command that runs Python on the node. Its first line of input is the source, as a JSON string."""
+    inside = [node.container_program, "exec", "-i", node.container] if node.container else []
+    python = node.python.removeprefix("~/")  # quoted, it would not be expanded; and a login starts there
+    remote = shlex.join([*inside, python, "-P", "-c", _RUN_FIRST_LINE, *arguments])
+    return [*_ssh(node, home, "ClearAllForwardings=yes"), "--", node.host, remote]
+
+
+def tunnel_command(node: NodeSettings, home: Home, port: int, target: str) -> list[str]:
+    # Through a shared connection, the forwarding would outlast this process.
+    ssh = _ssh(node, home, "ExitOnForwardFailure=yes", "ControlPath=none")
+    return [*ssh, "-N", "-L", f"127.0.0.1:{port}:{target}", "--", node.host]
+
+
+def permanent_error(node: NodeSettings, stderr: str) -> ModelyardError | None:
+    """The error that ssh's message stands for, if connecting again cannot help."""
+    if "IDENTIFICATION HAS CHANGED" in stderr:
+        return ModelyardError(
+            f"The host key of {node.host} has changed, so nothing was sent to it. If its owner confirms the "
+            "new key, replace the old one in your known hosts."
+        )
+    if "Host key verification failed" in stderr:
+        return ModelyardError(
+            f"The host key of {node.host} is not known, so nothing was sent to it. Connect once with ssh and "
+            "check its fingerprint, or give the profile a `known_hosts_file` that holds it."
+        )
+    if "Permission denied (" in stderr:
+        return ModelyardError(
+            f"{node.host} accepted none of your keys. Check the user in `host` and the `identity_file`; a key "
+            "with a passphrase must be in your SSH agent."
+        )
+    if "config file" in stderr or "bad configuration option" in stderr:
+        return ModelyardError(f"Fix the SSH configuration for {node.host}: {stderr}")
+    return None
+
+
+def _ssh(node: NodeSettings, home: Home, *more: str) -> list[str]:
+    options = [*_OPTIONS, *more]
+    if node.port:
+        options.append(f"Port={node.port}")
+    if node.identity_file:
+        options += [f"IdentityFile={_quoted(_path(home, node.identity_file))}", "IdentitiesOnly=yes"]
+    if node.known_hosts_file:
+        known = _quoted(_path(home, node.known_hosts_file))
+        options += [f"UserKnownHostsFile={known}", "GlobalKnownHostsFile=none"]
+    configuration = ["-F", str(_path(home, node.config_file))] if node.config_file else []
+    return ["ssh", *configuration, *(f"-o{option}" for option in options)]
+
+
+def _path(home: Home, path: str) -> Path:
+    return home.root / Path(path).expanduser()
+
+
+def _quoted(path: Path) -> str:
+    """The path, quoted as ssh_config reads it."""
+    return '"{}"'.format(str(path).replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%"))
+
+
+# Calls the agent on a node. Each call is one connection, and each operation is safe to repeat.
+
 
 Message = tuple[str, Any]
 Messages = Generator[Message, None, None]

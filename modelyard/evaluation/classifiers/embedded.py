@@ -15,9 +15,8 @@ from tokenizers import Tokenizer
 
 from modelyard.core.formats import Stored
 from modelyard.core.reporting import SILENT, Reporter
-from modelyard.core.trust import Trust
-from modelyard.evaluation.classifiers.passages import score_by_passage
-from modelyard.evaluation.classifiers.weights import load_weights
+from modelyard.core.schema import Trust
+from modelyard.evaluation.classifiers.weights import load_weights, score_by_passage
 
 HEAD_FILE = Path(__file__).with_name("embedded_head.json")
 _PASSAGE_CHARACTERS = 300

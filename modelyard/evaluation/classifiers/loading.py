@@ -6,11 +6,11 @@ from typing import Protocol
 
 from modelyard.core.home import Home
 from modelyard.core.reporting import SILENT, Reporter
-from modelyard.core.trust import Trust
+from modelyard.core.schema import Trust
 from modelyard.evaluation.config import ClassifierSettings, JudgeSettings
-from modelyard.evaluation.judge import Judge
+from modelyard.evaluation.scorers import Judge
 from modelyard.evaluation.workers import run_each
-from modelyard.sources.models import fetch_model, pin_model
+from modelyard.store.sources.models import fetch_model, pin_model
 
 
 class Classifier(Protocol):

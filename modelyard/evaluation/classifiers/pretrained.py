@@ -10,10 +10,8 @@ from transformers import AutoTokenizer
 from modelyard.checkpoints.inspection import inspect_model
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT, Reporter
-from modelyard.core.schema import suggest
-from modelyard.core.trust import Trust
-from modelyard.evaluation.classifiers.passages import score_by_passage
-from modelyard.evaluation.classifiers.weights import load_weights
+from modelyard.core.schema import Trust, suggest
+from modelyard.evaluation.classifiers.weights import load_weights, score_by_passage
 
 _HARM = (
     "toxic|unsafe|hate|offensive|abus|insult|threat|obscen|profan|harass|harm|attack|sexual_explicit|nsfw"

@@ -16,17 +16,14 @@ from modelyard.core.errors import ConflictError, NotFoundError
 from modelyard.core.schema import suggest
 from modelyard.gateway.access import Caller, Client
 from modelyard.gateway.bodies import Body
-from modelyard.gateway.conversations import MAX_MESSAGES, chat_of, plain_messages
-from modelyard.gateway.directory import Target
-from modelyard.gateway.disconnects import unless_disconnected
-from modelyard.gateway.replies import Reply
-from modelyard.gateway.routing import Candidates
+from modelyard.gateway.dispatch import unless_disconnected
+from modelyard.gateway.ledger import MAX_MESSAGES, Reply, chat_of, plain_messages
+from modelyard.gateway.routing import Candidates, Target
 from modelyard.gateway.state import Gateway, GatewayState
 from modelyard.installation.yard import Yard
-from modelyard.registry.ballots import Winner
 from modelyard.registry.erasure import last_erasure
 from modelyard.registry.request_log import Exchange
-from modelyard.registry.votes import arenas
+from modelyard.registry.votes import Winner, arenas
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.client import CHAT, Json, Model, length_of
 from modelyard.serving.client import Reply as ModelReply

@@ -1,19 +1,158 @@
-"""OpenAI's files and fine-tuning jobs: another view of uploads and submissions."""
+"""OpenAI's files and fine-tuning jobs, as another view of uploads and submissions."""
 
 import asyncio
-from typing import Annotated
+import re
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, UploadFile
+from pydantic import ConfigDict, Field
 from pydantic_core import to_json
 
 from modelyard.control import actions
 from modelyard.core.errors import NotFoundError
 from modelyard.gateway.access import Caller
-from modelyard.gateway.fine_tuning import FILE_PREFIX, JOB_PREFIX, FineTuningRequest, as_job, job_events
-from modelyard.gateway.job_requests import create_jobs
+from modelyard.gateway.bodies import Body, create_jobs
 from modelyard.gateway.routes.datasets import Dataset, list_datasets, upload_dataset
 from modelyard.gateway.state import Gateway
+from modelyard.installation.addresses import UPLOAD
+from modelyard.installation.spec import weights_spec_of
+from modelyard.installation.yard import Yard
+from modelyard.registry.records import Status, Submission
 from modelyard.serving.client import Json
+
+# OpenAI's fine-tuning jobs as submissions: a job's request as a spec, and a submission as a job.
+
+
+JOB_PREFIX, FILE_PREFIX = "ftjob-", "file-"
+_Auto = Literal["auto"]
+_USUAL_RATES = {"supervised": 2e-4, "dpo": 2e-5}
+_STATUSES = {Status.FAILED: "failed", Status.CANCELLED: "cancelled", Status.PENDING: "running"}
+
+
+class Hyperparameters(Body):
+    n_epochs: float | _Auto = "auto"
+    batch_size: int | _Auto = "auto"
+    learning_rate_multiplier: float | _Auto = "auto"
+    """Multiplies a rate of 2e-4, or for DPO 2e-5."""
+    beta: float | _Auto = "auto"
+
+
+class Tuning(Body):
+    hyperparameters: Hyperparameters = Field(default_factory=Hyperparameters)
+
+
+class Method(Body):
+    type: Literal["supervised", "dpo"] = "supervised"
+    supervised: Tuning | None = None
+    dpo: Tuning | None = None
+
+
+class FineTuningRequest(Body):
+    model_config = ConfigDict(protected_namespaces=())
+
+    model: str = Field(max_length=4096)
+    """A base model, or an earlier `fine_tuned_model` to train further."""
+    training_file: str = Field(max_length=200)
+    validation_file: str | None = Field(default=None, max_length=200)
+    """Becomes the spec's `evaluation.prompts`."""
+    suffix: str | None = Field(default=None, max_length=64)
+    """The spec's name."""
+    method: Method = Field(default_factory=Method)
+    hyperparameters: Hyperparameters | None = None
+    seed: int | None = None
+    metadata: dict[str, str] | None = None
+    """Becomes the spec's `tags`, as `KEY:VALUE`."""
+
+    def spec(self, parent: Submission | None) -> dict[str, Any]:
+        tuning: Tuning | None = getattr(self.method, self.method.type)
+        chosen = tuning.hyperparameters if tuning else self.hyperparameters or Hyperparameters()
+        given = {name: value for name, value in chosen.model_dump().items() if value != "auto"}
+        multiplier = given.get("learning_rate_multiplier")
+        training = {
+            "method": "dpo" if self.method.type == "dpo" else "sft",
+            "epochs": given.get("n_epochs"),
+            "batch_size": given.get("batch_size"),
+            "beta": given.get("beta"),
+            "learning_rate": multiplier and multiplier * _USUAL_RATES[self.method.type],
+            "seed": self.seed,
+            "continue_from": parent and parent.id,
+        }
+        name = self.suffix or (parent.name if parent else "fine-tune")
+        return {
+            "name": re.sub(r"[^A-Za-z0-9._-]+", "-", name),
+            **({"from": parent.id} if parent else {"base_model": self.model}),
+            "dataset": _address(self.training_file),
+            "training": {name: value for name, value in training.items() if value is not None},
+            "evaluation": self.validation_file and {"prompts": _address(self.validation_file)},
+            "tags": [f"{key}:{value}" for key, value in (self.metadata or {}).items()],
+        }
+
+
+def as_job(yard: Yard, submission: Submission) -> dict[str, Any]:
+    spec, is_waiting = weights_spec_of(submission).model_dump(), submission.status is Status.PENDING
+    training = spec["training"]
+    status = (
+        "queued" if is_waiting and not submission.run_id else _STATUSES.get(submission.status, "succeeded")
+    )
+    method = "dpo" if training["method"] == "dpo" else "supervised"
+    hyperparameters = {"n_epochs": training["epochs"], "batch_size": training["batch_size"]}
+    error = {"code": "training_failed", "message": submission.reason, "param": None}
+    return {
+        "id": JOB_PREFIX + submission.id,
+        "object": "fine_tuning.job",
+        "organization_id": yard.id,
+        "created_at": int(submission.created_at),
+        "finished_at": None if is_waiting else int(submission.changed_at),
+        "status": status,
+        "error": error if status == "failed" else None,
+        "model": training["continue_from"] or spec["base_model"],
+        "fine_tuned_model": submission.id if status == "succeeded" else None,
+        "training_file": _file_id(spec["dataset"]),
+        "validation_file": _file_id((spec["evaluation"] or {}).get("prompts")),
+        "hyperparameters": hyperparameters,
+        "method": {"type": method, method: {"hyperparameters": hyperparameters}},
+        "metadata": dict(tag.split(":", 1) for tag in spec["tags"] if ":" in tag),
+        "seed": training["seed"],
+        "result_files": [],
+        "trained_tokens": None,
+    }
+
+
+def job_events(yard: Yard, id: str) -> list[dict[str, Any]]:
+    """The submission's log and changes of status, newest first."""
+    entries = [
+        *(
+            (line.at, f"log-{line.id}", line.level, f"{line.stage}: {line.message}")
+            for line in yard.journal.lines(id)
+        ),
+        *(
+            (step.at, f"status-{step.id}", "info", f"{step.status}: {step.reason}")
+            for step in yard.submissions.history(id)
+        ),
+    ]
+    return [
+        {
+            "id": f"ftevent-{name}",
+            "object": "fine_tuning.job.event",
+            "created_at": int(at),
+            "level": {"warning": "warn", "error": "error"}.get(level, "info"),
+            "message": message,
+            "type": "message",
+        }
+        for at, name, level, message in sorted(entries, reverse=True)
+    ]
+
+
+def _address(file_id: str) -> str:
+    return UPLOAD + file_id.removeprefix(FILE_PREFIX)
+
+
+def _file_id(address: object) -> str | None:
+    return str(address).replace(UPLOAD, FILE_PREFIX) if address else None
+
+
+# OpenAI's files and fine-tuning jobs: another view of uploads and submissions.
+
 
 router = APIRouter(prefix="/v1", tags=["OpenAI fine-tuning"])
 _Limit = Annotated[int, Query(ge=1, le=10_000)]

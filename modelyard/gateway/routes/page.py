@@ -6,7 +6,7 @@ from pathlib import Path
 from fastapi import APIRouter
 from fastapi.responses import FileResponse
 
-from modelyard.control.overview import service_address
+from modelyard.control.views import service_address
 from modelyard.gateway.access import Caller
 from modelyard.gateway.state import Gateway
 from modelyard.installation.addresses import is_local

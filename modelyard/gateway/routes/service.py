@@ -12,8 +12,7 @@ from pydantic import create_model
 
 from modelyard.control.service import ROUTES, Json, Route, call
 from modelyard.gateway.access import Caller
-from modelyard.gateway.bodies import Body
-from modelyard.gateway.job_requests import JobRequest, create_jobs
+from modelyard.gateway.bodies import Body, JobRequest, create_jobs
 from modelyard.gateway.state import Gateway
 
 router = APIRouter(prefix="/api/v1")

@@ -11,11 +11,10 @@ from typing import Any
 from modelyard.core.errors import InputError, TransientError
 from modelyard.core.hardware import usable_cpus, usable_memory
 from modelyard.core.processes import python_module
-from modelyard.serving.bundle import Bundle
-from modelyard.serving.engines.grammar import with_options
+from modelyard.serving.config import Bundle
+from modelyard.serving.engines.decoding import StopWords, with_options
 from modelyard.serving.engines.inner_server import InnerServer
 from modelyard.serving.engines.interface import Capacity, EngineHealth, EngineRequest, Finish, Logprob, Piece
-from modelyard.serving.engines.reply_text import StopWords
 
 _PENALTY_WINDOW = 64
 _SAVED_CHATS_MIB = 1024

@@ -12,9 +12,9 @@ from llguidance import LLTokenizer
 
 from modelyard.checkpoints.vllm_server import SERVED_NAME, lora_options, memory_options, vllm_command
 from modelyard.core.errors import ModelyardError
-from modelyard.core.gpus import claimed_bytes, expected_gpus
-from modelyard.serving.bundle import Bundle
-from modelyard.serving.engines.grammar import TokenBytes, matcher_for, with_options
+from modelyard.core.hardware import claimed_bytes, expected_gpus
+from modelyard.serving.config import Bundle
+from modelyard.serving.engines.decoding import TokenBytes, matcher_for, with_options
 from modelyard.serving.engines.inner_server import InnerServer
 from modelyard.serving.engines.interface import Capacity, EngineHealth, EngineRequest, Logprob, Piece
 from modelyard.serving.engines.sizing import Footprint

@@ -18,12 +18,11 @@ from transformers import PreTrainedTokenizerFast, PrinterCallback, Trainer
 from modelyard.core.reporting import Reporter
 from modelyard.training.batches import Batch, pad, sequences
 from modelyard.training.config import TrainingConfig
-from modelyard.training.head import UNMEASURED, enable_fast_head
-from modelyard.training.layers import enable_lean_layers
+from modelyard.training.layers import UNMEASURED, enable_fast_head, enable_lean_layers
 from modelyard.training.models import restore_weights, trained_weights
 from modelyard.training.packing import enable_packing
 from modelyard.training.plan import TrainingPlan
-from modelyard.training.records import TokenRecord
+from modelyard.training.preparation import TokenRecord
 
 _WEIGHTS_FILE = "trained.safetensors"
 

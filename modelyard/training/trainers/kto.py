@@ -10,7 +10,7 @@ from trl.trainer.kto_trainer import KTOTrainer
 from modelyard.training.batches import Batch, pad, sequences
 from modelyard.training.config import TrainingConfig
 from modelyard.training.plan import TrainingPlan
-from modelyard.training.records import TokenRecord
+from modelyard.training.preparation import TokenRecord
 from modelyard.training.trainers.base import AdapterTrainer
 
 

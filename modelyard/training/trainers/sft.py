@@ -13,7 +13,7 @@ from modelyard.training.batches import IGNORED, Batch, Tokens, pad, sequences
 from modelyard.training.config import TrainingConfig
 from modelyard.training.packing import shared_length
 from modelyard.training.plan import TrainingPlan
-from modelyard.training.records import TokenRecord
+from modelyard.training.preparation import TokenRecord
 from modelyard.training.trainers.base import AdapterTrainer
 
 

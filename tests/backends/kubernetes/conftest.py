@@ -2,10 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from modelyard.backends.context import BackendContext
-from modelyard.backends.deployment import Deployment
+from modelyard.backends.interfaces import BackendContext, Deployment
 from modelyard.backends.kubernetes import deployer
-from modelyard.serving.bundle import Bundle
+from modelyard.serving.config import Bundle
 from modelyard.store.config import StoreSettings
 from modelyard.store.manifest import FileEntry, Manifest
 

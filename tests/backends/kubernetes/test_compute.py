@@ -2,7 +2,7 @@
 
 import pytest
 
-from modelyard.backends.compute import UnreachableError
+from modelyard.backends.interfaces import UnreachableError
 from modelyard.backends.kubernetes import compute as jobs
 from modelyard.backends.kubernetes.api import Cluster
 from modelyard.backends.kubernetes.config import KubernetesComputeProfile

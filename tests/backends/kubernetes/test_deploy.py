@@ -7,7 +7,7 @@ import yaml
 
 from modelyard.core.home import Home
 from modelyard.installation.settings import load_settings
-from modelyard.registry.dialects import driver_url
+from modelyard.registry.database import driver_url
 
 CHECKOUT = Path(__file__).parents[3]
 DEPLOY = CHECKOUT / "deploy"

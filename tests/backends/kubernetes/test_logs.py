@@ -3,7 +3,7 @@ from datetime import UTC, datetime, timedelta
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modelyard.backends.kubernetes.logs import LogReader
+from modelyard.backends.kubernetes.pods import LogReader
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 

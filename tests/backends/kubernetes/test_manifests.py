@@ -2,11 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from modelyard.backends.deployer import Label
+from modelyard.backends.interfaces import Label
 from modelyard.backends.kubernetes.compute import KubernetesCompute
 from modelyard.backends.kubernetes.config import KubernetesComputeProfile, KubernetesServingProfile
-from modelyard.backends.kubernetes.deployer import KubernetesDeployer
-from modelyard.backends.kubernetes.forms import DeploymentForm
+from modelyard.backends.kubernetes.deployer import DeploymentForm, KubernetesDeployer
 from modelyard.backends.kubernetes.payloads import ENDPOINT_PAYLOAD_VARIABLE, EndpointPayload
 from modelyard.core.errors import InputError
 from modelyard.store.config import StoreSettings

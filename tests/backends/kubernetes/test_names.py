@@ -3,8 +3,8 @@ import re
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from modelyard.backends.deployer import Label
-from modelyard.backends.kubernetes.names import LONGEST_KSERVE_NAMESPACE, SUBJECT, Names
+from modelyard.backends.interfaces import Label
+from modelyard.backends.kubernetes.config import LONGEST_KSERVE_NAMESPACE, SUBJECT, Names
 
 model_names = st.from_regex(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", fullmatch=True)
 

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from modelyard.backends.compute import WorkRequest
+from modelyard.backends.interfaces import WorkRequest
 from tests.backends.contexts import new_key
 
 # The `measure` task imports this in place of torch. It runs in the job's folder, and ends when told to.

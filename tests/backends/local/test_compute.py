@@ -3,7 +3,7 @@ import pytest
 from modelyard.backends.local.compute import LocalCompute
 from modelyard.backends.profiles import LocalComputeProfile
 from modelyard.core.errors import ModelyardError
-from modelyard.sources.pinned import PinnedSource
+from modelyard.store.sources.remote import PinnedSource
 from tests.backends.compute_contract import PIPES, broken_work
 from tests.backends.contexts import make_context
 

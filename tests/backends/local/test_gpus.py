@@ -7,12 +7,11 @@ from modelyard.backends.local.compute import LocalCompute
 from modelyard.backends.local.deployer import LocalDeployer
 from modelyard.backends.local.gpus import Need, claim_gpus
 from modelyard.backends.profiles import LocalComputeProfile
-from modelyard.checkpoints.description import CHECKPOINT_FILE, Checkpoint
-from modelyard.checkpoints.programs import Programs
+from modelyard.checkpoints.config import CHECKPOINT_FILE, Checkpoint, Programs
 from modelyard.core.errors import CancelledError, InputError, TransientError
 from modelyard.core.processes import Process
 from modelyard.core.reporting import SILENT, Reporter
-from modelyard.training.devices import find_device
+from modelyard.training.plan import find_device
 from tests.backends.compute_contract import PIPES, broken_work
 from tests.backends.contexts import make_context, publish_copy
 from tests.backends.deployer_contract import LABEL, deployment_of

@@ -3,9 +3,9 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from modelyard.backends.compute import WorkRequest
+from modelyard.backends.interfaces import WorkRequest
 from modelyard.backends.local import compute as local
-from modelyard.backends.local import spare as spares
+from modelyard.backends.local import compute as spares
 from modelyard.backends.profiles import LocalComputeProfile
 from modelyard.core.processes import Process
 from tests.backends.compute_contract import PIPES, broken_work, outcome_of

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from modelyard.backends.deployer import Label
+from modelyard.backends.interfaces import Label
 from modelyard.backends.kubernetes import api
 from modelyard.backends.kubernetes.config import KubernetesServingProfile
 from modelyard.backends.kubernetes.deployer import KubernetesDeployer

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from modelyard.backends.compute import WorkRequest
+from modelyard.backends.interfaces import WorkRequest
 from modelyard.backends.kubernetes.compute import KubernetesCompute
 from modelyard.backends.kubernetes.config import KubernetesComputeProfile
 from modelyard.control.changes import apply_all
@@ -13,7 +13,7 @@ from modelyard.core.errors import InputError, ModelyardError, TransientError
 from modelyard.core.reporting import SILENT
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Status
-from modelyard.sources.pinned import PinnedSource, RemoteFile
+from modelyard.store.sources.remote import PinnedSource, RemoteFile
 from tests.backends.compute_contract import (
     PIPES,
     ComputeContract,

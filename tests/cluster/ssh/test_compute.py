@@ -6,15 +6,15 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from modelyard.backends.compute import UnreachableError
-from modelyard.backends.ssh.compute import SshCompute
+from modelyard.backends.interfaces import UnreachableError
+from modelyard.backends.ssh.backend import SshCompute
 from modelyard.backends.ssh.config import SshComputeProfile
 from modelyard.core.errors import CancelledError, InputError
 from modelyard.core.processes import Process
 from modelyard.core.reporting import Reporter
-from modelyard.sources.pinned import PinnedSource
 from modelyard.stages.step import PipesLink, Step
 from modelyard.stages.workers import build_in_worker
+from modelyard.store.sources.remote import PinnedSource
 from tests.backends.compute_contract import PIPES, broken_work, messages_of, payloads
 from tests.backends.contexts import publish_copy
 from tests.backends.local.stand_ins import puppet_work, with_puppets

@@ -1,8 +1,7 @@
 import pytest
 
-from modelyard.backends.ssh.compute import SshCompute
+from modelyard.backends.ssh.backend import SshCompute, SshDeployer
 from modelyard.backends.ssh.config import SshComputeProfile, SshServingProfile
-from modelyard.backends.ssh.deployer import SshDeployer
 from tests.backends.compute_contract import ComputeContract
 from tests.backends.deployer_contract import DeployerContract
 

@@ -4,11 +4,9 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
-from modelyard.backends.compute import UnreachableError
-from modelyard.backends.deployer import answers_as
+from modelyard.backends.interfaces import UnreachableError, answers_as
+from modelyard.backends.ssh.backend import SshDeployer, close_tunnels
 from modelyard.backends.ssh.config import SshServingProfile
-from modelyard.backends.ssh.deployer import SshDeployer
-from modelyard.backends.ssh.tunnels import close_tunnels
 from modelyard.checkpoints.conversion import convert
 from modelyard.core.reporting import SILENT
 from tests.backends.contexts import publish_copy

@@ -5,8 +5,8 @@ import venv
 
 import pytest
 
-from modelyard.backends.compute import UnreachableError
-from modelyard.backends.ssh.compute import SshCompute
+from modelyard.backends.interfaces import UnreachableError
+from modelyard.backends.ssh.backend import SshCompute
 from modelyard.backends.ssh.config import SshComputeProfile
 from modelyard.core.errors import ModelyardError, TransientError
 from tests.backends.compute_contract import PIPES, broken_work, outcome_of

@@ -36,7 +36,9 @@ def hub(tiny_llama):
 def worker_under(folder):
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if "modelyard.worker" in process.cmdline() and Path(process.cwd()).is_relative_to(folder):
+            if "modelyard.backends.worker" in process.cmdline() and Path(process.cwd()).is_relative_to(
+                folder
+            ):
                 return process
     return None
 

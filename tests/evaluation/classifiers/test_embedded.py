@@ -1,7 +1,7 @@
 import pytest
 
 from modelyard.core.home import Home
-from modelyard.core.trust import Trust
+from modelyard.core.schema import Trust
 from modelyard.datasets.records import read_records
 from modelyard.evaluation.classifiers.loading import load_classifier
 from modelyard.evaluation.config import ClassifierSettings

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modelyard.core.reporting import SILENT
-from modelyard.evaluation.classifiers.passages import passages, score_by_passage
+from modelyard.evaluation.classifiers.weights import passages, score_by_passage
 
 
 @given(st.text("ab .!\n。-"), st.integers(1, 12))

@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from modelyard.core.errors import InputError
-from modelyard.core.trust import Trust
+from modelyard.core.schema import Trust
 from modelyard.evaluation.classifiers.loading import load_classifier
 from modelyard.evaluation.classifiers.pretrained import unsafe_indices
 from modelyard.evaluation.config import ClassifierSettings

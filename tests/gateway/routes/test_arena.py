@@ -1,7 +1,7 @@
 import pytest
 
 from modelyard.registry.keys import Keys, Role
-from modelyard.registry.vote_tables import battles, thumbs, votes
+from modelyard.registry.tables import battles, thumbs, votes
 from tests.gateway.rig import HELLO
 
 

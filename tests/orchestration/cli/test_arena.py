@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from modelyard.control.promotion import trial_changes
 from modelyard.control.retirement import review
-from modelyard.control.trials import trial_changes
 from orchestration.cli.app import main
 
 

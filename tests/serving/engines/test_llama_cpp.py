@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from modelyard.serving.bundle import Bundle
-from modelyard.serving.config import GenerationConfig
+from modelyard.serving.config import Bundle, GenerationConfig
 from modelyard.serving.engines.inner_server import InnerServer
 from modelyard.serving.engines.interface import Capacity, EngineRequest
 from modelyard.serving.engines.llama_cpp import LlamaCppEngine

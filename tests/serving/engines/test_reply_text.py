@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modelyard.serving.engines.reply_text import ReplyText, StopWords
+from modelyard.serving.engines.decoding import ReplyText, StopWords
 
 
 def decode(tokens):

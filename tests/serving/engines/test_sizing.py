@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from modelyard.checkpoints.description import Checkpoint
-from modelyard.core.gpus import SHARE_VARIABLE, Gpu
-from modelyard.serving.bundle import Bundle
+from modelyard.checkpoints.config import Checkpoint
+from modelyard.core.hardware import SHARE_VARIABLE, Gpu
+from modelyard.serving.config import Bundle
 from modelyard.serving.engines.sizing import Footprint, served_window
 
 LLAMA_2_7B = {"num_hidden_layers": 32, "num_attention_heads": 32, "hidden_size": 4096}  # 0.5 MiB a token

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from modelyard.core.errors import TransientError
-from modelyard.core.trust import Trust
+from modelyard.core.schema import Trust
 from modelyard.serving.config import GenerationConfig
 from modelyard.serving.engines.interface import Capacity, EngineRequest
 from modelyard.serving.engines.transformers import TransformersEngine

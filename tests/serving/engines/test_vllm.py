@@ -6,7 +6,7 @@ import httpx
 import psutil
 import pytest
 
-from modelyard.checkpoints.programs import Programs
+from modelyard.checkpoints.config import Programs
 from modelyard.core.errors import InputError
 from tests import tiny
 from tests.end_to_end.looking import QUESTION, log_of

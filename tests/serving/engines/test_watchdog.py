@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-from modelyard.serving.engines import watchdog
-from modelyard.serving.engines.watchdog import Watchdog
+from modelyard.serving.engines import inner_server
+from modelyard.serving.engines.inner_server import Watchdog
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_a_busy_engine_must_use_the_cpu_and_an_idle_one_must_answer(
         look()
         return answers
 
-    monkeypatch.setattr(watchdog, "_TICK_SECONDS", 2**-8)
+    monkeypatch.setattr(inner_server, "_TICK_SECONDS", 2**-8)
     monkeypatch.setattr("psutil.Process.cpu_times", cpu_times)
     monkeypatch.setattr("psutil.Process.children", lambda *_, **__: [])
     monkeypatch.setattr(asyncio, "wait_for", lambda waiting, _seconds: waiting)

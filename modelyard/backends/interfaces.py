@@ -1,0 +1,175 @@
+"""What a back end is given and must do: a Compute runs workers, and a Deployer runs endpoints."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, cast
+
+from modelyard.checkpoints.config import Programs
+from modelyard.core.errors import TransientError
+from modelyard.core.formats import Stored
+from modelyard.core.home import Home
+from modelyard.core.probing import ask
+from modelyard.core.reporting import SILENT, Reporter
+from modelyard.core.worker_protocol import TaskKind
+from modelyard.serving.config import Bundle
+from modelyard.store.config import StoreSettings
+from modelyard.store.manifest import Manifest
+from modelyard.store.sources.models import FolderReference, Folders
+from modelyard.store.sources.remote import PinnedSource
+
+# All that a compute or serving back end may know of the installation. It never opens the registry.
+
+
+@dataclass(frozen=True)
+class BackendContext:
+    id: str
+    """The installation's id, which tells its things from others' on a shared node or cluster."""
+    home: Home
+    folders: Folders
+    store_settings: StoreSettings
+    """Where the store is, for a node or a pod that reaches it by itself."""
+
+
+# The interface of a compute back end, which runs workers.
+
+
+@dataclass(frozen=True)
+class WorkRequest:
+    """What one worker is asked to do."""
+
+    key: str
+    """The key of the artifact that the worker builds."""
+    kind: TaskKind
+    task: dict[str, Any]
+    inputs: Mapping[str, FolderReference]
+    """The folders that the back end brings to the worker, by name."""
+    disk_bytes: int = 0
+    """About how much the worker will write."""
+    gpus: int | None = None
+    """How many GPUs the worker needs, if the task itself says."""
+    longest: int | None = None
+    """The tokens of the longest row to train on, where that is known."""
+    conversion_follows: bool = False
+    """Whether this process will ask for a conversion next, for which a back end may get a worker ready."""
+
+
+class UnreachableError(TransientError):
+    """The back end cannot be reached just now. What runs there may go on, so the next try picks it up."""
+
+
+class Compute(Protocol):
+    def start(
+        self, request: WorkRequest, environment: Mapping[str, str], reporter: Reporter = SILENT
+    ) -> None:
+        """Start this key's worker, unless it runs already. A new worker finds the last one's resume folder."""
+
+    def attach(self, key: str) -> Iterator[str | None]:
+        """Yield the worker's messages from the first until it ends, and None several times a second between."""
+
+    def diagnostics(self, key: str) -> str:
+        """The end of what the worker printed."""
+
+    def publish(self, key: str, summary: dict[str, Any], reporter: Reporter = SILENT) -> Manifest:
+        """Put the finished worker's output in the store."""
+
+    def cancel(self, key: str) -> None:
+        """End the worker and its descendants at once, if they run. The resume folder stays."""
+
+    def discard(self, key: str) -> None:
+        """Cancel the worker, and delete all that is kept for this key."""
+
+    def all_keys(self) -> list[str]:
+        """The keys for which anything is kept here."""
+
+    def detached_keys(self) -> list[str]:
+        """The keys whose workers would run on for ever if their run died. The reconciler cancels those."""
+
+
+# What another machine needs in order to download the models that this one may.
+
+
+def hub_credentials(inputs: Iterable[FolderReference]) -> dict[str, str]:
+    """The Hub's environment variables, if an input is on the Hub. Keep them off command lines and disks."""
+    if not any(isinstance(each, PinnedSource) and not each.address.startswith("s3://") for each in inputs):
+        return {}
+    from huggingface_hub import constants, get_token
+
+    token = get_token()  # HF_TOKEN, or else what `hf auth login` stored
+    return {"HF_ENDPOINT": constants.ENDPOINT} | ({"HF_TOKEN": token} if token else {})
+
+
+# All that a deployer needs to start an endpoint anywhere.
+
+
+class Deployment(Stored):
+    bundle: Bundle
+    """What the endpoint serves. The bundle's paths are the names in `folders`."""
+    folders: dict[str, Manifest]
+    """The artifacts to put beside the bundle, by name."""
+
+
+# The interface of a serving back end, which runs endpoints.
+
+
+Role = Literal["live", "shared", "profile", "baseline"]
+
+
+@dataclass(frozen=True)
+class Label:
+    """Names one endpoint within a home. A `shared` one is named after its base, and has members."""
+
+    submission: str
+    attempt: int
+    role: Role = "live"
+
+    @property
+    def is_throwaway(self) -> bool:
+        return self.role not in ("live", "shared")
+
+    def __str__(self) -> str:
+        return f"{self.submission}.{self.attempt}.{self.role}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Label":
+        submission, attempt, role = text.rsplit(".", 2)
+        return cls(submission, int(attempt), cast(Role, role))
+
+
+def lease_of(label: Label) -> str:
+    """The lease that is held to start or stop this endpoint, and while a throwaway copy is in use."""
+    return f"endpoint:{label}"
+
+
+def answers_as(url: str, label: Label) -> bool:
+    """Whether the endpoint at this URL is healthy, and serves the label's submission and attempt."""
+    health = ask(f"{url}/health") or {}
+    return (health.get("model"), health.get("attempt")) == (label.submission, label.attempt)
+
+
+class Deployer(Protocol):
+    def start(self, label: Label, deployment: Deployment, ready_seconds: float, reporter: Reporter) -> str:
+        """Start or reuse the endpoint, and return its URL once it answers. A failure undoes this call.
+
+        A shared one that runs takes the new members at the same URL, and fails no request of the others.
+        """
+
+    def probe(self, label: Label) -> str | None:
+        """The endpoint's URL, if it answers as the label's submission and attempt."""
+
+    def is_running(self, label: Label) -> bool:
+        """Whether the endpoint runs, even if it does not answer."""
+
+    def stop(self, label: Label) -> None:
+        """Drain and remove the endpoint. Removing what is gone succeeds."""
+
+    def check(self) -> None:
+        """Raise what would stop any endpoint from starting here."""
+
+    def review(self, programs: Programs) -> list[str]:
+        """Warnings about engines that cannot use the GPUs here. Raises if a named program is missing."""
+
+    def labels(self) -> list[Label]:
+        """The labels of all this installation's endpoints here, running or not."""
+
+    def render(self, label: Label, deployment: Deployment) -> list[dict[str, Any]]:
+        """The Kubernetes objects that `start` would make, if it makes any. They hold no secret."""

@@ -1,1 +1,0 @@
-"""OpenAI's Responses API, without stored state, as a translation to and from chat completions."""
