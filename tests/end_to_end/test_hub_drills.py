@@ -6,7 +6,7 @@ import pytest
 
 from tests.end_to_end.looking import log_of
 from tests.homes import wait_until
-from tests.sources.stand_in import SIGNATURE, StandIn
+from tests.store.sources.stand_in import SIGNATURE, StandIn
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,7 @@ from modelyard.core.reporting import SILENT
 from modelyard.stages.step import Step
 from modelyard.stages.workers import NO_RUN
 from tests.release.conftest import record
-from tests.sources.conftest import hub, only_loopback  # noqa: F401
+from tests.store.sources.conftest import hub, only_loopback  # noqa: F401
 
 
 @pytest.fixture

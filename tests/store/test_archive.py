@@ -10,8 +10,8 @@ from modelyard.core.reporting import SILENT
 from modelyard.stages.step import Step, model_folder, model_input
 from modelyard.store.manifest import files_in
 from tests.records import configure, pending
-from tests.sources.conftest import hub, only_loopback  # noqa: F401
-from tests.sources.stand_in import sharded_model
+from tests.store.sources.conftest import hub, only_loopback  # noqa: F401
+from tests.store.sources.stand_in import sharded_model
 
 
 def test_an_archived_model_outlives_its_repository_and_a_teardown(yard, hub, tmp_path):  # noqa: F811

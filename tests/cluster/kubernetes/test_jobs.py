@@ -26,7 +26,7 @@ from tests.backends.contexts import new_key
 from tests.cluster.kubernetes.node import ADDRESS
 from tests.homes import wait_until
 from tests.records import configure, pending
-from tests.sources.stand_in import StandIn
+from tests.store.sources.stand_in import StandIn
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("kubernetes")]
 

@@ -19,7 +19,7 @@ from tests.backends.compute_contract import PIPES, broken_work, messages_of, pay
 from tests.backends.contexts import publish_copy
 from tests.backends.local.stand_ins import puppet_work, with_puppets
 from tests.homes import wait_until
-from tests.sources.conftest import hub as hub
+from tests.store.sources.conftest import hub as hub
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("ssh")]
 

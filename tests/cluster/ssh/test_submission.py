@@ -9,7 +9,7 @@ import pytest
 
 from tests.homes import wait_until, write_chats
 from tests.sharing import members_come_and_go
-from tests.sources.stand_in import Handler, StandIn
+from tests.store.sources.stand_in import Handler, StandIn
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("ssh")]
 TOKEN = "hf_" + "g" * 30

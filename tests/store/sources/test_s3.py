@@ -8,7 +8,7 @@ from modelyard.core.reporting import SILENT
 from modelyard.core.schema import Trust
 from modelyard.store.sources.datasets import fetch_dataset, pin_dataset
 from modelyard.store.sources.models import fetch_model, pin_model
-from tests.sources.stand_in import sharded_model
+from tests.store.sources.stand_in import sharded_model
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("s3-sources")]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.sources.stand_in import StandIn
+from tests.store.sources.stand_in import StandIn
 
 
 @pytest.fixture(autouse=True)

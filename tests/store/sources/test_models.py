@@ -13,7 +13,7 @@ from modelyard.core.reporting import SILENT, Reporter
 from modelyard.core.schema import Trust
 from modelyard.store.sources.models import fetch_model, pin_model
 from modelyard.store.sources.remote import PinnedSource
-from tests.sources.stand_in import SIGNATURE, sharded_model
+from tests.store.sources.stand_in import SIGNATURE, sharded_model
 
 SHARD = "model-00004-of-00025.safetensors"
 

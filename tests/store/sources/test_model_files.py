@@ -3,7 +3,7 @@ import pytest
 from modelyard.core.errors import InputError
 from modelyard.core.schema import Trust
 from modelyard.store.sources.models import choose_files
-from tests.sources.stand_in import sharded_model
+from tests.store.sources.stand_in import sharded_model
 
 SUPPORT = ["chat_template.jinja", "config.json", "tokenizer.json", "tokenizer.model"]
 CLUTTER = ["README.md", "onnx/model.onnx", "onnx/config.json", "original/consolidated.00.pth", "tf_model.h5"]

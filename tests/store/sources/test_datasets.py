@@ -3,7 +3,7 @@ import pytest
 from modelyard.core.errors import InputError, TransientError
 from modelyard.core.reporting import SILENT
 from modelyard.store.sources.datasets import data_files, fetch_dataset, is_remote, pin_dataset
-from tests.sources.stand_in import SIGNATURE
+from tests.store.sources.stand_in import SIGNATURE
 
 TRAIN = {f"data/train-0000{n}-of-00003.parquet": b"rows %d" % n for n in range(3)}
 OTHERS = {"data/test-00000-of-00001.parquet": b"test", "README.md": b"hello", "dataset_infos.json": b"{}"}
