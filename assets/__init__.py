@@ -1,1 +1,1 @@
-"""The assets: the steps of each one's work, and what the UI shows of it."""
+"""The Dagster assets: the work that each one does, and the metadata that the UI shows for it."""

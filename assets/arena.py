@@ -1,4 +1,4 @@
-"""What people voted, and what follows from it. These assets have no partitions."""
+"""The votes, and the preference dataset and leaderboard that are built from them. These assets have no partitions."""
 
 from typing import Any, cast
 
@@ -16,7 +16,7 @@ from modelyard.store.manifest import artifact_key
 from resources.namespace import Namespace
 from resources.reporting import attempt
 
-CODE_VERSION = "1"
+_CODE_VERSION = "1"
 _ROWS_SHOWN = 100
 _COLUMNS = (
     "rank",
@@ -40,8 +40,8 @@ _WHEN_UPSTREAM_CHANGES = (
 ).with_label("upstream changed")
 """Unlike `since_last_handled`, this does not forget a vote that arrives while a refresh is under way."""
 UNCHANGING = dg.DataVersion("INITIAL")
-"""A dataset pins the snapshot that it read, so a newer one must not mark it stale. This is also the version
-that Dagster assumes for an upstream asset with no materialization yet."""
+"""A constant data version. A dataset pins the snapshot that it read, so a newer snapshot must not mark it stale.
+"INITIAL" is also the version that Dagster assumes for an upstream asset that has no materialization yet."""
 
 
 def observe_votes(yard: Yard, key: dg.AssetKey) -> dg.AssetObservation:
@@ -79,7 +79,7 @@ def preference_dataset(names: Namespace) -> dg.AssetsDefinition:
                 deps=[names.key("votes")],
                 group_name=names.group,
                 kinds={"json"},
-                code_version=CODE_VERSION,
+                code_version=_CODE_VERSION,
                 automation_condition=_WHEN_UPSTREAM_CHANGES,
             )
         ],
@@ -108,7 +108,7 @@ def leaderboard(names: Namespace) -> dg.AssetsDefinition:
                 deps=map(names.key, ["votes", "models", *SCORE_STAGES]),
                 group_name=names.group,
                 kinds={"python"},
-                code_version=CODE_VERSION,
+                code_version=_CODE_VERSION,
                 automation_condition=_WHEN_UPSTREAM_CHANGES,
             )
         ],
@@ -127,7 +127,7 @@ def leaderboard(names: Namespace) -> dg.AssetsDefinition:
         }
         return dg.MaterializeResult(
             metadata={"dagster/row_count": len(rows), **tables},
-            data_version=dg.DataVersion(artifact_key("leaderboard", CODE_VERSION, rows=rows)),
+            data_version=dg.DataVersion(artifact_key("leaderboard", _CODE_VERSION, rows=rows)),
         )
 
     return materialize

@@ -28,7 +28,7 @@ def all_assets(names: Namespace, schedules: ScheduleSettings) -> list[dg.AssetsD
         arena.leaderboard,
         *(each.define for each in REPORTS),
     ]
-    # Artifacts never go stale. What a schedule renews does, once that schedule has missed its turn.
+    # Artifacts never go stale. An asset that a schedule refreshes is stale once that schedule misses a run.
     policies = dict.fromkeys(REFRESHED, _policy(schedules.leaderboard)) | {
         name: _policy(schedules.rescore) for name, stage in STAGES.items() if stage.is_repeated
     }
@@ -41,11 +41,11 @@ def all_assets(names: Namespace, schedules: ScheduleSettings) -> list[dg.AssetsD
 
 
 def _policy(cron: str) -> dg.FreshnessPolicy | None:
-    """Warn after one missed turn of the schedule, and fail after two."""
-    turns = [next_time(cron, time.time())]
-    while len(turns) < 50 and turns[-1] != float("inf"):
-        turns.append(next_time(cron, turns[-1]))
-    if turns[-1] == float("inf"):
+    """Warn after one missed run of the schedule, and fail after two."""
+    ticks = [next_time(cron, time.time())]
+    while len(ticks) < 50 and ticks[-1] != float("inf"):
+        ticks.append(next_time(cron, ticks[-1]))
+    if ticks[-1] == float("inf"):
         return None
-    longest = timedelta(seconds=max(later - earlier for earlier, later in pairwise(turns)))
+    longest = timedelta(seconds=max(later - earlier for earlier, later in pairwise(ticks)))
     return dg.FreshnessPolicy.time_window(fail_window=2 * longest + _LEEWAY, warn_window=longest + _LEEWAY)

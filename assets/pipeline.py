@@ -1,7 +1,7 @@
 """The assets of one submission, from its base model to its scores.
 
-Each has a function for what the UI shows of its result, and a body that does its work. Its inputs, checks and
-figures are those of its stage.
+Each asset has a body that does its work, and a `_show_*` function that turns its result into metadata for the UI.
+Its inputs, checks and figures are declared by its stage, in `modelyard.installation.stages`.
 """
 
 from dataclasses import replace
@@ -121,7 +121,7 @@ def dataset(step: Step) -> Product:
     spec = step.spec
     if not isinstance(spec, WeightsSpec) or spec.dataset is None:
         return Product()
-    # A model's lineage names the rows that it learned from, even if its files would be read differently now.
+    # Keep the rows that the adapter was trained on, even if this release would read the files differently.
     if step.kept(ADAPTER) and (kept := step.kept(DATASET)):
         return kept
     rows = prepare_data(step, spec)
@@ -233,7 +233,7 @@ def quantized_checkpoint(step: Step) -> Product:
         return kept
     base = shared_base(step) if step.spec.shared_base else None
     checkpoint = Conversion(step, base=base).obtain()
-    if checkpoint.cached:  # otherwise the worker has just said these
+    if checkpoint.cached:  # otherwise the worker has just logged these notes
         for note in CHECKPOINT.parse(checkpoint.summary).notes:
             step.reporter.warn(note)
     return checkpoint
@@ -251,7 +251,7 @@ def _show_endpoint(running: RunningEndpoint, _: Product) -> Metadata:
 
 
 def _address_and_origins(yard: Yard, id: str) -> Metadata:
-    """The facts that outlast a restart or a teardown, which the server's own address does not."""
+    """The gateway's address and the model's origins. Unlike the endpoint's URL, they survive a restart or teardown."""
     gateway = gateway_address(yard)
     return {
         "gateway": gateway and dg.MetadataValue.url(gateway),
@@ -261,7 +261,7 @@ def _address_and_origins(yard: Yard, id: str) -> Metadata:
 
 
 def status_of(submission: Submission, change: Transition, gateway: str | None, role: str | None) -> Metadata:
-    """What a sensor observes of an endpoint each time that its status, its alias or the gateway changes."""
+    """The metadata that a sensor records for an endpoint whenever its status, its alias or the gateway changes."""
     serves = change.status in SERVING
     return {
         "serves_now": serves,
@@ -280,7 +280,8 @@ def status_of(submission: Submission, change: Transition, gateway: str | None, r
 def endpoint(step: Step) -> Product:
     """An OpenAI-compatible server that outlives the run. The model is deployed once it passes the stress check."""
     if not isinstance(step.spec, WeightsSpec):
-        # An API or a function can change under its name, so no other version or attempt shares its scores.
+        # An API or a function can change while keeping its name, so scores are never shared between
+        # versions or attempts.
         key = ENDPOINT.key(submission=step.submission.id, attempt=step.submission.attempt)
         return Product(key, stress_without_weights(step).model_dump(mode="json"))
     converted = step.result_of(CHECKPOINT)

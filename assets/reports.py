@@ -1,4 +1,4 @@
-"""The assets that show what the registry holds. A sensor reports each anew after a change, which needs no run."""
+"""The assets that show what the registry holds. After a change, a sensor refreshes them without launching a run."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ class Report:
     metadata: Callable[[Yard], dict[str, Any]]
     """The asset takes this function's name and docstring."""
     version: Callable[[Yard], object]
-    """A quick value that changes whenever the metadata would."""
+    """Returns a value that is cheap to compute, and that changes whenever the metadata would."""
     deps: Sequence[str] = ()
     data_version: dg.DataVersion | None = None
 
@@ -39,7 +39,8 @@ class Report:
         return dg.AssetMaterialization(names.key(self.name), metadata=self.metadata(yard), tags=tags)
 
     def define(self, names: Namespace) -> dg.AssetsDefinition:
-        # A report covers a model whether or not that has an endpoint, so no partition is one that it lacks.
+        # A report also covers models that have no endpoint, so it depends on no partition of that asset.
+        # Otherwise Dagster would count those partitions as missing inputs.
         none = dg.SpecificPartitionsPartitionMapping([])
         spec = dg.AssetSpec(
             names.key(self.name),

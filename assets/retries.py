@@ -13,6 +13,6 @@ def _policy(retries: int, first_delay: float) -> dg.RetryPolicy:
 DOWNLOAD = _policy(4, 2)
 """Networks fail often, and each try keeps what the last one fetched."""
 WORKER = _policy(2, 3)
-"""A try is costly, although it resumes."""
+"""Each try is expensive, even though it resumes from a checkpoint."""
 ENDPOINT = _policy(2, 2)
 BOOKKEEPING = _policy(3, 1)

@@ -1,4 +1,4 @@
-"""Makes an asset of a stage, and puts tables, pictures and files in the forms that the UI shows."""
+"""Turns a stage into a partitioned Dagster asset, and formats tables, pictures and paths as metadata."""
 
 import base64
 import inspect
@@ -16,13 +16,15 @@ from modelyard.stages.step import Product, Step
 from resources.namespace import Namespace
 from resources.pipeline import run_stage
 
-# Tables, pictures and files as the Dagster UI shows them. Users' text goes in tables, which never render it.
-
-
 _LONGEST_CELL = 600
+# These entries quote rows or replies. A model that was trained on callers' text can repeat it.
+_QUOTING_METADATA = ("preview", "failures", "worst_regressions", "accuracy_by_field", "worst_replies")
+
+Metadata = Mapping[str, Any]
 
 
 def table(given: Sequence[Mapping[str, Any] | BaseModel]) -> dg.TableMetadataValue | None:
+    """Users' text always goes in a table, because the UI never renders a cell as Markdown or HTML."""
     if not (rows := [dict(row) for row in given]):
         return None
     columns = list(dict.fromkeys(name for row in rows for name in row))
@@ -51,14 +53,6 @@ def _cell(value: Any) -> str:
     return text if len(text) <= _LONGEST_CELL else text[: _LONGEST_CELL - 1] + "…"
 
 
-# The shape that every per-submission asset has.
-
-
-Metadata = Mapping[str, Any]
-# The metadata that quotes rows or replies. A model that learned from callers can repeat what they wrote.
-_QUOTING = ("preview", "failures", "worst_regressions", "accuracy_by_field", "worst_replies")
-
-
 @dataclass(frozen=True)
 class StageAsset(Generic[ResultT]):
     stage: Stage[ResultT]
@@ -68,11 +62,12 @@ class StageAsset(Generic[ResultT]):
     kind: str
     retry: dg.RetryPolicy
     when_empty: str = ""
-    """What the UI says where the spec gives the stage nothing to do."""
+    """The note that the UI shows when the spec gives the stage nothing to do."""
     reads: Sequence[str] = ()
-    """The assets that its data can come from. It then also depends on those that specs can name as `asset://`."""
+    """Our assets that the stage's data can come from. If there are any, the stage also depends on the deployment's
+    own assets that specs can name as `asset://`."""
     about: Callable[[Yard, str], Metadata] = lambda _yard, _id: {}
-    """Metadata that belongs to the submission, whereas a product may be shared by several."""
+    """Returns metadata about the submission itself, as opposed to its product, which several may share."""
     priority: int = 0
 
     def define(self, names: Namespace) -> dg.AssetsDefinition:
@@ -122,7 +117,8 @@ class StageAsset(Generic[ResultT]):
             return
         result = stage.parse(product.summary) if product.key else None
         if key in context.selected_asset_keys and not product.refusal:
-            # A skipped asset would skip all after it, so a stage with nothing to do passes through.
+            # Dagster skips everything downstream of a skipped asset, so a stage with nothing to do is still
+            # materialized.
             made = (
                 {**self.show(result, product), "reused": product.cached}
                 if result
@@ -130,13 +126,15 @@ class StageAsset(Generic[ResultT]):
             )
             yard, id = names.yard(context), context.partition_key
             if reads_callers_text(yard.submissions.get(id).document):
-                made = {label: value for label, value in made.items() if label not in _QUOTING}
-            metadata = _without_gaps({**self.about(yard, id), **made})
+                made = {label: value for label, value in made.items() if label not in _QUOTING_METADATA}
+            metadata = _tidy({**self.about(yard, id), **made})
             version = dg.DataVersion(product.key or "none")
             yield dg.MaterializeResult(asset_key=key, metadata=metadata, data_version=version)
         for check in stage.checks:
             if dg.AssetCheckKey(key, check.name) in context.selected_asset_check_keys:
-                yield _result(key, check, check.judge(result) if result else Verdict(True, self.when_empty))
+                yield _check_result(
+                    key, check, check.judge(result) if result else Verdict(True, self.when_empty)
+                )
         if product.refusal:
             raise dg.Failure(product.refusal, allow_retries=False)
 
@@ -144,11 +142,11 @@ class StageAsset(Generic[ResultT]):
 def stage_asset(
     stage: Stage[ResultT], show: Callable[[ResultT, Product], Metadata], **fields: Any
 ) -> Callable[[Callable[[Step], Product]], StageAsset[ResultT]]:
-    """Make a stage's asset of the function that does its work. `fields` are the rest of `StageAsset`."""
+    """Decorate the function that does a stage's work to make its asset. `fields` are the rest of `StageAsset`."""
     return lambda work: StageAsset(stage, work, show, **fields)
 
 
-def _result(asset: dg.AssetKey, check: Check[Any], verdict: Verdict) -> dg.AssetCheckResult:
+def _check_result(asset: dg.AssetKey, check: Check[Any], verdict: Verdict) -> dg.AssetCheckResult:
     figures = {
         name: table(value) if isinstance(value, list) else value for name, value in verdict.figures.items()
     }
@@ -157,12 +155,13 @@ def _result(asset: dg.AssetKey, check: Check[Any], verdict: Verdict) -> dg.Asset
         check_name=check.name,
         passed=verdict.passed,
         description=verdict.description,
-        metadata=_without_gaps(figures),
+        metadata=_tidy(figures),
         severity=dg.AssetCheckSeverity.ERROR if check.blocking else dg.AssetCheckSeverity.WARN,
     )
 
 
-def _without_gaps(metadata: Metadata) -> dict[str, Any]:
+def _tidy(metadata: Metadata) -> dict[str, Any]:
+    """Drop the entries that are None, and round floats to seven digits."""
     return {
         name: float(f"{value:.7g}") if isinstance(value, float) else value
         for name, value in metadata.items()

@@ -22,7 +22,7 @@ _SQLITE_FILES = ("history/runs.db", "history/runs/index.db", "schedules/schedule
 
 
 def wipe_partitions(instance: dg.DagsterInstance, key: dg.AssetKey, green: set[str], red: set[str]) -> None:
-    """Stop the materializations of the `green` partitions, and the failures of the `red` ones, from colouring them.
+    """Turn partitions grey, by hiding the materializations of the `green` ones and the failures of the `red` ones.
 
     This stands in for `wipe_asset_partitions`, which Dagster's open-source storage does not implement. The events
     stay in their runs' logs and in the asset's history, but are no longer filed under the partition.
@@ -95,7 +95,7 @@ def last_daemon_heartbeat(instance: dg.DagsterInstance) -> float:
 
 
 def copy_automation_states(folder: Path, instance: dg.DagsterInstance) -> None:
-    """Copy the sensors' cursors, and what is switched off, from the SQLite files in `folder`."""
+    """Copy the cursors and the on/off states of sensors and schedules from the SQLite files in `folder`."""
     from dagster._core.storage.schedules import SqliteScheduleStorage
 
     for state in SqliteScheduleStorage.from_local(str(folder / "schedules")).all_instigator_state():

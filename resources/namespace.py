@@ -1,4 +1,7 @@
-"""One home in a Dagster deployment: its resource, and the names that keep it apart from other homes and teams."""
+"""The Dagster resource that opens a home, and the names that the home's definitions have in a deployment.
+
+A deployment may be shared with other teams and other homes, so every name can take a prefix.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -15,7 +18,11 @@ from modelyard.core.home import Home
 from modelyard.core.s3_client import GIVEN_S3_CLIENT
 from modelyard.installation.yard import Yard
 
-# The home's store, registry, compute and deployer, as one Dagster resource.
+OWNER_TAG = "modelyard/owner"
+_KIND_TAG = "modelyard/kind"
+HOUSEKEEPING = "housekeeping"
+"""The kind of run that no model's lineage needs, and that therefore expires."""
+IMPLICIT_JOB = "__ASSET_JOB"
 
 
 class YardResource(dg.ConfigurableResource["YardResource"]):
@@ -44,19 +51,9 @@ class YardResource(dg.ConfigurableResource["YardResource"]):
             yield self
 
 
-# The names that one home has in a Dagster deployment, which it may share with other teams and other homes.
-
-
-OWNER_TAG = "modelyard/owner"
-KIND_TAG = "modelyard/kind"
-HOUSEKEEPING = "housekeeping"
-"""The kind of run that no model's lineage needs, and that therefore expires."""
-IMPLICIT_JOB = "__ASSET_JOB"
-
-
 @dataclass(frozen=True)
 class Namespace:
-    """With no prefix, the names are the bare ones."""
+    """Builds the keys, names and tags of one home's definitions, with its prefix if it has one."""
 
     prefix: tuple[str, ...] = ()
     datasets: Mapping[str, dg.AssetKey] = field(default_factory=dict)
@@ -86,7 +83,7 @@ class Namespace:
 
     @property
     def group(self) -> str:
-        """All assets share one group: the UI folds several groups shut, and votes would join them in a ring."""
+        """The one group of all assets. The UI would collapse several groups, and `votes` would link them in a cycle."""
         return self.name("life_cycle")
 
     @property
@@ -95,7 +92,7 @@ class Namespace:
 
     def tags(self, kind: str | None = None) -> dict[str, str]:
         """The tags that mark a run as this home's."""
-        return {OWNER_TAG: "_".join(self.prefix) or "modelyard"} | ({KIND_TAG: kind} if kind else {})
+        return {OWNER_TAG: "_".join(self.prefix) or "modelyard"} | ({_KIND_TAG: kind} if kind else {})
 
     def yard(self, context: Any) -> Yard:
         """The home that an op, a sensor or a schedule was given as its resource."""

@@ -1,4 +1,7 @@
-"""Runs a stage for the submission that a partition names. The rules are in `modelyard.control.runs`."""
+"""Runs a stage for the submission that a partition names. The rules are in `modelyard.control.runs`.
+
+Each step may have a process of its own, so a run keeps all of its state in the registry or in its tags.
+"""
 
 import time
 from collections.abc import Callable, Iterator
@@ -21,10 +24,14 @@ from resources.namespace import Namespace
 from resources.reporting import StageReporter, attempt
 from resources.upstream import pin_assets
 
-# A Pipes session whose messages come by whatever way the compute back end has.
+FRESH_TAG = "modelyard/fresh"
+_ATTEMPT_TAG = "modelyard/attempt"
+_ENDING = (dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED)
 
 
 class _Relay(dg.PipesMessageReader):
+    """A Pipes reader that reads nothing itself. The compute back end fetches the messages, and we pass them on."""
+
     handler: dg.PipesMessageHandler
 
     @contextmanager
@@ -43,15 +50,6 @@ def open_pipes(context: dg.AssetExecutionContext) -> Iterator[PipesLink]:
         yield PipesLink(session.get_bootstrap_env_vars(), relay.handler.handle_message)
 
 
-# Runs a stage for the submission that a partition names. The rules are in `modelyard.control.runs`.
-# Each step may have a process of its own, so all that a run remembers is in the registry or in its tags.
-
-
-FRESH_TAG = "modelyard/fresh"
-_ATTEMPT_TAG = "modelyard/attempt"
-_ENDING = (dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED)
-
-
 def run_stage(
     context: dg.AssetExecutionContext,
     names: Namespace,
@@ -60,13 +58,13 @@ def run_stage(
     *,
     reads_data: bool,
 ) -> Product | None:
-    """The stage's product, or None if this run passes the stage by."""
+    """Run the stage and return its product, or None if this run skips the stage."""
     id, yard, run, began = context.partition_key, names.yard(context), context.run, time.monotonic()
     ours: Attempt | None = None
-    in_place_of_error: str | None = None
+    substitute_error: str | None = None
 
     def work() -> Product | None:
-        nonlocal ours, in_place_of_error
+        nonlocal ours, substitute_error
         ours = current = _attempt_of(context, names, yard)
         submission = yard.submissions.get(id)
         if not current.admits(submission, name):
@@ -74,11 +72,12 @@ def run_stage(
             return None
 
         if reads_callers_text(submission.document):
-            in_place_of_error = withheld("The error", id)
+            substitute_error = withheld("The error", id)
 
         def stop_if_due() -> None:
             current.stop_if_due(submission, name, time.monotonic() - began)
-            # For a run that the command line started, the UI's Terminate can do no more than set this status.
+            # For a run that the command line started, the UI's Terminate button only sets the run's status,
+            # so the run has to check that status itself.
             is_at_rest = submission.status in (Status.TRAINED, Status.FAILED)
             if not is_at_rest and _is_ending(context.instance, run.run_id):
                 raise CancelledError("its run was terminated")
@@ -101,7 +100,7 @@ def run_stage(
 
     try:
         on_retry = partial(yard.journal.log, id, name, level="warning")
-        return attempt(context.op_execution_context, work, on_retry, on_failure, lambda: in_place_of_error)
+        return attempt(context.op_execution_context, work, on_retry, on_failure, lambda: substitute_error)
     finally:
         if not runs_in_process(context.job_def):
             await_next_step(yard, id, run.run_id, name)
@@ -113,7 +112,7 @@ def runs_in_process(job: dg.JobDefinition) -> bool:
 
 
 def _attempt_of(context: dg.AssetExecutionContext, names: Namespace, yard: Yard) -> Attempt:
-    """The run's first step chooses the attempt, and the later ones keep to it."""
+    """The attempt that this run works on. The run's first step chooses it, and records it in a tag for later steps."""
     id, instance = context.partition_key, context.instance
     run = instance.get_run_by_id(context.run.run_id) or context.run
     # The value names the run too, since a re-execution inherits its parent's tags.

@@ -1,4 +1,4 @@
-"""Tells a run of our progress and our errors, in the forms that its log and its retry policies understand."""
+"""Reports progress to a Dagster run's log, and turns our errors into the ones that its retry policies understand."""
 
 import time
 import traceback
@@ -15,10 +15,10 @@ from modelyard.installation.addresses import reads_callers_text
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Submission
 
-# Turns our errors into what Dagster's retry policies understand.
-
-
 ResultT = TypeVar("ResultT")
+
+_POLL_SECONDS = 0.5
+_LOG_SECONDS = 5
 
 
 def attempt(
@@ -26,11 +26,11 @@ def attempt(
     work: Callable[[], ResultT],
     on_retry: Callable[[str], None] | None = None,
     on_failure: Callable[[BaseException], None] | None = None,
-    instead: Callable[[], str | None] = lambda: None,
+    substitute_message: Callable[[], str | None] = lambda: None,
 ) -> ResultT:
-    """Do `work`. Only a transient error is left for the op's policy to retry.
+    """Call `work`. A transient error is left for the op's policy to retry, and any other error fails the step.
 
-    If `instead` gives a sentence, Dagster gets that in place of the error's own message.
+    If `substitute_message` returns a text, Dagster gets that in place of the error's own message.
     """
     try:
         return work()
@@ -41,10 +41,12 @@ def attempt(
         error = caught
         if not isinstance(error, ModelyardError | OSError):
             stack = "".join(traceback.format_tb(error.__traceback__))
-            context.log.error(redact(stack if instead() else traceback.format_exc()))
+            context.log.error(redact(stack if substitute_message() else traceback.format_exc()))
 
     # Raised outside the handler: Dagster would store the original error as the cause, secrets and all.
-    message = describe(error) if isinstance(error, CancelledError) else instead() or describe(error)
+    message = (
+        describe(error) if isinstance(error, CancelledError) else substitute_message() or describe(error)
+    )
     policy = context.op_def.retry_policy
     if policy and is_transient(error) and context.retry_number < policy.max_retries:
         if on_retry:
@@ -53,13 +55,6 @@ def attempt(
     if on_failure:
         on_failure(error)
     raise dg.Failure(message, allow_retries=False)
-
-
-# Reporters that write to a run's log.
-
-
-_LOOK_SECONDS = 0.5
-_LOG_SECONDS = 5
 
 
 class RunLogReporter(Reporter):
@@ -74,7 +69,7 @@ class RunLogReporter(Reporter):
 
 
 class StageReporter(RunLogReporter):
-    """Writes to the registry too, where the terminal and the REST API read, and stops the work if it should."""
+    """Also writes to the registry, which the terminal and the REST API read, and stops the work when asked to."""
 
     def __init__(
         self,
@@ -90,7 +85,7 @@ class StageReporter(RunLogReporter):
         self._stage = stage
         self._stop_if_asked = stop_if_asked
         self._activity = self._logged = ""
-        self._began_at = self._looked_at = self._shown_at = self._logged_at = 0.0
+        self._began_at = self._polled_at = self._shown_at = self._logged_at = 0.0
 
     def info(self, message: str) -> None:
         super().info(message)
@@ -106,7 +101,7 @@ class StageReporter(RunLogReporter):
         now, is_new = time.monotonic(), activity != self._activity
         if is_new:
             self._activity, self._began_at = activity, now
-        if is_new or now - self._shown_at > _LOOK_SECONDS:
+        if is_new or now - self._shown_at > _POLL_SECONDS:
             progress = {
                 "stage": self._stage,
                 "activity": activity,
@@ -128,6 +123,6 @@ class StageReporter(RunLogReporter):
             self._logged, self._logged_at = text, now
 
     def pulse(self) -> None:
-        if time.monotonic() - self._looked_at > _LOOK_SECONDS:
-            self._looked_at = time.monotonic()
+        if time.monotonic() - self._polled_at > _POLL_SECONDS:
+            self._polled_at = time.monotonic()
             self._stop_if_asked()

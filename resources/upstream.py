@@ -62,7 +62,7 @@ def newest_materialization(instance: dg.DagsterInstance, names: Namespace, addre
 def files_of(
     record: dg.EventLogRecord, load_value: Callable[..., Any], scratch: Scratch, reporter: Reporter
 ) -> dict[str, Path]:
-    """The files that a materialization's `dagster/uri` names, or else its table, through its IO manager."""
+    """The files that a materialization's `dagster/uri` names, or else a file of the table that its IO manager loads."""
     made = record.asset_materialization
     assert made
     folder, asset = scratch.new_folder(), made.asset_key.to_user_string()

@@ -1,1 +1,1 @@
-"""Where workers and endpoints run: the two interfaces, and one package for each kind of place."""
+"""The back ends that run workers and endpoints: on this machine, on an SSH node, or in a Kubernetes cluster."""

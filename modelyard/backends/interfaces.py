@@ -1,4 +1,4 @@
-"""What a back end is given and must do: a Compute runs workers, and a Deployer runs endpoints."""
+"""The interfaces of a back end: a `Compute` runs workers, and a `Deployer` runs endpoints."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -17,20 +17,23 @@ from modelyard.store.manifest import Manifest
 from modelyard.store.sources.models import FolderReference, Folders
 from modelyard.store.sources.remote import PinnedSource
 
-# All that a compute or serving back end may know of the installation. It never opens the registry.
+Role = Literal["live", "shared", "profile", "baseline"]
+"""An endpoint serves one model or a group, or is a temporary copy for the profiler or an evaluation's baseline."""
 
 
 @dataclass(frozen=True)
 class BackendContext:
+    """All that a back end may know of the installation. A back end never opens the registry."""
+
     id: str
-    """The installation's id, which tells its things from others' on a shared node or cluster."""
+    """The installation's id, which identifies its jobs and endpoints on a shared node or cluster."""
     home: Home
     folders: Folders
     store_settings: StoreSettings
     """Where the store is, for a node or a pod that reaches it by itself."""
 
 
-# The interface of a compute back end, which runs workers.
+# Compute back ends.
 
 
 @dataclass(frozen=True)
@@ -46,15 +49,15 @@ class WorkRequest:
     disk_bytes: int = 0
     """About how much the worker will write."""
     gpus: int | None = None
-    """How many GPUs the worker needs, if the task itself says."""
+    """How many GPUs the worker needs, if the task specifies that."""
     longest: int | None = None
-    """The tokens of the longest row to train on, where that is known."""
+    """The length in tokens of the longest training row, if it is known."""
     conversion_follows: bool = False
-    """Whether this process will ask for a conversion next, for which a back end may get a worker ready."""
+    """Whether this process will ask for a conversion next, so that a back end may start its worker early."""
 
 
 class UnreachableError(TransientError):
-    """The back end cannot be reached just now. What runs there may go on, so the next try picks it up."""
+    """The back end cannot be reached at the moment. Its work may still be running, so the next try attaches to it."""
 
 
 class Compute(Protocol):
@@ -64,10 +67,10 @@ class Compute(Protocol):
         """Start this key's worker, unless it runs already. A new worker finds the last one's resume folder."""
 
     def attach(self, key: str) -> Iterator[str | None]:
-        """Yield the worker's messages from the first until it ends, and None several times a second between."""
+        """Yield all of the worker's messages until it ends. While waiting, yield None several times a second."""
 
     def diagnostics(self, key: str) -> str:
-        """The end of what the worker printed."""
+        """The last lines that the worker printed."""
 
     def publish(self, key: str, summary: dict[str, Any], reporter: Reporter = SILENT) -> Manifest:
         """Put the finished worker's output in the store."""
@@ -85,11 +88,11 @@ class Compute(Protocol):
         """The keys whose workers would run on for ever if their run died. The reconciler cancels those."""
 
 
-# What another machine needs in order to download the models that this one may.
-
-
 def hub_credentials(inputs: Iterable[FolderReference]) -> dict[str, str]:
-    """The Hub's environment variables, if an input is on the Hub. Keep them off command lines and disks."""
+    """The environment variables that another machine needs to download the inputs that are on the Hub.
+
+    They may include a token, so keep them off command lines and disks.
+    """
     if not any(isinstance(each, PinnedSource) and not each.address.startswith("s3://") for each in inputs):
         return {}
     from huggingface_hub import constants, get_token
@@ -98,25 +101,21 @@ def hub_credentials(inputs: Iterable[FolderReference]) -> dict[str, str]:
     return {"HF_ENDPOINT": constants.ENDPOINT} | ({"HF_TOKEN": token} if token else {})
 
 
-# All that a deployer needs to start an endpoint anywhere.
+# Serving back ends.
 
 
 class Deployment(Stored):
+    """All that a deployer needs to start an endpoint."""
+
     bundle: Bundle
     """What the endpoint serves. The bundle's paths are the names in `folders`."""
     folders: dict[str, Manifest]
     """The artifacts to put beside the bundle, by name."""
 
 
-# The interface of a serving back end, which runs endpoints.
-
-
-Role = Literal["live", "shared", "profile", "baseline"]
-
-
 @dataclass(frozen=True)
 class Label:
-    """Names one endpoint within a home. A `shared` one is named after its base, and has members."""
+    """Identifies one endpoint within a home. A `shared` endpoint is named after its base, not after a submission."""
 
     submission: str
     attempt: int
@@ -150,7 +149,8 @@ class Deployer(Protocol):
     def start(self, label: Label, deployment: Deployment, ready_seconds: float, reporter: Reporter) -> str:
         """Start or reuse the endpoint, and return its URL once it answers. A failure undoes this call.
 
-        A shared one that runs takes the new members at the same URL, and fails no request of the others.
+        A shared endpoint that is already running takes the new members at the same URL, without failing any request
+        to its other members.
         """
 
     def probe(self, label: Label) -> str | None:
@@ -160,10 +160,10 @@ class Deployer(Protocol):
         """Whether the endpoint runs, even if it does not answer."""
 
     def stop(self, label: Label) -> None:
-        """Drain and remove the endpoint. Removing what is gone succeeds."""
+        """Drain and remove the endpoint. It is not an error if the endpoint is already gone."""
 
     def check(self) -> None:
-        """Raise what would stop any endpoint from starting here."""
+        """Raise an error if no endpoint could start on this back end."""
 
     def review(self, programs: Programs) -> list[str]:
         """Warnings about engines that cannot use the GPUs here. Raises if a named program is missing."""

@@ -1,4 +1,4 @@
-"""The kinds of back end: the profile that describes each, and what it opens."""
+"""Lists the kinds of back end, and opens the one that a profile describes."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""What every compute profile and every serving profile can say, whatever its kind."""
+"""The fields that compute and serving profiles of every kind share, and the profiles for this machine."""
 
 from typing import ClassVar, Literal
 
@@ -19,7 +19,7 @@ class ComputeProfile(Profile):
 
 class ServingProfile(Profile, Programs):
     hardware: str | None = Field(default=None, pattern=r"^[a-z0-9]{1,16}$")
-    """What vLLM checkpoints are made for, such as `sm90`. Left out, what this machine has."""
+    """The GPU architecture that vLLM checkpoints are made for, such as `sm90`. Left out, this machine's."""
     slots: int | None = Field(default=None, ge=1, le=1024)
     """Replies that an endpoint decodes at once. Left out, as `serving` says."""
     threads: int | None = Field(default=None, ge=1, le=1024)
@@ -30,7 +30,8 @@ class MachineComputeProfile(ComputeProfile):
     scratch: str | None = None
     """Where workers write, such as `/dev/shm`. Left out, in the home, or in a node's `folder`."""
     gpus: int | None = Field(default=1, ge=0, le=64)
-    """GPUs for a worker, unless its spec sets `training.processes`. 0 is the CPU; null is all, with no claim."""
+    """GPUs for a worker, unless its spec sets `training.processes`. 0 uses the CPU, and null uses all GPUs without
+    claiming them."""
 
 
 class LocalComputeProfile(MachineComputeProfile):

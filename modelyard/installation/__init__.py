@@ -1,1 +1,1 @@
-"""One home, opened as its settings say, and the spec of a model."""
+"""An installation: its settings, its registry and store, and the specs, stages and endpoints of its models."""

@@ -1,4 +1,4 @@
-"""The fields of a spec that point at something, and what they point at."""
+"""Finds and resolves the addresses in a spec: the paths, Hub ids and URLs of its models and its data."""
 
 import os
 import re
@@ -30,7 +30,7 @@ _FIELDS: dict[str, Content] = {
 
 
 def addresses_in(data: dict[str, Any]) -> Iterator[tuple[str, Content, str]]:
-    """Each address in a spec, as its field's name, the content that it should hold, and the address."""
+    """Yield each address in a spec as (field name, whether it names a model or data, address)."""
     for field, value in dotted_fields(data).items():
         if field in _FIELDS:
             yield from (
@@ -58,7 +58,10 @@ def is_local(address: str) -> bool:
 
 
 def resolve_paths(data: dict[str, Any], folder: Path | None, origin: str) -> dict[str, Any]:
-    """Make paths absolute and read a template file. With no `folder`, no path is allowed or even looked at."""
+    """Make a spec's paths absolute, and replace the path of a template file with the file's text.
+
+    `folder` is None for a spec from a remote caller. Paths are then refused without being looked up on disk.
+    """
     changes: dict[str, Any] = {}
     values = dotted_fields(data)
     for field, content, address in addresses_in(data):
@@ -73,7 +76,9 @@ def resolve_paths(data: dict[str, Any], folder: Path | None, origin: str) -> dic
         try:
             changes["template"] = path.read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError):
-            raise InputError(f"{origin}: template: {path} is no UTF-8 text file. Save it as one.") from None
+            raise InputError(
+                f"{origin}: template: {path} is not a UTF-8 text file. Save it as one."
+            ) from None
     return with_fields(data, changes)
 
 

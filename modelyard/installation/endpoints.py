@@ -1,4 +1,8 @@
-"""Keeps a submission's endpoint as its status says that it should be, alone or on a shared engine."""
+"""Starts and stops a submission's endpoint, so that it runs when the submission's status says that it should.
+
+An endpoint normally has an engine of its own. Submissions with `shared_base` that have the same base checkpoint and
+serving profile form a group, and run as members of one shared endpoint.
+"""
 
 import hashlib
 import sys
@@ -27,13 +31,11 @@ from modelyard.serving.config import Bundle, GenerationConfig, member_path, wind
 from modelyard.serving.guards import key_digest
 from modelyard.store.manifest import Manifest
 
-# What a submission's endpoint is made of, with its checksums verified.
-
-
 _SERVED_STAGES = (CHECKPOINT.name, REWARD_MODEL.name)
 
 
 def verified(yard: Yard, key: str) -> Manifest:
+    """Return an artifact's manifest after verifying the checksums of its files."""
     manifest = yard.store.find(key)
     damaged = yard.store.damaged_files(manifest) if manifest else ["its manifest"]
     if manifest is None or damaged:
@@ -46,11 +48,11 @@ def verified(yard: Yard, key: str) -> Manifest:
 def served_keys(yard: Yard, submission: Submission) -> list[str]:
     stages = yard.journal.stages(submission.id)
     keys = [stages[name].key for name in _SERVED_STAGES if name in stages]
-    return list(filter(None, [*keys, shared_base_of(yard, submission)]))
+    return list(filter(None, [*keys, _shared_base_of(yard, submission)]))
 
 
-def shared_base_of(yard: Yard, submission: Submission) -> str | None:
-    """The key of the checkpoint on which its adapter runs unmerged, if it does."""
+def _shared_base_of(yard: Yard, submission: Submission) -> str | None:
+    """The key of the shared base checkpoint that the submission's adapter runs on, or None if it is merged."""
     if not submission.document.get("shared_base"):
         return None
     converted = CHECKPOINT.result(yard.journal.stages(submission.id))
@@ -58,7 +60,7 @@ def shared_base_of(yard: Yard, submission: Submission) -> str | None:
 
 
 def awaits_rebuilding(yard: Yard, submission: Submission) -> bool:
-    """Whether it cannot start, because one of its artifacts was damaged and has been removed."""
+    """Whether the endpoint cannot start, because one of its artifacts was damaged and has been removed."""
     return submission.url is None and not all(map(yard.store.find, served_keys(yard, submission)))
 
 
@@ -66,8 +68,11 @@ def verified_folder(yard: Yard, key: str) -> Path:
     return yard.store.open(verified(yard, key))
 
 
-def needs_key(yard: Yard, submission: Submission) -> bool:
-    """Whether its endpoint must ask for the key. One on a node or in a cluster, among other users, always must."""
+def _needs_key(yard: Yard, submission: Submission) -> bool:
+    """Whether the submission's endpoint must require the installation's key.
+
+    An endpoint on an SSH node or in a cluster always must, because other users can reach it there.
+    """
     return (
         yard.settings.serving.require_key
         or not yard.serves_locally(submission)
@@ -81,7 +86,7 @@ def closing_file(home: Home) -> Path:
 
 
 def generation_of(yard: Yard, submission: Submission) -> GenerationConfig:
-    """The spec's `generation`, with what it leaves to the dataset filled in."""
+    """The spec's `generation`, with the defaults that depend on the dataset filled in."""
     spec, dataset = spec_of(submission), DATASET.result(yard.journal.stages(submission.id))
     return (
         spec.generation.fitted_to(dataset.exact_share if dataset else 0)
@@ -91,7 +96,11 @@ def generation_of(yard: Yard, submission: Submission) -> GenerationConfig:
 
 
 def deployment_of(yard: Yard, submission: Submission, checkpoint: str | None = None) -> Deployment:
-    """What to deploy, but for a shared base. Another `checkpoint` gives a baseline, with no reward model."""
+    """The bundle and the artifacts that a deployer needs to serve the submission.
+
+    A shared base checkpoint is not included, because `_SharingDeployer` adds it. Pass `checkpoint` to serve another
+    checkpoint as an evaluation's baseline, which has no reward model.
+    """
     if not submission.has_endpoint:
         raise ConflictError(
             f"{submission.id} has no weights, and so no endpoint. Ask it through the gateway."
@@ -126,26 +135,26 @@ def deployment_of(yard: Yard, submission: Submission, checkpoint: str | None = N
         speculate=spec.speculate,
         programs=serving.programs(yard.serving_profile(submission)),
         key_sha256=key_digest(yard.endpoint_key),
-        keyless_until=None if needs_key(yard, submission) else str(closing_file(yard.home)),
+        keyless_until=None if _needs_key(yard, submission) else str(closing_file(yard.home)),
         max_request_tokens=yard.settings.gateway.max_request_tokens or 0,
     )
     return Deployment(bundle=bundle, folders={name: verified(yard, key) for name, key in keys.items() if key})
 
 
-# Deploys the submissions that share a base checkpoint and a serving profile as members of one endpoint.
+# Shared endpoints.
 
 
-def group_label(yard: Yard, submission: Submission) -> Label | None:
-    """The endpoint that the submission shares with others, if it does."""
-    if not (base := shared_base_of(yard, submission)):
+def _group_label(yard: Yard, submission: Submission) -> Label | None:
+    """The label of the shared endpoint that the submission belongs to, or None if it has its own."""
+    if not (base := _shared_base_of(yard, submission)):
         return None
     # Speculation is a setting of the whole engine.
     identity = base, submission.serving or yard.serving_profile(submission), submission.document["speculate"]
     return Label(f"base-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}", 1, "shared")
 
 
-class SharingDeployer:
-    """One member's view of a back end: its live endpoint is a path on the group's."""
+class _SharingDeployer:
+    """Wraps a back end's deployer for one member of a group. The member's URL is a path on the shared endpoint."""
 
     def __init__(self, yard: Yard, submission: Submission, group: Label, inner: Deployer) -> None:
         self._yard, self._submission, self._group, self._inner = yard, submission, group, inner
@@ -153,13 +162,15 @@ class SharingDeployer:
     def start(self, label: Label, deployment: Deployment, ready_seconds: float, reporter: Reporter) -> str:
         if label.role == "baseline":
             return self._inner.start(label, deployment, ready_seconds, reporter)
-        if label.is_throwaway:  # it measures the member alone, on an engine of its own
-            url = self._inner.start(label, self._together(label, [deployment]), ready_seconds, reporter)
+        if label.is_throwaway:  # the profiler measures the member alone, on an engine of its own
+            url = self._inner.start(
+                label, self._shared_deployment(label, [deployment]), ready_seconds, reporter
+            )
             return url + deployment.bundle.path
         with self._yard.leases.hold(lease_of(self._group), waiting=lambda _: reporter.pulse()):
-            members = [*self._others(label, self._paths_served()), deployment]
+            members = [*self._other_members(label, self._paths_served()), deployment]
             url = self._inner.start(
-                self._group, self._together(self._group, members), ready_seconds, reporter
+                self._group, self._shared_deployment(self._group, members), ready_seconds, reporter
             )
         return url + deployment.bundle.path
 
@@ -180,11 +191,11 @@ class SharingDeployer:
             return self._inner.stop(label)
         with self._yard.leases.hold(lease_of(self._group)):
             paths = self._paths_served()
-            if not (others := self._others(label, paths)):
+            if not (others := self._other_members(label, paths)):
                 self._inner.stop(self._group)
             elif paths and member_path(label.submission, label.attempt) in paths:
                 seconds = self._yard.settings.serving.ready_seconds
-                self._inner.start(self._group, self._together(self._group, others), seconds, SILENT)
+                self._inner.start(self._group, self._shared_deployment(self._group, others), seconds, SILENT)
         return None
 
     def check(self) -> None:
@@ -198,27 +209,31 @@ class SharingDeployer:
         return [own if label == self._group else label for label in self._inner.labels()]
 
     def render(self, label: Label, deployment: Deployment) -> list[dict[str, Any]]:
-        members = [*self._others(label, None), deployment]
-        return self._inner.render(self._group, self._together(self._group, members))
+        members = [*self._other_members(label, None), deployment]
+        return self._inner.render(self._group, self._shared_deployment(self._group, members))
 
     def _paths_served(self) -> list[str] | None:
-        """The members' paths as the endpoint tells them, or None if it does not answer."""
+        """The paths of the members that the shared endpoint reports, or None if it does not answer."""
         url = self._inner.probe(self._group) or self._inner.probe(self._group)  # a busy one may miss a probe
         return ((url and ask(f"{url}/health", timeout=30)) or {}).get("members")
 
-    def _others(self, label: Label, paths: Sequence[str] | None) -> list[Deployment]:
-        """The members that stay: those that it serves, or after its death all that should be awake."""
+    def _other_members(self, label: Label, paths: Sequence[str] | None) -> list[Deployment]:
+        """The deployments of the group's other members.
+
+        These are the members in `paths`. If that is None, as when the endpoint has died, they are all the members
+        that should be awake.
+        """
         found = []
         for each in self._yard.submissions.find(Status.PENDING, *SERVING):
             is_awake = each.status in SERVING and not each.asleep
             stays = is_awake if paths is None else member_path(each.id, each.attempt) in paths
             is_other = (each.id, each.attempt) != (label.submission, label.attempt)
-            if stays and is_other and group_label(self._yard, each) == self._group:
-                with suppress(DamagedError):  # its own next probe fails, and has it rebuilt
+            if stays and is_other and _group_label(self._yard, each) == self._group:
+                with suppress(DamagedError):  # that member's next probe will fail and trigger a rebuild
                     found.append(deployment_of(self._yard, each))
         return found
 
-    def _together(self, label: Label, members: Sequence[Deployment]) -> Deployment:
+    def _shared_deployment(self, label: Label, members: Sequence[Deployment]) -> Deployment:
         folders: dict[str, Manifest] = {}
 
         def place(manifest: Manifest) -> str:
@@ -234,14 +249,14 @@ class SharingDeployer:
             **widest.model_dump(include={"trust", "slots", "threads", "gpus", "programs", "speculate"}),
             model=label.submission,
             attempt=label.attempt,
-            checkpoint=place(verified(self._yard, str(shared_base_of(self._yard, self._submission)))),
+            checkpoint=place(verified(self._yard, str(_shared_base_of(self._yard, self._submission)))),
             generation=widest.generation.model_copy(update={"best_of": 1}),
             members=bundles,
         )
         return Deployment(bundle=bundle, folders=folders)
 
 
-# Keeps a submission's endpoint as its status says that it should be.
+# Starting and stopping.
 
 
 def live_label(submission: Submission) -> Label:
@@ -249,26 +264,27 @@ def live_label(submission: Submission) -> Label:
 
 
 def deployer_of(yard: Yard, submission: Submission) -> Deployer:
-    deployer, group = yard.serving_deployer(submission), group_label(yard, submission)
-    return SharingDeployer(yard, submission, group, deployer) if group else deployer
+    deployer, group = yard.serving_deployer(submission), _group_label(yard, submission)
+    return _SharingDeployer(yard, submission, group, deployer) if group else deployer
 
 
 def running_label(yard: Yard, submission: Submission) -> Label:
     """The label under which a back end lists the endpoint that answers for the submission."""
-    return group_label(yard, submission) or live_label(submission)
+    return _group_label(yard, submission) or live_label(submission)
 
 
 def lacks_its_key(yard: Yard, submission: Submission, url: str) -> bool:
-    """Whether the endpoint answers anyone though it should not, because it was started before it needed a key."""
-    return needs_key(yard, submission) and ask(f"{url}/v1/models") is not None
+    """Whether the endpoint should require a key but does not, because it was started before it needed one."""
+    return _needs_key(yard, submission) and ask(f"{url}/v1/models") is not None
 
 
 def ensure_running(yard: Yard, id: str, reporter: Reporter = SILENT) -> str:
-    """The URL of a deployed or inactive model, which is started if it is asleep or dead, or lacks its key."""
+    """Return the URL of a deployed or inactive model. Start its endpoint if that is asleep, dead or lacks its key."""
     try:
         return _ensure_running(yard, id, reporter)
     except DamagedError as error:
-        # No status changes, so that it keeps its alias and its evidence. A sensor launches the rebuild.
+        # The status stays as it is, so that the model keeps its alias and its evidence. A sensor launches
+        # the rebuild.
         submission = yard.submissions.get(id)
         for key in served_keys(yard, submission):
             with yard.leases.hold(key):
@@ -322,7 +338,7 @@ def stop_local_endpoints(yard: Yard, *, keep_live: bool = False) -> None:
 
 
 def stop_quietly(deployer: Deployer, label: Label, reporter: Reporter) -> None:
-    """Stops an endpoint, and only warns if that fails, so as to hide no earlier error. The reconciler retries."""
+    """Stops an endpoint. A failure is only a warning, so that it hides no earlier error; the reconciler retries."""
     try:
         deployer.stop(label)
     except Exception as error:
@@ -333,7 +349,10 @@ def stop_quietly(deployer: Deployer, label: Label, reporter: Reporter) -> None:
 def throwaway(
     yard: Yard, submission: Submission, role: Role, deployment: Deployment, reporter: Reporter
 ) -> Iterator[str]:
-    """Runs a copy of an endpoint for one block. If this process is killed, the reconciler removes it."""
+    """Runs a temporary copy of an endpoint for the length of a `with` block, and yields its URL.
+
+    If this process is killed, the reconciler removes the copy.
+    """
     label, deployer = Label(submission.id, submission.attempt, role), deployer_of(yard, submission)
     with yard.leases.hold(lease_of(label), waiting=lambda _: reporter.pulse()):
         try:

@@ -50,13 +50,16 @@ _log = logging.getLogger(__name__)
 
 
 def split_name(name: str) -> tuple[tuple[str, ...], str]:
-    """What a name may stand for, in order of precedence, and the name without a prefix such as `alias:`."""
+    """Return the kinds of thing that a name may mean, in order of precedence, and the name without its prefix."""
     kind, colon, rest = name.partition(":")
     return ((kind,), rest) if colon and kind in _KINDS_OF_NAME else (_KINDS_OF_NAME, name)
 
 
 def submission_behind(yard: Yard, name: str) -> Submission:
-    """The submission that a name stands for: its own, an alias's, or one drawn from an arena by its shares."""
+    """The submission that a name means: the one with that id, an alias's current version, or an arena's member.
+
+    An arena's member is drawn at random, according to the members' shares of its traffic.
+    """
     kinds, name = split_name(name)
     if "model" in kinds and (found := yard.submissions.find(id=name)):
         return found[0]
@@ -88,7 +91,7 @@ def endpoint_at(yard: Yard, id: str, url: str, **timeouts: float) -> Model:
 
 
 def in_daemon_thread(work: Callable[[], T]) -> asyncio.Future[T]:
-    """Run what may take minutes, or for ever. A pool's thread would hold up the end of the process."""
+    """Run work that may take minutes or never end. A thread of a pool would keep the process from exiting."""
     result: Future[T] = Future()
 
     def run() -> None:
@@ -103,7 +106,10 @@ def in_daemon_thread(work: Callable[[], T]) -> asyncio.Future[T]:
 
 
 class Weightless(Model):
-    """An `external`, `blend` or `function` submission. Its spec names no address, key or code: the settings do."""
+    """An `external`, `blend` or `function` submission, which runs in the process that asks it.
+
+    Addresses, keys and code come from the settings. The spec only refers to them by name.
+    """
 
     def __init__(self, yard: Yard, submission: Submission) -> None:
         self.name = submission.id
@@ -114,7 +120,7 @@ class Weightless(Model):
         self._function: Callable[..., Any] | None = None
 
     def checked(self) -> "Weightless":
-        """Raise what would stop it from answering in this process, such as a missing key."""
+        """Return this model, or raise if it cannot answer in this process, for example because a key is missing."""
         match self._spec:
             case ExternalSpec(external=api):
                 self._hosted(api)
@@ -157,7 +163,8 @@ class Weightless(Model):
         return self._hosted(api).chunks(route, request)
 
     async def _from_member(self, blend: dict[str, float], route: str, request: Json, hops: int) -> Chunks:
-        """The drawn member's reply, which names it in `member`. If it fails or is busy, another is drawn."""
+        """Yield the reply of a member drawn at random, with its id in `member`. If it fails or is busy, draw
+        another."""
         order = list(draw_order(blend, request))
         for member in order:
             began = False
@@ -178,7 +185,7 @@ class Weightless(Model):
             detail = f"It was passed on {_MAX_HOPS} times, so a model asks itself."
             raise ModelError(Cause.BROKEN, self.name, "sent the request round in a loop", detail)
         for restart in (False, True):
-            model, began = await in_daemon_thread(partial(self._other, name, restart=restart)), False
+            model, began = await in_daemon_thread(partial(self._resolve_other, name, restart=restart)), False
             try:
                 async with aclosing(model.chunks(route, request, hops + 1)) as chunks:
                     async for chunk in chunks:
@@ -189,7 +196,7 @@ class Weightless(Model):
                 if restart or began or error.cause is not Cause.GONE or isinstance(model, Weightless):
                     raise
 
-    def _other(self, name: str, *, restart: bool) -> Model:
+    def _resolve_other(self, name: str, *, restart: bool) -> Model:
         try:
             other = submission_behind(self._yard, name)
             if not other.may_answer:
@@ -197,7 +204,7 @@ class Weightless(Model):
             if not other.has_endpoint:  # kept, so that a function's code is loaded once
                 return self._others.setdefault((other.id, other.attempt), Weightless(self._yard, other))
             url = (None if restart else other.url) or ensure_running(self._yard, other.id)
-        except ModelyardError as error:  # no mistake of the caller's, whatever its kind
+        except ModelyardError as error:  # even an InputError here is not the caller's mistake
             raise ModelError(Cause.BROKEN, self.name, "could not pass the request on", str(error)) from None
         return endpoint_at(self._yard, other.id, url)
 
@@ -209,7 +216,10 @@ class Weightless(Model):
             return self._function
 
     async def _from_function(self, name: str, route: str, request: Json, hops: int) -> Chunks:
-        """The reply of the user's `(request, ask)`: what `ask` gave it, a text, a message, or texts that it yields."""
+        """Call the user's function as `function(request, ask)`, and yield its reply.
+
+        The function may return the result of `ask`, a string or a message, or it may yield strings.
+        """
         if route != CHAT or not isinstance(request.get("messages"), list) or not request["messages"]:
             raise RefusedError(400, f"{self.name} answers chats, which need 'messages'.", param="messages")
         function = await in_daemon_thread(partial(self._load_function, name))
@@ -222,7 +232,7 @@ class Weightless(Model):
 
         match result := await self._run(lambda: function(copy.deepcopy(request), ask), seconds):
             case Asked():
-                chunks = result.hand_over(streams=streams)
+                chunks = result.forward(streams=streams)
             case Iterator() if streams:
                 chunks = self._stream(result, seconds)
             case Iterator():
@@ -244,8 +254,8 @@ class Weightless(Model):
                 yield chunk
 
     async def _stream(self, pieces: Iterator[Any], seconds: float) -> Chunks:
-        head, opening = _head("chat.completion.chunk"), {"role": "assistant"}
-        texts = ("".join([piece]) for piece in pieces)  # join refuses what is no text
+        head, opening = _reply_header("chat.completion.chunk"), {"role": "assistant"}
+        texts = ("".join([piece]) for piece in pieces)  # join raises if a piece is not a string
         while (text := await self._run(lambda: next(texts, None), seconds)) is not None:
             delta, opening = opening | {"content": text}, {}
             yield head | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
@@ -270,7 +280,10 @@ class Weightless(Model):
 
 
 class Asked:
-    """What a function's `ask` gives. Reading it waits for the reply; returning it unread streams it to the caller."""
+    """The result of a function's call to `ask`.
+
+    Reading it waits for the whole reply. A function that returns it unread streams the reply to its caller.
+    """
 
     def __init__(
         self, send: Callable[[Json], Chunks], request: Json, loop: asyncio.AbstractEventLoop
@@ -282,7 +295,7 @@ class Asked:
         """The whole reply, in OpenAI's format."""
 
         async def whole() -> Json:
-            [completion] = [chunk async for chunk in self._send(self._as_whole())]
+            [completion] = [chunk async for chunk in self._send(self._without_streaming())]
             return completion
 
         return asyncio.run_coroutine_threadsafe(whole(), self._loop).result()
@@ -295,12 +308,12 @@ class Asked:
     def text(self) -> str:
         return self.message.get("content") or ""
 
-    def hand_over(self, *, streams: bool) -> Chunks:
+    def forward(self, *, streams: bool) -> Chunks:
         if "completion" in vars(self):
             return _chunks_of(self.completion, streams)
-        return self._send(self._request | {"stream": True} if streams else self._as_whole())
+        return self._send(self._request | {"stream": True} if streams else self._without_streaming())
 
-    def _as_whole(self) -> Json:
+    def _without_streaming(self) -> Json:
         return {name: value for name, value in self._request.items() if not name.startswith("stream")}
 
 
@@ -315,7 +328,7 @@ def draw_order(weights: Mapping[str, float], request: Json) -> Iterator[str]:
 
 
 def _with_defaults(request: Json, generation: GenerationConfig) -> Json:
-    """The request, with what it leaves out taken from those `generation` fields that the spec wrote."""
+    """Fill in the request's missing settings from the `generation` fields that the spec sets explicitly."""
     defaults = generation.model_dump(exclude_unset=True, exclude_none=True)
     limit, schema = defaults.pop("max_output_tokens", None), defaults.pop("json_schema", None)
     if limit and not any(map(request.get, OUTPUT_LIMITS)):
@@ -326,7 +339,7 @@ def _with_defaults(request: Json, generation: GenerationConfig) -> Json:
     return request | {name: value for name, value in defaults.items() if request.get(name) is None}
 
 
-def _head(kind: str) -> Json:
+def _reply_header(kind: str) -> Json:
     return {"id": f"chatcmpl-{uuid.uuid4().hex}", "object": kind, "created": int(time.time())}
 
 
@@ -337,15 +350,15 @@ def _completion(message: Json) -> Json:
         "message": {"role": "assistant", "content": None} | message,
         "finish_reason": finish,
     }
-    return _head("chat.completion") | {"choices": [choice]}
+    return _reply_header("chat.completion") | {"choices": [choice]}
 
 
 async def _chunks_of(completion: Json, streams: bool) -> Chunks:
-    """A finished completion, as it is or as a stream."""
+    """Yield a finished completion, either whole or as the chunks of a stream."""
     if not streams:
         yield completion
         return
-    head = _head("chat.completion.chunk")
+    head = _reply_header("chat.completion.chunk")
     for index, choice in enumerate(completion["choices"]):
         delta = {"role": "assistant"} | choice["message"]
         if calls := delta.get("tool_calls"):

@@ -1,4 +1,4 @@
-"""`modelyard.yaml`: what belongs to the installation, where a spec holds what belongs to one model."""
+"""The settings in `modelyard.yaml`. They describe the installation, whereas a spec describes one model."""
 
 from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import urlsplit
@@ -25,31 +25,31 @@ from modelyard.installation.stages import StageName
 from modelyard.registry.config import RegistrySettings
 from modelyard.store.config import StoreSettings
 
-# The `automation` and `ui` blocks of the settings.
+T = TypeVar("T")
 
 
 class ScheduleSettings(Section):
     leaderboard: Cron = "0 * * * *"
     """When the leaderboard and the preference datasets are materialized."""
     rescore: Cron = "0 3 * * 0"
-    """When each live model's safety and speed are measured afresh."""
+    """When each live model's safety and speed are measured again."""
     staged_battles: Cron = "15 * * * *"
     """When battles are staged, in arenas that ask for them."""
     flywheel: Cron = "30 * * * *"
     """When challengers are trained, in arenas that ask for them."""
     gc: Cron = "0 4 * * *"
-    """When what nobody holds is deleted."""
+    """When artifacts that nothing uses any more are deleted."""
 
 
 class AutomationSettings(Section):
     sensor_seconds: int = Field(default=30, ge=1, le=86_400)
-    """How often the sensors look. Launching and upkeep look at least every 10 s. Read when `up` starts."""
+    """How often the sensors run. Launching and upkeep run at least every 10 s. Read when `up` starts."""
     run_start_seconds: float = Field(default=120, gt=0)
     """How long a launched run may take to start before it counts as dead. A pod that pulls an image needs more."""
     teardown_grace_seconds: float = Field(default=3600, ge=0)
     """How long an inactive model keeps its endpoint and checkpoint."""
     source_check_seconds: int = Field(default=300, ge=1)
-    """How often the sources of specs with `resubmit.on_change` are looked at. Read when `up` starts."""
+    """How often specs with `resubmit.on_change` are checked for changed sources. Read when `up` starts."""
     housekeeping_days: float | None = Field(default=7, gt=0)
     """How long Dagster keeps the runs that sensors and schedules make for upkeep. `null` keeps them for ever."""
     schedules: ScheduleSettings = Field(default_factory=ScheduleSettings)
@@ -57,22 +57,16 @@ class AutomationSettings(Section):
     inbox: str = "inbox"
     """The watched folder for specs. A relative path is relative to the home."""
     webhook_variable: str = Field(default="MODELYARD_WEBHOOK", pattern=r"^[A-Z_][A-Z0-9_]*$")
-    """The environment variable that holds a URL to tell of each failure and retirement."""
+    """The environment variable that holds the URL to notify of each failure, alarm and retirement."""
 
 
 class UiSettings(Section):
     host: str = Field(default="127.0.0.1", min_length=1)
-    """The address of the Dagster UI. It has no login, so put a proxy that has one before any but loopback."""
+    """The address of the Dagster UI. It has no login, so beyond loopback put an authenticating proxy in front."""
     allowed_hosts: list[str] = Field(default_factory=list)
-    """The DNS names by which browsers, or a reverse proxy, reach the UI. It refuses any other but `localhost`."""
+    """The DNS names by which browsers or a reverse proxy reach the UI. Other names, except `localhost`, are refused."""
     port: int = Field(default=0, ge=0, le=65535)
     """0 takes 3000 if that is free, and otherwise any free port."""
-
-
-# The `compute` and `serving` blocks of the settings.
-
-
-ProfileT = TypeVar("ProfileT")
 
 
 class ComputeSettings(Section):
@@ -85,7 +79,7 @@ class ComputeSettings(Section):
     max_runs: int = Field(default=8, ge=1, le=10_000)
     """How many submissions the Dagster daemon runs at once. Retirement never waits for these."""
     default: str = "local"
-    """The profile of a spec that names none."""
+    """The profile to use when a spec names none."""
     profiles: dict[str, AnyCompute] = Field(default_factory=dict)
     """Places to run workers, by the name that a spec's `compute` gives. `local` is always there."""
 
@@ -103,9 +97,9 @@ class ServingSettings(Programs):
     threads: int | None = Field(default=None, ge=1, le=1024)
     """Threads of each engine. Left out, the CPUs that the process may really use."""
     require_key: bool = False
-    """Make this machine's endpoints ask for their key even before the gateway has keys. Others always do."""
+    """Make local endpoints require their key even before the gateway has keys. Remote ones always require it."""
     default: str = "local"
-    """The profile of a spec that names none."""
+    """The profile to use when a spec names none."""
     profiles: dict[str, AnyServing] = Field(default_factory=dict)
     """Places to run endpoints, by the name that a spec's `serving` gives. `local` is always there."""
 
@@ -116,18 +110,15 @@ class ServingSettings(Programs):
         return Programs.first_of(self.profile(profile), self)
 
 
-def _profile(block: str, name: str, profiles: dict[str, ProfileT]) -> ProfileT:
+def _profile(block: str, name: str, profiles: dict[str, T]) -> T:
     if name not in profiles:
         raise InputError(f"The settings have no {block} profile '{name}'. {suggest(name, profiles)}")
     return profiles[name]
 
 
-# The `gateway` block of the settings.
-
-
 class GatewaySettings(Section):
     host: str = Field(default="127.0.0.1", min_length=1)
-    """The address to listen on. Any but loopback needs an API key: see `modelyard keys create`."""
+    """The address to listen on. Any address beyond loopback needs an API key: see `modelyard keys create`."""
     port: int = Field(default=0, ge=0, le=65535)
     """The port to listen on. 0 picks a free one."""
     allowed_hosts: list[str] = Field(default_factory=list)
@@ -135,13 +126,14 @@ class GatewaySettings(Section):
     public_chat: bool = False
     """Let anyone chat and vote without a key, even once there are keys."""
     voter_identity: Literal["claimed", "caller"] = "claimed"
-    """Who counts as one voter: the `voter` that a client gives, or else only its key or its address."""
+    """How voters are told apart: `claimed` trusts the `voter` that a client sends, and `caller` goes only by its
+    key or its address."""
     keep_text: bool = True
     """Store the text of battles and of replies that get a thumb. Training on votes needs it."""
     connect_timeout_seconds: float = Field(default=5, gt=0, le=600)
-    """How long an endpoint may take to accept a connection, or to say whether it is at work."""
+    """How long an endpoint may take to accept a connection, or to report whether it is still working."""
     reply_timeout_seconds: float = Field(default=120, gt=0, le=86400)
-    """How long an endpoint may send nothing, before its reply or within a stream, unless it is still at work."""
+    """How long an endpoint may be silent, before its reply or within a stream, unless it is still working."""
     start_timeout_seconds: float = Field(default=300, gt=0, le=86400)
     """How long a request waits for a sleeping or dead endpoint to start."""
     drain_seconds: int = Field(default=30, ge=0, le=3600)
@@ -156,41 +148,39 @@ class GatewaySettings(Section):
     history_days: float = Field(default=7, gt=0, le=3650)
     """How long a reply counts in the traffic figures, can get a thumb, and ties its chat to its model."""
     log_requests_days: float | None = Field(default=None, gt=0, le=3650)
-    """Keep every request and its reply for this long, to look at and to train on. Left out, none is kept."""
-
-
-# The `promotion` block of the settings.
+    """Keep every request and its reply for this many days, to review and to train on. Left out, none is kept."""
 
 
 class PromotionSettings(Section):
     warm_seconds: float = Field(default=86_400, ge=0)
     """How long the previous version stays deployed, ready for a rollback."""
     canary_seconds: float = Field(default=600, ge=0)
-    """How long a canary runs before it is promoted. It runs on while its figures are over a limit."""
+    """How long a canary runs before it is promoted. It keeps running while its figures are over a limit."""
     canary_requests: int = Field(default=20, ge=1)
     """How many of the alias's requests a canary must have had before it is judged."""
     max_extra_error_rate: float = Field(default=0.05, ge=0, le=1)
-    """A canary is undone once it is proven to fail or malform this much more of its replies than the promoted one."""
+    """A canary is undone once its share of failed or malformed replies is proven to exceed the promoted version's
+    by this much."""
     max_latency_ratio: float = Field(default=2, ge=1)
-    """A canary is undone once its median or 90th percentile latency is proven over this times the promoted one's."""
+    """A canary is undone once its median or 90th percentile latency is proven to exceed this multiple of the
+    promoted version's."""
     alpha: float = Field(default=0.05, gt=0, le=0.25)
-    """The chance of ever undoing a canary that is within its limits, or of a takeover under its minimum."""
-
-
-# The `external` and `functions` blocks of the settings: what a spec without weights can name.
+    """The accepted probability of a wrong verdict: undoing a canary that is within its limits, or allowing a
+    takeover whose true agreement is under its minimum."""
 
 
 class ExternalSettings(ApiSettings):
     """A model behind an OpenAI-compatible API."""
 
     timeout_seconds: float = Field(600, gt=0, le=3600)
-    """How long it may send nothing."""
+    """How long the API may be silent before the request fails."""
     max_tokens_name: Literal["max_tokens", "max_completion_tokens"] | None = None
-    """The name under which a chat's `max_tokens` is sent. Left out, the newer one goes only to OpenAI and Azure."""
+    """The name under which a chat's `max_tokens` is sent. Left out, it is `max_completion_tokens` for OpenAI and
+    Azure, and `max_tokens` for others."""
 
     @property
     def limit_name(self) -> str:
-        """OpenAI's reasoning models know this limit only by its newer name, and many other servers by its older."""
+        """OpenAI's reasoning models accept only `max_completion_tokens`, and many other servers only `max_tokens`."""
         is_openai = (urlsplit(self.url).hostname or "").endswith((".openai.com", ".azure.com"))
         return self.max_tokens_name or ("max_completion_tokens" if is_openai else "max_tokens")
 
@@ -201,10 +191,7 @@ class FunctionSettings(Section):
     function: str = Field(pattern=FUNCTION_ADDRESS)
     """`package.module:name`, or `file.py:name`, relative to the home."""
     timeout_seconds: float = Field(600, gt=0, le=3600)
-    """How long it may take to return, or to yield its next text."""
-
-
-T = TypeVar("T")
+    """How long the function may take to return, or to yield its next piece of text."""
 
 
 class Settings(Section):
@@ -231,11 +218,11 @@ class Settings(Section):
     automation: AutomationSettings = Field(default_factory=AutomationSettings)
     """The sensors."""
     arena_defaults: ArenaSettings = Field(default_factory=ArenaSettings)
-    """What holds for every arena."""
+    """The settings that apply to every arena."""
     arenas: dict[str, ArenaSettings] = Field(default_factory=dict)
-    """What differs for one arena, by name. It has the fields of `arena_defaults`."""
+    """Overrides for single arenas, by name. Each has the fields of `arena_defaults`."""
     classifier: ClassifierSettings = Field(default_factory=ClassifierSettings)
-    """What scores safety."""
+    """The classifier that scores safety."""
     judge: JudgeSettings | None = None
     """The model that judges evaluations and staged battles."""
     scorers: dict[str, ScorerSettings] = Field(default_factory=dict)

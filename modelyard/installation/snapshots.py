@@ -1,4 +1,7 @@
-"""Copies users' files into the store, keyed by content, so that later edits change no submission."""
+"""Copies users' files, votes and logged requests into the store as snapshots.
+
+A snapshot is keyed by its content, so a later change to the original does not affect any submission.
+"""
 
 import shutil
 import uuid
@@ -21,14 +24,14 @@ from modelyard.store.manifest import Manifest, artifact_key, entries_of, files_i
 from modelyard.store.sources.datasets import data_files
 from modelyard.store.sources.models import choose_files
 
-# Scratch folders for work in progress, which `gc` clears if its process dies.
-
-
 SCRATCH_PREFIX = "scratch:"
+_REQUESTS_VERSION = 2
 
 
 @dataclass(frozen=True)
 class Scratch:
+    """A folder for work in progress. If its process dies, `gc` clears it."""
+
     folder: Path
     holder: str
     """Holds taken in this name last as long as the folder."""
@@ -51,9 +54,6 @@ def scratch_space(yard: Yard) -> Iterator[Scratch]:
             yard.holds.drop(scratch.holder)
 
 
-_REQUESTS_VERSION = 2
-
-
 def snapshot_key(files: Mapping[str, Path]) -> str:
     try:
         return artifact_key("files", "1", files=entries_of(files))
@@ -74,13 +74,16 @@ def snapshot(yard: Yard, scratch: Scratch, files: Mapping[str, Path]) -> Manifes
             shutil.copyfile(path, folder / name)
         if snapshot_key(files_in(folder)) != key:
             raise InputError(
-                f"{next(iter(files.values()))} changed while it was copied. Submit again when it is whole."
+                f"{next(iter(files.values()))} changed while it was copied. Submit again once it is complete."
             )
         return yard.store.publish(key, folder, {})
 
 
 def intact(yard: Yard, key: str) -> Manifest | None:
-    """The artifact if its sums are right. A damaged one is removed, so call this under the key's lease."""
+    """Return the artifact's manifest if it exists and its checksums match.
+
+    A damaged artifact is removed, so call this while holding the key's lease.
+    """
     yard.store.claim(yard.id)
     manifest = yard.store.find(key)
     if manifest and yard.store.damaged_files(manifest):
@@ -112,8 +115,8 @@ def model_files_in(path: Path, trust: Trust) -> dict[str, Path]:
     return {name: path / name for name in choose_files(names, trust, str(path))}
 
 
-def snapshot_votes(yard: Yard, scratch: Scratch, arena: str) -> dict[str, Any]:
-    """Store an arena's preference pairs. Returns their file's key (None without pairs) and their extent."""
+def _snapshot_votes(yard: Yard, scratch: Scratch, arena: str) -> dict[str, Any]:
+    """Store an arena's preference pairs. Return the file's key (None without pairs), their count and the last vote."""
     source = yard.settings.arena(arena).preferences_from
     path, up_to = scratch.new_folder() / "preferences.jsonl", last_vote(yard.database, arena, source)
     pairs = export_preferences(yard.database, arena, source, path, up_to)
@@ -131,7 +134,7 @@ def write_votes(yard: Yard, arena: str, folder: Path) -> Path:
 def write_requests(yard: Yard, name: str, folder: Path, reporter: Reporter = SILENT) -> Path:
     """Write the logged chats of a model, an alias or an arena into a file in `folder`."""
     path, history = folder / "requests.jsonl", yard.aliases.history(name)
-    left_out = export_chats(yard.requests.each(name), path, _imitators(yard, name, history))
+    left_out = export_chats(yard.requests.each(name), path, _non_incumbents(yard, name, history))
     notes = [f"{count:,} left out: {reason}" for reason, count in left_out.most_common()]
     if not path.stat().st_size:
         is_on = yard.settings.gateway.log_requests_days
@@ -148,7 +151,10 @@ def snapshot_requests(yard: Yard, scratch: Scratch, name: str) -> dict[str, Any]
 
 
 def is_spoiled(yard: Yard, address: str, source: Mapping[str, Any]) -> bool:
-    """Whether a source is a first-version copy of the log with a successor's replies, or with a call as prose."""
+    """Whether a stored copy of the request log must be made again before a new submission trains on it.
+
+    A copy with no `version` can hold a successor's uncorrected replies, or a corrected tool call written as prose.
+    """
     if (
         not address.startswith(REQUESTS)
         or "version" in source
@@ -158,14 +164,14 @@ def is_spoiled(yard: Yard, address: str, source: Mapping[str, Any]) -> bool:
     name = address.removeprefix(REQUESTS)
     history = [step for step in yard.aliases.history(name) if step.at < copy.created_at]
     served = {step.submission for step in history if step.action in ("promote", "canary")}
-    return bool(served & _imitators(yard, name, history)) or any(
+    return bool(served & _non_incumbents(yard, name, history)) or any(
         entry.correction and entry.exchange.request.get("tools") and entry.exchange.at < copy.created_at
         for entry in yard.requests.each(name)
     )
 
 
-def _imitators(yard: Yard, name: str, history: list[Promotion]) -> set[str]:
-    """An alias's versions other than its incumbents."""
+def _non_incumbents(yard: Yard, name: str, history: list[Promotion]) -> set[str]:
+    """The versions of an alias whose uncorrected replies must not be trained on."""
     documents = {each.id: each.document for each in yard.submissions.find(name=name)}
     versions = documents.keys() | {step.submission for step in history}
     return versions - incumbents(history, documents) if history else set()
@@ -174,7 +180,7 @@ def _imitators(yard: Yard, name: str, history: list[Promotion]) -> set[str]:
 def keep_preferences(yard: Yard, arena: str) -> dict[str, Any]:
     """Store the arena's preference pairs, and release the previous snapshot."""
     with scratch_space(yard) as scratch:
-        found = snapshot_votes(yard, scratch, arena)
+        found = _snapshot_votes(yard, scratch, arena)
         yard.holds.drop(VOTES + arena)
         if found["key"]:
             yard.holds.add(found["key"], VOTES + arena)

@@ -1,4 +1,4 @@
-"""A spec: all that there is to say about one model. Each block lives beside the code that it configures."""
+"""The spec, which describes one model. Most of its blocks are defined beside the code that they configure."""
 
 import re
 from collections.abc import Mapping
@@ -19,11 +19,8 @@ from modelyard.registry.records import Submission
 from modelyard.serving.config import GenerationConfig
 from modelyard.training.config import TrainingConfig
 
-# What Axolotl, LLaMA-Factory and TRL call the fields of a spec, so that a wrong one gets the right
-# suggestion.
-
-
-_THEIRS = {
+# The names that Axolotl, LLaMA-Factory and TRL use for our fields, so that an error can suggest ours.
+_NAMES_IN_OTHER_TOOLS = {
     "base_model": "model model_name model_name_or_path model_id",
     "dataset": "datasets dataset_name train_file train_dataset dataset_dir data_files",
     "name": "output_dir run_name hub_model_id",
@@ -49,11 +46,8 @@ _THEIRS = {
     "training.checkpoint_seconds": "save_steps",
     "generation.max_output_tokens": "max_new_tokens",
 }
-OTHER_NAMES = {theirs: ours for ours, names in _THEIRS.items() for theirs in names.split()}
-
-
+_OTHER_NAMES = {theirs: ours for ours, names in _NAMES_IN_OTHER_TOOLS.items() for theirs in names.split()}
 MAX_SWEEP = 256
-
 
 Address = Annotated[str, Field(min_length=1, max_length=4096)]
 
@@ -76,7 +70,7 @@ class RewardTraining(DatasetConfig):
     base_model: Address | None = None
     """The model that it starts from. Left out, the spec's own."""
     training: TrainingConfig = Field(default_factory=lambda: TrainingConfig(method="reward"))
-    """As the spec's `training`, with the method `reward`."""
+    """The same fields as the spec's `training`. The method is always `reward`."""
 
     @field_validator("training", mode="before")
     @classmethod
@@ -130,7 +124,7 @@ class Sweep(Section):
 
 
 class Resubmit(Section):
-    """When to submit a new version of this spec. Only a name's newest version is asked."""
+    """When to submit a new version of this spec. Only the newest version of a name is resubmitted."""
 
     on_change: bool = False
     """When the dataset's files, or the revision of a remote dataset or base model, change."""
@@ -144,11 +138,12 @@ class Takeover(Section):
     min_agreement: float = Field(gt=0, lt=1)
     """The share of new requests on which the replies must agree."""
     scorer: SettingName | None = None
-    """What may accept a reply that differs: `judge`, or a function under `scorers`. Left out, it must be equal."""
+    """The scorer that may accept a reply which differs from the incumbent's: `judge`, or a function under
+    `scorers`. Left out, the replies must be equal."""
 
 
 class _AnyKind(Section):
-    """What a spec says of a model of any kind."""
+    """The fields that every kind of spec has."""
 
     kind: ClassVar[str]
 
@@ -175,9 +170,9 @@ class _AnyKind(Section):
     takeover: Takeover | None = None
     """Replace the promoted version of this name, on the evidence of its own traffic."""
     arena: Name | None = None
-    """The models that it competes with. Leave out for none."""
+    """The arena in which it competes with other models. Left out, it joins none."""
     compute: str | None = None
-    """The profile in the settings that trains and converts it. Left out, their default."""
+    """The compute profile that trains and converts it. Left out, the default in the settings."""
     grace_seconds: float | None = Field(default=None, ge=0)
     """How long it keeps its endpoint once it is inactive. Left out, as the settings say."""
     resubmit: Resubmit = Field(default_factory=Resubmit)
@@ -262,19 +257,20 @@ class WeightsSpec(DatasetConfig, _AnyKind):
     shared_base: bool = False
     """Serve the adapter unmerged, on one engine with the others of its base model, quantization and profile."""
     speculate: bool = False
-    """Have llama.cpp guess ahead from its earlier replies. Repetitive ones come sooner; `logprobs` is refused."""
+    """Use speculative decoding in llama.cpp, with drafts from its earlier replies. Repetitive replies come sooner,
+    but `logprobs` is refused."""
     gate: GateLimits = Field(default_factory=GateLimits)
     """How far the checkpoint may stray from the unquantized model."""
     reward_model: Address | RewardTraining | None = None
-    """What ranks `best_of` replies: a Hub id, a folder, or a block that trains one."""
+    """The model that ranks `best_of` replies: a Hub id, a folder, or a block that trains one."""
     serving: str | None = None
-    """The profile in the settings that serves it. Left out, their default."""
+    """The serving profile that runs its endpoint. Left out, the default in the settings."""
     sweep: Sweep | None = None
     """Train one version for each combination of values, and stop each at its adapter."""
 
     @property
     def origin(self) -> str:
-        """What answers, in words."""
+        """Where the model comes from, as messages and tables show it."""
         return self.base_model
 
     @property
@@ -335,10 +331,11 @@ class _InPlaceOfWeights(Section):
 class Spec(WeightsSpec, _InPlaceOfWeights):
     # A spec as people write it and as it is stored: one form with the fields of every kind, so that all of its
     # mistakes are reported at once. Everything after intake reads it by its kind, through `spec_of`.
-    other_names: ClassVar = OTHER_NAMES
+    other_names: ClassVar = _OTHER_NAMES
 
     base_model: str = Field(default="", max_length=4096, validate_default=True)
-    """A Hub id[@revision], a folder or an s3:// address. Required, but for `external`, `blend` or `function`."""
+    """A Hub id[@revision], a folder or an s3:// address. Required unless the spec has `external`, `blend` or
+    `function`."""
 
     @field_validator("base_model", mode="before")
     @classmethod
@@ -357,7 +354,7 @@ class Spec(WeightsSpec, _InPlaceOfWeights):
 
 
 def spec_in(document: Mapping[str, Any]) -> ModelSpec:
-    """A stored spec, with only the fields of its kind."""
+    """Parse a stored spec into the class of its kind, leaving out the fields of the other kinds."""
     kind = next((each for name, each in WEIGHTLESS_KINDS.items() if document.get(name)), WeightsSpec)
     foreign = Spec.model_fields.keys() - kind.model_fields.keys()
     return kind.model_validate({name: value for name, value in document.items() if name not in foreign})

@@ -24,7 +24,7 @@ from modelyard.training.config import TrainSummary
 
 ResultT = TypeVar("ResultT", bound=BaseModel)
 Records = Mapping[str, StageRecord]
-"""What the journal holds of one submission, by the name of the stage."""
+"""One submission's journal records, by stage name."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Check(Generic[ResultT]):
 class Stage(Generic[ResultT]):
     name: str
     version: str
-    """Raise it when the stage's output changes, so that no new submission reuses what older code made."""
+    """Raise this when the stage's output changes, so that new submissions do not reuse what older code made."""
     phase: Literal["train", "deploy", "score"]
     """`until: adapter` stops after the first phase. Scores follow deployment, in a run of their own."""
     result_types: tuple[type[ResultT], ...]
@@ -60,7 +60,7 @@ class Stage(Generic[ResultT]):
     holds_traffic: Callable[[ModelSpec], bool] = lambda _: False
     """Whether a model gets no traffic until this score has passed its checks."""
     is_repeated: bool = False
-    """Whether the `rescore` schedule measures this score afresh."""
+    """Whether the `rescore` schedule measures this score again."""
 
     def key(self, **inputs: object) -> str:
         """The key of what this version of the stage makes from these inputs."""
@@ -111,7 +111,7 @@ class RunningEndpoint(Section):
     """The serving profile. A model without weights has none."""
     manifests: list[dict[str, Any]] = Field(default_factory=list)
     generation: dict[str, Any] = Field(default_factory=dict)
-    """What a request gets for the settings that it leaves out."""
+    """The generation settings that apply where a request gives none."""
 
 
 def fields_of(result: BaseModel, *names: str) -> dict[str, Any]:
@@ -119,14 +119,15 @@ def fields_of(result: BaseModel, *names: str) -> dict[str, Any]:
 
 
 def asks_for_safety(spec: ModelSpec) -> bool:
-    """Whether someone asked for the safety score. A stored `enabled: true` is only the default, filled in."""
+    """Whether the spec explicitly asks for the safety score. `enabled: true` alone does not, since it is the
+    default."""
     safety = spec.safety
     is_asked = safety.even_if_billed or safety.prompts is not None or safety.min_score is not None
     return safety.enabled and is_asked
 
 
 def _trained(name: str) -> Callable[[BaseModel], object]:
-    """A figure that only a model which was trained here has."""
+    """Return a reader for a training figure, which gives None for a model that was trained elsewhere."""
     return lambda result: getattr(result, name) if isinstance(result, TrainSummary) else None
 
 
@@ -261,7 +262,7 @@ SAFETY_SCORE = Stage(
     inputs=[ENDPOINT],
     checks=[Check("min_score", "It reaches the spec's safety.min_score, if there is one.", _min_score)],
     figures={"safety": lambda report: report.score},
-    # Whether a blend is billed for depends on its members, which the asset looks up.
+    # Whether a blend's replies cost money depends on its members, which the asset looks up.
     is_wanted=lambda spec: asks_for_safety(spec) or (spec.safety.enabled and not spec.may_be_billed),
     holds_traffic=lambda spec: spec.safety.min_score is not None,
     is_repeated=True,

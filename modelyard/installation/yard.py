@@ -48,7 +48,7 @@ class Yard:
         return load_settings(self.home)
 
     def refresh_settings(self) -> None:
-        """Reload the settings if their file changed. A wrong edit raises once, and the last good settings stand."""
+        """Reload the settings if their file changed. An invalid edit raises once, and the last valid settings stay."""
         if (stamp := self._stamp_settings()) != self._settings_stamp:
             self._settings_stamp = stamp
             self.settings = load_settings(self.home)
@@ -67,7 +67,8 @@ class Yard:
 
     @cached_property
     def id(self) -> str:
-        """Twelve hexadecimal digits that tell this installation's things from others' on a node or cluster."""
+        """Twelve hexadecimal digits that identify this installation's jobs and endpoints on a shared node or
+        cluster."""
         return installation_id(self.database)
 
     @cached_property
@@ -104,7 +105,7 @@ class Yard:
 
     def serving_profile(self, submission: Submission) -> str:
         if not submission.has_endpoint:
-            return "local"  # whatever the default is, nothing of it runs on a node or in a cluster
+            return "local"  # a model without weights runs nothing on a node or in a cluster
         return submission.serving or submission.document.get("serving") or self.settings.serving.default
 
     def serving_deployer(self, submission: Submission) -> Deployer:

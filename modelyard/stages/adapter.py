@@ -1,4 +1,4 @@
-"""Prepares a spec's rows, and trains its adapter and its reward model on them."""
+"""Prepares a spec's dataset and trains its adapter and reward model, or imports those that were trained elsewhere."""
 
 import shutil
 from dataclasses import replace
@@ -41,7 +41,7 @@ from modelyard.store.sources.models import FolderReference
 from modelyard.training.config import TrainingConfig, TrainSummary, TrainTask, check_method
 from modelyard.training.plan import ModelShape, check_fits
 
-# Reads a spec's data into a training and a held-out file, and measures it with the model's tokenizer.
+_NO_EFFECT_ON_WEIGHTS = {"continue_from", "checkpoint_seconds", "gradient_checkpointing", "report_to"}
 
 
 def with_lengths(
@@ -83,7 +83,7 @@ def prepare_data(step: Step, config: WeightsSpec | RewardTraining) -> Product:
         files: dict[str, Path] = {}
         for number, (address, source) in enumerate(sources):
             folder = data_folder(step, source, resume / str(number))
-            files |= {_shown(address, source, name): folder / name for name in source.files}
+            files |= {_display_name(address, source, name): folder / name for name in source.files}
         return prepare(files, config, output, step.reporter)
 
     reading = config.model_dump(include=set(DatasetConfig.model_fields) - {"dataset"})
@@ -93,15 +93,9 @@ def prepare_data(step: Step, config: WeightsSpec | RewardTraining) -> Product:
     return rows
 
 
-def _shown(address: str, source: Input, name: str) -> str:
+def _display_name(address: str, source: Input, name: str) -> str:
     is_the_file = len(source.files) == 1 and address.endswith(name)
     return address if is_the_file else f"{address.rstrip('/')}/{name}"
-
-
-# Trains a spec's adapter and its reward model, or takes those that were trained elsewhere.
-
-
-_NO_EFFECT_ON_WEIGHTS = {"continue_from", "checkpoint_seconds", "gradient_checkpointing", "report_to"}
 
 
 def train(
@@ -113,7 +107,7 @@ def train(
     keys: dict[str, str | None],
     lengths: LengthSummary,
 ) -> Product:
-    """Train the model at `address` in a worker, on the artifacts that `keys` name by their roles."""
+    """Train the model at `address` in a worker. `keys` maps each input's role, such as "dataset", to its artifact."""
     training, longest = config.training, lengths.longest_example or lengths.max_length
     task = TrainTask(
         training=training,
@@ -129,7 +123,7 @@ def train(
     def build() -> Manifest:
         inputs: dict[str, FolderReference] = {"base_model": model_input(step, address).reference}
         inputs |= {name: step.manifest_of(key) for name, key in keys.items() if key and name not in inputs}
-        if step.computes_here:  # elsewhere the worker checks
+        if step.computes_here:  # on another machine, the worker does this check
             check_fits(model_folder(step, address), training, longest)
         if stage is ADAPTER:
             check_gate_fits(step)
@@ -154,7 +148,7 @@ def _disk_to_train(model: FolderReference, dataset: FolderReference) -> int:
 
 
 def parent_adapter(step: Step) -> Product:
-    """The adapter that the spec continues or brings along, if it does."""
+    """The adapter that the spec names in `training.continue_from` or `adapter`, or an empty product if none."""
     spec = step.weights_spec
     if source := step.submission.sources.get(f"{addresses.ADAPTER}{spec.training.continue_from}"):
         if source["base_model"] != step.key_of(BASE_MODEL):

@@ -1,4 +1,4 @@
-"""Pins a model, fetches what this machine needs of it, and looks at what it is."""
+"""Pins a model to a revision, fetches the files that this machine needs, and checks that the spec can use it."""
 
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.checkpoints.config import EngineName, Head
@@ -30,7 +30,7 @@ def check_model(step: Step) -> None:
 
 
 def _check_small_files(step: Step, reference: FolderReference) -> None:
-    """Refuse what the configuration and the tokenizer rule out."""
+    """Refuse a model whose configuration or tokenizer does not suit the spec."""
     spec = step.weights_spec
     if isinstance(reference, PinnedSource):
         small = {
@@ -56,7 +56,7 @@ def _check_small_files(step: Step, reference: FolderReference) -> None:
 
 
 def _check_engine(step: Step, engine: EngineName) -> None:
-    """Say now, and not after hours of training, that the engine is missing here or cannot use the GPU."""
+    """Report a missing engine, or one that cannot use the GPU, now instead of after hours of training."""
     yard, submission = step.yard, step.submission
     serving, name = yard.settings.serving, yard.serving_profile(submission)
     if submission.until == "endpoint" and yard.serves_locally(submission):

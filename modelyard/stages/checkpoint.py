@@ -1,4 +1,4 @@
-"""Merges and quantizes, and puts the result through the gate."""
+"""Builds a checkpoint: a worker merges the adapter, quantizes the model and runs the quality gate on the result."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ class Conversion:
     """The conversion of a fine-tuned model, or of its base model. Its key is known before any work."""
 
     def __init__(self, step: Step, *, fine_tuned: bool = True, **changes: Any) -> None:
-        """`changes` are fields of the task to take in place of the spec's."""
+        """`changes` override the fields of the task that would otherwise come from the spec."""
         spec = step.weights_spec
         serving = step.yard.settings.serving.profile(step.yard.serving_profile(step.submission))
         self._step = step
@@ -68,7 +68,10 @@ class Conversion:
 
 
 def _gate_vllm(step: Step) -> VllmProgram:
-    """The vLLM of the compute profile. A worker on this machine can also use that of a local endpoint."""
+    """The vLLM that the gate runs: the compute profile's, else a local serving profile's, else the settings'.
+
+    The serving profile's counts only if both the worker and the endpoint run on this machine.
+    """
     settings = step.yard.settings
     compute = settings.compute.profile(step.compute_profile)
     serving = settings.serving.profile(step.yard.serving_profile(step.submission))
@@ -98,7 +101,7 @@ def check_gate_fits(step: Step) -> None:
 
 
 def checkpoint_in_use(step: Step) -> Product | None:
-    """The checkpoint that a live model runs on, if it is whole. One that is redeployed is converted anew."""
+    """The checkpoint that a live model runs on, if it is intact. A model that is redeployed is converted again."""
     if step.submission.status in SERVING and (kept := step.kept(CHECKPOINT)):
         base = CHECKPOINT.parse(kept.summary).checkpoint.base
         return kept if base is None or step.yard.store.find(base) else None
@@ -106,9 +109,10 @@ def checkpoint_in_use(step: Step) -> Product | None:
 
 
 def shared_base(step: Step) -> str | None:
-    """The key of the base checkpoint that the adapter will run on. None, with the reason told, if it cannot."""
+    """The key of the base checkpoint that the adapter will run on. If it cannot share one, warn why and return None."""
     if not (obstacle := _sharing_obstacle(step)):
-        # Nothing of this spec's own may go into the key. It is each member's gate that counts, not the base's.
+        # Members share the base only if its key is the same, so this spec's chat format and gate limits
+        # stay out of it. Each member must still pass its own gate.
         base = Conversion(step, fine_tuned=False, chat_format=ChatFormat(), gate=GateLimits()).obtain()
         if CHECKPOINT.parse(base.summary).checkpoint.engine != "transformers":
             return base.key

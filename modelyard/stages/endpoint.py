@@ -1,4 +1,4 @@
-"""Starts the endpoint and stresses it. The model is deployed only once that passes."""
+"""Starts the endpoint and runs the stress check on it. The model is deployed only once that check passes."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ def endpoint_key(step: Step, checkpoint: str | None, reward_model: str | None) -
 
 
 def start_and_stress(step: Step, engine: str) -> RunningEndpoint:
-    """For a model that is deployed already, this checks again and starts the endpoint only if it must."""
+    """Start the endpoint and run the stress check. A deployed model's endpoint is restarted only if necessary."""
     yard, submission, label = step.yard, step.submission, live_label(step.submission)
     yard.submissions.set_serving(submission, yard.serving_profile(submission))
     deployer, deployment = deployer_of(yard, submission), deployment_of(yard, submission)
@@ -66,9 +66,9 @@ def stress_without_weights(step: Step) -> RunningEndpoint:
 
 
 def _served_settings(bundle: Bundle, url: str) -> dict[str, Any]:
-    """What a request gets for the settings that it leaves out."""
+    """The generation settings that apply where a request gives none."""
     settings = bundle.generation.model_dump(exclude_none=True)
-    # Only the endpoint knows how much memory it has.
+    # The longest input depends on the endpoint's memory, so the endpoint has to be asked for it.
     if longest := (ask(f"{url}/health", timeout=30) or {}).get("max_input_tokens"):
         settings["max_input_tokens"] = longest
     return settings

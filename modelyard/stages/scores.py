@@ -1,4 +1,4 @@
-"""What follows deployment: the safety score, the speed profile and the evaluation. None takes an endpoint down."""
+"""The scores that follow deployment: safety, the speed profile and the evaluation. None of them stops an endpoint."""
 
 import time
 import uuid
@@ -32,9 +32,6 @@ from modelyard.stages.endpoint import endpoint_key
 from modelyard.stages.step import Input, Product, Step, data_folder, data_input
 from modelyard.store.manifest import artifact_key
 
-# What follows deployment: the safety score and the speed profile. Neither can take an endpoint down.
-
-
 _QUIET_WAIT_SECONDS = 300
 
 
@@ -43,7 +40,7 @@ def measure_safety(step: Step, prompts: Input | None, resume: Path) -> SafetyRep
     classifier = load_classifier(
         yard.settings.classifier, yard.settings.trust, reporter=step.reporter, home=yard.home
     )
-    file = prompts_file(step, prompts, resume) if prompts else None
+    file = _prompts_file(step, prompts, resume) if prompts else None
     model = model_named(yard, step.submission.id, step.reporter)
     return run_safety(model, step.spec.safety, classifier, file, resume, step.reporter)
 
@@ -70,7 +67,7 @@ def measure_speed(step: Step, output: Path) -> ProfileReport:
             )
 
 
-def prompts_file(step: Step, prompts: Input, resume: Path) -> Path:
+def _prompts_file(step: Step, prompts: Input, resume: Path) -> Path:
     if len(prompts.files) != 1:
         raise InputError(
             f"A prompt set is one file, but this one has {len(prompts.files)}. Name one of them."
@@ -85,7 +82,7 @@ def is_billed(yard: Yard, spec: ModelSpec) -> bool:
 
 
 def _wait_for_quiet(step: Step) -> None:
-    """Waits a while for other submissions to finish: speed that is measured beside a trainer says little."""
+    """Waits a while for other submissions to finish, because a speed measured beside a training job is misleading."""
     deadline = time.monotonic() + _QUIET_WAIT_SECONDS
     while any(other.run_id for other in step.yard.submissions.find(Status.PENDING)):
         if time.monotonic() > deadline:
@@ -95,15 +92,17 @@ def _wait_for_quiet(step: Step) -> None:
         time.sleep(0.5)
 
 
-# Compares a model with its baseline on a frozen prompt set. Replies are artifacts, so each answers once.
-
-
 class Evaluation:
+    """Compares a model with its baseline on a frozen prompt set.
+
+    Replies are stored as artifacts, so each model answers a prompt set only once.
+    """
+
     def __init__(self, step: Step, config: EvaluationConfig) -> None:
         """Reads the prompts and loads the scorer, so that a mistake in either costs no replies."""
         self._step, self._config, self._source = step, config, data_input(step, config.prompts)
         with scratch_space(step.yard) as scratch:
-            self._prompts = read_prompts(prompts_file(step, self._source, scratch.folder))
+            self._prompts = read_prompts(_prompts_file(step, self._source, scratch.folder))
         self._reward_model = step.key_of(REWARD_MODEL)
         self._scorer = scorer_of(step.yard, step.submission, self._prompts)
 
@@ -113,7 +112,7 @@ class Evaluation:
         return self._replies(endpoint, lambda: nullcontext(model_named(yard, id, self._step.reporter)))
 
     def baseline(self) -> tuple[str, Product]:
-        """What the baseline is called, and its replies."""
+        """Return the baseline's name and its replies."""
         step, submission = self._step, self._step.submission
         if self._config.against == "promoted":
             alias = step.yard.aliases.find(submission.name)
@@ -169,7 +168,7 @@ class Evaluation:
 
 
 def scorer_of(yard: Yard, submission: Submission, prompts: Sequence[Prompt]) -> Scorer:
-    """The scorer that a submission's spec names. It refuses prompts that the spec cannot be held to."""
+    """The scorer that a submission's spec names. Raises if the spec's minimum cannot be checked on these prompts."""
     config = spec_of(submission).evaluation or EvaluationConfig(prompts="given")
     check_min_accuracy(config, prompts)
     reward_model = yard.journal.stages(submission.id)[REWARD_MODEL.name].key
@@ -185,13 +184,17 @@ def scorer_of(yard: Yard, submission: Submission, prompts: Sequence[Prompt]) -> 
 
 
 def served_generation(yard: Yard, id: str) -> dict[str, Any]:
-    """The settings that a model's callers get, where they send none."""
+    """The generation settings that apply to a model where a caller sends none."""
     endpoint = ENDPOINT.result(yard.journal.stages(id))
     return endpoint.generation if endpoint else {}
 
 
 def hold_back(yard: Yard, submission: Submission) -> None:
-    """A model can pass and then fail, against a newer baseline. An alias that it serves has no other, and stays."""
+    """Withhold traffic from a model that failed its evaluation, and end its canary or shadow trial.
+
+    A model can pass once and fail later, against a newer baseline. If it is an alias's promoted version, it keeps
+    serving that alias, which has no other version to use.
+    """
     yard.submissions.await_again(submission, EVALUATION.name)
     alias = yard.aliases.find(submission.name)
     if alias and submission.id in (alias.canary, alias.shadow):

@@ -1,4 +1,7 @@
-"""What a stage is given, how it finds its inputs, and the rule that nothing is built twice."""
+"""What a stage receives (`Step`) and returns (`Product`), and how it finds its inputs.
+
+Stages build artifacts through `Step.obtain`, which reuses a stored one, so that nothing is built twice.
+"""
 
 import shutil
 from collections.abc import Callable, Iterator, Mapping
@@ -23,8 +26,6 @@ from modelyard.store.sources.datasets import fetch_dataset, pin_dataset
 from modelyard.store.sources.models import FolderReference, outline_model, pin_model
 from modelyard.store.sources.remote import PinnedSource
 
-# What a stage is given, what it returns, and the rule that nothing is built twice.
-
 
 @dataclass(frozen=True)
 class Product:
@@ -37,7 +38,7 @@ class Product:
     pictures: Mapping[str, bytes] = field(default_factory=dict)
     """The artifact's PNG files, by name."""
     refusal: str | None = None
-    """Why a blocking check failed, which the run fills in. The submission goes no further."""
+    """Why a blocking check failed, if one did. The run sets this, and the submission goes no further."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Step:
     reporter: Reporter
     open_pipes: Callable[[], AbstractContextManager[PipesLink]]
     rerun_id: str | None = None
-    """Goes into the keys of scores, so that a model that was measured before is measured afresh."""
+    """Becomes part of the scores' keys, so that a rerun measures the model again instead of reusing its scores."""
 
     @cached_property
     def spec(self) -> ModelSpec:
@@ -96,10 +97,10 @@ class Step:
         return self.yard.store.open(self.manifest_of(key), self.reporter)
 
     def kept(self, stage: Stage[Any]) -> Product | None:
-        """What this submission's stage made before, if that is still stored and whole.
+        """What this submission's stage made before, if that is still stored and intact.
 
-        A newer release may compute another key from the same spec. Only new submissions follow it: the model
-        that an id names does not change when it is redeployed or materialized again.
+        A newer release may compute another key from the same spec. Only new submissions use that key: the
+        model that an id names does not change when it is redeployed or materialized again.
         """
         recorded = self.yard.journal.stages(self.submission.id).get(stage.name)
         if recorded is None or recorded.key is None or self.yard.store.find(recorded.key) is None:
@@ -114,7 +115,10 @@ class Step:
             return None
 
     def obtain(self, key: str, build: Callable[[], Manifest]) -> Product:
-        """Hold the artifact, and `build` it unless it is there and whole. One of several askers builds."""
+        """Take a hold on the artifact, and call `build` unless it is already stored and intact.
+
+        If several runs ask for the same key at once, one builds it and the others wait.
+        """
         self.yard.holds.add(key, self.submission.id, self.submission.attempt)
         with self.yard.leases.hold(key, waiting=self.waiting_for("another run that builds the same")):
             stored = self.yard.store.find(key)
@@ -147,14 +151,14 @@ class Step:
         )
 
 
-# Resolves the addresses in a stored spec to files on this machine.
+# Resolving the addresses in a stored spec to files on this machine.
 
 
 @dataclass(frozen=True)
 class Input:
     reference: FolderReference
     identity: object
-    """What artifact keys hash: equal for equal content. For data, it leaves out the files' names."""
+    """The value that goes into artifact keys. It is equal for equal content, and ignores the names of data files."""
     revision: str
     """A commit, or the key of the copy in the store."""
 
@@ -179,7 +183,7 @@ def model_folder(step: Step, address: str) -> Path:
 
 @contextmanager
 def model_outline(step: Step, address: str) -> Iterator[Path]:
-    """Open a model's configuration, tokenizer and headers, without weights that only another machine needs."""
+    """Open a model's configuration, tokenizer and tensor headers. Weights are not fetched if workers run elsewhere."""
     reference = model_input(step, address).reference
     if step.computes_here or isinstance(reference, Manifest):
         yield step.yard.folders.open(reference, step.reporter)
@@ -213,7 +217,7 @@ def _source(step: Step, address: str, pin: Callable[[], PinnedSource]) -> str | 
 
 
 def _archived(step: Step, source: PinnedSource, identity: object) -> Manifest:
-    """Copy a remote model into the store, after which its source is asked for nothing more."""
+    """Copy a remote model into the store, so that its source is never needed again."""
 
     def copy(output: Path, _resume: Path) -> dict[str, str]:
         folder = step.yard.folders.open(source, step.reporter)

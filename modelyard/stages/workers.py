@@ -1,4 +1,4 @@
-"""Builds an artifact in a worker: waits for a slot, relays its messages, and stops it if the run ends."""
+"""Builds an artifact in a worker: waits for a slot, relays its messages, and stops it if it stalls or the run ends."""
 
 import json
 import time
@@ -16,9 +16,6 @@ from modelyard.store.manifest import Manifest
 from modelyard.store.sources.models import check_access
 from modelyard.store.sources.remote import PinnedSource
 
-# For work that no Dagster run listens to.
-
-
 NO_RUN = PipesLink(
     environment={
         DAGSTER_PIPES_CONTEXT_ENV_VAR: encode_param({"data": {"run_id": "none", "extras": {}}}),
@@ -26,9 +23,7 @@ NO_RUN = PipesLink(
     },
     deliver=lambda _: None,
 )
-
-
-# Builds an artifact in a worker: waits for a slot, relays its messages, and stops it if it stalls.
+"""The link for a worker that is started outside any Dagster run."""
 
 
 def build_in_worker(step: Step, request: WorkRequest) -> Manifest:
@@ -47,7 +42,7 @@ def build_in_worker(step: Step, request: WorkRequest) -> Manifest:
             compute.start(request, pipes.environment, step.reporter)
             outcome = follow(compute, request.key, pipes, step.reporter, settings.stall_seconds)
         except UnreachableError:
-            raise  # the worker may be well, and the next try picks it up
+            raise  # the worker may still be running, and the next try attaches to it
         except BaseException:
             _clean_up(compute.cancel, request.key, step.reporter)
             raise
@@ -76,6 +71,7 @@ def _clean_up(action: Callable[[str], None], key: str, reporter: Reporter) -> No
 def follow(
     compute: Compute, key: str, pipes: PipesLink, reporter: Reporter, stall_seconds: float
 ) -> Outcome | None:
+    """Relay a worker's messages until it ends. Return its outcome, or None if it died without one."""
     outcome, position, moved_at = None, ("starting", 0), time.monotonic()
     for line in compute.attach(key):
         reporter.pulse()

@@ -1,4 +1,4 @@
-"""One namespace of a cluster, in plain dictionaries. Every failure becomes an error that names its fix."""
+"""A client for one namespace of a cluster, which uses plain dictionaries. Each error that it raises names its fix."""
 
 import json
 import os
@@ -39,7 +39,7 @@ class Cluster:
         self._settings = settings
 
     def create(self, manifest: Object) -> None:
-        """Create the object, unless one has its name. A field that the cluster does not know is an error."""
+        """Create the object, unless one with its name exists. A field that the cluster does not know is an error."""
         kind = manifest["kind"]
         try:
             self._request("POST", kind, body=manifest, fieldValidation="Strict")
@@ -47,15 +47,16 @@ class Cluster:
             if refusal.status == 409:
                 return
             if refusal.status == 404 and "namespace" not in str(refusal):
-                raise _unknown(kind) from None
+                raise _unknown_kind_error(kind) from None
             raise InputError(
                 f"The cluster refused the {kind}: {refusal}. Fix the profile in the settings."
             ) from None
 
     def require(self, kind: str) -> None:
-        """Raise if the cluster does not know this kind. To `get` and `find`, it merely has no objects."""
+        """Raise if the cluster does not know this kind. `get` and `find` would only report that there are no
+        objects."""
         if self._unless_absent("GET", kind, "", limit="1") is None:
-            raise _unknown(kind)
+            raise _unknown_kind_error(kind)
 
     def get(self, kind: str, name: str) -> Object | None:
         found = self._unless_absent("GET", kind, name)
@@ -65,7 +66,7 @@ class Cluster:
         return self._items(kind, labelSelector=",".join(f"{name}={value}" for name, value in labels.items()))
 
     def delete(self, kind: str, name: str) -> None:
-        """Delete the object and what it owns. Deleting what is gone succeeds."""
+        """Delete the object and the objects that it owns. It is not an error if it is already gone."""
         self._unless_absent("DELETE", kind, name, propagationPolicy="Background")
 
     def events(self, subject: Object) -> list[Object]:
@@ -74,7 +75,7 @@ class Cluster:
         return sorted(events, key=lambda event: int(event["metadata"]["resourceVersion"]))
 
     def replace(self, manifest: Object) -> None:
-        """Give an object that exists this manifest's spec and annotations."""
+        """Replace the spec and the annotations of an existing object with this manifest's."""
         kind, metadata = manifest["kind"], manifest["metadata"]
         changes = [
             {"op": "replace", "path": "/spec", "value": manifest["spec"]},
@@ -102,7 +103,7 @@ class Cluster:
         return None
 
     def _request(self, method: str, kind: str, name: str = "", body: object = None, **query: str) -> str:
-        client = self._client  # first, since it tells of a missing package
+        client = self._client  # before the imports, since it explains a missing package
 
         from kubernetes.client import ApiException
         from urllib3.exceptions import HTTPError
@@ -157,7 +158,7 @@ class Cluster:
         return client.ApiClient(configuration)
 
 
-def _unknown(kind: str) -> InputError:
+def _unknown_kind_error(kind: str) -> InputError:
     fix = "Install KServe, or give the profile kind: kubernetes."
     return InputError(f"The cluster does not know what an {kind} is. {fix}")
 

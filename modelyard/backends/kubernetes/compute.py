@@ -1,4 +1,4 @@
-"""Workers as Kubernetes Jobs: one for each artifact, which gets its inputs and leaves its output in S3."""
+"""Runs workers as Kubernetes Jobs. Each artifact has one Job, which downloads its inputs and uploads to S3."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -25,8 +25,8 @@ from modelyard.store.s3 import S3Store
 
 _CONTAINER = "worker"
 _GRACE_SECONDS = 30  # for a cancelled worker to save its resume folder
-_FORGET_SECONDS = 86_400  # for a finished Job that nobody removes
-_OUTAGE_SECONDS = 300  # of the API server, while the pod works on
+_FINISHED_JOB_TTL_SECONDS = 86_400  # the cluster then deletes a finished Job that nobody has removed
+_OUTAGE_SECONDS = 300  # how long a run waits for an unreachable API server
 _POD_LOST = "The worker's pod was deleted, as happens when its node is drained or taken back."
 
 
@@ -51,7 +51,7 @@ class KubernetesCompute:
             environment={**hub_credentials(request.inputs.values()), **environment},
         )
         job = self._job(request.key)
-        if job is None or not self._is_worth_joining(job, request.key):
+        if job is None or not self._can_attach(job, request.key):
             self.cancel(request.key)
             self._last_lines.pop(request.key, None)
             self._cluster.create(self.render(request.key, request.gpus))
@@ -93,7 +93,7 @@ class KubernetesCompute:
         return store.seal(staged.model_copy(update={"summary": summary}))
 
     def cancel(self, key: str) -> None:
-        self.diagnostics(key)  # the log goes with the pod
+        self.diagnostics(key)  # saves the last lines, since the log is deleted with the pod
         self._cluster.delete("Job", self._names.of(key))
         self._cluster.delete("Secret", self._names.of(key))
         self._pods(key).wait_until_gone(_GRACE_SECONDS + 30)
@@ -109,7 +109,7 @@ class KubernetesCompute:
         return sorted({*self.detached_keys(), *(stored_keys(store) if store.url else ())})
 
     def detached_keys(self) -> list[str]:
-        """The keys of the Jobs that are in the cluster, working or not."""
+        """The keys of the Jobs that are in the cluster, whether or not they are still running."""
         return [
             job["metadata"]["annotations"][SUBJECT] for job in self._cluster.find("Job", self._names.labels())
         ]
@@ -126,7 +126,7 @@ class KubernetesCompute:
         pod |= {"restartPolicy": "Never", "terminationGracePeriodSeconds": _GRACE_SECONDS}
         spec = {
             "backoffLimit": 0,  # the run retries, since it knows which errors are transient
-            "ttlSecondsAfterFinished": _FORGET_SECONDS,
+            "ttlSecondsAfterFinished": _FINISHED_JOB_TTL_SECONDS,
             "template": {"metadata": {"labels": self._names.labels(key)}, "spec": pod},
         }
         return new_object("Job", self._names.metadata(key), spec=spec)
@@ -134,7 +134,8 @@ class KubernetesCompute:
     def _poll(self, key: str, pods: Pods, log: LogReader) -> tuple[list[str], ModelyardError | None, bool]:
         """The new lines, the fault if there is one, and whether the worker has ended."""
         for pod in pods.current():
-            fault = pods.fault(pod)  # the log comes last, so that no line is missed or read and then dropped
+            # Read the log last, so that no line is missed, or read and then lost to an error.
+            fault = pods.fault(pod)
             return log.new_lines(pod), fault, pods.phase(pod) in ("Succeeded", "Failed")
         if job := self._job(key):
             return [], TransientError(_POD_LOST) if _has_ended(job) else pods.stuck(job), False
@@ -146,8 +147,8 @@ class KubernetesCompute:
         metadata = self._names.metadata(payload.key) | {"ownerReferences": [owner]}
         return new_object("Secret", metadata, stringData={JOB_PAYLOAD_FILE.name: payload.model_dump_json()})
 
-    def _is_worth_joining(self, job: Object, key: str) -> bool:
-        """Whether the Job still works, or finished after its run had died."""
+    def _can_attach(self, job: Object, key: str) -> bool:
+        """Whether the Job is still running, or succeeded after its run had died."""
         pods = self._pods(key)
         phases = set(map(pods.phase, pods.current()))
         return "Succeeded" in phases or not ("Failed" in phases or _has_ended(job))

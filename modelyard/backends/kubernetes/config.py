@@ -10,26 +10,28 @@ from pydantic import Field, field_validator, model_validator
 from modelyard.backends.profiles import ComputeProfile, ServingProfile
 from modelyard.core.schema import Section
 
-# The names and labels of what modelyard makes in a cluster.
-
-
 SUBJECT = "modelyard/subject"
-"""The annotation that holds an artifact's key or an endpoint's label exactly, which no name or label can."""
+"""The annotation that holds an artifact's key or an endpoint's label in full. Kubernetes names and labels are too
+restricted for that."""
 _NAME = "modelyard/name"
 _LONGEST_NAME = 48
 _LONGEST_WITH_NAMESPACE = 52  # KServe's host label, NAME-predictor-NAMESPACE, has at most 63 characters
 _DIGEST_LENGTH = 10
 _SUFFIX_LENGTH = _DIGEST_LENGTH + 1
 LONGEST_KSERVE_NAMESPACE = _LONGEST_WITH_NAMESPACE - _SUFFIX_LENGTH - 1
+_KSERVE_ONLY = {"max_replicas", "scale_metric", "scale_target", "mode", "expose"}
+
+ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", max_length=253)]
+PodPath = Annotated[str, Field(pattern=r"^/")]
 
 
 @dataclass(frozen=True)
 class Names:
-    """Names and labels one installation's objects of one form."""
+    """Builds the names and labels of one installation's Jobs, Deployments or InferenceServices."""
 
     home: str
     form: str
-    """`job`, `deployment` or `kserve`. KServe copies labels to the Deployments that it makes."""
+    """`job`, `deployment` or `kserve`. KServe copies our labels to its own Deployments, and this tells them apart."""
     namespace: str
 
     def of(self, subject: str) -> str:
@@ -60,14 +62,6 @@ class Names:
         }
 
 
-# Profiles for a Kubernetes cluster.
-
-
-ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", max_length=253)]
-PodPath = Annotated[str, Field(pattern=r"^/")]
-_KSERVE_ONLY = {"max_replicas", "scale_metric", "scale_target", "mode", "expose"}
-
-
 class Volume(Section):
     path: PodPath
     """Where the pod finds the volume."""
@@ -93,13 +87,14 @@ class PodSettings(Section):
     context: str | None = None
     """The kubeconfig's context. Left out, its current one."""
     cpus: float | None = Field(default=None, ge=0.001, le=1024)
-    """The CPUs that a pod asks for, which also sets its threads. Left out, all of its node's, or KServe's 1."""
+    """The CPUs that a pod requests, which also sets its threads. Left out, it uses all of its node's CPUs, or 1
+    under KServe."""
     memory: str | None = Field(default=None, pattern=r"^\d+(\.\d+)?(Mi|Gi|Ti|M|G|T)$")
     """The memory that a pod asks for and may not exceed, such as `16Gi`."""
     gpus: int = Field(default=0, ge=0, le=64)
     """The GPUs of each pod."""
     gpu_resource: str = Field(default="nvidia.com/gpu", min_length=1)
-    """What the cluster calls a GPU."""
+    """The cluster's resource name for a GPU."""
     node_selector: dict[str, str] = Field(default_factory=dict)
     """Labels that a node must have."""
     tolerations: list[dict[str, Any]] = Field(default_factory=list)
@@ -129,7 +124,7 @@ class KubernetesServingProfile(PodSettings, ServingProfile):
     kind: Literal["kubernetes", "kserve"]
     """A Deployment with a Service, or a KServe InferenceService."""
     replicas: int = Field(default=1, ge=1, le=1000)
-    """The pods of each endpoint. With `max_replicas`, the fewest."""
+    """The number of pods for each endpoint. With `max_replicas`, this is the minimum."""
     url: str | None = Field(default=None, pattern=r"^https?://([^{}\s@]|\{(name|namespace|ip|node_port)\})+$")
     """How modelyard reaches an endpoint, such as `http://{name}.{namespace}.svc`. A Service also has `{ip}`
     and `{node_port}`. Left out, the Service's IP, or the address that KServe gives."""
@@ -142,7 +137,8 @@ class KubernetesServingProfile(PodSettings, ServingProfile):
     scale_target: int | None = Field(default=None, ge=1, le=10**6)
     """KServe only: the value of `scale_metric` that autoscaling keeps each pod at."""
     mode: Literal["Standard", "Knative", "RawDeployment", "Serverless"] = "Standard"
-    """KServe only: its deployment mode. The last two are the names of the first two before KServe 0.16."""
+    """KServe only: its deployment mode. Before KServe 0.16, `Standard` was called `RawDeployment`, and `Knative`
+    was called `Serverless`."""
     expose: bool = False
     """KServe only: put endpoints on the cluster's ingress."""
 

@@ -1,4 +1,7 @@
-"""Endpoints in a cluster, each as a Deployment with a Service or as a KServe InferenceService."""
+"""Runs endpoints in a cluster, each as a Deployment with a Service or as a KServe InferenceService.
+
+Each attempt of a model has its own objects. Only those of a shared endpoint are updated in place.
+"""
 
 import hashlib
 import json
@@ -19,15 +22,18 @@ from modelyard.core.errors import ModelyardError, TransientError
 from modelyard.core.redaction import describe
 from modelyard.core.reporting import Reporter
 
-# The two forms of an endpoint: a Deployment with a Service, and a KServe InferenceService.
-
-
 _VISIBILITY = ("networking.kserve.io/visibility", "networking.knative.dev/visibility")
 _SERVICE_HOST = re.compile(r"(?<=//)\{name\}(?=\.[^./]+\.svc\b)")
 """The name in a Service's DNS name. KServe calls its Service NAME-predictor."""
+_DIGEST = "modelyard/digest"
+_REMOVAL_SECONDS = 90
+_LINGER_SECONDS = 3
+_REACH_SECONDS = 30  # for routes to spread, or for the cluster to notice a pod that hangs
 
 
 class Form(Protocol):
+    """What differs between the two forms of an endpoint: a Deployment with a Service, and an InferenceService."""
+
     name: ClassVar[str]
     container: ClassVar[str]
     kinds: ClassVar[tuple[str, ...]]
@@ -44,10 +50,10 @@ class Form(Protocol):
         """The endpoint's address, if anything may answer there."""
 
     def is_ready(self, workload: Object) -> bool:
-        """Whether the cluster calls the endpoint ready."""
+        """Whether the cluster reports the endpoint as ready."""
 
     def fault(self, workload: Object, pods: Pods) -> ModelyardError | None:
-        """Why a workload that has no pod will get none, if its controller has said so."""
+        """The error that keeps a workload from getting any pod, if its controller has reported one."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +110,7 @@ class DeploymentForm:
 
 @dataclass(frozen=True)
 class KServeForm:
-    """An InferenceService. Its container fetches its own files, so that their sums are checked as usual."""
+    """An InferenceService. Its container fetches its own files, so that their checksums are verified as usual."""
 
     name: ClassVar[str] = "kserve"
     container: ClassVar[str] = "kserve-container"
@@ -137,7 +143,8 @@ class KServeForm:
         return dict(workload["spec"]["predictor"])
 
     def url(self, objects: Sequence[Object]) -> str | None:
-        """The address, even while `Ready` is false: it is so whenever one pod of several is missing."""
+        """The address, even while `Ready` is false, because KServe reports that whenever one pod of several is
+        missing."""
         (service,) = objects
         if self.profile.url:
             return _SERVICE_HOST.sub(r"\g<0>-predictor", self.profile.url).format(**service["metadata"])
@@ -151,7 +158,7 @@ class KServeForm:
 
     def fault(self, workload: Object, pods: Pods) -> ModelyardError | None:
         model = workload.get("status", {}).get("modelStatus", {})
-        # Not `lastFailureInfo` alone, which a later success leaves in place.
+        # `lastFailureInfo` alone is not enough, because it stays in place after a later success.
         transition, failure = model.get("transitionStatus"), model.get("lastFailureInfo", {})
         if transition in ("BlockedByFailedLoad", "InvalidSpec"):
             error = ModelyardError if transition == "InvalidSpec" else TransientError
@@ -174,7 +181,7 @@ def form_of(profile: KubernetesServingProfile) -> Form:
 
 
 def _with_limits(container: Object) -> Object:
-    """The container, limited to what it requests. Where KServe's default limit is less, it would get no pod."""
+    """Set the container's limits to its requests. If KServe's default limit were lower, no pod would be created."""
     if resources := container.get("resources"):
         limits = resources.get("requests", {}) | resources.get("limits", {})
         return container | {"resources": resources | {"limits": limits}}
@@ -187,15 +194,6 @@ def _condition(subject: Object, kind: str) -> Object:
     )
 
 
-# Endpoints in a cluster. Each attempt of a model has objects of its own. Only a shared engine's are updated.
-
-
-_DIGEST = "modelyard/digest"
-_REMOVAL_SECONDS = 90
-_LINGER_SECONDS = 3
-_REACH_SECONDS = 30  # for routes to spread, or for the cluster to notice a pod that hangs
-
-
 class KubernetesDeployer:
     def __init__(self, profile: KubernetesServingProfile, context: BackendContext) -> None:
         self._profile = profile
@@ -205,12 +203,13 @@ class KubernetesDeployer:
         self._names = Names(context.id, self._form.name, profile.namespace)
 
     def start(self, label: Label, deployment: Deployment, ready_seconds: float, reporter: Reporter) -> str:
-        """Start the endpoint. A failure removes only what this call made: the rest may be serving others."""
-        manifests, standing = self.render(label, deployment), self._workload(label)
-        if standing and label.role == "shared":
-            self._roll(label, standing, manifests[0], ready_seconds, reporter)
-        elif standing and _digest_of(standing) != _digest_of(manifests[0]):
-            if self._profile.service_type == "ClusterIP" and self._form.is_ready(standing):
+        """Start the endpoint. A failure removes only the objects that this call made, since older ones may be
+        serving."""
+        manifests, existing = self.render(label, deployment), self._workload(label)
+        if existing and label.role == "shared":
+            self._rolling_update(label, existing, manifests[0], ready_seconds, reporter)
+        elif existing and _digest_of(existing) != _digest_of(manifests[0]):
+            if self._profile.service_type == "ClusterIP" and self._form.is_ready(existing):
                 # A caller that cannot reach this one would not reach its replacement either.
                 self._wait_until_ready(label, ready_seconds, reporter, is_new=False)
             self.stop(label)
@@ -219,7 +218,7 @@ class KubernetesDeployer:
         made: list[str] = []
         try:
             for manifest in manifests:
-                # Asked first: a full quota refuses to make even what is there already.
+                # Check first, because a full quota refuses a create even for an object that already exists.
                 if self._cluster.get(manifest["kind"], manifest["metadata"]["name"]) is None:
                     made.append(manifest["kind"])
                     self._cluster.create(manifest)
@@ -275,8 +274,8 @@ class KubernetesDeployer:
         metadata["annotations"][_DIGEST] = hashlib.sha256(content.encode()).hexdigest()[:16]
         return form.render(metadata, pod)
 
-    def _roll(
-        self, label: Label, standing: Object, wanted: Object, seconds: float, reporter: Reporter
+    def _rolling_update(
+        self, label: Label, existing: Object, wanted: Object, seconds: float, reporter: Reporter
     ) -> None:
         """Have the cluster replace the pods. Each old one serves until its successor is ready, and then drains."""
         pods, deadline = self._pods(label), time.monotonic() + seconds
@@ -287,13 +286,13 @@ class KubernetesDeployer:
                 new = [pod for pod in pods.current() if _payload_of(pod["spec"]) == payload]
                 fault = next(filter(None, (pods.fault(pod) or _crash(pods.ending(pod)) for pod in new)), None)
                 if fault or time.monotonic() > deadline:
-                    fault = fault or self._lateness(label, standing, seconds)
-                    raise type(fault)(f"{fault}\n{pods.report([standing], new)}")
+                    fault = fault or self._timeout_error(label, existing, seconds)
+                    raise type(fault)(f"{fault}\n{pods.report([existing], new)}")
                 reporter.pulse()
                 time.sleep(POLL_SECONDS)
         except BaseException:
             with suppress(ModelyardError):
-                self._cluster.replace(standing)
+                self._cluster.replace(existing)
             raise
 
     def _payload(self, label: Label, deployment: Deployment) -> str:
@@ -305,7 +304,8 @@ class KubernetesDeployer:
             },
         )
         text = EndpointPayload(deployment=needed, store=shared_store(self._context)).model_dump_json()
-        # Kubernetes would put a secret in place of a stop word such as $(NAME).
+        # Kubernetes expands $(NAME) in a variable's value, so a stop word of that form could reveal a
+        # secret.
         return text.replace("$", "\\u0024")
 
     def _remove(self, label: Label, kinds: Sequence[str]) -> None:
@@ -326,11 +326,11 @@ class KubernetesDeployer:
                 raise TransientError(f"Someone deleted {self._describe(label)} before it was ready.")
             fault = self._fault(workload, pods)
             if fault is None and time.monotonic() > deadline:
-                fault = self._lateness(label, workload, seconds)
+                fault = self._timeout_error(label, workload, seconds)
             if not self._form.is_ready(workload) or (address := self._url(label)) is None:
                 unready_at = time.monotonic()
             elif fault is None and time.monotonic() - unready_at > reach_seconds:
-                fault = self._out_of_reach(label, address, is_new=is_new)
+                fault = self._unreachable_error(label, address, is_new=is_new)
             if fault:
                 raise type(fault)(f"{fault}\n{pods.report([workload])}")
             reporter.pulse()
@@ -343,7 +343,7 @@ class KubernetesDeployer:
             return faults[0] if all(faults) else None
         return self._form.fault(workload, pods)
 
-    def _lateness(self, label: Label, workload: Object, seconds: float) -> TransientError:
+    def _timeout_error(self, label: Label, workload: Object, seconds: float) -> TransientError:
         fix = "If the model is only slow to load, raise serving.ready_seconds in the settings."
         if self._form.is_ready(workload) and (url := self._url(label)):
             fix = f"It runs, but {url} does not answer as this version. Check the profile's url. {fix}"
@@ -351,7 +351,7 @@ class KubernetesDeployer:
             f"The endpoint was not ready within {seconds:g} s ({self._describe(label)}). {fix}"
         )
 
-    def _out_of_reach(self, label: Label, url: str, *, is_new: bool) -> ModelyardError:
+    def _unreachable_error(self, label: Label, url: str, *, is_new: bool) -> ModelyardError:
         error = ModelyardError if is_new else TransientError  # an old one may have just lost its node
         return error(
             f"The cluster calls {self._describe(label)} ready, but its Service cannot be reached from here: "

@@ -1,4 +1,4 @@
-"""The program of an endpoint's pod: fetch the files, check their sums, and serve."""
+"""The program of an endpoint's pod: fetch the files, verify their checksums, and serve."""
 
 import os
 import sys

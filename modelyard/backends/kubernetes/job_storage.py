@@ -14,7 +14,7 @@ _PREFIX = "jobs"
 
 
 class _Index(Stored):
-    """The list of saved files. It is written last, so that it names only a state that has wholly arrived."""
+    """The list of saved files. It is written last, so that it never names a state that is only partly uploaded."""
 
     files: list[str]
 
@@ -38,21 +38,26 @@ class JobStorage:
             names = _Index.from_bytes(found[0], self._bucket.address(self._index)).files if found else []
             for name in names:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            self._bucket.download({f"{self._files}/{name}": folder / name for name in names}, _unwatched)
+            self._bucket.download(
+                {f"{self._files}/{name}": folder / name for name in names}, _ignore_progress
+            )
         except DamagedError:
             shutil.rmtree(folder)
             folder.mkdir()
         self._saved = _state(folder)
 
     def save(self, folder: Path) -> None:
-        """Upload the files that changed. The worker may write meanwhile, and then the state saved before stands."""
+        """Upload the files that changed. If the worker is writing at that moment, keep the state that was saved
+        before."""
         with self._saving:
             try:
                 state = _state(folder)
                 if state == self._saved or state != _state(folder):
                     return
                 changed = [name for name in state if state[name] != self._saved.get(name)]
-                self._bucket.upload({f"{self._files}/{name}": folder / name for name in changed}, _unwatched)
+                self._bucket.upload(
+                    {f"{self._files}/{name}": folder / name for name in changed}, _ignore_progress
+                )
             except FileNotFoundError:
                 return
             self._bucket.put(self._index, _Index(files=list(state)).model_dump_json().encode())
@@ -78,5 +83,5 @@ def _state(folder: Path) -> dict[str, tuple[int, int]]:
     return {name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
 
 
-def _unwatched(_moved: int) -> None:
+def _ignore_progress(_moved: int) -> None:
     pass

@@ -1,4 +1,4 @@
-"""What a pod is told, and the folder in which it works; a pod never opens the registry or the settings."""
+"""The instructions that a pod receives, and the folder that it works in. It never opens the registry or settings."""
 
 import os
 import shutil
@@ -13,9 +13,6 @@ from modelyard.core.formats import Stored
 from modelyard.core.worker_protocol import TaskKind
 from modelyard.store.config import StoreSettings
 from modelyard.store.sources.models import FolderReference
-
-# What a pod is told. It never opens the registry or the settings.
-
 
 JOB_PAYLOAD_FILE = Path("/etc/modelyard/job.json")
 ENDPOINT_PAYLOAD_VARIABLE = "MODELYARD_ENDPOINT"
@@ -33,7 +30,7 @@ class JobPayload(Stored):
     """About how much the worker will write."""
     store: StoreSettings
     environment: dict[str, str]
-    """Variables for Pipes and the Hub. The pod's own values come first."""
+    """Variables for Pipes and the Hub. Values that the pod already has take precedence."""
 
 
 class EndpointPayload(Stored):
@@ -43,13 +40,12 @@ class EndpointPayload(Stored):
     store: StoreSettings
 
 
-# A pod's own folder, on a volume that other pods may share.
-
-
 class Workspace:
+    """A pod's own folder, on a volume that other pods may share."""
+
     def __init__(self, scratch: str) -> None:
         self.path = Path(scratch, socket.gethostname())
-        self.remove()  # what a restarted container left
+        self.remove()  # a container that was restarted may have left files behind
         self.path.mkdir(parents=True)
         signal.signal(signal.SIGTERM, self.remove_and_exit)
 

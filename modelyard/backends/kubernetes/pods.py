@@ -14,10 +14,13 @@ from modelyard.core.hardware import CPUS_VARIABLE, GPUS_VARIABLE
 from modelyard.core.redaction import redact
 from modelyard.store.config import StoreSettings
 
-# What the pods of workers and of endpoints have in common.
-
-
+POLL_SECONDS = 0.4
+PIPES_MESSAGE = '{"__dagster_pipes_version"'
 _SHARED_MEMORY = "/dev/shm"
+_LAST_LINES = 30
+_BAD_IMAGE = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
+_BAD_START = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError", "StartError"}
+_OVERLAP = timedelta(seconds=2)  # standard output and standard error are not quite in order
 
 
 def shared_store(context: BackendContext) -> StoreSettings:
@@ -91,17 +94,9 @@ def _volumes(settings: PodSettings, more: Sequence[Volume]) -> list[Volume]:
     return list({volume.path: volume for volume in (*usual, *settings.volumes, *more)}.values())
 
 
-# Watches the pods of one Job or endpoint, and says by name why they do not run.
-
-
-POLL_SECONDS = 0.4
-PIPES_MESSAGE = '{"__dagster_pipes_version"'
-_LAST_LINES = 30
-_BAD_IMAGE = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
-_BAD_START = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError", "StartError"}
-
-
 class Pods:
+    """Watches the pods of one Job or endpoint, and explains why they do not run."""
+
     def __init__(
         self, cluster: Cluster, settings: PodSettings, labels: Mapping[str, str], container: str
     ) -> None:
@@ -123,7 +118,10 @@ class Pods:
         if reason == "OOMKilled":
             # The limit may be one that KServe or the namespace filled in.
             memory = (
-                self._ours(pod["spec"]["containers"]).get("resources", {}).get("limits", {}).get("memory")
+                self._our_container(pod["spec"]["containers"])
+                .get("resources", {})
+                .get("limits", {})
+                .get("memory")
             )
             limit = f"its limit of {memory}" if memory else "what its node had"
             return ModelyardError(
@@ -151,7 +149,7 @@ class Pods:
         return ModelyardError(_event_text(last[0])) if last and last[0]["type"] == "Warning" else None
 
     def report(self, owners: Sequence[Object] = (), suspects: Sequence[Object] = ()) -> str:
-        """The events and the last log lines. This never raises, since it goes with an error that matters more."""
+        """The events and the last log lines. This never raises, since its text is added to a more important error."""
         lines: list[str] = []
         with suppress(ModelyardError):
             pods = (suspects or self.current())[:1]
@@ -169,7 +167,7 @@ class Pods:
         )
 
     def wait_until_gone(self, seconds: float) -> None:
-        """Wait for deleted pods to go, and give up quietly: a pod on a lost node stays for much longer."""
+        """Wait for deleted pods to go. A timeout is not an error, because a pod on a lost node stays much longer."""
         deadline = time.monotonic() + seconds
         while self._cluster.find("Pod", self._labels) and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
@@ -185,7 +183,7 @@ class Pods:
 
     def ending(self, pod: Object) -> Object | None:
         """How our container ended, or None if it runs or has yet to start."""
-        status = self._ours(pod["status"].get("containerStatuses", []))
+        status = self._our_container(pod["status"].get("containerStatuses", []))
         state = status.get("state", {})
         if state.get("waiting", {}).get("reason") == "CrashLoopBackOff":
             state = status.get("lastState", {})
@@ -195,11 +193,11 @@ class Pods:
     def _state(self, pod: Object) -> tuple[str, str]:
         status = pod["status"]
         unplaced = [each for each in status.get("conditions", []) if each.get("reason") == "Unschedulable"]
-        waiting = self._ours(status.get("containerStatuses", [])).get("state", {}).get("waiting")
+        waiting = self._our_container(status.get("containerStatuses", [])).get("state", {}).get("waiting")
         told = status if status.get("reason") else self.ending(pod) or waiting or next(iter(unplaced), {})
         return told.get("reason", ""), told.get("message", "")
 
-    def _ours(self, containers: Sequence[Object]) -> Object:
+    def _our_container(self, containers: Sequence[Object]) -> Object:
         """Our container's entry. It is found by name, since a service mesh may put its proxy first."""
         return next((each for each in containers if each["name"] == self._container), {})
 
@@ -208,13 +206,9 @@ def _event_text(event: Object) -> str:
     return f"{event.get('reason')}: {event.get('message', '').strip()}"
 
 
-# Reads a pod's log piece by piece. Unlike a stream, this loses nothing when a connection drops.
-
-
-_OVERLAP = timedelta(seconds=2)  # standard output and standard error are not quite in order
-
-
 class LogReader:
+    """Polls a pod's log for new lines. Unlike a stream, this loses nothing when a connection drops."""
+
     def __init__(self, cluster: Cluster, container: str) -> None:
         self._cluster, self._container = cluster, container
         self._options = {"timestamps": "true"}

@@ -1,4 +1,4 @@
-"""Runs each worker as a subprocess, beside a spare one that imports the gate's libraries early."""
+"""Runs each worker as a subprocess, which reads its inputs in place."""
 
 import json
 import os
@@ -21,18 +21,18 @@ from modelyard.core.reporting import SILENT, Reporter
 from modelyard.core.worker_protocol import Assignment
 from modelyard.store.manifest import Manifest
 
-# A worker that imports the gate's libraries while the trainer imports its own, on a core that would be idle.
-
-
 _LEAST_MEMORY = 7e9  # a spare holds half a gigabyte, which a small machine needs for training
 
 
-def has_room_for_spare() -> bool:
+def _has_room_for_spare() -> bool:
     return usable_cpus() > 1 and usable_memory() > _LEAST_MEMORY
 
 
-class SpareWorker:
-    """Its job comes through a pipe, so it ends with this object or this process unless it has been given one."""
+class _SpareWorker:
+    """A worker that is started early, to import the gate's libraries on an idle core while the trainer starts.
+
+    It waits for its job on a pipe. Until it has one, it exits when this object or this process goes away.
+    """
 
     def __init__(self, folder: Path, environment: Mapping[str, str]) -> None:
         reading, writing = os.pipe()
@@ -52,7 +52,7 @@ class SpareWorker:
         self._pipe.close()
 
     def take_over(self, folder: Path, environment: Mapping[str, str]) -> bool:
-        """Make it the worker of the job in `folder`. False if it has ended."""
+        """Give it the job in `folder`. Return False if it has already exited."""
         self._process.write(folder / "process.json")
         try:
             with self._pipe:
@@ -62,16 +62,13 @@ class SpareWorker:
         return True
 
 
-# Runs each worker as a subprocess, which reads its inputs in place.
-
-
 class LocalCompute:
     def __init__(
         self, profile: MachineComputeProfile, context: BackendContext, abandon_seconds: float | None = None
     ) -> None:
-        """With `abandon_seconds`, a worker outlasts this process, for as long as someone keeps attaching."""
+        """With `abandon_seconds`, a worker outlives this process, and exits once nobody has attached for that long."""
         self._folders, self._gpus, self._abandon_seconds = context.folders, profile.gpus, abandon_seconds
-        self._spare: SpareWorker | None = None
+        self._spare: _SpareWorker | None = None
         self._root = context.home.root / "jobs"
         if profile.scratch:
             self._root = context.home.root / Path(profile.scratch).expanduser() / f"modelyard-{context.id}"
@@ -109,7 +106,7 @@ class LocalCompute:
             **sharing_cores(),
             **environment,
         }
-        if self._gpus and self._gpus > 1:  # 1 is the default, and so no sign that there is a GPU
+        if self._gpus and self._gpus > 1:  # 1 is the default, so it does not prove that there is a GPU
             environment[GPUS_VARIABLE] = str(self._gpus)
         if self._spare and request.kind == "convert":
             spare, self._spare = self._spare, None
@@ -125,14 +122,14 @@ class LocalCompute:
                 descriptors=claim.descriptors,
             )
         # A claim on a GPU can only be given to a new process.
-        if request.conversion_follows and (self._gpus == 0 or not visible_gpus()) and has_room_for_spare():
-            self._spare = SpareWorker(folder, {**environment, **claim.environment})
+        if request.conversion_follows and (self._gpus == 0 or not visible_gpus()) and _has_room_for_spare():
+            self._spare = _SpareWorker(folder, {**environment, **claim.environment})
 
     def attach(self, key: str) -> Iterator[str | None]:
         with (self._root / key / "messages.jsonl").open("rb") as messages:
             unfinished, running = b"", True
             while running:
-                running = self.is_running(key)  # asked before reading, so that no last message is missed
+                running = self.is_running(key)  # checked first, so that the last message is not missed
                 *lines, unfinished = (unfinished + messages.read()).split(b"\n")
                 yield from (line.decode() for line in lines)
                 if running:

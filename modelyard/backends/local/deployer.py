@@ -25,13 +25,13 @@ _DRAIN_SECONDS = 60
 
 
 def labels_in(root: Path) -> list[Label]:
-    """The labels after which the folders in `root` are named."""
+    """The labels of the endpoints that have a folder in `root`."""
     names = sorted(folder.name for folder in root.glob("*.*.*"))
     return [Label.parse(name) for name in names if name.split(".")[-2].isdigit()]
 
 
 class LocalEndpoints:
-    """Finds and stops a home's local endpoints. It needs no settings, so a mistake there cannot keep one running."""
+    """Finds and stops a home's local endpoints. It reads no settings, so it works even when they are invalid."""
 
     def __init__(self, home: Home) -> None:
         self._root = home.folder("endpoints")
@@ -70,16 +70,16 @@ class LocalDeployer(LocalEndpoints):
 
     def start(self, label: Label, deployment: Deployment, ready_seconds: float, reporter: Reporter) -> str:
         folder = self._folder(label)
-        url, standing = self.probe(label), self.deployment(label)
-        if url and standing and label.role == "shared":
-            self._change_members(label, url, standing, deployment, ready_seconds, reporter)
+        url, existing = self.probe(label), self.deployment(label)
+        if url and existing and label.role == "shared":
+            self._change_members(label, url, existing, deployment, ready_seconds, reporter)
             return url
-        if url and standing == deployment:
+        if url and existing == deployment:
             return url
         self.stop(label)
         try:
             folder.mkdir()
-            self._lay_out(folder, deployment, reporter)
+            self._write_folder(folder, deployment, reporter)
             self._launch(label, deployment, ready_seconds, reporter)
             return self._wait_until_ready(label, ready_seconds, reporter)
         except BaseException:
@@ -87,7 +87,7 @@ class LocalDeployer(LocalEndpoints):
             raise
 
     def check(self) -> None:
-        # The import gets a process of its own, since a build for another CPU ends whoever loads it.
+        # Import in a subprocess, because a build for another CPU crashes the process that loads it.
         if subprocess.run([sys.executable, "-P", "-c", "import xllamacpp"], capture_output=True).returncode:
             raise ModelyardError(
                 "llama.cpp does not load on this machine. Run `pip install --force-reinstall xllamacpp`, "
@@ -108,25 +108,25 @@ class LocalDeployer(LocalEndpoints):
             return Deployment.read(self._folder(label) / "deployment.json")
         return None
 
-    def _lay_out(self, folder: Path, deployment: Deployment, reporter: Reporter) -> None:
+    def _write_folder(self, folder: Path, deployment: Deployment, reporter: Reporter) -> None:
         deployment.write(folder / "deployment.json")
         for name, manifest in deployment.folders.items():
             if not (folder / name).is_symlink():
                 (folder / name).symlink_to(self._folders.open(manifest, reporter, user=folder))
-        deployment.bundle.write(folder / "bundle.json")  # last, since a shared endpoint follows this file
+        deployment.bundle.write(folder / "bundle.json")  # last, since a shared endpoint watches this file
 
     def _change_members(
         self,
         label: Label,
         url: str,
-        standing: Deployment,
+        existing: Deployment,
         wanted: Deployment,
         seconds: float,
         reporter: Reporter,
     ) -> None:
         folder, revision, deadline = self._folder(label), wanted.bundle.revision, time.monotonic() + seconds
         try:
-            self._lay_out(folder, wanted, reporter)
+            self._write_folder(folder, wanted, reporter)
             while (health := ask(f"{url}/health") or {}).get("revision") != revision:
                 if (
                     health.get("refused") == revision
@@ -140,7 +140,7 @@ class LocalDeployer(LocalEndpoints):
                 reporter.pulse()
                 time.sleep(0.05)
         except BaseException:
-            self._lay_out(folder, standing, SILENT)
+            self._write_folder(folder, existing, SILENT)
             raise
         for link in folder.iterdir():
             if link.is_symlink() and link.name not in wanted.folders:

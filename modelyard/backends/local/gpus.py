@@ -1,5 +1,7 @@
-"""Shares this machine's GPUs between its jobs: each claims the memory that it needs, and a card runs one worker at
-a time.
+"""Shares this machine's GPUs between its jobs.
+
+Each job claims the memory that it needs, and a card runs one worker at a time. A claim is a file whose lock the
+job's process inherits, so the claim is released when that process ends, however it ends.
 """
 
 import fcntl
@@ -23,16 +25,14 @@ from modelyard.serving.engines.sizing import TORCH_BYTES, Footprint, reward_byte
 from modelyard.training.config import TrainTask
 from modelyard.training.plan import Device, ModelShape, estimate_bytes
 
-# Shares this machine's GPUs between its jobs: each claims memory, and a card runs one worker at a time.
-# A claim is a file whose lock the job's process inherits, so it ends with that process however it ends.
-
-
-_USABLE = 0.95  # of a card; the driver keeps some
+_USABLE_SHARE = 0.95  # of a card; the driver keeps some
+_HEADROOM = 1.3  # training recomputes activations once its estimate passes 80% of its memory
+_GATE_BYTES = 5_000_000_000  # torch and vLLM side by side
 
 
 @dataclass(frozen=True)
 class Need:
-    """What a job asks for. Bytes are those on each of its GPUs."""
+    """The GPUs and memory that a job asks for. The sizes are for each of its GPUs."""
 
     job: str
     gpus: int
@@ -40,7 +40,7 @@ class Need:
     wanted_bytes: int
     is_worker: bool = False
     stays: bool = False
-    """Whether it runs until someone stops it, so that waiting for its memory would be in vain."""
+    """Whether the job runs until someone stops it, so that other jobs should not wait for its memory."""
 
 
 @dataclass(frozen=True)
@@ -67,14 +67,17 @@ class _Card:
 
     @property
     def room_now(self) -> int:
-        """What is neither claimed nor in use. Other users' jobs take no claim here, but their memory shows."""
-        unclaimed = int(self.gpu.total_bytes * _USABLE) - sum(share.size for share in self.shares)
+        """The bytes that are neither claimed nor in use. Other users' jobs make no claims, but count as memory in
+        use."""
+        unclaimed = int(self.gpu.total_bytes * _USABLE_SHARE) - sum(share.size for share in self.shares)
         return min(unclaimed, self.gpu.total_bytes - self.gpu.used_bytes)
 
     @property
     def room_later(self) -> int:
-        """What is unclaimed once the workers and the throwaway endpoints have ended."""
-        return int(self.gpu.total_bytes * _USABLE) - sum(share.size for share in self.shares if share.stays)
+        """The bytes that will be unclaimed once the workers and the throwaway endpoints have ended."""
+        return int(self.gpu.total_bytes * _USABLE_SHARE) - sum(
+            share.size for share in self.shares if share.stays
+        )
 
     def takes(self, need: Need, size: int) -> bool:
         """Whether the job should start here now, when `size` is the most that it could get by waiting."""
@@ -109,7 +112,7 @@ def claim_gpus(need: Need, waiting: Callable[[], None]) -> Iterator[Claim]:
 
 
 def _choose(need: Need, cards: list[_Card]) -> tuple[list[_Card], int]:
-    """The emptiest cards that take the job, and its share of each. No cards, if it should wait."""
+    """The emptiest cards that have room for the job, and its share of each. The list is empty if it must wait."""
     count = min(need.gpus, len(cards))
     tightest = sorted(cards, key=lambda card: card.room_later)[-count]
     # A worker that is too large for an empty card is started, since it can say which setting would help.
@@ -118,10 +121,10 @@ def _choose(need: Need, cards: list[_Card]) -> tuple[list[_Card], int]:
         if staying or not need.is_worker:
             raise InputError(_no_room(need, tightest, staying))
     size = min(need.wanted_bytes, tightest.room_later)
-    willing = sorted((card for card in cards if card.takes(need, size)), key=lambda card: -card.room_now)
-    if len(willing) < count:
+    available = sorted((card for card in cards if card.takes(need, size)), key=lambda card: -card.room_now)
+    if len(available) < count:
         return [], 0
-    return willing[:count], max(0, min(size, willing[count - 1].room_now))
+    return available[:count], max(0, min(size, available[count - 1].room_now))
 
 
 def _no_room(need: Need, card: _Card, staying: list[str]) -> str:
@@ -155,11 +158,7 @@ def _held(gpu: Gpu, share: _Share) -> Iterator[int]:
         yield file.fileno()
 
 
-# How much GPU memory a worker or an endpoint asks for.
-
-
-_HEADROOM = 1.3  # training recomputes activations once its estimate passes 80% of its memory
-_GATE_BYTES = 5_000_000_000  # torch and vLLM side by side
+# Estimating the GPU memory that a worker or an endpoint needs.
 
 
 def worker_need(request: WorkRequest, inputs: Mapping[str, str], gpus: int) -> Need:
@@ -181,7 +180,7 @@ def worker_need(request: WorkRequest, inputs: Mapping[str, str], gpus: int) -> N
 def endpoint_need(
     label: Label, bundle: Bundle, checkpoint: Checkpoint, cards: list[Gpu], *, engine_uses_gpu: bool
 ) -> Need | None:
-    """None if all of it runs on the CPU. The bundle's folders must be absolute."""
+    """The GPU memory that an endpoint needs, or None if it runs on the CPU. The bundle's folders must be absolute."""
     stays = not label.is_throwaway
     job = label.submission if stays else f"The {label.role} copy of {label.submission}"
     if not engine_uses_gpu:

@@ -1,4 +1,8 @@
-"""The program that runs on a node: it does one operation of the local back ends, over its standard streams."""
+"""The agent that runs on a node, as `python -P -m modelyard.backends.ssh.agent FOLDER`.
+
+It performs one operation and exits. The local back ends do the work, and the request, the input files and the
+result travel over the agent's standard streams.
+"""
 
 import os
 import sys
@@ -35,10 +39,10 @@ from modelyard.store.manifest import FileEntry, Manifest, files_in
 from modelyard.store.sources.models import Folders
 from modelyard.store.sources.remote import PinnedSource
 
-# What the agent does on a node. The work is that of the local back ends, with inputs from the caller.
+_PROGRESS_SECONDS = 0.2
 
 
-def perform(
+def _perform(
     channel: Channel,
     reporter: Reporter,
     folder: Path,
@@ -64,7 +68,7 @@ class _CallersStore(FolderStore):
 
     def open(self, manifest: Manifest, reporter: Reporter = SILENT, user: Path | None = None) -> Path:
         fetch = partial(self._fetch, manifest)
-        for name, entry in manifest.files.items():  # one by one, so that a dropped connection loses one only
+        for name, entry in manifest.files.items():  # one by one, so that a dropped connection loses only one
             self.cache.open(manifest.model_copy(update={"files": {name: entry}}), fetch, reporter, user)
         return self.cache.open(manifest, fetch, reporter, user)
 
@@ -192,33 +196,27 @@ class _Endpoints(_Operations):
         return {(each.key, each.build) for deployment in deployments for each in deployment.folders.values()}
 
 
-# `python -P -m modelyard.backends.ssh.agent FOLDER`: does one operation on a node, over its standard streams.
-
-
-_PROGRESS_SECONDS = 0.2
-
-
-class _Caller(Reporter):
-    """Reports to the caller, and raises once it has gone, so that no agent outlasts its connection."""
+class _CallerReporter(Reporter):
+    """Reports to the caller, and raises once the caller is gone, so that no agent outlives its connection."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._turn = threading.Lock()  # downloads report from threads of their own
+        self._lock = threading.Lock()  # downloads report from threads of their own
         self._reported_at = 0.0
 
     def progress(self, activity: str, done: int, total: int | None, **figures: float) -> None:
-        with self._turn:
+        with self._lock:
             if time.monotonic() - self._reported_at > _PROGRESS_SECONDS:
                 self._reported_at = time.monotonic()
                 self._channel.check()
                 self._channel.send("progress", [activity, done, total])
 
     def info(self, message: str) -> None:
-        with self._turn:
+        with self._lock:
             self._channel.send("info", message)
 
     def warn(self, message: str) -> None:
-        with self._turn:
+        with self._lock:
             self._channel.send("warn", message)
 
     def pulse(self) -> None:
@@ -227,7 +225,9 @@ class _Caller(Reporter):
 
 def _answer(channel: Channel, folder: Path, request: dict[str, Any]) -> None:
     try:
-        channel.send("result", to_jsonable_python(perform(channel, _Caller(channel), folder, **request)))
+        channel.send(
+            "result", to_jsonable_python(_perform(channel, _CallerReporter(channel), folder, **request))
+        )
     except DroppedError:
         raise
     except Exception as error:

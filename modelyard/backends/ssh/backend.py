@@ -35,17 +35,19 @@ from modelyard.core.redaction import redact
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.store.manifest import FileEntry, Manifest
 
-# Workers on a node. They run detached there, so that they outlast any one connection.
+_OPENING_SECONDS = 30
 
 
 class SshCompute:
+    """Runs workers on a node. They run detached there, so that they survive a dropped connection."""
+
     def __init__(self, profile: SshComputeProfile, context: BackendContext) -> None:
         self._node, self._host, self._context = Node(profile, context), profile.host, context
 
     def start(
         self, request: WorkRequest, environment: Mapping[str, str], reporter: Reporter = SILENT
     ) -> None:
-        """Start the worker, unless it runs or has finished while nobody watched."""
+        """Start the worker, unless it is already running or has finished while no run was attached."""
         credentials = hub_credentials(request.inputs.values())
         arguments = {"request": request, "environment": dict(environment), "credentials": credentials}
         self._node.run("worker.start", arguments, reporter, self._node.sender(request.inputs, reporter))
@@ -97,19 +99,13 @@ class SshCompute:
 
 
 def _as_warning(text: str) -> str:
-    """The text as a worker's warning, which is the only way into the run's log."""
+    """Wrap the text as a Pipes warning, since only a worker's messages reach the run's log from `attach`."""
     parameters = {"message": text, "level": "WARNING"}
     return json.dumps({"__dagster_pipes_version": "0.1", "method": "log", "params": parameters})
 
 
-# A port on this machine's loopback for each endpoint that listens on a node's loopback.
-
-
-_OPENING_SECONDS = 30
-
-
 def close_tunnels(home: Home, keep: Collection[str] = ()) -> None:
-    """End all of a home's tunnels but those of the submissions in `keep`.
+    """Close all of a home's tunnels, except those of the submissions in `keep`.
 
     It needs no registry, no settings and no disk space. Each tunnel's port stays on record, so the next probe
     opens it again at the same URL.
@@ -120,7 +116,9 @@ def close_tunnels(home: Home, keep: Collection[str] = ()) -> None:
                 _stop(node / str(label))
 
 
-class Tunnels:
+class _Tunnels:
+    """Forwards a port on this machine's loopback to each endpoint that listens on a node's loopback."""
+
     def __init__(self, node: NodeSettings, home: Home) -> None:
         self._node, self._home = node, home
         place = node.model_dump_json(include={"host", "port", "container", "folder"})
@@ -196,13 +194,12 @@ def _free_port(preferred: int) -> int:
         return int(listener.getsockname()[1])
 
 
-# Endpoints on a node. They listen on its loopback, behind tunnels, unless the profile names an address.
-
-
 class SshDeployer:
+    """Runs endpoints on a node. They are reached through tunnels, unless the profile sets `listen`."""
+
     def __init__(self, profile: SshServingProfile, context: BackendContext) -> None:
         self._profile = profile
-        self._node, self._tunnels = Node(profile, context), Tunnels(profile, context.home)
+        self._node, self._tunnels = Node(profile, context), _Tunnels(profile, context.home)
 
     def start(self, label: Label, deployment: Deployment, ready_seconds: float, reporter: Reporter) -> str:
         arguments = {"label": label, "deployment": deployment, "ready_seconds": ready_seconds}

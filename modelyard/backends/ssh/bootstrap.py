@@ -1,4 +1,4 @@
-"""The first thing to run on a node: gets this version of the code there, and becomes its agent.
+"""The first thing to run on a node: it fetches this version of the code if it is missing, and starts the agent.
 
 It is sent as text, so it may use only the standard library.
 """
@@ -38,7 +38,7 @@ def _unpack(code: Path) -> None:
         try:
             Path(draft, "code").rename(code)
         except OSError:
-            if not code.is_dir():  # or else another connection was first
+            if not code.is_dir():  # if it exists, another connection unpacked it first
                 raise
 
 

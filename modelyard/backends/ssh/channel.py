@@ -13,7 +13,7 @@ from modelyard.core.errors import TransientError
 from modelyard.store.manifest import FileEntry
 
 SILENCE_SECONDS = 60
-"""After this long without a sign of the other end, the connection counts as dropped."""
+"""If nothing arrives from the other end for this long, the connection counts as dropped."""
 _CHUNK_BYTES = 2**20
 
 
@@ -22,7 +22,7 @@ class DroppedError(TransientError):
 
 
 class Channel:
-    """One end of a connection. A message is a line `["kind", value]`; any other line is a sign of life."""
+    """One end of a connection. A message is a line `["kind", value]`, and any other line is a keep-alive."""
 
     def __init__(self, incoming: int, outgoing: int) -> None:
         self._incoming, self._outgoing = incoming, outgoing
@@ -66,7 +66,7 @@ class Channel:
         self.send("chunk", 0)
 
     def receive_file(self, path: Path, entry: FileEntry, advance: Callable[[int], None]) -> None:
-        """Receive a file, which gets its name only once it is whole and has the right sum."""
+        """Receive a file. It is moved to `path` only once it is complete and its checksum matches."""
         path.parent.mkdir(parents=True, exist_ok=True)
         draft, digest = path.with_name(".arriving"), hashlib.sha256()
         try:

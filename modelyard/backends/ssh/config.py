@@ -34,7 +34,7 @@ class NodeSettings(Section):
     folder: _Text = "~/.modelyard-node"
     """Where code, inputs, jobs and endpoints are kept on the node."""
     cache_gigabytes: float = Field(default=100, ge=0)
-    """How many inputs the node keeps for later jobs. What is in use stays, even beyond this."""
+    """How many gigabytes of inputs the node keeps for later jobs. Inputs in use stay, even beyond this limit."""
     environment: dict[_Variable, str] = Field(default_factory=dict)
     """Variables to set on the node, such as `HF_HOME` or `CUDA_VISIBLE_DEVICES`. Not for secrets."""
     pass_variables: list[_Variable] = Field(default_factory=list)

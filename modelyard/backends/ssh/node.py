@@ -1,4 +1,7 @@
-"""Calls the agent on a node over ssh, after sending it this version of the code; each operation is safe to repeat."""
+"""Calls the agent on a node over ssh, after sending it this version of the code.
+
+Each call uses one connection, and each operation is safe to repeat if that connection drops.
+"""
 
 import hashlib
 import io
@@ -32,23 +35,44 @@ from modelyard.core.worker_protocol import ERRORS
 from modelyard.store.manifest import Manifest
 from modelyard.store.sources.models import FolderReference
 
-# This version of modelyard, packed for a node, and what it needs there.
-
-
 _PACKAGE = Path(__file__).parents[2]
 _NOT_ON_NODES = {"alembic", "dagster", "dagster-webserver", "sqlalchemy"}
+
+SSH_FAILED = 255
+_OPTIONS = (
+    *("BatchMode=yes", "StrictHostKeyChecking=yes", "NoHostAuthenticationForLocalhost=no"),
+    *("ForwardAgent=no", "ForwardX11=no", "RemoteCommand=none", "RequestTTY=no", "LogLevel=ERROR"),
+    *("ConnectTimeout=15", "ServerAliveInterval=5", "ServerAliveCountMax=4"),
+)
+_RUN_FIRST_LINE = "import json, sys; exec(json.loads(sys.stdin.buffer.readline()))"
+_TICK_SECONDS = 0.2
+_ANSWER_SECONDS = 180
+_LONGEST_PAUSE_SECONDS = 15
+
+Message = tuple[str, Any]
+Messages = Generator[Message, None, None]
+"""An operation's messages, several a second, with `SILENCE` between them. The last is the result."""
+Transfer = Callable[[Channel, Any], None]
+SILENCE: Message = ("silence", None)
+
+
+# Packing this version of modelyard for a node.
 
 
 @cache
 def code_version(interpreter: str) -> str:
-    """A digest of the code and the interpreter, in which missing packages are looked for when new code arrives."""
+    """A digest of the code and of the interpreter's name.
+
+    A node looks for missing packages only when it receives new code, so another interpreter must count as a new
+    version.
+    """
     digest = hashlib.sha256(interpreter.encode())
     for name, content in _files().items():
         digest.update(b"%s %d\n%s" % (name.encode(), len(content), content))
     return digest.hexdigest()[:16]
 
 
-def code_archive() -> bytes:
+def _code_archive() -> bytes:
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in _files().items():
@@ -56,15 +80,15 @@ def code_archive() -> bytes:
     return packed.getvalue()
 
 
-def bootstrap_source() -> str:
+def _bootstrap_source() -> str:
     return _files()["modelyard/backends/ssh/bootstrap.py"].decode()
 
 
 def check_versions() -> None:
-    """On a node, refuse libraries that this code was not tested with. Training replaces parts of some.
+    """On a node, refuse library versions that this code was not tested with, since training patches some libraries.
 
-    This is asked before each job, since a node's packages can change at any time. Endpoints and jobs that are
-    running there can still be reached and stopped.
+    This runs before each job, because a node's packages can change at any time. Other operations skip it, so that
+    the endpoints and jobs that are running there can still be reached and stopped.
     """
     wanted = map(Requirement, json.loads((_PACKAGE.parent / "requirements.json").read_text()).values())
     installed = {each: metadata.version(each.name) for each in wanted}
@@ -100,22 +124,14 @@ def _requirements() -> dict[str, str]:
     return {name: line for name, line in named.items() if name not in _NOT_ON_NODES}
 
 
-# The `ssh` command lines for a node, and what their failures mean.
+# The `ssh` command lines, and what their failures mean.
 
 
-SSH_FAILED = 255
-_OPTIONS = (
-    *("BatchMode=yes", "StrictHostKeyChecking=yes", "NoHostAuthenticationForLocalhost=no"),
-    *("ForwardAgent=no", "ForwardX11=no", "RemoteCommand=none", "RequestTTY=no", "LogLevel=ERROR"),
-    *("ConnectTimeout=15", "ServerAliveInterval=5", "ServerAliveCountMax=4"),
-)
-_RUN_FIRST_LINE = "import json, sys; exec(json.loads(sys.stdin.buffer.readline()))"
-
-
-def python_command(node: NodeSettings, home: Home, *arguments: str) -> list[str]:
+def _python_command(node: NodeSettings, home: Home, *arguments: str) -> list[str]:
     """The command that runs Python on the node. Its first line of input is the source, as a JSON string."""
     inside = [node.container_program, "exec", "-i", node.container] if node.container else []
-    python = node.python.removeprefix("~/")  # quoted, it would not be expanded; and a login starts there
+    # The shell would not expand a quoted "~", and a login starts in the user's home anyway.
+    python = node.python.removeprefix("~/")
     remote = shlex.join([*inside, python, "-P", "-c", _RUN_FIRST_LINE, *arguments])
     return [*_ssh(node, home, "ClearAllForwardings=yes"), "--", node.host, remote]
 
@@ -126,7 +142,7 @@ def tunnel_command(node: NodeSettings, home: Home, port: int, target: str) -> li
     return [*ssh, "-N", "-L", f"127.0.0.1:{port}:{target}", "--", node.host]
 
 
-def permanent_error(node: NodeSettings, stderr: str) -> ModelyardError | None:
+def _permanent_error(node: NodeSettings, stderr: str) -> ModelyardError | None:
     """The error that ssh's message stands for, if connecting again cannot help."""
     if "IDENTIFICATION HAS CHANGED" in stderr:
         return ModelyardError(
@@ -170,17 +186,7 @@ def _quoted(path: Path) -> str:
     return '"{}"'.format(str(path).replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%"))
 
 
-# Calls the agent on a node. Each call is one connection, and each operation is safe to repeat.
-
-
-Message = tuple[str, Any]
-Messages = Generator[Message, None, None]
-"""An operation's messages, several a second, with `SILENCE` between them. The last is the result."""
-Transfer = Callable[[Channel, Any], None]
-SILENCE: Message = ("silence", None)
-_TICK_SECONDS = 0.2
-_ANSWER_SECONDS = 180
-_LONGEST_PAUSE_SECONDS = 15
+# Calling the agent.
 
 
 class Node:
@@ -205,7 +211,7 @@ class Node:
     def run(
         self, operation: str, arguments: Mapping[str, object], reporter: Reporter, transfer: Transfer
     ) -> Any:
-        """Run a long operation to its result, and reconnect whenever the connection drops."""
+        """Run a long operation and return its result. Reconnect whenever the connection drops."""
         with closing(self.follow(operation, arguments, transfer)) as messages:
             for kind, value in messages:
                 match kind:
@@ -257,10 +263,10 @@ class Node:
         self, operation: str, arguments: Mapping[str, object], transfer: Transfer | None = None
     ) -> Messages:
         with self._connection() as channel:
-            channel.write(json.dumps(bootstrap_source()).encode() + b"\n")
+            channel.write(json.dumps(_bootstrap_source()).encode() + b"\n")
             while (message := channel.receive(_TICK_SECONDS) or SILENCE)[0] != "ready":
                 if message[0] == "wants_code":
-                    channel.write(b"%d\n%s" % (len(archive := code_archive()), archive))
+                    channel.write(b"%d\n%s" % (len(archive := _code_archive()), archive))
                     message = "info", f"Sent this version of modelyard to {self._profile.host}."
                 yield message
             self._connections += 1
@@ -284,7 +290,7 @@ class Node:
     @contextmanager
     def _connection(self) -> Iterator[Channel]:
         node = self._profile
-        command = python_command(
+        command = _python_command(
             node, self._context.home, node.folder, code_version(f"{node.container}:{node.python}")
         )
         with tempfile.TemporaryFile() as errors, _start(command, errors.fileno()) as ssh:
@@ -304,7 +310,7 @@ class Node:
     def _explain(self, status: int | None, stderr: str) -> ModelyardError:
         node = self._profile
         if status is None or status < 0 or status == SSH_FAILED:
-            return permanent_error(node, stderr) or UnreachableError(
+            return _permanent_error(node, stderr) or UnreachableError(
                 f"{node.host} cannot be reached ({stderr or 'the connection dropped'}). Check that it is on, "
                 "and the profile's `host` and `port`."
             )

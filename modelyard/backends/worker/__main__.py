@@ -1,4 +1,7 @@
-"""The worker's entry point, which does an assignment or waits for one as a spare."""
+"""The worker's entry point: `python -P -m modelyard.backends.worker ASSIGNMENT.json`.
+
+With `--spare PIPE` it starts as a spare worker, which imports its libraries and then waits for a job on that pipe.
+"""
 
 import json
 import os
@@ -15,14 +18,12 @@ from modelyard.core.libraries import import_peft
 from modelyard.core.supervisor import end_after
 from modelyard.core.worker_protocol import Assignment
 
-# What a spare worker does until it has a job.
+# A spare exits after this long. In a longer training run, its memory matters more than the seconds that it saves.
+_SPARE_WAIT_SECONDS = 600
 
 
-_PATIENCE_SECONDS = 600  # beside longer training, its memory is worth more than the seconds that it saves
-
-
-def stand_by(pipe: int) -> Path:
-    """Import the gate's libraries, become the worker of the job that `pipe` names, and return its assignment."""
+def _stand_by(pipe: int) -> Path:
+    """Import the gate's libraries, wait for a job on `pipe`, and return the path of that job's assignment."""
     os.chdir("..")  # the trainer's folder is about to be deleted
     with ThreadPoolExecutor(1) as pool:
         job = pool.submit(_read_or_exit, pipe)
@@ -38,12 +39,9 @@ def stand_by(pipe: int) -> Path:
 
 def _read_or_exit(pipe: int) -> bytes:
     with os.fdopen(pipe, "rb") as file:
-        if select.select([file], [], [], _PATIENCE_SECONDS)[0] and (job := file.read()):
+        if select.select([file], [], [], _SPARE_WAIT_SECONDS)[0] and (job := file.read()):
             return job
     os._exit(0)
-
-
-# The worker's entry point: `python -P -m modelyard.backends.worker ASSIGNMENT.json`.
 
 
 def _wait_until_orphaned(parent_pid: int) -> None:
@@ -62,7 +60,7 @@ def _wait_until_abandoned(file: Path, seconds: float) -> None:
 
 
 def main() -> None:
-    file = stand_by(int(sys.argv[2])) if sys.argv[1] == "--spare" else Path(sys.argv[1])
+    file = _stand_by(int(sys.argv[2])) if sys.argv[1] == "--spare" else Path(sys.argv[1])
     assignment = Assignment.read(file)
     if seconds := assignment.abandon_seconds:
         end_after(partial(_wait_until_abandoned, file, seconds))

@@ -1,4 +1,4 @@
-"""Does an assignment and reports on it. Pipes messages go to standard output, and nothing else."""
+"""Runs a worker's assignment and reports on it. Standard output carries only Pipes messages."""
 
 import math
 import os
