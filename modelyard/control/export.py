@@ -308,7 +308,7 @@ class _Model:
         """The prepared rows, unless they have been freed."""
         with suppress(DamagedError):
             if (stage := self._stages.get("dataset")) and stage.key:
-                return self._held(str(self._stages[CHECKPOINT.name].key))
+                return self._held(stage.key)
         return None
 
     def _adapter(self) -> Path | None:
