@@ -1,1 +1,1 @@
-"""Every rule about a submission's life: intake, actions, promotion, retirement, reconciling and gc."""
+"""The rules of a submission's life cycle: intake, actions, promotion, retirement, reconciling and cleanup."""

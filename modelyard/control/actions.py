@@ -1,4 +1,7 @@
-"""The life-cycle actions, and the choice of a sweep's best."""
+"""The life-cycle actions, which the command line, the Dagster jobs and the REST API all call.
+
+Deploying the best member of a sweep is one of them.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,11 +13,15 @@ from modelyard.installation.spec import spec_of
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Launcher, Status, Submission
 
-# Chooses the best of a sweep.
+_FIXES = {
+    Status.PENDING: "Wait for it, or run `modelyard cancel {id}`.",
+    Status.DEPLOYED: "To take it out of service, run `modelyard deactivate {id}` or `modelyard teardown {id}`.",
+}
+_NOT_ACTIVE = (Status.INACTIVE, Status.TRAINED, Status.FAILED, Status.CANCELLED, Status.TORNDOWN)
 
 
 def undeployed_best(yard: Yard, members: Sequence[Submission]) -> tuple[Submission, float] | None:
-    """The member with the lowest held-out loss, if a finished sweep should deploy one and has not yet."""
+    """The member with the lowest held-out loss, and that loss, if a finished sweep has yet to deploy its best."""
     if not members or not (members[0].document.get("sweep") or {}).get("deploy_best"):
         return None
     if any(member.status is Status.PENDING or member.until == "endpoint" for member in members):
@@ -38,24 +45,14 @@ def deploy_best(yard: Yard, best: Submission, loss: float, launcher: Launcher) -
     return yard.statuses.reopen(best, "sweep", reason, launcher, "endpoint")
 
 
-# The life-cycle actions. The command line, the Dagster jobs and the REST API all call these.
-
-
-_FIXES = {
-    Status.PENDING: "Wait for it, or run `modelyard cancel {id}`.",
-    Status.DEPLOYED: "To take it out of service, run `modelyard deactivate {id}` or `modelyard teardown {id}`.",
-}
-_RESTING = (Status.INACTIVE, Status.TRAINED, Status.FAILED, Status.CANCELLED, Status.TORNDOWN)
-
-
 def cancel(yard: Yard, id: str, actor: str, reason: str = "") -> Submission:
     """Stop a pending submission. Its run notices, and ends its worker."""
-    submission = _expect(yard, id, "cancelled", Status.PENDING)
+    submission = _require_status(yard, id, "cancelled", Status.PENDING)
     return yard.statuses.move(submission, Status.CANCELLED, actor, reason or f"cancelled by {actor}")
 
 
 def interrupt(yard: Yard, ids: list[str], actor: str) -> None:
-    """Cancel those that are still pending, after Ctrl-C. A sweep that is interrupted deploys nothing."""
+    """Cancel those of the submissions that are still pending, after Ctrl-C. An interrupted sweep deploys nothing."""
     for submission in yard.submissions.find(Status.PENDING, ids=ids):
         with suppress(ConflictError):
             yard.statuses.move(
@@ -65,7 +62,7 @@ def interrupt(yard: Yard, ids: list[str], actor: str) -> None:
 
 def retry(yard: Yard, id: str, actor: str, reason: str = "", *, launcher: Launcher = "sensor") -> Submission:
     """Try again what failed or was cancelled. Finished stages are reused, and training resumes."""
-    submission = _expect(yard, id, "retried", *_RESTING)
+    submission = _require_status(yard, id, "retried", *_NOT_ACTIVE)
     return yard.statuses.reopen(
         submission, actor, reason or f"retried by {actor}", launcher, submission.until
     )
@@ -83,20 +80,20 @@ def redeploy(
         if submission.has_endpoint:
             ensure_running(yard, id)
         return yard.submissions.get(id)
-    submission = _expect(yard, id, "redeployed", *_RESTING)
+    submission = _require_status(yard, id, "redeployed", *_NOT_ACTIVE)
     return yard.statuses.reopen(submission, actor, reason or f"redeployed by {actor}", launcher, "endpoint")
 
 
 def deactivate(yard: Yard, id: str, actor: str, reason: str = "") -> Submission:
     """Take a model out of its arena's traffic. Its endpoint runs until it is torn down."""
-    submission = _expect(yard, id, "deactivated", Status.DEPLOYED)
+    submission = _require_status(yard, id, "deactivated", Status.DEPLOYED)
     return yard.statuses.move(submission, Status.INACTIVE, actor, reason or f"deactivated by {actor}")
 
 
 def teardown(yard: Yard, id: str, actor: str, reason: str = "", *, wait: bool = True) -> Submission:
     """Free a model's endpoint and checkpoint. Its spec, adapter, votes and lineage stay."""
-    submission = _expect(yard, id, "torn down", Status.DEPLOYED, *_RESTING)
-    deployer_of(yard, submission)  # without its profile, the endpoint could never be removed
+    submission = _require_status(yard, id, "torn down", Status.DEPLOYED, *_NOT_ACTIVE)
+    deployer_of(yard, submission)  # raises if its profile is gone, since the endpoint could not be removed
     reason = reason or f"torn down by {actor}"
     if submission.status in (Status.INACTIVE, Status.FAILED, Status.CANCELLED) and submission.reason:
         reason = f"{reason}. It was {submission.status}: {submission.reason}"
@@ -113,7 +110,7 @@ def teardown(yard: Yard, id: str, actor: str, reason: str = "", *, wait: bool = 
 def delete(yard: Yard, id: str, actor: str) -> Freed:
     """Remove a submission for good: its spec, its log, and the artifacts that only it holds."""
     submission = teardown(
-        yard, _expect(yard, id, "deleted", Status.DEPLOYED, *_RESTING).id, actor, wait=False
+        yard, _require_status(yard, id, "deleted", Status.DEPLOYED, *_NOT_ACTIVE).id, actor, wait=False
     )
     freed = release(yard, submission).deleted
     keys = yard.holds.drop(id, "", submission.attempt)
@@ -123,7 +120,7 @@ def delete(yard: Yard, id: str, actor: str) -> Freed:
 
 def evaluate_again(yard: Yard, id: str, actor: str) -> Submission:
     """Drop a model's evaluation, so that the next scoring run repeats it."""
-    submission = _expect(yard, id, "evaluated", Status.DEPLOYED)
+    submission = _require_status(yard, id, "evaluated", Status.DEPLOYED)
     if spec_of(submission).evaluation is None:
         raise ConflictError(f"The spec of {id} has no `evaluation`. Submit `from: {id}` with one.")
     yard.journal.ask_again(id, "evaluation")
@@ -152,7 +149,7 @@ def _set_pinned(yard: Yard, id: str, pinned: bool, event: str, reason: str) -> S
     return yard.submissions.get(id)
 
 
-def _expect(yard: Yard, id: str, verb: str, *allowed: Status) -> Submission:
+def _require_status(yard: Yard, id: str, verb: str, *allowed: Status) -> Submission:
     submission = yard.submissions.get(id)
     if submission.status not in allowed:
         fix = _FIXES.get(submission.status, "To bring it into service, run `modelyard redeploy {id}`.")

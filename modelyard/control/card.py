@@ -1,4 +1,7 @@
-"""Writes a submission's model card in Markdown, in which users' text stays text."""
+"""Writes a submission's model card: where the model came from, and how it scored.
+
+The card is Markdown, and is made from the registry each time. Users' text is quoted, so it never becomes markup.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -20,22 +23,17 @@ from modelyard.installation.stages import (
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Submission
 
-# Users' text in Markdown.
-
 
 def literal(text: object) -> str:
-    """A code span on one line. Unlike escaping, that also keeps renderers from making links of addresses."""
+    """Quote text as a one-line code span. Unlike escaping, this also stops renderers from linking addresses."""
     line = " ".join("".join(each if each.isprintable() else " " for each in str(text)).split())
     fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
     padded = f" {line} " if "`" in line else line or " "
     return f"{fence}{padded}{fence}"
 
 
-# The model card: where a model came from, and how it scored. It is written anew from the registry.
-
-
 def model_card(yard: Yard, id: str) -> str:
-    """The card, in Markdown. It is made to be passed on, so it holds no row of the data and no path of this machine."""
+    """The card, in Markdown. It is meant to be shared, so it contains no training rows and no local paths."""
     submission = yard.submissions.get(id)
     stages = {name: stage for name, stage in yard.journal.stages(id).items() if stage.key}
     sections = {
@@ -115,7 +113,7 @@ def _training(submission: Submission, stages: Records) -> Iterator[str]:
     if run.held_out_loss_before is not None and run.held_out_loss_after is not None:
         yield f"Held-out loss: {run.held_out_loss_before:.3f} before, {run.held_out_loss_after:.3f} after"
     if run.held_out_accuracy is not None:
-        yield f"Held-out pairs ranked rightly: {run.held_out_accuracy:.1%}"
+        yield f"Held-out pairs ranked correctly: {run.held_out_accuracy:.1%}"
 
 
 def _checkpoint(stages: Records) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""A controller compares what is with what should be, and lists the changes that are due."""
+"""A controller compares the actual state with the desired state, and lists the changes that are due."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ Controller = Callable[[Yard], Iterable[Change]]
 
 
 def apply_all(changes: Iterable[Change], reporter: Reporter) -> list[Exception]:
-    """Apply each change, and return the failures. One that fails holds up no other."""
+    """Apply each change, and return the failures. A change that fails does not stop the others."""
     failures = []
     for change in changes:
         reporter.info(change.description)

@@ -1,4 +1,9 @@
-"""What takes the room in a home, and how what nobody needs is freed."""
+"""Frees the artifacts that are no longer needed, and reports disk usage.
+
+A submission or an upload keeps an artifact alive with a hold, which is a reference in the registry. Having no holds
+is not enough for an artifact to be deleted, because a registry that was restored from a backup has no holds on
+newer artifacts. The registry must have seen the artifact lose its last hold.
+"""
 
 import shutil
 import time
@@ -18,22 +23,17 @@ from modelyard.registry import traffic
 from modelyard.registry.holds import Hold
 from modelyard.registry.records import Status, Submission
 
-# Frees what nobody needs any more.
-# That nobody holds an artifact is not enough to delete it: a registry that was restored from a backup holds
-# none of the newer ones. The registry must have seen it lose its last hold.
-
-
 CHECKPOINT_PREFIX = "quantized_checkpoint-"
 BACKUP_LEASE = "backup"
-"""While it is held, nothing is deleted. The next `gc` catches up."""
+"""A backup holds this lease, and no artifact is deleted meanwhile. The next `gc` catches up."""
 
 
 @dataclass(frozen=True)
 class Freed:
     deleted: dict[str, int]
-    """The bytes of each artifact that was deleted, or in a dry run would be."""
+    """The size in bytes of each artifact that was deleted, or that a dry run would delete."""
     unknown: dict[str, int] = field(default_factory=dict)
-    """The bytes of each that was kept because the registry has no record of it."""
+    """The size in bytes of each artifact that was kept because the registry has no record of it."""
 
     @property
     def artifacts(self) -> int:
@@ -45,7 +45,7 @@ class Freed:
 
 
 def release(yard: Yard, submission: Submission) -> Freed:
-    """Free a torn-down model's endpoint and checkpoint. This is safe to repeat, and spares later attempts."""
+    """Free a torn-down model's endpoint and checkpoint. This is safe to repeat, and leaves later attempts alone."""
     stop_endpoints(yard, submission)
     keys = yard.holds.drop(submission.id, CHECKPOINT_PREFIX, submission.attempt)
     return Freed({key: size for key in keys if (size := delete_if_unheld(yard, key))})
@@ -64,26 +64,26 @@ def unfinished_teardowns(yard: Yard) -> list[Submission]:
 
 
 def collect_garbage(yard: Yard, *, dry_run: bool = False, unknown: bool = False) -> Freed:
-    """Delete the artifacts that have lost their last hold, what dead processes left half done, and unvoted battles.
+    """Delete artifacts that have lost their last hold, dead processes' partial work, and old battles with no vote.
 
-    With `unknown`, the artifacts of which the registry has no record go too.
+    With `unknown`, also delete the artifacts that the registry has no record of.
     """
     yard.store.claim(yard.id)
     work = _unfinished_work(yard)
     stored = {*yard.store.all_keys(), *work}
-    standing = yard.holds.each()
-    lapsed = _lapsed(yard, standing, work)
+    all_holds = yard.holds.each()
+    expired = _expired_holds(yard, all_holds, work)
     if not dry_run:
-        _tidy_up(yard, lapsed)
-        standing, lapsed = yard.holds.each(), set()
-    released = yard.holds.garbage() | {hold.key: time.time() for hold in lapsed}
+        _tidy_up(yard, expired)
+        all_holds, expired = yard.holds.each(), set()
+    released = yard.holds.garbage() | {hold.key: time.time() for hold in expired}
     deleted, kept = {}, {}
-    for key in sorted(stored - {hold.key for hold in standing - lapsed}):
+    for key in sorted(stored - {hold.key for hold in all_holds - expired}):
         if yard.leases.is_held(key):
             continue
         manifest = yard.store.find(key)
         size = manifest.size_bytes if manifest else 0
-        # One that was built after its release is a new artifact, which this registry never held.
+        # An artifact that was built again after its release is a new one, which this registry never held.
         if unknown or (key in released and (manifest is None or manifest.created_at <= released[key])):
             deleted[key] = size if dry_run else delete_if_unheld(yard, key, work.get(key, ()))
         else:
@@ -95,19 +95,19 @@ def _unfinished_work(yard: Yard) -> dict[str, list[Compute]]:
     """The keys that have a resume folder or a worker's folder, each with the back ends that keep one."""
     work: dict[str, list[Compute]] = {folder.name: [] for folder in yard.home.folder("resume").iterdir()}
     for profile in {"local", *yard.settings.compute.profiles}:
-        with suppress(ModelyardError):  # a node that is off, or refuses, is cleared another time
+        with suppress(ModelyardError):  # a later `gc` cleans a node that is off or refuses us
             for key in yard.compute(profile).all_keys():
                 work.setdefault(key, []).append(yard.compute(profile))
     return work
 
 
-def _lapsed(yard: Yard, standing: set[Hold], work: Iterable[str]) -> set[Hold]:
+def _expired_holds(yard: Yard, all_holds: set[Hold], work: Iterable[str]) -> set[Hold]:
     """The holds of dead processes, and those of torn-down submissions on a checkpoint or on half-done work."""
     torn_down = {each.id: each.attempt for each in yard.submissions.find(Status.TORNDOWN, documents=False)}
     unfinished = {key for key in work if yard.store.find(key) is None}
     return {
         hold
-        for hold in standing
+        for hold in all_holds
         if (hold.holder.startswith(SCRATCH_PREFIX) and not yard.leases.is_held(hold.holder))
         or (
             hold.attempt <= torn_down.get(hold.holder, -1)
@@ -116,12 +116,12 @@ def _lapsed(yard: Yard, standing: set[Hold], work: Iterable[str]) -> set[Hold]:
     }
 
 
-def _tidy_up(yard: Yard, lapsed: Iterable[Hold]) -> None:
+def _tidy_up(yard: Yard, expired: Iterable[Hold]) -> None:
     for folder in yard.home.folder("scratch").iterdir():
         if not yard.leases.is_held(SCRATCH_PREFIX + folder.name):
             shutil.rmtree(folder, ignore_errors=True)
-    for hold in lapsed:
-        with suppress(ModelyardError):  # a checkpoint stays for as long as its endpoint may
+    for hold in expired:
+        with suppress(ModelyardError):  # if the endpoint cannot be stopped, its checkpoint must stay
             if hold.key.startswith(CHECKPOINT_PREFIX):
                 for submission in yard.submissions.find(Status.TORNDOWN, id=hold.holder):
                     stop_endpoints(yard, submission)
@@ -133,10 +133,12 @@ def _tidy_up(yard: Yard, lapsed: Iterable[Hold]) -> None:
 
 
 def delete_if_unheld(yard: Yard, key: str, computes: Iterable[Compute] = ()) -> int:
+    """Delete an artifact unless it is held, in use or being backed up, and return the number of bytes freed."""
     builds: list[str] = []
     if yard.leases.is_held(key) or yard.leases.is_held(BACKUP_LEASE):
         return 0
-    yard.store.claim(yard.id)  # a store that is away fails here, and not while every writer waits
+    # If the store is unreachable, fail here and not later, while every other writer waits for us.
+    yard.store.claim(yard.id)
     with yard.leases.hold(key):  # keeps a new builder waiting until the old files are gone
         if not yard.holds.if_unheld(key, lambda: builds.extend(yard.store.withdraw(key))):
             return 0
@@ -146,11 +148,12 @@ def delete_if_unheld(yard: Yard, key: str, computes: Iterable[Compute] = ()) -> 
         return yard.store.erase(key, builds)
 
 
-# What takes the room in a home and in its store, and who holds it.
-
-
 def disk_usage(yard: Yard) -> dict[str, Any]:
-    """A holder's `own_bytes` are those that deleting it would free. `unheld_bytes` are for `gc`."""
+    """Report the disk usage of the home and its store, and who holds each artifact.
+
+    A holder's `own_bytes` are what deleting it would free. `unheld_bytes` are in artifacts that have no holder,
+    which are left to `gc`.
+    """
     holds = yard.holds.all()
     manifests = filter(None, map(yard.store.find, yard.store.all_keys()))
     sizes = Counter({each.key: each.size_bytes for each in manifests})

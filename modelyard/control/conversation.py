@@ -20,6 +20,6 @@ def stream_reply(
                 )
             yield Reply.of([chunk]).text
     except ModelError as error:
-        if isinstance(model, OwnServer) and error.status in (401, 403, 404):  # a wrong key or name, from afar
+        if isinstance(model, OwnServer) and error.status in (401, 403, 404):  # a wrong key or model name
             raise InputError(error.detail) from None
         raise

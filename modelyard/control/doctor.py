@@ -1,4 +1,4 @@
-"""Tries each part of an installation as the pipeline would use it. A part's own error carries its fix."""
+"""Tests each part of an installation the way the pipeline would use it. Each part's error says how to fix it."""
 
 import os
 import shutil
@@ -115,9 +115,7 @@ def _store(yard: Yard) -> str:
         finally:
             yard.store.erase(key, yard.store.withdraw(key))
     if not is_whole:
-        raise ModelyardError(
-            "A file came back changed. Check the disk, or whatever stands before the bucket."
-        )
+        raise ModelyardError("A file came back changed. Check the disk, or any proxy in front of the bucket.")
     if not first_stands:
         raise ModelyardError(
             "The server let a second writer replace an artifact: it ignores If-None-Match on a write. "
@@ -128,7 +126,7 @@ def _store(yard: Yard) -> str:
 
 def _compute(yard: Yard, profile: str) -> str:
     compute, key = yard.compute(profile), _new_key()
-    with yard.leases.hold(key):  # keeps `gc` away from it
+    with yard.leases.hold(key):  # keeps `gc` from deleting the worker's folder
         try:
             compute.start(WorkRequest(key, "measure", {}, {}), NO_RUN.environment)
             outcome = follow(compute, key, NO_RUN, SILENT, yard.settings.compute.stall_seconds)
@@ -140,7 +138,7 @@ def _compute(yard: Yard, profile: str) -> str:
                     f"The worker failed. Check that its Python has modelyard's dependencies.\n{cause}"
                 )
         finally:
-            with suppress(ModelyardError):  # a back end that cannot be reached has just said so
+            with suppress(ModelyardError):  # an unreachable back end has already raised above
                 compute.discard(key)
     found = Measurement.model_validate(outcome.summary)
     device = f"{found.gpus} x {found.device}" if found.gpus else found.device

@@ -1,4 +1,7 @@
-"""Exports a model as a folder that other tools load, with its README and, for Ollama, a Modelfile."""
+"""Exports a model as a folder that peft, transformers, llama.cpp or Ollama loads.
+
+Every export has a README, and one for Ollama also has a Modelfile.
+"""
 
 import json
 import re
@@ -33,12 +36,9 @@ from modelyard.stages.checkpoint import trained_in_four_bits
 from modelyard.stages.step import Step, model_folder
 from modelyard.stages.workers import NO_RUN
 
-# An export's README: the model card, with what the Hub reads above it and how to load the files below.
-
-
 _LIBRARIES = {"merged": "transformers", "adapter": "peft", "gguf": "gguf", "ollama": "gguf"}
 _RELATIONS = {"merged": "finetune", "adapter": "adapter", "gguf": "quantized", "ollama": "quantized"}
-_USES = {
+_USAGE_EXAMPLES = {
     "merged": """```python
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -69,12 +69,26 @@ model = PeftModel.from_pretrained(base, ".")
 tokenizer = AutoTokenizer.from_pretrained(".")
 ```"""
 
+# Rendering these messages shows what a chat template writes around each of them.
+_SYSTEM: Message = {"role": "system", "content": "probe0system"}
+_QUESTION: Message = {"role": "user", "content": "probe0question"}
+_ANSWER: Message = {"role": "assistant", "content": "probe0answer"}
+_PROBES = re.compile("probe0(?:system|question|answer)")
 
-def readme(yard: Yard, submission: Submission, format: ExportFormat, contents: str) -> str:
+_SAMPLING_FIELDS = {"do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"}
+_UNSCORED = "The scores above are those of the served checkpoint, not of these files."
+_FOUR_BITS = (
+    " It was trained by QLoRA, so pass `quantization_config=BitsAndBytesConfig(load_in_4bit=True, "
+    'bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)`: on unquantized weights it behaves differently.'
+)
+
+
+def _readme(yard: Yard, submission: Submission, format: ExportFormat, contents: str) -> str:
+    """The model card, with the Hub's metadata above it and instructions for loading the files below it."""
     header = {"library_name": _LIBRARIES[format], "pipeline_tag": "text-generation"}
     if base_model := hub_id(weights_spec_of(submission).base_model):
         header |= {"base_model": base_model, "base_model_relation": _RELATIONS[format]}
-    use = _USES[format].format(id=submission.id)
+    use = _USAGE_EXAMPLES[format].format(id=submission.id)
     base = BASE_MODEL.result(yard.journal.stages(submission.id))
     if base and base.architecture in ONLY_WITH_VISION:
         use = (
@@ -86,19 +100,10 @@ def readme(yard: Yard, submission: Submission, format: ExportFormat, contents: s
     )
 
 
-# A Modelfile for Ollama, whose templates are Go's and not Jinja.
-
-
-_SYSTEM: Message = {"role": "system", "content": "probe0system"}
-_QUESTION: Message = {"role": "user", "content": "probe0question"}
-_ANSWER: Message = {"role": "assistant", "content": "probe0answer"}
-_PROBES = re.compile("probe0(?:system|question|answer)")
-
-
 def modelfile(
     weights: str, encoder: ChatEncoder, generation: GenerationConfig, context_length: int
 ) -> tuple[str, list[str]]:
-    """The Modelfile, and what its reader should know."""
+    """Ollama's Modelfile, and warnings about where Ollama will behave differently from the endpoint."""
     template, notes = _template(encoder)
     longest_prompt = generation.max_input_tokens or context_length
     parameters: list[tuple[str, object]] = [
@@ -129,7 +134,11 @@ def modelfile(
 
 
 def _template(encoder: ChatEncoder) -> tuple[str, list[str]]:
-    """A Go template made of what the model's own writes around each message, and where the two differ."""
+    """Translate the chat template into a Go template, since Ollama does not read Jinja.
+
+    The result is built from the text that the model's template writes around each message. The notes that are
+    returned with it say where the two templates differ.
+    """
     start = "".join(str(encoder.tokenizer.id_to_token(id)) for id in encoder.text(""))
 
     def around(*messages: Message) -> list[str]:
@@ -145,37 +154,28 @@ def _template(encoder: ChatEncoder) -> tuple[str, list[str]]:
             "Ollama's template does not, so its prompts differ from the endpoint's after the first reply."
         )
     template = (
-        f"{{{{ if .System }}}}{'{{ .System }}'.join(map(_literal, with_system))}"
-        f"{{{{ else }}}}{_literal(opening)}{{{{ end }}}}"
+        f"{{{{ if .System }}}}{'{{ .System }}'.join(map(_go_string, with_system))}"
+        f"{{{{ else }}}}{_go_string(opening)}{{{{ end }}}}"
         '\n{{- range .Messages }}\n{{- if eq .Role "assistant" }}'
-        f"{_literal(before_answer)}{{{{ .Content }}}}{_literal(after_answer)}"
+        f"{_go_string(before_answer)}{{{{ .Content }}}}{_go_string(after_answer)}"
         '\n{{- else if ne .Role "system" }}{{ .Content }}{{ end }}\n{{- end }}'
     )
-    return template + _literal(ending), notes
+    return template + _go_string(ending), notes
 
 
-def _literal(text: str) -> str:
-    """Text as a Go string, in which no braces or quotes of its own can end the template."""
+def _go_string(text: str) -> str:
+    """Quote text as a Go string, so that its braces and quotes cannot end the template."""
     return f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}" if text else ""
-
-
-# Writes a submission's model into a folder, in the form that peft, transformers, llama.cpp or Ollama loads.
-
-
-_SAMPLING_FIELDS = {"do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"}
-_UNSCORED = "The scores above are those of the served checkpoint, not of these files."
-_FOUR_BITS = (
-    " It was trained by QLoRA, so pass `quantization_config=BitsAndBytesConfig(load_in_4bit=True, "
-    'bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)`: on unrounded weights it is another model.'
-)
 
 
 def export(
     yard: Yard, id: str, folder: Path, format: ExportFormat = "merged", reporter: Reporter = SILENT
 ) -> list[Path]:
-    """Export a model, retired or not. `folder` must be new or empty, and gets all of the files or none."""
+    """Export a model, even a retired one. `folder` must be new or empty, and stays empty if the export fails."""
     if format not in get_args(ExportFormat):
-        raise InputError(f"{format!r} is no format of export. {suggest(str(format), get_args(ExportFormat))}")
+        raise InputError(
+            f"{format!r} is not an export format. {suggest(str(format), get_args(ExportFormat))}"
+        )
     with scratch_space(yard) as scratch:
         model = _Model(yard, id, scratch, reporter)
         write = {
@@ -184,14 +184,14 @@ def export(
             "gguf": model.write_gguf,
             "ollama": model.write_ollama,
         }
-        with _filling(folder) as draft:
+        with _all_or_nothing(folder) as draft:
             contents = write[format](draft)
-            (draft / "README.md").write_text(readme(yard, model.submission, format, contents), "utf-8")
+            (draft / "README.md").write_text(_readme(yard, model.submission, format, contents), "utf-8")
     return sorted(folder.iterdir())
 
 
 class _Model:
-    """A submission's model. Each `write_` fills a folder, and returns the README's words for it."""
+    """A submission's model. Each `write_` method fills a folder, and returns a description for the README."""
 
     def __init__(self, yard: Yard, id: str, scratch: Scratch, reporter: Reporter) -> None:
         self._yard, self._scratch, self._reporter = yard, scratch, reporter
@@ -210,7 +210,7 @@ class _Model:
         adapter = self._adapter()
         if adapter is None:
             raise InputError(
-                f"{self.submission.id} is its base model as it is, with no adapter. Export it as merged or gguf."
+                f"{self.submission.id} is an unchanged base model, with no adapter. Export it as merged or gguf."
             )
         _copy((path for path in adapter.iterdir() if path.is_file()), output)
         address = self._spec.base_model
@@ -257,26 +257,26 @@ class _Model:
         return f"{contents} The Modelfile has the endpoint's chat format, stop words and sampling defaults."
 
     def _generation(self) -> GenerationConfig:
-        """The settings that it is served with, or would be."""
+        """The generation settings that the model is served with, or would be if it were deployed."""
         endpoint = ENDPOINT.result(self._stages)
         if endpoint and endpoint.generation:
             return GenerationConfig.model_validate(endpoint.generation)
         return generation_of(self._yard, self.submission)
 
     def _sampling(self) -> dict[str, object]:
-        """Those settings as transformers names them."""
+        """The generation settings, under the names that transformers uses."""
         settings = self._generation()
         if not settings.temperature:
             return {"do_sample": False}
         return {"do_sample": True} | settings.model_dump(include=_SAMPLING_FIELDS)
 
     def _gguf_checkpoint(self) -> tuple[Path, str]:
-        """The folder of the stored checkpoint or of a new one, and the README's words for it."""
+        """The folder of the stored GGUF checkpoint or of a newly converted one, and its description for the README."""
         converted = CHECKPOINT.result(self._stages)
         profile: Profile = "q8" if self._spec.quantization == "auto" else self._spec.quantization
         if converted and converted.checkpoint.engine == "llama.cpp":
             profile = converted.checkpoint.profile
-            if not converted.checkpoint.base:  # or it is only an adapter
+            if not converted.checkpoint.base:  # one that has a shared base is only an adapter
                 with suppress(DamagedError):  # a teardown has freed it
                     folder = self._held(str(self._stages[CHECKPOINT.name].key))
                     return folder, "The checkpoint that is described above, with its chat template."
@@ -324,11 +324,11 @@ class _Model:
 
 
 @contextmanager
-def _filling(folder: Path) -> Iterator[Path]:
-    """A draft, whose files move into `folder` if the block ends well."""
+def _all_or_nothing(folder: Path) -> Iterator[Path]:
+    """Yield a temporary folder, whose files are moved into `folder` only if the block succeeds."""
     is_new = not folder.exists()
     if not is_new and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} exists and is no empty folder. Name a new one.")
+        raise InputError(f"{folder} exists and is not an empty folder. Name a new one.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         draft = Path(tempfile.mkdtemp(dir=folder, prefix=".draft-"))

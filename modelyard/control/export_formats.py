@@ -1,4 +1,4 @@
-"""What can be exported."""
+"""The export formats. They are kept apart from `export` so that the command line can list them and start quickly."""
 
 from typing import Literal
 

@@ -23,7 +23,7 @@ def find_requests(
     *,
     proposed: bool = False,
 ) -> list[dict[str, Any]]:
-    """The requests of a model, an alias or an arena, newest first. One with a thumb need not be logged."""
+    """The requests to a model, an alias or an arena, newest first. Those with a thumb are listed even if unlogged."""
     if name and not (yard.submissions.find(id=name) or yard.submissions.find(name=name, documents=False)):
         known = yard.submissions.find(arena=name, documents=False)
         if not known and not yard.requests.newest(name, 0, None, 1):
@@ -36,7 +36,7 @@ def find_requests(
 
 
 def correct(yard: Yard, reply_id: str, text: str) -> dict[str, Any]:
-    """Store the reply that should have been given. `requests://` has it in place of the one that was."""
+    """Store the reply that should have been given. `requests://` then uses it in place of the original reply."""
     entry = _entry(yard, reply_id)
     check_correction(entry.exchange, text)
     yard.requests.correct(entry.exchange, text)
@@ -54,7 +54,7 @@ def review(yard: Yard, reply_id: str, action: Literal["accept", "reject", "withd
         return _view(entry) | {"correction": None}
     if entry.proposal is None:
         raise ConflictError(
-            f"{reply_id} has no proposed correction. `modelyard requests --proposed` lists those that wait."
+            f"{reply_id} has no proposed correction. `modelyard requests --proposed` lists those that are waiting."
         )
     if action == "accept":
         return correct(yard, reply_id, entry.proposal)
@@ -79,7 +79,7 @@ def _entry(yard: Yard, reply_id: str) -> Entry:
 
 def _duration(text: str) -> float:
     if not (found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhdw])", text.strip().lower())):
-        raise InputError(f"since: {text!r:.40} is no duration. Give one such as 30m, 12h, 1d or 2w.")
+        raise InputError(f"since: {text!r:.40} is not a duration. Give one such as 30m, 12h, 1d or 2w.")
     return float(found[1]) * _SECONDS[found[2]]
 
 

@@ -1,7 +1,8 @@
-"""`forget`: finds the rows that hold a text and the models that learned from them, and undoes both.
+"""`forget`: erases the rows that contain a text, and replaces the models that learned from them.
 
 Nothing is erased until every live model has a successor in service. Each step is safe to repeat, and the stored
-datasets, which show who learned the text, are deleted last. So a `forget` that was killed is finished by the next.
+datasets, which show which models learned the text, are deleted last. So if `forget` is killed, running it again
+finishes the work.
 """
 
 import hashlib
@@ -47,24 +48,25 @@ _WEIGHT_PREFIXES = ("adapter-", "reward_model-", CHECKPOINT_PREFIX)
 _BUILT_STAGES = ("dataset", "adapter", "reward_model", "quantized_checkpoint")
 _WEIGHT_FILES = (".safetensors", ".gguf", ".bin")
 _VOCABULARY_FILES = ("tokenizer", "vocab", "merges", "special_tokens", "added_tokens", "chat_template")
-# Longer than other leases last. Once a killed `forget` has lost this one, it has lost those on its artifacts too.
+# This is longer than any other lease, so by the time that a killed `forget` loses this lease, it has also lost
+# those on its artifacts.
 _LEASE_SECONDS = 28
 
 
 @dataclass(frozen=True)
 class Traces:
-    """Where a phrase is, and which models descend from it."""
+    """Where a phrase is stored, and which models learned from it."""
 
     tables: dict[str, Count]
-    """The registry's rows, by table."""
+    """How many of the registry's rows contain the phrase, by table."""
     datasets: dict[str, Count]
-    """The rows of each stored dataset that holds it, by its address."""
+    """How many rows contain the phrase, by the address of each stored dataset that has any."""
     artifacts: set[str]
-    """The keys of those that hold it."""
+    """The keys of the artifacts that contain the phrase."""
     models: list[Submission]
-    """Those that learned from it or descend from one that did, oldest first."""
+    """The models that learned from the phrase or descend from one that did, oldest first."""
     retrained: dict[str, Until]
-    """The live ones among them and those that they are made from, each with how far its successor must go."""
+    """The models to train again: the live ones and those that they are built on, each with the stage to reach."""
 
 
 def forget(
@@ -104,24 +106,25 @@ def forget(
 
 
 def find_traces(yard: Yard, phrase: Phrase) -> Traces:
-    """Looking changes nothing."""
-    submissions, holds, readings = yard.submissions.find(), yard.holds.all(), _readings(yard)
+    """Find the rows that contain the phrase, and the models that learned from them. This changes nothing."""
+    submissions, holds, configs = yard.submissions.find(), yard.holds.all(), _configs_by_key(yard)
     counts = {
         manifest.key: count
         for manifest in filter(None, map(yard.store.find, yard.store.all_keys()))
-        if (count := _count(yard, manifest, phrase, readings.get(manifest.key, DatasetConfig()))).matching
+        if (count := _count(yard, manifest, phrase, configs.get(manifest.key, DatasetConfig()))).matching
     }
     names = {key: key for key in counts if key.startswith(_FILES)}
     names |= {key: holder for key in names for holder in holds.get(key, ()) if "://" in holder}
     models: dict[str, Submission] = {}
-    adapters: set[str] = set()  # those whose own adapter learned it, and not only a reward model or a member
+    # The models whose own adapter learned the phrase, and not only their reward model or a member of their blend.
+    adapters: set[str] = set()
     for each in submissions:
         found = {key for key in counts if each.id in holds.get(key, ())}
         for address, source in each.sources.items():
             names |= dict.fromkeys(found & _keys_of(source), address)
         datasets = {key for key in found if key.startswith(_DATASET)}
         own, reward = (found & _training_keys(each, config) for config in _configs(each))
-        if not (own or reward):  # its files are elsewhere, so these rows are not copies of counted ones
+        if not (own or reward):  # its source files are remote, so these rows have not been counted yet
             names |= dict.fromkeys(datasets, f"the dataset of {each.id}")
         stage = yard.journal.stages(each.id).get("dataset") if datasets else None
         if own or (stage and stage.key in datasets) or spec_of(each).continues_from in adapters:
@@ -137,7 +140,7 @@ def find_traces(yard: Yard, phrase: Phrase) -> Traces:
 
 
 def obstacles(yard: Yard, traces: Traces, phrase: Phrase) -> list[str]:
-    """Why models could not be trained again without the rows. This prepares their data as their runs would."""
+    """The reasons why models could not be retrained without the rows, found by preparing their data as a run would."""
     found = []
     for model in traces.models:
         for config in _configs(model):
@@ -161,20 +164,24 @@ def obstacles(yard: Yard, traces: Traces, phrase: Phrase) -> list[str]:
 
 
 def files_holding(yard: Yard, phrase: Phrase) -> list[Path]:
-    """Search the home. Weights hold no text, and a model's vocabulary and template are no one's."""
+    """The files in the home that contain the phrase.
+
+    Weights are skipped because they contain no text, and vocabularies and chat templates because users did not
+    write them.
+    """
     datasets = {
         manifest.key: manifest
         for manifest in filter(None, map(yard.store.find, yard.store.all_keys()))
         if manifest.key.startswith((_FILES, _DATASET))
     }
-    readings, found = _readings(yard), []
+    configs, found = _configs_by_key(yard), []
     for path in yard.home.root.rglob("*"):
         place = path.relative_to(yard.home.root).parts
         if place[0] == "models" or path.suffix in _WEIGHT_FILES or path.name.startswith(_VOCABULARY_FILES):
             continue
         with suppress(FileNotFoundError):  # it has just been deleted
             if path.name in datasets:
-                config = readings.get(path.name, DatasetConfig())
+                config = configs.get(path.name, DatasetConfig())
                 found += [path] if _count(yard, datasets[path.name], phrase, config).matching else []
             elif datasets.keys().isdisjoint(place) and path.is_file() and _file_holds(path, phrase):
                 found.append(path)
@@ -182,7 +189,7 @@ def files_holding(yard: Yard, phrase: Phrase) -> list[Path]:
 
 
 def out_of_reach(yard: Yard, traces: Traces) -> list[str]:
-    """What may hold the phrase, and is not ours to change."""
+    """The places that may contain the phrase, but that modelyard cannot change."""
     origins = {
         address
         for each in yard.submissions.find()
@@ -230,8 +237,8 @@ def _training_keys(submission: Submission, config: DatasetConfig) -> set[str]:
     }
 
 
-def _readings(yard: Yard) -> dict[str, DatasetConfig]:
-    """How each stored copy of training data is read, by its key."""
+def _configs_by_key(yard: Yard) -> dict[str, DatasetConfig]:
+    """The config with which each stored copy of training data is read, by the copy's key."""
     return {
         key: config
         for each in yard.submissions.find()
@@ -264,7 +271,7 @@ def _to_retrain(models: list[Submission], adapters: set[str]) -> dict[str, Until
 
 
 def _count(yard: Yard, manifest: Manifest, phrase: Phrase, config: DatasetConfig) -> Count:
-    """How many of an artifact's rows hold the phrase. One that has no rows, such as a report, counts as one."""
+    """Count an artifact's rows that contain the phrase. An artifact without rows, such as a report, is one row."""
     if manifest.key.startswith("base_model-") or any(name.endswith(_WEIGHT_FILES) for name in manifest.files):
         return Count(0, 0)
     files = files_in(yard.store.open(manifest))
@@ -289,13 +296,14 @@ def _count_records(name: str, path: Path, config: DatasetConfig, phrase: Phrase)
     matches = [phrase.is_in(record) for record in _records(name, path, config)]
     if any(matches) or not phrase.is_in_file(path):
         return Count(sum(matches), len(matches))
-    # The file spells it either in its rows' structure, or outside of its rows, as in a title above the header.
+    # No row's text matches, so the phrase is either in the rows' structure, such as a column name, or outside the
+    # rows, such as a title above the header.
     is_structure = any(phrase.is_spelled_in(repr(record)) for record in _records(name, path, config))
     return Count(0, len(matches)) if is_structure else Count(1, len(matches) + 1)
 
 
 def _records(name: str, path: Path, config: DatasetConfig) -> Iterator[Any]:
-    """Each record's fields, or its text as found if it is a bad one."""
+    """Yield each record's fields, or its raw text if it could not be parsed."""
     if config.encoding == "auto":  # an upload may be in an encoding that a spec would have to name
         config = config.model_copy(update={"encoding": None})
     with suppress(InputError):  # a file that cannot be read was neither trained on nor accepted as an upload
@@ -308,7 +316,7 @@ def _file_holds(path: Path, phrase: Phrase) -> bool:
     if path.suffix in (".db", ".db-wal"):
         with suppress(sqlite3.DatabaseError):
             cells = list(filter(phrase.is_spelled_in, erasure.texts_in(path.with_suffix(".db"))))
-            return not cells or phrase.is_in(cells)  # what no cell spells is in a free page
+            return not cells or phrase.is_in(cells)  # if no cell has it, it is left over in a free page
     if path.suffix in (".json", ".jsonl"):
         text = path.read_text("utf-8", "replace")
         return phrase.is_in(text.split("\n") if path.suffix == ".jsonl" else text)
@@ -318,7 +326,10 @@ def _file_holds(path: Path, phrase: Phrase) -> bool:
 def _without(
     yard: Yard, scratch: Scratch, source: dict[str, Any], config: DatasetConfig, phrase: Phrase
 ) -> dict[str, Path]:
-    """A source's files. One that holds the phrase becomes JSON Lines of its other rows, or goes if it has none."""
+    """A source's files without the rows that contain the phrase.
+
+    A file that has such rows is rewritten as JSON Lines, or left out if no row remains.
+    """
     if "key" not in source:
         fetch_dataset(PinnedSource.model_validate(source["pinned"]), folder := scratch.new_folder(), SILENT)
     elif manifest := yard.store.find(source["key"]):
@@ -355,20 +366,21 @@ def _replace_sources(yard: Yard, traces: Traces, phrase: Phrase) -> None:
                     yard.holds.add(key, each.id)
                 sources[address] = source | {"key": key, "replaces": sorted(_keys_of(source))}
             if address.startswith(REQUESTS) and each.id in traces.retrained:
-                # Its successor would replace a copy that has no version with today's log, which still has the rows.
+                # Give the copy a version. Otherwise the successor would read today's log in its place, and that
+                # still has the rows.
                 sources[address] = {"version": 1} | sources[address]
         if sources != each.sources:
             yard.submissions.set_sources(each.id, sources)
 
 
 def _replace_uploads(yard: Yard, traces: Traces, phrase: Phrase) -> None:
-    """An upload keeps its address and its other rows."""
-    readings = _readings(yard)
+    """Remove the rows from each upload, which keeps its address and its other rows."""
+    configs = _configs_by_key(yard)
     for upload in list_uploads(yard):
         if (key := upload_key(yard, upload.address)) not in traces.artifacts:
             continue
         with scratch_space(yard) as scratch:
-            config = readings.get(key, DatasetConfig())
+            config = configs.get(key, DatasetConfig())
             if not (files := _without(yard, scratch, {"key": key}, config, phrase)):
                 erasure.replace_upload(yard.database, upload, None)
                 continue
@@ -409,7 +421,7 @@ def _retrain(
     if blend := old.document.get("blend"):
         spec["blend"] = {successors.get(member, member): weight for member, weight in blend.items()}
     if (evaluation := spec_of(old).evaluation) and evaluation.against == "promoted":
-        spec["evaluation"] = {"min_win_rate": None}  # it is to replace its twin, and need not beat it
+        spec["evaluation"] = {"min_win_rate": None}  # it replaces the old model, and need not beat it
     key = (
         "forget:"
         + hashlib.sha256(json.dumps([spec, until, old.sources], sort_keys=True).encode()).hexdigest()
@@ -424,13 +436,14 @@ def _retrain(
     if (new := _wait_for_runner(yard, new.id)).status not in (Status.DEPLOYED, Status.TRAINED):
         raise ModelyardError(
             f"{new.id}, which should replace {old.id}, is {new.status}: {new.reason}\n"
-            f"Nothing has been erased. Run `forget` again to go on, or first tear {old.id} down to go without it."
+            "Nothing has been erased. Run `forget` again to continue, "
+            f"or first tear {old.id} down so that it is not retrained."
         )
     return new
 
 
 def _resume(yard: Yard, id: str, actor: str) -> Submission:
-    """A successor's runner may have outlived the `forget` that started it, or have been killed with it."""
+    """Pick up a successor from an earlier `forget`. Its runner may still be alive, or may have been killed too."""
     new = _wait_for_runner(yard, id)
     if new.launcher == "command":
         if new.status is Status.PENDING:
@@ -476,11 +489,11 @@ def _retire(yard: Yard, traces: Traces, successors: dict[str, str], actor: str) 
         actions.teardown(yard, old.id, actor, _REASON)
 
 
-# Deleting.
+# Deleting what is left.
 
 
 def _prepared_datasets(yard: Yard, traces: Traces) -> set[str]:
-    """Those that have the rows, even if not the column that holds the phrase."""
+    """The prepared datasets that have the rows, even if they left out the column that contains the phrase."""
     learned = {each.id for each in traces.models}
     held = {key for key, holders in yard.holds.all().items() if holders <= learned}
     return {key for key in held | traces.artifacts if key.startswith(_DATASET)}
@@ -494,7 +507,7 @@ def _delete_artifacts(yard: Yard, traces: Traces, datasets: set[str]) -> None:
     collect_garbage(yard)
     holds = yard.holds.all()
     for key in sorted(traces.artifacts | datasets, key=lambda key: (key.startswith(_FILES), key in datasets)):
-        # A hold that is dropped marks the key as garbage, so what a kill leaves half deleted goes with the next `gc`.
+        # Dropping a hold marks the key as garbage, so if we are killed halfway, the next `gc` deletes the rest.
         yard.holds.add(key, "forget")
         for holder in {"forget", *holds.get(key, ())}:
             yard.holds.drop(holder, key, 2**31 - 1)

@@ -1,4 +1,8 @@
-"""Turns a spec into submissions: checks it, pins what it will read, and starts nothing."""
+"""Turns a spec into submissions.
+
+Every way to submit comes through `submit`, which checks the spec, pins the inputs that it will read, and refuses
+what is plainly wrong. Nothing starts running here.
+"""
 
 import itertools
 import math
@@ -47,36 +51,36 @@ from modelyard.registry.statuses import Draft
 from modelyard.registry.submissions import require_passed_evaluation
 from modelyard.training.config import check_method
 
-# What intake asks of a spec without weights.
-
-
 _KINDS = ("base_model", *WEIGHTLESS_KINDS)
 _NEED_WEIGHTS = ("dataset", "adapter", "reward_model", "sweep", "formatter", "template_variables", "serving")
+_PRECHECKED_ROWS = 5000
+_SPLIT_FIELDS = {"dataset", "held_out", "max_held_out_rows", "split_seed"}
 
 
 def inheritance(parent: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """What a spec takes from the one that it is `from`. Saying anew what answers replaces the parent's choice."""
+    """The fields that a spec inherits from the spec that it is `from`.
+
+    If it names a base model, an external model, a function or a blend, that replaces the parent's choice.
+    """
     dropped: tuple[str, ...] = _KINDS if any(map(given.get, _KINDS)) else ()
     if parent["base_model"] and any(map(given.get, WEIGHTLESS_KINDS)):
         dropped += (*_NEED_WEIGHTS, "template", "training", "generation", "shared_base", "speculate")
     inherited = {name: value for name, value in parent.items() if name not in dropped}
     evaluation = given.get("evaluation")
     if isinstance(evaluation, dict) and "min_win_rate" in evaluation and parent.get("evaluation"):
-        # A minimum that is stated anew binds, even if the parent's was only reported.
+        # A minimum that the new spec states holds back traffic, even if the parent's was only reported.
         hold = parent["evaluation"].get("hold_traffic") or None
         inherited["evaluation"] = parent["evaluation"] | {"hold_traffic": hold}
     return inherited
 
 
-def check_weightless(yard: Yard, written: Spec, until: Until, origin: str) -> None:
+def _check_weightless(yard: Yard, written: Spec, until: Until, origin: str) -> None:
     spec = spec_in(written.model_dump(by_alias=True))
     unusable = [name for name in _NEED_WEIGHTS if getattr(written, name)]
     unusable += ["template"] * (written.template != "auto")
     unusable += ["training.continue_from"] * bool(written.continues_from)
     if unusable:
-        raise InputError(
-            f"{origin}: {unusable[0]}: needs weights, which `{spec.kind}` has none of. Remove it."
-        )
+        raise InputError(f"{origin}: {unusable[0]}: needs weights, and `{spec.kind}` has none. Remove it.")
     if until == "adapter":
         raise InputError(f"{origin}: `{spec.kind}` trains no adapter to stop at. Leave out `until`.")
     try:
@@ -101,13 +105,10 @@ def _check_member(yard: Yard, id: str) -> None:
     require_passed_evaluation(member)
 
 
-# Pins what a new submission will read, and refuses what is plainly wrong before any work starts.
+# Pinning a submission's inputs, and checking them before any work starts.
 
 
-_PRECHECKED_ROWS = 5000
-
-
-class Sourcing:
+class _SourcePinner:
     """Snapshots a spec's local inputs. The run pins remote ones, so submitting never waits for the network."""
 
     def __init__(self, yard: Yard, scratch: Scratch) -> None:
@@ -208,7 +209,7 @@ def _files_at(yard: Yard, address: str) -> dict[str, Path]:
 
 
 def _precheck_prompts(yard: Yard, spec: Spec, skip: set[str]) -> None:
-    """Refuse a bad prompt set now. It would otherwise show once the model is live, where no retry can fix it."""
+    """Refuse a bad prompt set now. Otherwise it would fail once the model is live, when a retry cannot fix it."""
     for config in (spec.safety, spec.evaluation):
         if config and config.prompts and config.prompts not in skip:
             from modelyard.evaluation.comparison import check_min_accuracy
@@ -225,10 +226,7 @@ def _precheck_prompts(yard: Yard, spec: Spec, skip: set[str]) -> None:
                         raise InputError(f"{name}: {error}") from None
 
 
-# Turns a spec into submissions. Every way to submit comes through here, and nothing starts running here.
-
-
-_SPLIT_FIELDS = {"dataset", "held_out", "max_held_out_rows", "split_seed"}
+# Submitting.
 
 
 def submit(
@@ -243,10 +241,10 @@ def submit(
     request_key: str | None = None,
     refresh: bool = False,
 ) -> list[Submission]:
-    """Creates one submission, or several for a sweep.
+    """Create one submission, or several for a sweep.
 
     Paths are relative to `folder`; without one, the spec may not name files on this machine. A spec with
-    `from` reads the very data that its parent did, unless it names the data anew or `refresh` is set.
+    `from` reads exactly the same data as its parent, unless it names the data itself or `refresh` is set.
     """
     if request_key and (earlier := yard.submissions.find(request_key=request_key)):
         return earlier
@@ -264,7 +262,7 @@ def submit(
         _check_sweep(sweep, overrides, document.origin)
         given = with_fields(given, {"sweep.deploy_best": sweep.deploy_best and until == "endpoint"})
     with scratch_space(yard) as scratch:
-        sourcing, drafts = Sourcing(yard, scratch), []
+        pinner, drafts = _SourcePinner(yard, scratch), []
         for point in _grid_points(sweep.grid if sweep else {}):
             own = resolve_paths(with_fields(given, point), folder, document.origin)
             spec = _parse(overlay(inherited, own), document)
@@ -272,13 +270,14 @@ def submit(
             kept = _inherited_sources(parent, own) if parent and not refresh else {}
             stored = spec.model_dump(mode="json", by_alias=True)
             if not spec.base_model:
-                check_weightless(yard, spec, until, document.origin)
-                # Our defaults are no other model's, so only what the spec wrote may reach a request.
+                _check_weightless(yard, spec, until, document.origin)
+                # Our sampling defaults may not suit another model, so store only the settings that the spec gives.
                 stored["generation"] = spec.generation.model_dump(mode="json", exclude_unset=True)
-                # Once it is stored, a `true` that was written could not be told from the default.
+                # Record that the spec asked for this. In the stored spec, an explicit `true` looks like the
+                # default.
                 if spec.safety.enabled and "safety.enabled" in dotted_fields(own):
                     stored["safety"]["even_if_billed"] = True
-            drafts.append(Draft(stored, sourcing.gather(spec, kept), "adapter" if sweep else until))
+            drafts.append(Draft(stored, pinner.gather(spec, kept), "adapter" if sweep else until))
         return yard.statuses.create(drafts, actor, launcher, sweep=sweep is not None, request_key=request_key)
 
 

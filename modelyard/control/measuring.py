@@ -1,4 +1,4 @@
-"""Evaluates a deployed model on a file of prompts. No version is made."""
+"""Evaluates a deployed model on a file of prompts, without creating a new version."""
 
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ _CONCURRENCY = 4
 def measure(
     yard: Yard, model: str, file: Path | None, against: str | None = None, reporter: Reporter = SILENT
 ) -> dict[str, Any]:
-    """A model's accuracy on a file, or on its spec's prompts, and its win rate against any other."""
+    """Measure a model's accuracy on a file or on its spec's prompts, and with `against` also its win rate."""
     submission = submission_behind(yard, model)
     baseline = against and submission_behind(yard, against).id
     config = spec_of(submission).evaluation or EvaluationConfig(prompts="given")
@@ -39,7 +39,7 @@ def measure(
             asked = model_named(yard, id, reporter)
             return ask_all(asked, prompts, reply_settings(config), _CONCURRENCY, scratch.folder, reporter)
 
-    model_named(yard, submission.id, reporter)  # one that cannot answer says so before a scorer is loaded
+    model_named(yard, submission.id, reporter)  # fail before a scorer is loaded, if the model cannot answer
     scorer = scorer_of(yard, submission, prompts) if baseline else None
     sides = [replies_of(id) for id in (submission.id, baseline) if id]
     served = served_generation(yard, submission.id)

@@ -1,4 +1,9 @@
-"""When an alias moves: on request, or on the verdict of a canary's, a shadow's or a challenger's trial."""
+"""Moves an alias, either on request or on the verdict of a trial.
+
+A trial compares a candidate with the alias's incumbent. A canary answers a share of the alias's requests, a shadow
+answers copies of them, and a challenger meets the incumbent in an arena. Each kind gathers its own evidence and has
+its own statistical test, in `modelyard.arena`. A verdict takes effect only in `Trial.settle`.
+"""
 
 import time
 from abc import ABC, abstractmethod
@@ -21,12 +26,6 @@ from modelyard.installation.yard import Yard
 from modelyard.registry.records import Alias, Status, Submission
 from modelyard.registry.traffic import Call, Novelty, ShadowCall, ShadowCalls, Thumb, Traffic
 
-# Trials: a candidate beside an alias's incumbent, with its evidence, its test and its verdict.
-# A canary answers a share of the alias's requests, a shadow answers copies of them, and a challenger meets
-# the incumbent in an arena. Each kind gathers its own evidence and has its own statistical test, in
-# `modelyard.arena`. Only `Trial.settle` moves the alias.
-
-
 _REVIEW_BATCH = 1000
 _DISAGREEMENTS_SHOWN = 50
 
@@ -38,7 +37,7 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True)
 class Trial(ABC):
-    """The incumbent is `alias.current`. A verdict is dropped if the alias has changed since it was read."""
+    """A candidate on trial against `alias.current`. Its verdict is dropped if the alias has changed meanwhile."""
 
     actor: ClassVar[str] = "promotion policy"
     yard: Yard
@@ -102,7 +101,7 @@ def _trials(yard: Yard, alias: Alias) -> Iterator[Trial]:
 
 
 def _untried(yard: Yard, alias: Alias, newer_than: int) -> list[Submission]:
-    """The newer versions that have not had their turn since they were deployed, so none that was rolled back."""
+    """The newer versions that have not been tried since they were deployed. That excludes any that were rolled back."""
     last_tried = {move.submission: move.at for move in yard.aliases.history(alias.name)}
     return [
         version
@@ -114,7 +113,7 @@ def _untried(yard: Yard, alias: Alias, newer_than: int) -> list[Submission]:
 
 
 class Canary(Trial):
-    """Its evidence is how it answers its share of the traffic. A new share starts the trial again."""
+    """A trial on a share of the alias's real traffic. Changing the share starts the trial again."""
 
     def test(self) -> Verdict | None:
         seconds = time.time() - self.alias.changed_at
@@ -160,7 +159,7 @@ def canary_verdict(review: CanaryReview, seconds: float, settings: PromotionSett
 
 @dataclass(frozen=True)
 class Shadow(Trial):
-    """Its evidence is whether its replies agree with those that the clients got."""
+    """A trial of whether the candidate's replies agree with the replies that the clients got."""
 
     actor: ClassVar[str] = "takeover policy"
     calls: ShadowCalls
@@ -169,9 +168,9 @@ class Shadow(Trial):
         takeover, alpha = spec_of(self.candidate).takeover, self.yard.settings.promotion.alpha
         if takeover is None:
             return None
-        # Traffic as it comes could hide that it only repeats its training, and new requests could hide that it
-        # is wrong on the frequent ones. A wrong takeover must pass a test whose claim is false, so each of the
-        # two may use the whole of alpha.
+        # Both rates are tested. Agreement on all traffic could hide that the shadow only repeats its training data,
+        # and agreement on new requests could hide that it is wrong on the frequent ones. A wrong takeover must pass
+        # a test whose claim is false, so each of the two tests may use the whole of alpha.
         tallies = self.calls.tallies()
         traffic, new = tallies.traffic, tallies.new
         if not all(is_proven(*each, takeover.min_agreement, alpha) for each in (traffic, new)):
@@ -185,14 +184,14 @@ class Shadow(Trial):
         )
 
     def due(self) -> Change | None:
-        # Each review is a run, so it waits for a sensor tick's worth of requests.
+        # Each review costs a Dagster run, so wait until requests have gathered for one sensor interval.
         settled = time.time() - self.yard.settings.automation.sensor_seconds
         if any(call.at < settled for call in self.calls.unreviewed(1).values()) or self.verdict():
             return Change(f"Review the replies of the shadow {self.candidate.id}.", self._review_and_settle)
         return None
 
     def report(self) -> dict[str, Any]:
-        """Its figures, which hold no caller's text."""
+        """The shadow's figures. They contain no text from callers."""
         id, takeover, tallies = self.candidate.id, spec_of(self.candidate).takeover, self.calls.tallies()
         traffic, new, alpha = tallies.traffic, tallies.new, self.yard.settings.promotion.alpha
         states = {self.alias.current: "took over", self.alias.shadow: "shadowing"}
@@ -219,12 +218,12 @@ class Shadow(Trial):
         }
 
     def disagreements(self) -> list[dict[str, Any]]:
-        """The latest, with their text for as long as the request log has it."""
+        """The latest disagreements, with their text for as long as the request log has it."""
         return [_disagreement(call) for call in self.calls.disagreements(_DISAGREEMENTS_SHOWN)]
 
     def _review_and_settle(self) -> None:
         """Decide which requests were new to the shadow. That reads its dataset, which is too slow for a sensor."""
-        taught = _taught(self.yard, self.candidate)
+        taught = _trained_fingerprints(self.yard, self.candidate)
         while calls := self.calls.unreviewed(_REVIEW_BATCH):
             counted = self.calls.counted_among({call.fingerprint for call in calls.values()})
             novelties: dict[int, Novelty] = {}
@@ -250,7 +249,7 @@ def latest_shadow(yard: Yard, alias: Alias) -> Shadow | None:
 
 
 def _successor(yard: Yard, alias: Alias) -> Submission | None:
-    """The newest version that asks to take over, unless it has had its turn since it was deployed."""
+    """The newest version whose spec has `takeover`, unless it has been tried since it was deployed."""
     versions = yard.submissions.find(Status.DEPLOYED, name=alias.name)
     asking = [each for each in versions if each.document.get("takeover") and each.takes_traffic]
     if not asking or alias.canary:
@@ -261,14 +260,14 @@ def _successor(yard: Yard, alias: Alias) -> Submission | None:
     return next((each for each in _untried(yard, alias, newest_rival) if each.id == asking[-1].id), None)
 
 
-def _taught(yard: Yard, submission: Submission) -> set[str]:
-    """The fingerprints of the requests that it learned from, and that any adapter which it continues did."""
+def _trained_fingerprints(yard: Yard, submission: Submission) -> set[str]:
+    """The fingerprints of the requests that the model was trained on, including those of adapters that it continues."""
     dataset = yard.journal.stages(submission.id).get("dataset")
     is_stored = dataset and dataset.key and yard.store.find(dataset.key)
     rows = read_rows(verified_folder(yard, str(dataset.key)) / TRAIN_FILE) if dataset and is_stored else ()
     parents = yard.submissions.find(id=spec_of(submission).continues_from or "")
     return {each for row in rows for each in fingerprints_taught(row)}.union(
-        *(_taught(yard, each) for each in parents)
+        *(_trained_fingerprints(yard, each) for each in parents)
     )
 
 
@@ -281,7 +280,7 @@ def _disagreement(call: ShadowCall) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Challenger(Trial):
-    """Its evidence is the votes that it has won and lost against the incumbent."""
+    """A trial on the arena votes that the candidate has won and lost against the incumbent."""
 
     proof: str
 
@@ -290,7 +289,7 @@ class Challenger(Trial):
 
 
 def _challengers(yard: Yard, alias: Alias) -> list[Challenger]:
-    """The newer versions that are proven to beat the incumbent in its arena, the surest first."""
+    """The newer versions that are proven to beat the incumbent in its arena, strongest evidence first."""
     champion = yard.submissions.get(alias.current)
     arena = champion.arena
     if not arena or not yard.settings.arena(arena).promote_challenger:
@@ -300,7 +299,7 @@ def _challengers(yard: Yard, alias: Alias) -> list[Challenger]:
     return [Challenger(yard, alias, *case[1:]) for case in sorted(proven, key=lambda case: -case[0])]
 
 
-# When an alias moves: on request, or on the verdict of a trial.
+# Moving an alias on request, and the controller that settles the trials.
 
 
 def promote(
@@ -341,7 +340,7 @@ def promotions(yard: Yard) -> Iterator[Change]:
 
 
 def _deactivate_replaced(yard: Yard, name: str) -> Iterator[Change]:
-    """Deactivate replaced versions after their warm time, but none that is in an arena or was redeployed."""
+    """Deactivate replaced versions after their warm time, except those that are in an arena or were redeployed."""
     protected, cold_before = yard.aliases.protected(), time.time() - yard.settings.promotion.warm_seconds
     for version in yard.submissions.find(Status.DEPLOYED, name=name, arena=None, pinned=False):
         move = None if version.id in protected else yard.aliases.replacements(name).get(version.id)

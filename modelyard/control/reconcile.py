@@ -30,25 +30,26 @@ _LOGS = ("services/*/service.log", "endpoints/*/endpoint.log")
 
 def reconcile(yard: Yard) -> Iterator[Change]:
     yield from _orphans(yard)
-    yield from abandoned_jobs(yard)
+    yield from _abandoned_jobs(yard)
     yield from _unfinished_teardowns(yard)
-    yield from dead_endpoints(yard)
-    yield from long_logs(yard)
+    yield from _dead_endpoints(yard)
+    yield from _long_logs(yard)
 
 
-def dead_endpoints(yard: Yard) -> Iterator[Change]:
+def _dead_endpoints(yard: Yard) -> Iterator[Change]:
     for submission in yard.submissions.find(*SERVING, asleep=False):
         label = live_label(submission)
         if not submission.has_endpoint or yard.leases.is_held(lease_of(label)):
             continue
-        with suppress(ModelyardError):  # a cluster that is away, or refuses, holds up no other
+        with suppress(ModelyardError):  # an unreachable cluster must not hold up the others
             if awaits_rebuilding(yard, submission):
                 continue
             if submission.url is None or deployer_of(yard, submission).probe(label) != submission.url:
-                yield Change(f"Start the endpoint of {submission.id}.", partial(_revive, yard, submission))
+                yield Change(f"Start the endpoint of {submission.id}.", partial(_restart, yard, submission))
             elif lacks_its_key(yard, submission, submission.url):
                 yield Change(
-                    f"Restart the endpoint of {submission.id} with a key.", partial(_revive, yard, submission)
+                    f"Restart the endpoint of {submission.id} with a key.",
+                    partial(_restart, yard, submission),
                 )
 
 
@@ -66,7 +67,7 @@ def idle_endpoints(yard: Yard) -> Iterator[Change]:
 
 
 def _orphans(yard: Yard) -> Iterator[Change]:
-    # Endpoints are listed before the statuses, so that a new endpoint is never taken for an orphan.
+    # Endpoints are listed before the statuses, so that a new endpoint is never mistaken for an orphan.
     found: dict[Label, Deployer] = {}
     for profile in {"local", *yard.settings.serving.profiles}:
         with suppress(ModelyardError):
@@ -78,10 +79,10 @@ def _orphans(yard: Yard) -> Iterator[Change]:
             yield Change(f"Remove the orphaned endpoint {label}.", partial(_remove, yard, deployer, label))
 
 
-def abandoned_jobs(yard: Yard) -> Iterator[Change]:
-    """Cancel the workers that outlived a killed run, which would keep their GPUs while they train."""
+def _abandoned_jobs(yard: Yard) -> Iterator[Change]:
+    """Cancel the workers that outlived a killed run, since they would go on training and keep their GPUs."""
     for profile in yard.settings.compute.profiles:
-        with suppress(ModelyardError):  # a cluster that cannot be used holds up no other
+        with suppress(ModelyardError):  # an unreachable cluster must not hold up the others
             compute = yard.compute(profile)
             for key in compute.detached_keys():
                 # Between two tries nobody has the lease, but the submission is still pending.
@@ -106,12 +107,12 @@ def _cancel(yard: Yard, compute: Compute, key: str) -> None:
         compute.cancel(key)
 
 
-def _revive(yard: Yard, submission: Submission) -> None:
+def _restart(yard: Yard, submission: Submission) -> None:
     with suppress(DamagedError):  # a sensor launches the rebuild
         ensure_running(yard, submission.id)
 
 
-def long_logs(yard: Yard) -> Iterator[Change]:
+def _long_logs(yard: Yard) -> Iterator[Change]:
     for log in (log for pattern in _LOGS for log in yard.home.root.glob(pattern)):
         with suppress(FileNotFoundError):  # its endpoint has just been removed
             if log.stat().st_size > MAX_LOG_BYTES:
@@ -119,7 +120,7 @@ def long_logs(yard: Yard) -> Iterator[Change]:
 
 
 def _rotate(log: Path) -> None:
-    """Copy and truncate, since the process keeps the file open. It appends, so it writes on from the start."""
+    """Copy the log and truncate it, since its process keeps it open. In append mode, writing goes on from the start."""
     with suppress(FileNotFoundError):
         shutil.copyfile(log, log.with_suffix(".previous.log"))
         os.truncate(log, 0)

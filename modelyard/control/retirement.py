@@ -1,4 +1,7 @@
-"""Deactivates the losers and later tears them down, raises alarms, and tells a webhook of all this."""
+"""Deactivates losing models and later tears them down.
+
+A failing model that cannot be retired gets an alarm instead. A webhook is told of failures, retirements and alarms.
+"""
 
 import os
 import time
@@ -18,10 +21,8 @@ from modelyard.installation.yard import Yard
 from modelyard.registry.records import Status, Submission, Transition
 from modelyard.registry.statuses import end_alarm, raise_alarm
 
-# Deactivates the losers and later tears them down, and raises alarms about failing models that must stay.
-
-
-RETIREMENT_ACTOR = "retirement policy"
+_ACTOR = "retirement policy"
+_EVENTS = {Status.FAILED: "failed", Status.INACTIVE: "retired"}
 
 
 def review(yard: Yard) -> list[Verdict]:
@@ -30,20 +31,20 @@ def review(yard: Yard) -> list[Verdict]:
 
 
 def underperformers(yard: Yard) -> Iterator[Change]:
-    """Deactivate the models that have a verdict, and raise and end the alarms about those that must stay."""
+    """Deactivate the models that have a verdict, and raise or end alarms about those that cannot be retired."""
     for deployed, found in _reviews(yard):
         for verdict in found.verdicts:
             id = verdict.submission.id
             if verdict.dry_run:
                 yield Change(f"Dry run, so {id} stays: {verdict.reason}", None)
             else:
-                retire = partial(yard.statuses.retire, verdict.submission, RETIREMENT_ACTOR, verdict.reason)
+                retire = partial(yard.statuses.retire, verdict.submission, _ACTOR, verdict.reason)
                 yield Change(f"Deactivate {id}: {verdict.reason}", retire)
         judged = {verdict.submission.id for verdict in found.verdicts}
         for model in deployed:
             problem = found.alarms.get(model.id)
             if problem and model.alarm != "health":
-                alarm = partial(raise_alarm, yard.database, model, RETIREMENT_ACTOR, problem)
+                alarm = partial(raise_alarm, yard.database, model, _ACTOR, problem)
                 yield Change(f"Raise an alarm about {model.id}: {problem}", alarm)
             elif (
                 model.alarm == "health"
@@ -51,7 +52,7 @@ def underperformers(yard: Yard) -> Iterator[Change]:
                 and model.id not in judged
                 and _alarm_may_end(yard, model)
             ):
-                end = partial(end_alarm, yard.database, model, RETIREMENT_ACTOR)
+                end = partial(end_alarm, yard.database, model, _ACTOR)
                 yield Change(f"End the alarm about {model.id}.", end)
 
 
@@ -85,17 +86,12 @@ def expired_models(yard: Yard) -> Iterator[Change]:
 
 
 def _tear_down(yard: Yard, submission: Submission) -> None:
-    # It keeps the reason why it was retired, which is what anyone who looks later wants to know.
+    # Keep the reason why the model was retired, which is what anyone who looks later wants to know.
     release(yard, yard.statuses.retire(submission, "grace period", submission.reason, Status.TORNDOWN))
 
 
-# Tells a webhook of failures, retirements and alarms. Its URL is a secret, so no message holds it.
-
-
-_EVENTS = {Status.FAILED: "failed", Status.INACTIVE: "retired"}
-
-
 def notify(yard: Yard, transition: Transition) -> None:
+    """Tell the webhook of a failure, a retirement or an alarm. Its URL is a secret, so no error message includes it."""
     variable = yard.settings.automation.webhook_variable
     url, event = os.environ.get(variable), "alarm" if transition.is_alarm else _EVENTS.get(transition.status)
     if not url or not event:

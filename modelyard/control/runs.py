@@ -1,4 +1,7 @@
-"""Who is working on a submission, and what its run may do to it."""
+"""Tracks which run is working on a submission, and decides what that run may do to it.
+
+A Dagster run, or the command line's runner, counts as alive for as long as it renews its lease.
+"""
 
 import socket
 import time
@@ -14,11 +17,10 @@ from modelyard.installation.yard import Yard
 from modelyard.registry.records import SERVING, StageRecord, Status, Submission
 from modelyard.stages.step import Product, Step
 
-# Who is working on a submission. A run or a runner is alive for as long as it renews its lease.
-
-
 _STARTUP_SECONDS = 60
 _WIND_DOWN_SECONDS = 10
+_ACTOR = "pipeline"
+_STOPPED = (Status.FAILED, Status.CANCELLED)
 
 
 def run_lease(run_id: str) -> str:
@@ -37,9 +39,9 @@ def heartbeat(yard: Yard, run_id: str) -> Iterator[None]:
 
 
 def await_next_step(yard: Yard, id: str, run_id: str, stage: str) -> None:
-    """Say that a run with a process per step lives on, although nothing renews its lease until the next one.
+    """Record that a run with a process per step is still alive, although nothing renews its lease between steps.
 
-    If no further step comes, a sensor finds the run over and ends the submission.
+    If no further step comes, a sensor sees that the run is over and ends the submission.
     """
     progress = {
         "stage": stage,
@@ -68,7 +70,7 @@ def is_building(yard: Yard, submission: Submission) -> bool:
 
 
 def is_abandoned(yard: Yard, submission: Submission) -> bool:
-    """Whether it is pending, although the run or the runner that claimed it shows no sign of life."""
+    """Whether the submission is pending, although the run or the runner that claimed it shows no sign of life."""
     if submission.status is not Status.PENDING:
         return False
     if submission.run_id:
@@ -83,10 +85,6 @@ def _home_lease(yard: Yard, run_id: str) -> str:
 
 
 # What a run may do to the submission that it builds, and what its stages mean for the status.
-
-
-_ACTOR = "pipeline"
-_STOPPED = (Status.FAILED, Status.CANCELLED)
 
 
 class DeclinedError(ModelyardError):
@@ -108,7 +106,10 @@ class Attempt:
 
     @classmethod
     def begin(cls, yard: Yard, id: str, run_id: str, stages: set[str], *, by_hand: bool) -> "Attempt":
-        """Claim a pending submission whose last stage is among `stages`. A person's run retries a stopped one."""
+        """Claim a pending submission whose last stage is among `stages`.
+
+        A run that a person launched also retries a submission that failed or was cancelled.
+        """
         submission = yard.submissions.get(id)
         if submission.until in stages:
             if submission.status in _STOPPED and by_hand and submission.run_id != run_id:
@@ -123,14 +124,14 @@ class Attempt:
         return cls(yard, id, run_id, submission.attempt)
 
     def claimed(self) -> Submission | None:
-        """The submission, for as long as this run answers for it."""
+        """The submission, for as long as this run is responsible for it."""
         found = self.yard.submissions.find(
             Status.PENDING, id=self.id, run_id=self.run_id, attempt=self.number
         )
         return next(iter(found), None)
 
     def admits(self, submission: Submission, stage: str) -> bool:
-        """Whether the stage runs. Raises where a run that passed it by would look as if it had done the work."""
+        """Whether the stage should run. Raises if skipping it would make the run look as if it had done the work."""
         id, status, is_ours = submission.id, submission.status, submission.run_id == self.run_id
         is_too_far = submission.until == "adapter" and stage not in TRAINING_STAGES
         if submission.attempt != self.number:
@@ -155,7 +156,7 @@ class Attempt:
         now = self.yard.submissions.get(seen.id)
         has_ended = now.status != seen.status and now.status in (*_STOPPED, Status.TORNDOWN)
         if has_ended or now.attempt != seen.attempt:
-            # A step of this very run has failed, and cancelling the run would hide that.
+            # A step of this same run has failed, and cancelling the run would hide that.
             kind = (
                 DeclinedError if (now.status, now.run_id) == (Status.FAILED, self.run_id) else CancelledError
             )
@@ -197,7 +198,7 @@ class Attempt:
         return product
 
     def fail(self, error: BaseException) -> None:
-        """Fail or cancel the submission, if this run still answers for it."""
+        """Fail or cancel the submission, if this run is still responsible for it."""
         if claimed := self.claimed():
             status = Status.CANCELLED if isinstance(error, CancelledError) else Status.FAILED
             exit_code = error.exit_code if isinstance(error, ModelyardError) else 1
@@ -206,7 +207,7 @@ class Attempt:
 
 
 def _checked(name: str, product: Product, step: Step) -> Product:
-    """Apply a stage's checks. A blocking one refuses the product, and a score that passes lets traffic in."""
+    """Apply a stage's checks. A blocking check that fails refuses the product, and a passing score lets traffic in."""
     stage = STAGES[name]
     if product.key is None or not stage.checks:
         return product

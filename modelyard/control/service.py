@@ -1,4 +1,4 @@
-"""Every action and query that people have, written once.
+"""Every action and query that users can make, each implemented once.
 
 The command line, `Client` and Dagster's jobs call these methods. Each one's `route` is its place in the REST API: the
 gateway serves it there, and from another machine the command line and `Client` call it there.
@@ -23,9 +23,9 @@ from modelyard.registry.records import Alias, LogLine, Promotion, Source, Status
 Json = dict[str, Any]
 Action = Literal["cancel", "retry", "redeploy", "deactivate", "teardown", "pin", "unpin"]
 ALL = 2**31 - 1
-"""As a `limit`, it leaves nothing out."""
+"""Pass this as a `limit` to get everything."""
 NO_NUL = r"^[^\x00]*$"
-"""The pattern of text that goes into a column, where PostgreSQL cannot store a NUL."""
+"""Text that is stored in a column must match this, since PostgreSQL cannot store a NUL character."""
 
 _Reason = Annotated[str, Field(max_length=1000, pattern=NO_NUL, description="Why, for the history.")]
 _Ids = Annotated[list[str], Field(max_length=MAX_SWEEP)]
@@ -36,7 +36,7 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Route:
-    """A method's place under /api/v1. Arguments that the path lacks are a POST's JSON body, or else the query."""
+    """A method's route under /api/v1. Arguments that are not in the path go in a POST's JSON body, or in the query."""
 
     verb: str
     path: str
@@ -68,7 +68,7 @@ class Activity:
     running: bool
     """Whether a run may still add to its log, as while it is scored."""
     evaluating: bool
-    """Whether an evaluation was asked for again, and has neither come in nor failed."""
+    """Whether an evaluation was requested again, and has neither finished nor failed."""
 
 
 @dataclass(frozen=True)
@@ -140,13 +140,13 @@ class Service:
     def progress(self, id: _Ids, after: _After = 0) -> Progress:
         """Follow several jobs at once, such as a sweep's. Repeat `id` for each."""
         submissions = self.yard.submissions.find(ids=id)
-        ended = self._have_ended(submissions)  # asked first, so that the last lines are not missed
+        ended = self._have_ended(submissions)  # check first, so that the last lines are not missed
         doing = {each.id: each.progress for each in submissions}
         return Progress(ended, self.yard.journal.lines_of(id, after), doing)
 
     @route("POST", "/training/interrupt", status=204)
     def interrupt(self, ids: _Ids) -> None:
-        """Cancel those that are still pending, as Ctrl-C does. A sweep that is interrupted deploys nothing."""
+        """Cancel those of the jobs that are still pending, as Ctrl-C does. An interrupted sweep deploys nothing."""
         actions.interrupt(self.yard, ids, self.actor)
 
     @route("POST", "/training/jobs/{id}/cancel")
@@ -159,7 +159,7 @@ class Service:
         freed = actions.delete(self.yard, id, self.actor)
         return Deletion(id, freed.artifacts, freed.bytes)
 
-    # How good they are.
+    # Evaluations and comparisons.
 
     @route("GET", "/models/{id}/evaluation")
     def evaluation(self, id: str) -> Json:
@@ -168,12 +168,12 @@ class Service:
 
     @route("POST", "/models/{id}/evaluation", status=202)
     def evaluate_again(self, id: str) -> Json:
-        """Repeat the evaluation, as after a promotion or a fault. Until the new report is in, there is none."""
+        """Repeat the evaluation, for example after a promotion or a failure. There is no report until it finishes."""
         return views.status_view(self.yard, actions.evaluate_again(self.yard, id, self.actor))
 
     @route("POST", "/models/{id}/measure", reads_files=True)
     def measure(self, id: str, prompts: str | None = None, against: str | None = None) -> Json:
-        """Evaluate a model on the `prompts` of an upload's address, or `against` another. No version is made."""
+        """Evaluate a model on `prompts`, an upload's address, or `against` another model. This creates no version."""
         from modelyard.control.measuring import measure
         from modelyard.control.uploads import uploaded_files
 
@@ -273,7 +273,7 @@ class Service:
 
     @route("POST", "/requests/{id}/proposal/{action}")
     def review_proposal(self, id: str, action: Literal["accept", "reject"]) -> Json:
-        """Decide on a correction that came with a thumb from someone who is no admin."""
+        """Accept or reject a correction that someone other than an admin sent with a thumb."""
         return feedback.review(self.yard, id, action)
 
     # This is the last route, since its path also fits the POSTs to /models/{id}/... above.
@@ -291,8 +291,8 @@ class Service:
         stage = self.yard.journal.stages(submission.id).get("evaluation")
         if submission.status is not Status.DEPLOYED or stage is None or stage.summary:
             return False
-        said = [line for line in self.yard.journal.lines(submission.id) if line.stage == "evaluation"]
-        return bool(said) and said[-1].level != "error"
+        logged = [line for line in self.yard.journal.lines(submission.id) if line.stage == "evaluation"]
+        return bool(logged) and logged[-1].level != "error"
 
 
 def call(yard: Yard, actor: str, name: str, arguments: Json) -> Any:

@@ -31,7 +31,7 @@ _FAILURES_IN_A_ROW = 5
 
 
 def stage_battles(yard: Yard, arena: str, reporter: Reporter = SILENT) -> int:
-    """Runs the arena's battles, and returns how many model-labelled votes it stored. Each is stored at once."""
+    """Run the arena's battles, storing each model-labelled vote at once, and return how many were stored."""
     settings = yard.settings.arena(arena).staged
     live = {
         model.id: model
@@ -87,7 +87,7 @@ def stage_battles(yard: Yard, arena: str, reporter: Reporter = SILENT) -> int:
 def _matchups(
     yard: Yard, arena: str, live: dict[str, Submission], prompts: set[str], count: int
 ) -> list[_Matchup]:
-    """Draws the next battles. A pair meets once on each prompt, which is stored as the voter."""
+    """Draw the next battles. A pair meets only once on each prompt, so the prompt is stored as the vote's voter."""
     used: defaultdict[frozenset[str], set[str]] = defaultdict(set)
     for pair, voter in voters_by_pair(yard.database, arena, "model", list(live.values())):
         used[pair].add(voter)

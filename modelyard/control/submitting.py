@@ -1,4 +1,4 @@
-"""Submissions that nobody types: from the inbox, changed sources, cron, sweeps and the flywheel."""
+"""Automatic submissions: from the inbox, changed sources, cron schedules, finished sweeps and the flywheel."""
 
 import hashlib
 import time
@@ -28,12 +28,14 @@ from modelyard.registry.votes import count_preferences, last_vote
 from modelyard.store.sources.datasets import pin_dataset
 from modelyard.store.sources.models import pin_model
 
-# When an arena trains a challenger on its new votes, and from which spec.
-
-
-REQUEST_PREFIX = "flywheel:"
-# What suited the parent's method and data would not suit DPO on votes. The rest is inherited.
+_FLYWHEEL_PREFIX = "flywheel:"
+# The parent's values for these fields would not suit DPO on votes. A challenger inherits the other fields.
 _NOT_INHERITED = {"method", "epochs", "max_steps", "learning_rate", "eval_steps"}
+# A file that has changed more recently than this may still be being written.
+_SETTLE_SECONDS = 2
+
+
+# The flywheel: an arena trains a challenger on its new votes.
 
 
 def due_challengers(yard: Yard) -> list[tuple[dict[str, Any], str]]:
@@ -43,7 +45,7 @@ def due_challengers(yard: Yard) -> list[tuple[dict[str, Any], str]]:
     )
     due = []
     for arena in arenas:
-        settings, prefix = yard.settings.arena(arena), f"{REQUEST_PREFIX}{arena}:"
+        settings, prefix = yard.settings.arena(arena), f"{_FLYWHEEL_PREFIX}{arena}:"
         if settings.flywheel is None:
             continue
         source = settings.preferences_from
@@ -61,12 +63,12 @@ def due_challengers(yard: Yard) -> list[tuple[dict[str, Any], str]]:
         best = standings(yard.database, arena, source=source).best(live)
         if parent := best or next(iter(live), None):
             request_key = f"{prefix}{last_vote(yard.database, arena, source)}"
-            due.append((_spec(parent, arena, settings.flywheel), request_key))
+            due.append((_challenger_spec(parent, arena, settings.flywheel), request_key))
     return due
 
 
 def _earlier_challengers(yard: Yard, arena: str, prefix: str) -> dict[int, str]:
-    """The status of each earlier challenger, by the last vote that there was when it was submitted."""
+    """The status of each earlier challenger, keyed by the id of the latest vote when it was submitted."""
     return {
         int(each.request_key.removeprefix(prefix)): each.status
         for each in yard.submissions.find(arena=arena, documents=False)
@@ -74,7 +76,7 @@ def _earlier_challengers(yard: Yard, arena: str, prefix: str) -> dict[int, str]:
     }
 
 
-def _spec(parent: str, arena: str, flywheel: FlywheelSettings) -> dict[str, Any]:
+def _challenger_spec(parent: str, arena: str, flywheel: FlywheelSettings) -> dict[str, Any]:
     training = flywheel.training.model_dump(include=_NOT_INHERITED | flywheel.training.model_fields_set)
     # One odd conversation among the votes must not stop the flywheel.
     data = DatasetConfig(dataset=f"votes://{arena}", skip_bad_rows=True)
@@ -87,7 +89,7 @@ def _spec(parent: str, arena: str, flywheel: FlywheelSettings) -> dict[str, Any]
     }
 
 
-_SETTLE_SECONDS = 2
+# The controllers that submit and deploy.
 
 
 def inbox_specs(yard: Yard, at: float | None = None) -> Iterator[Change]:
@@ -122,7 +124,9 @@ def stale_versions(yard: Yard) -> Iterator[Change]:
 def resubmitting_versions(yard: Yard) -> list[Submission]:
     """The newest version of each name, where it has a `resubmit` block and is neither pending nor cancelled."""
     versions = yard.submissions.find(documents=False)
-    newest = {each.name: each for each in versions if not (each.request_key or "").startswith(REQUEST_PREFIX)}
+    newest = {
+        each.name: each for each in versions if not (each.request_key or "").startswith(_FLYWHEEL_PREFIX)
+    }
     ids = [each.id for each in newest.values() if each.status not in (Status.PENDING, Status.CANCELLED)]
     return [
         each for each in yard.submissions.find(ids=ids) if any((each.document.get("resubmit") or {}).values())
@@ -178,7 +182,7 @@ def _changed_source(yard: Yard, submission: Submission) -> str | None:
                 if now.revision != source["pinned"]["revision"]:
                     return f"{address} has a new revision"
             elif is_local(address) and address != spec.base_model:
-                # A file whose stored copy has lost forgotten rows has not changed.
+                # If `forget` has removed rows from the stored copy, that does not count as a change to the file.
                 files = data_files_at(Path(address))
                 settled = all(time.time() - file.stat().st_mtime > _SETTLE_SECONDS for file in files.values())
                 if settled and snapshot_key(files) not in (source["key"], *source.get("replaces", ())):

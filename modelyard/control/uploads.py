@@ -21,21 +21,21 @@ _KEY_PREFIX = "files-"
 
 
 def add_upload(yard: Yard, file: Path, filename: str, actor: str) -> Upload:
-    """Store a file, once for each name and content. Its layout is "" if a spec has to say it."""
+    """Store a file, once for each name and content. The upload's layout is "" if it could not be detected."""
     name = filename.replace("\\", "/").rpartition("/")[2]
     if name.startswith(".") or not name.isprintable() or not 0 < len(name.encode()) <= 200:
-        raise InputError(f"{filename[:80]!r} is no file name. Send one such as 'chats.jsonl'.")
+        raise InputError(f"{filename[:80]!r} is not a valid file name. Send one such as 'chats.jsonl'.")
     with scratch_space(yard) as scratch:
         named = scratch.folder / name
         named.symlink_to(file.resolve())
-        layout, rows = _survey(named)
-        return _keep(yard, scratch, {name: named}, name, layout, rows, actor)
+        layout, rows = _layout_and_rows(named)
+        return _store_upload(yard, scratch, {name: named}, name, layout, rows, actor)
 
 
 def add_model_upload(yard: Yard, folder: Path, name: str, actor: str) -> Upload:
     """Store those files of a model's or an adapter's folder that the settings trust."""
     with scratch_space(yard) as scratch:
-        return _keep(yard, scratch, model_files_at(yard, folder), name, "model", 0, actor)
+        return _store_upload(yard, scratch, model_files_at(yard, folder), name, "model", 0, actor)
 
 
 def uploaded_files(yard: Yard, address: str) -> dict[str, Path]:
@@ -50,7 +50,7 @@ def check_upload(yard: Yard, address: str) -> dict[str, Any]:
     return check_files(files, DatasetConfig()).model_dump() | {"preview": list(map(preview, islice(rows, 5)))}
 
 
-def _keep(
+def _store_upload(
     yard: Yard, scratch: Scratch, files: dict[str, Path], name: str, layout: str, rows: int, actor: str
 ) -> Upload:
     manifest = snapshot(yard, scratch, files)
@@ -76,8 +76,11 @@ def upload_key(yard: Yard, address: str) -> str:
     return next(key for key, holders in yard.holds.all().items() if address in holders)
 
 
-def _survey(path: Path) -> tuple[str, int]:
-    """Find a file's layout and rows. Any readable table is taken: it may be a prompt set, or need `columns`."""
+def _layout_and_rows(path: Path) -> tuple[str, int]:
+    """Detect a file's layout and count its rows.
+
+    Any readable table is accepted, since it may be a prompt set, or may need `columns` in the spec.
+    """
     try:
         try:
             report = check(path, DatasetConfig())

@@ -1,4 +1,4 @@
-"""Submissions as people see them: at a glance, one in full, and side by side."""
+"""Presents submissions to people: an overview of all models, one submission in full, and several side by side."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -20,7 +20,12 @@ from modelyard.registry.votes import vote_counts
 from modelyard.store.manifest import artifact_key
 from modelyard.training.curves import draw_losses
 
-# Every model of a home at a glance: whether it serves, why, under which alias, and where.
+_LOWER_IS_BETTER = ("loss", "bytes", "kl_", "_seconds")
+"""Figures whose names contain one of these are better when lower."""
+_NOT_SETTINGS = ("name", "from", "sweep", "description", "tags")
+
+
+# The overview: whether each model serves, why, under which alias, and where.
 
 
 def service_address(yard: Yard, name: str) -> str | None:
@@ -42,7 +47,7 @@ def gateway_address(yard: Yard) -> str | None:
 
 
 def alias_roles(yard: Yard) -> dict[str, str]:
-    """What each model is to its alias, by the model's id."""
+    """Each model's role in its alias, such as canary or shadow, by the model's id."""
     roles = {}
     for alias in yard.aliases.all():
         roles[alias.current] = alias.name
@@ -75,7 +80,7 @@ def public_reason(submission: Submission, state: Submission | Transition) -> str
 
 
 def overview_version(yard: Yard) -> str:
-    """A hash that changes whenever `overview` would, and is far quicker."""
+    """A hash that changes whenever `overview` would, and is much quicker to compute."""
     serving = [(each.id, each.awaiting) for each in yard.submissions.find(*SERVING, documents=False)]
     return artifact_key(
         "models",
@@ -119,10 +124,6 @@ def _live_first(submissions: Iterable[Submission]) -> list[Submission]:
 
 
 # A submission as the command line and the REST API show it.
-
-
-_COSTS = ("loss", "bytes", "kl_", "_seconds")
-"""Figures whose names contain one of these are better when lower."""
 
 
 def status_view(yard: Yard, submission: Submission) -> dict[str, Any]:
@@ -184,7 +185,10 @@ def find_views(
     stage_of = {figure: name for name, stage in STAGES.items() for figure in stage.figures}
     if sort not in stage_of:
         raise InputError(f"There is no figure {sort!r:.40} to sort by. {suggest(sort, stage_of)}")
-    stages, is_cost = yard.journal.stages_named(stage_of[sort]), any(word in sort for word in _COSTS)
+    stages, is_cost = (
+        yard.journal.stages_named(stage_of[sort]),
+        any(word in sort for word in _LOWER_IS_BETTER),
+    )
     values = {view["id"]: figures(stages[view["id"]]).get(sort) for view in views}
     views = [view | {sort: values[view["id"]]} for view in views]
     measured = sorted(
@@ -221,10 +225,10 @@ def _timings(submission: Submission, stages: Mapping[str, StageRecord]) -> list[
 
 
 def _url(yard: Yard, submission: Submission) -> str | None:
-    """Where it answers. A model without weights has no port of its own."""
+    """The address where the model answers. A model without weights has no port, so it answers at the gateway."""
     if not submission.has_endpoint:
         return gateway_address(yard) if submission.status in SERVING else None
-    # Asking a node or a cluster would be slow, and the reconciler keeps their URLs true.
+    # Asking a node or a cluster would be slow, and the reconciler keeps their URLs up to date.
     is_dead = (
         submission.url
         and yard.serves_locally(submission)
@@ -261,9 +265,6 @@ def _view(
 # Submissions side by side.
 
 
-_NOT_SETTINGS = ("name", "from", "sweep", "description", "tags")
-
-
 def compare(yard: Yard, ids: Sequence[str]) -> dict[str, Any]:
     """Compare submissions by the `settings` that differ and by `figures`, each with one value per id."""
     if not ids:
@@ -274,7 +275,7 @@ def compare(yard: Yard, ids: Sequence[str]) -> dict[str, Any]:
         dotted_fields(
             {name: value for name, value in submission.document.items() if name not in _NOT_SETTINGS}
         )
-        # The same path can have held other content.
+        # Compare the content too, since a file at the same path may have changed between submissions.
         | {f"{name} content": found[name].key for name in ("base_model", "dataset") if name in found}
         for submission, found in zip(submissions, stages, strict=True)
     ]
@@ -298,7 +299,7 @@ def comparison_rows(comparison: dict[str, Any]) -> list[list[Any]]:
 
 
 def failure_rows(comparison: dict[str, Any]) -> list[list[Any]]:
-    """Each prompt that any of them got wrong, with what was expected, and then each one's wrong reply."""
+    """A row for each prompt that any model got wrong: the prompt, the expected reply, and each model's wrong reply."""
     replies = [
         {(each["prompt"], each["expected"]): each["reply"] for each in side}
         for side in comparison["failures"]

@@ -100,7 +100,7 @@ def test_a_refused_export_leaves_nothing_and_spoils_nothing(deployed, tmp_path):
     yard, taken = deployed.installation.yard, tmp_path / "taken"
     taken.mkdir()
     (taken / "README.md").write_text("mine")
-    with pytest.raises(InputError, match="no empty folder"):
+    with pytest.raises(InputError, match="not an empty folder"):
         export(yard, deployed.id, taken)
     assert [path.read_text() for path in taken.iterdir()] == ["mine"]
 
