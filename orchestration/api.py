@@ -1,4 +1,7 @@
-"""The Python API: what the command line does, on the same home or gateway. `__all__` is all that is promised."""
+"""The Python API, which does what the command line does, on a home or through a gateway.
+
+Only the names in `__all__` are public.
+"""
 
 import os
 import tempfile
@@ -31,7 +34,7 @@ _POLL_SECONDS = 0.2
 
 @dataclass(frozen=True)
 class Submission:
-    """One version of a model, as it was when it was asked for."""
+    """One version of a model, as it was when this object was fetched."""
 
     id: str
     name: str
@@ -70,7 +73,7 @@ class Client:
         return _succeeded(self._submit(spec, until, wait, is_sweep=False)[0])
 
     def sweep(self, spec: _Spec, *, wait: bool = True) -> list[Submission]:
-        """Submit a spec that has a `sweep`. One member's failure raises nothing, so see their statuses."""
+        """Submit a spec that has a `sweep`. A member that fails raises no error, so check their statuses."""
         return self._submit(spec, "endpoint", wait, is_sweep=True)
 
     def wait(self, id: str, timeout: float | None = None) -> Submission:
@@ -97,7 +100,7 @@ class Client:
             ]
 
     def logs(self, id: str, *, follow: bool = False) -> Iterator[str]:
-        """A submission's log. With `follow`, lines keep coming while it is pending."""
+        """A submission's log. With `follow`, lines keep coming while it is being built or scored."""
         from orchestration.logs import read_log
 
         with self._connected() as service:
@@ -153,7 +156,7 @@ class Client:
             return service.promote(id, reason, canary, shadow)
 
     def rollback(self, name: str, reason: str = "") -> Alias:
-        """Point an alias back at the version before, or end its canary or shadow."""
+        """End an alias's canary or shadow, or else take it one version further back."""
         with self._connected() as service:
             return service.rollback(name, reason)
 
@@ -169,7 +172,7 @@ class Client:
     def evaluation(
         self, id: str, *, again: bool = False, prompts: _Path | None = None, against: str | None = None
     ) -> dict[str, Any]:
-        """The report of `modelyard evaluation --json`, whose flags these arguments are."""
+        """The report that `modelyard evaluation --json` prints. The arguments match that command's flags."""
         with self._connected() as service:
             if prompts or against:
                 return service.measure_file(id, Path(prompts) if prompts else None, against, SILENT)
@@ -201,7 +204,7 @@ class Client:
             service.withdraw_correction(reply_id)
 
     def accept_correction(self, reply_id: str) -> None:
-        """Accept the correction that someone who is no admin proposed with a thumb."""
+        """Accept a correction that someone other than an admin proposed with a thumb."""
         with self._connected() as service:
             service.review_proposal(reply_id, "accept")
 

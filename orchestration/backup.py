@@ -1,4 +1,4 @@
-"""Copies a home, while it runs, into a folder that is a home itself."""
+"""Backs up a running home into a folder, which can then be used as a home itself."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ from modelyard.registry.moving import copy_registry
 from modelyard.store.folder import FolderStore
 from modelyard.store.interface import copy_artifacts
 
-# What modelyard itself keeps in a home. It is copied in its own way, or is made again when it is needed.
+# modelyard's own files in a home. Each is either backed up by a step of its own, or recreated when it is needed.
 _OWN_NAMES = (
     *(f"{SQLITE_FILE}*", "store", "dagster", "cache", "models", "classifiers", "moved-*", "reserve"),
     *("endpoints", "services", "runners", "tunnels", "jobs", "resume", "scratch"),
@@ -48,7 +48,9 @@ def back_up(yard: Yard, folder: Path, reporter: Reporter) -> Backup:
             artifacts = copy_artifacts(yard.store, store, held, draft, reporter, link=False)
         _copy_dagsters_history(yard.home.root / "dagster", backup.root / "dagster")
         _copy_users_files(yard, backup, reporter)
-        (draft / SQLITE_FILE).rename(backup.root / SQLITE_FILE)  # last, so that only a whole backup has one
+        (draft / SQLITE_FILE).rename(
+            backup.root / SQLITE_FILE
+        )  # last, so that only a complete backup has one
     except BaseException:
         for path in backup.root.iterdir():
             if path.is_dir() and not path.is_symlink():
@@ -75,7 +77,9 @@ def _empty_home(folder: Path, original: Home) -> Home:
 
 
 def _copy_users_files(yard: Yard, backup: Home, reporter: Reporter) -> None:
-    """Copy all in the home that is not modelyard's own, since a function may read files that no setting names."""
+    """Copy everything in the home that is not modelyard's own, since a function may read files that no setting
+    names.
+    """
     root, named = yard.home.root, [path for path in _named_paths(yard) if path.exists()]
 
     def copy(path: Path) -> None:
@@ -106,7 +110,7 @@ def _copy_users_files(yard: Yard, backup: Home, reporter: Reporter) -> None:
 
 
 def _named_paths(yard: Yard) -> list[Path]:
-    """The settings' file, and what it names as functions, scorers, prompts and the classifier."""
+    """The settings file, and the paths that it names for functions, scorers, prompts and the classifier."""
     settings = yard.settings
     functions = [each.function for each in settings.functions.values()]
     functions += [each.function for each in settings.scorers.values()]
@@ -120,7 +124,7 @@ def _named_paths(yard: Yard) -> list[Path]:
 
 
 def _copy_dagsters_history(source: Path, target: Path) -> None:
-    """A plain copy of a database that is being written can be damaged, so SQLite makes these."""
+    """Copy Dagster's databases with SQLite's backup API, since a plain copy of a database in use can be corrupt."""
     for file in source.rglob("*.db"):
         copy = target / file.relative_to(source)
         copy.parent.mkdir(parents=True, exist_ok=True)
@@ -132,5 +136,5 @@ def _copy_dagsters_history(source: Path, target: Path) -> None:
             ):
                 live.backup(new)
         except sqlite3.OperationalError:
-            if file.exists():  # or its run has just been deleted
+            if file.exists():  # otherwise its run has just been deleted
                 raise

@@ -1,8 +1,8 @@
 """Finds the runs whose process is gone, and ends what they left unfinished.
 
 A run renews a lease in the registry for as long as it lives. If `down` stopped it, its submission goes back in the
-queue. If it died, its submission fails. Commands do this too, since there may be no daemon, so this module starts
-without Dagster.
+queue. If it died, its submission fails. Commands do this too, since there may be no daemon, so this module
+imports Dagster only where it must.
 """
 
 import time
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from resources.namespace import Namespace
 
 _ACTOR = "reconciler"
-_WAKING_SECONDS = 2
+_RECHECK_SECONDS = 2
 _INTERRUPTION_FILE = "services/code/interrupted.json"
 T = TypeVar("T")
 
@@ -78,7 +78,7 @@ def end_dead_runs(
             fail(submission, "" if submission.run_id else last_lines(exited_runner_log, 3))
         else:
             others.append(submission)
-    for submission in _silent_twice(others, lambda each: is_abandoned(yard, each)):
+    for submission in _confirmed_dead(others, lambda each: is_abandoned(yard, each)):
         fail(submission)
 
 
@@ -93,16 +93,16 @@ def close_dead_runs(
     from resources.pipeline import runs_in_process
 
     def is_ours(run: dg.DagsterRun) -> bool:
-        if run.job_name.startswith(IMPLICIT_JOB):  # the Materialize button's, which may mix teams' assets
+        if run.job_name.startswith(IMPLICIT_JOB):  # the Materialize button's job may mix teams' assets
             selected = run.asset_selection or set()
             return bool(selected) and selected <= set(map(names.key, ASSET_NAMES))
         return run.tags.get(OWNER_TAG) == names.tags()[OWNER_TAG]
 
     def has_steady_heartbeat(run: dg.DagsterRun) -> bool:
-        """A run with a process per step is silent between its steps, although it lives."""
+        """A run with a process per step sends no heartbeat between its steps, although it is alive."""
         return repository.has_job(run.job_name) and runs_in_process(repository.get_job(run.job_name))
 
-    def is_silent(run: dg.DagsterRun) -> bool:
+    def looks_dead(run: dg.DagsterRun) -> bool:
         now = None if yard.leases.is_held(run_lease(run.run_id)) else instance.get_run_by_id(run.run_id)
         return now is not None and not now.is_finished
 
@@ -112,7 +112,7 @@ def close_dead_runs(
     )
     overdue = [record.dagster_run for record in unfinished if record.update_timestamp.timestamp() < due]
     ours = [run for run in overdue if is_ours(run) and has_steady_heartbeat(run)]
-    for run in _silent_twice(ours, is_silent):
+    for run in _confirmed_dead(ours, looks_dead):
         # Cancelling a submission's run would cancel the submission too, which nobody has asked for.
         if run.tags.get("dagster/partition") and run.status != state.CANCELING:
             instance.report_run_failed(run, "Its process is gone.")
@@ -120,11 +120,14 @@ def close_dead_runs(
             instance.report_run_canceled(run, "Its process is gone.")
 
 
-def _silent_twice(candidates: Iterable[T], is_silent: Callable[[T], bool]) -> list[T]:
-    """One look is not enough: when a laptop wakes, every lease has expired until its holder renews it."""
-    suspects = list(filter(is_silent, candidates))
-    time.sleep(_WAKING_SECONDS if suspects else 0)
-    return list(filter(is_silent, suspects))
+def _confirmed_dead(candidates: Iterable[T], looks_dead: Callable[[T], bool]) -> list[T]:
+    """The candidates that look dead on two checks, a moment apart.
+
+    One check is not enough: when a laptop wakes from sleep, every lease has expired until its holder renews it.
+    """
+    suspects = list(filter(looks_dead, candidates))
+    time.sleep(_RECHECK_SECONDS if suspects else 0)
+    return list(filter(looks_dead, suspects))
 
 
 def note_interruption(home: Home, record: Path) -> None:

@@ -1,4 +1,4 @@
-"""Erases a phrase from Dagster's history, which has no call for that."""
+"""Erases a phrase from Dagster's history by editing its databases, since Dagster has no API for that."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -23,7 +23,7 @@ _BODIES = {
 
 
 def erase_from_history(yard: Yard, phrase: Phrase, datasets: Collection[str]) -> None:
-    """A table's row that holds the phrase goes, as does the preview of each of these datasets."""
+    """Erase the phrase from stored events, and drop the metadata rows that contain it and the datasets' previews."""
     for url in _dagster_databases(yard):
         engine = sa.create_engine(url, poolclass=sa.NullPool)
         with engine.connect() as connection:
@@ -53,13 +53,13 @@ def _dagster_databases(yard: Yard) -> Iterator[sa.URL]:
 
 
 def _without(value: Any, phrase: Phrase, drops_preview: bool) -> Any:
-    def goes(item: Any) -> bool:
+    def is_dropped(item: Any) -> bool:
         is_row = isinstance(item, dict) and item.get("__class__") == "TableRecord"
         is_preview = drops_preview and isinstance(item, dict) and item.get("label") == "preview"
         return is_preview or (is_row and phrase.is_in(item["data"]))
 
     if isinstance(value, list):
-        return [_without(item, phrase, drops_preview) for item in value if not goes(item)]
+        return [_without(item, phrase, drops_preview) for item in value if not is_dropped(item)]
     if isinstance(value, dict):
         return {name: _without(inner, phrase, drops_preview) for name, inner in value.items()}
     return phrase.erased_from(value)

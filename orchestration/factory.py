@@ -28,8 +28,8 @@ def build_definitions(
     """The assets, jobs, sensors and schedules of one home, to merge into a deployment or to load by themselves.
 
     Args:
-        home: The home's folder, or a `dagster.EnvVar` that names it. Left out, MODELYARD_HOME.
-        key_prefix: Goes before each asset's key, and before every other name.
+        home: The home's folder, or a `dagster.EnvVar` that names it. The default is MODELYARD_HOME.
+        key_prefix: A prefix for each asset's key, and for the names of all other definitions.
         datasets: The deployment's own assets, by the name that a spec gives after `asset://`.
         s3: A dagster-aws `S3Resource`, for the store and for `s3://` addresses.
     """

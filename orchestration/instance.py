@@ -25,7 +25,11 @@ _SHIPPED = Path(__file__).with_name("dagster.yaml")
 
 
 def dagster_folder(home: Home) -> Path:
-    """Dagster puts this path into its databases' URLs without quoting it, and would write somewhere else."""
+    """Dagster's folder in the home.
+
+    Dagster puts this path into its databases' URLs without quoting it, so a path with special characters is
+    refused: Dagster would write somewhere else.
+    """
     if set("%#?") & set(str(home.root)):
         raise InputError(
             f"Dagster cannot use the home {home.root}, since its path holds %, # or ?. "
@@ -54,7 +58,7 @@ def open_instance(yard: Yard) -> "dg.DagsterInstance":
     if yard.settings.store.compute_logs:
         with suppress(TransientError):  # a run can do without its logs
             yard.store.claim(yard.id)  # which makes the bucket
-    # The first to open it makes the tables, which is not safe twice at once.
+    # The first process to open the instance creates its tables, and two must not do that at once.
     with FileLock(folder / "setup.lock"):
         return dg.DagsterInstance.from_config(str(folder))
 

@@ -1,6 +1,6 @@
-"""What can be launched: by a sensor, a schedule, the command line, or a person in the Launchpad.
+"""The Dagster jobs, which a sensor, a schedule, the command line or a person in the Launchpad launches.
 
-There are jobs that materialize assets, jobs that do what a command does, and jobs of upkeep.
+There are three kinds: jobs that materialize assets, jobs that do what a command does, and upkeep jobs.
 """
 
 import inspect
@@ -80,7 +80,7 @@ def _asset_jobs(names: Namespace) -> dict[str, Any]:
 Work = Callable[[Yard, dg.OpExecutionContext], Mapping[str, Any]]
 
 
-def single_op_job(
+def _single_op_job(
     names: Namespace,
     name: str,
     work: Work,
@@ -114,7 +114,7 @@ def single_op_job(
     return job
 
 
-def form_of(model: type[BaseModel], path: str = "spec") -> dict[str, dg.Field]:
+def _form_of(model: type[BaseModel], path: str = "spec") -> dict[str, dg.Field]:
     """A Launchpad form made from a block of the spec, so that the two cannot drift apart.
 
     No field has a default: with `from`, what is left out comes from the earlier submission.
@@ -130,10 +130,10 @@ def form_of(model: type[BaseModel], path: str = "spec") -> dict[str, dg.Field]:
     return fields
 
 
-def filled_in(values: Mapping[str, Any]) -> dict[str, Any]:
+def _filled_in(values: Mapping[str, Any]) -> dict[str, Any]:
     """The values that the user gave, without the empty block that Dagster adds for each one left out."""
     cleaned = {
-        name: filled_in(value) if isinstance(value, Mapping) else value for name, value in values.items()
+        name: _filled_in(value) if isinstance(value, Mapping) else value for name, value in values.items()
     }
     return {name: value for name, value in cleaned.items() if value != {}}
 
@@ -153,10 +153,13 @@ def _config_type(annotation: Any, name: str) -> Any:
         kind = dg.ScalarUnion(first, others[0]) if others else first
         return dg.Noneable(kind) if type(None) in arguments and not isinstance(first, dg.Shape) else kind
     if annotation is Sweep:  # a sweep may list its grid among its own fields
-        return dg.Permissive(form_of(annotation, name))  # type: ignore[no-untyped-call]
+        return dg.Permissive(_form_of(annotation, name))  # type: ignore[no-untyped-call]
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return dg.Shape(form_of(annotation, name))  # type: ignore[no-untyped-call]
+        return dg.Shape(_form_of(annotation, name))  # type: ignore[no-untyped-call]
     return annotation
+
+
+# The jobs that do what a command does.
 
 
 _ACTOR = "Dagster UI"
@@ -165,7 +168,7 @@ _NAME = dg.Field(str, description="The alias, which is the spec's name.")
 _REASON = dg.Field(str, default_value="", description="Why, for the history.")
 _SUBMIT_FORM = {
     "spec": dg.Field(
-        form_of(Spec), description="The spec. Give absolute paths, or ones relative to `spec_file`."
+        _form_of(Spec), description="The spec. Give absolute paths, or ones relative to `spec_file`."
     ),
     "spec_file": dg.Field(
         str, is_required=False, description="A spec on the server, which `spec` then overrides."
@@ -186,12 +189,12 @@ def _submit(yard: Yard, context: dg.OpExecutionContext) -> dict[str, Any]:
         ops: {submit: {config: {spec: {name: my-bot, base_model: HuggingFaceTB/SmolLM2-135M-Instruct}}}}
     """
     config, start = context.op_config, Path(os.environ.get(CALLER_FOLDER_VARIABLE, ".")).absolute()
-    if "spec_file" not in config and not filled_in(config["spec"]):
+    if "spec_file" not in config and not _filled_in(config["spec"]):
         raise InputError(
             "The form is empty. Under ops.submit.config, give `spec_file`, or `spec` with its fields."
         )
     file = start / Path(config["spec_file"]).expanduser() if "spec_file" in config else None
-    given = overlay(read_document(file).data if file else {}, filled_in(config["spec"]))
+    given = overlay(read_document(file).data if file else {}, _filled_in(config["spec"]))
     folder = file.parent if file else start
     # The key makes a retry of this op return the same submission.
     created = submit(
@@ -214,7 +217,7 @@ def _promote(yard: Yard, context: dg.OpExecutionContext) -> dict[str, Any]:
 
 
 def _rollback(yard: Yard, context: dg.OpExecutionContext) -> dict[str, Any]:
-    """Return an alias to its previous version, or end its canary or shadow."""
+    """End an alias's canary or shadow, or else take it one version further back."""
     alias = Service(yard, _ACTOR).rollback(**context.op_config)
     return {"points_at": alias.current, **_alias_history(yard, alias.name)}
 
@@ -257,7 +260,7 @@ def _life_cycle_job(names: Namespace, action: Action) -> dg.JobDefinition:
         view = Service(yard, _ACTOR).act(action=action, **context.op_config)
         return {"id": view["id"], "status": view["status"]}
 
-    return single_op_job(names, action, act, {"id": _ID, "reason": _REASON}, inspect.getdoc(ACTIONS[action]))
+    return _single_op_job(names, action, act, {"id": _ID, "reason": _REASON}, inspect.getdoc(ACTIONS[action]))
 
 
 _CANARY = dg.Field(
@@ -276,11 +279,11 @@ _ACTION_JOBS: dict[str, tuple[Work, dict[str, dg.Field]]] = {
 def _action_jobs(names: Namespace) -> dict[str, dg.JobDefinition]:
     life_cycle = {action: _life_cycle_job(names, action) for action in get_args(Action)}
     return life_cycle | {
-        name: single_op_job(names, name, work, form) for name, (work, form) in _ACTION_JOBS.items()
+        name: _single_op_job(names, name, work, form) for name, (work, form) in _ACTION_JOBS.items()
     }
 
 
-# Each of these jobs asks its controller again what is due, so that none acts on old news.
+# The upkeep jobs. Each asks its controller again what is due, so that it never acts on stale information.
 CONTROLLERS: dict[str, tuple[Controller, str]] = {
     "deactivate_underperformers": (
         retirement.underperformers,
@@ -327,7 +330,7 @@ def _apply(changes: list[Change], context: dg.OpExecutionContext) -> dict[str, A
 
 
 def _stage_battles(yard: Yard, context: dg.OpExecutionContext) -> dict[str, Any]:
-    """Stage battles for a reward model or a judge to vote on, in each arena that asks. These are model-labelled."""
+    """Stage battles in each arena that opts in. A reward model or a judge votes, so the votes are model-labelled."""
     reporter = RunLogReporter(context.log)
     changes = [
         Change(f"Stage battles in {name}.", partial(stage_battles, yard, name, reporter))
@@ -361,7 +364,7 @@ def staged_arenas(yard: Yard) -> list[str]:
 
 
 def _upkeep_jobs(names: Namespace) -> dict[str, dg.JobDefinition]:
-    job = partial(single_op_job, names, kind=HOUSEKEEPING)
+    job = partial(_single_op_job, names, kind=HOUSEKEEPING)
     found = {
         name: job(name, partial(_run_controller, find), description=text)
         for name, (find, text) in CONTROLLERS.items()
@@ -381,7 +384,7 @@ _FINISHED = [dg.DagsterRunStatus.SUCCESS, dg.DagsterRunStatus.FAILURE, dg.Dagste
 
 
 def expire_housekeeping(instance: dg.DagsterInstance, names: Namespace, days: float) -> int:
-    """Delete old runs of upkeep, and return how many. What an asset shows as its latest state is kept."""
+    """Delete old upkeep runs, and return how many. A run that produced an asset's latest event is kept."""
     cutoff = datetime.fromtimestamp(time.time() - days * 86_400, UTC)
     keys = [names.key(name) for name in (*REFRESHED, "votes")]
     entries = [record.asset_entry for record in instance.get_asset_records(keys)]

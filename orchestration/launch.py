@@ -27,15 +27,15 @@ from orchestration.services import Runner, Services, start_runner
 _HOST_LOCK = "host.lock"
 
 
-def choose_launcher(yard: Yard, submission: Submission, *, wait: bool) -> Launcher:
+def _choose_launcher(yard: Yard, submission: Submission, *, wait: bool) -> Launcher:
     """Who launches what a command has submitted. `wait` says whether the command stays for the result."""
     if _unread_assets(submission) or is_hosted(yard.home):
-        return "sensor"  # only a host can read its assets, and its team expects every run in its own UI
+        return "sensor"  # only a host can read its assets, and its team expects every run in its UI
     return "sensor" if not wait and Services(yard).is_running("daemon") else "command"
 
 
 def sensor_launches(home: Home, *, in_host: bool) -> bool:
-    """Whether the sensor that asks is the one to launch this home's submissions. A host's comes before `up`'s."""
+    """Whether the calling sensor should launch this home's submissions. A host's sensor takes priority over `up`'s."""
     if in_host:
         _hold_until_exit(home.folder("services") / _HOST_LOCK)
     return in_host or not is_hosted(home)
@@ -44,7 +44,7 @@ def sensor_launches(home: Home, *, in_host: bool) -> bool:
 def is_hosted(home: Home) -> bool:
     """Whether a host's code server that has evaluated our sensor is still alive, however busy it is."""
     folder = home.folder("services")
-    # Of two that asked at once, one would take the other for a host.
+    # If two processes tested the lock at once, one would mistake the other for a host.
     with FileLock(folder / f"asking-{_HOST_LOCK}"), (folder / _HOST_LOCK).open("a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -55,7 +55,10 @@ def is_hosted(home: Home) -> bool:
 
 @cache
 def _hold_until_exit(path: Path) -> IO[str]:
-    """The cache keeps the file open, and the system releases its lock however the process ends."""
+    """Lock the file until this process exits.
+
+    The cache keeps it open, and the system releases it even after a crash.
+    """
     file = path.open("a+")
     fcntl.flock(file, fcntl.LOCK_SH)
     return file
@@ -74,14 +77,14 @@ class Launch:
         self._own_ids: list[str] = []
         for submission in submissions:
             if submission.status is Status.PENDING and submission.launcher == "command":
-                if choose_launcher(yard, submission, wait=wait) == "command":
+                if _choose_launcher(yard, submission, wait=wait) == "command":
                     self._own_ids.append(submission.id)
                 else:
                     self._hand_to_sensor(submission)
         self._runner: Runner | None = start_runner(yard, self._own_ids) if self._own_ids else None
 
     def is_over(self, submissions: Sequence[Submission]) -> bool:
-        """Whether all have ended. It fails those whose run has died, since there may be no daemon to do that."""
+        """Whether all have ended. This also fails those whose run has died, since there may be no daemon to do so."""
         exited = self._runner if self._runner and not self._runner.process.is_running() else None
         if pending := [each.id for each in submissions if each.status is Status.PENDING]:
             end_dead_runs(self._yard, pending, exited_runner_log=exited.log if exited else None)
@@ -109,7 +112,7 @@ class Launch:
 def evaluate_now(yard: Yard, id: str, actor: str) -> None:
     """Evaluate a model again, and return once the new evaluation is in or has failed."""
     submission = actions.evaluate_again(yard, id, actor)
-    runner = start_runner(yard, [id]) if choose_launcher(yard, submission, wait=True) == "command" else None
+    runner = start_runner(yard, [id]) if _choose_launcher(yard, submission, wait=True) == "command" else None
     while runner.process.is_running() if runner else Service(yard, actor).activity(id).evaluating:
         if yard.journal.stages(id)["evaluation"].summary:
             return

@@ -1,4 +1,4 @@
-"""A submission's log: what its stages said, with its changes of status among them."""
+"""A submission's log: its stages' messages, interleaved with its changes of status."""
 
 import time
 from collections.abc import Iterator
@@ -17,9 +17,8 @@ def read_log(service: Service, id: str, *, follow: bool) -> Iterator[str]:
     """The log's lines. With `follow` they keep coming until its run, and a runner's scoring, have ended."""
     last_line = last_change = 0
     while True:
-        goes_on = (
-            follow and service.activity(id).running
-        )  # asked first, so that the last lines are not missed
+        # Check this first, so that the last lines are not missed.
+        goes_on = follow and service.activity(id).running
         lines = service.logs(id, last_line)
         changes = [change for change in service.history(id) if change.id > last_change]
         entries = [(line.at, line_text(line)) for line in lines]

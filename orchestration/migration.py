@@ -58,7 +58,10 @@ def _stop_home(yard: Yard) -> None:
 
 
 def _carry_automation_over(yard: Yard) -> None:
-    """Copy partitions, cursors and schedule states, or old news would be announced and stopped schedules start."""
+    """Copy the partitions, sensor cursors and schedule states.
+
+    Without them, old events would be announced again, and schedules that were stopped would start.
+    """
     from resources.dagster_internals import copy_automation_states
     from resources.namespace import Namespace
 

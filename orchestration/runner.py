@@ -23,7 +23,7 @@ from orchestration.dead_runs import end_dead_runs
 from orchestration.instance import LAUNCHER_TAG, LOCATION, open_instance
 
 
-def run_submission(yard: Yard, id: str) -> None:
+def _run_submission(yard: Yard, id: str) -> None:
     """Build a submission as far as it asks, and then score it."""
     with quick_imports():
         import dagster as dg
@@ -53,7 +53,7 @@ def run_submission(yard: Yard, id: str) -> None:
         launch("score", [dg.AssetKey(name) for name in missing])
 
 
-def run_sweep(yard: Yard, ids: list[str]) -> None:
+def _run_sweep(yard: Yard, ids: list[str]) -> None:
     """Run a sweep's members in a process each, no more at once than there are training slots."""
 
     def run_in_subprocess(id: str) -> None:
@@ -71,15 +71,15 @@ def main(ids: list[str]) -> None:
         for id in ids:
             leases.enter_context(yard.leases.hold(runner_lease(id), capacity=1000))
         if len(ids) == 1:
-            run_submission(yard, ids[0])
+            _run_submission(yard, ids[0])
         else:
-            run_sweep(yard, ids)
+            _run_sweep(yard, ids)
         sweep = yard.submissions.get(ids[0]).sweep
         if sweep and (choice := undeployed_best(yard, yard.submissions.find(sweep=sweep))):
-            with suppress(ConflictError):  # of two that finish together, one deploys it
+            with suppress(ConflictError):  # if two runners finish together, only one deploys it
                 best = deploy_best(yard, *choice, "command")
                 leases.enter_context(yard.leases.hold(runner_lease(best.id), capacity=1000))
-                run_submission(yard, best.id)
+                _run_submission(yard, best.id)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What runs by the clock. A schedule that would find nothing to do launches no run."""
+"""The Dagster schedules. A schedule that would find nothing to do launches no run."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -44,11 +44,11 @@ def all_schedules(
         schedule(
             "rescore", "score", "Measure each live model's safety and speed afresh.", partial(_rescore, names)
         ),
-        schedule("gc", "gc", "Free what nobody holds."),
+        schedule("gc", "gc", "Delete the artifacts that are no longer needed."),
         schedule(
             "staged_battles",
             "stage_battles",
-            "Stage battles where an arena asks.",
+            "Stage battles in the arenas that opt in.",
             lambda yard: _once(staged_arenas(yard)),
         ),
         schedule(

@@ -1,8 +1,8 @@
 """The sensors, all on by default.
 
 Each tick costs Dagster a call to the code server and several writes, even when it finds nothing. So there is a sensor
-for each thing that a person would watch or switch off, and one sensor has several *duties*. A duty yields the runs
-to launch, the asset events to report, and notes for the tick's page.
+only for each thing that a person would watch or switch off, and a sensor may have several duties. A duty is a function
+that yields the runs to launch, the asset events to report, and notes for the tick's page.
 """
 
 import json
@@ -39,7 +39,7 @@ from resources.namespace import HOUSEKEEPING, OWNER_TAG, Namespace
 
 _RUN_KEY = "dagster/run_key"
 _PARTITION = "dagster/partition"
-_PROMPT_SECONDS = 10
+_RESPONSIVE_SECONDS = 10
 """The longest interval for work that a person may be waiting to see."""
 _LAUNCH_TRIES = 3
 _RETRY_CONTROLLER_SECONDS = 60
@@ -80,7 +80,7 @@ def all_sensors(
     names: Namespace, jobs: Mapping[str, Any], settings: AutomationSettings
 ) -> list[dg.SensorDefinition]:
     seconds = settings.sensor_seconds
-    promptly = min(seconds, _PROMPT_SECONDS)
+    promptly = min(seconds, _RESPONSIVE_SECONDS)
 
     def sensor(
         name: str, description: str, seconds: int, duties: Sequence[Duty], targets: Sequence[str] = ()
@@ -105,7 +105,7 @@ def all_sensors(
         sensor(
             "launch_submissions",
             "Build and score what is submitted, including the specs in the inbox and the best of each sweep.",
-            min(3, seconds),  # Dagster looks every 5 s at most, and this is due each time
+            min(3, seconds),  # Dagster checks every 5 s at most, so this is due at every check
             [_launch_submissions, *(_every(promptly, duty) for duty in less_urgent)],
             ["deploy", "train", "score", "submit_inbox", "deploy_best_of_sweeps"],
         ),
@@ -156,7 +156,10 @@ def all_sensors(
 def _evaluate(
     context: dg.SensorEvaluationContext, names: Namespace, duties: Sequence[Duty]
 ) -> dg.SensorResult:
-    """Do each duty. One that fails holds up no other, and fails the tick unless that would lose their work."""
+    """Run each duty, even if an earlier one has failed.
+
+    A failure fails the tick, unless that would discard the runs, events or cursor that the duties have produced.
+    """
     assert context.repository_def
     yard, previous_at = names.yard(context), context.last_tick_completion_time
     tick = Tick(yard, context.instance, names, context.repository_def, previous_at, context.cursor)
@@ -184,7 +187,7 @@ def _evaluate(
 
 
 def _every(seconds: int, duty: Duty) -> Duty:
-    """The duty, but only at the first tick of each period."""
+    """Wrap a duty so that it runs only at the first tick of each period of `seconds`."""
 
     def do_if_due(tick: Tick) -> Findings:
         if tick.previous_at is None or time.time() // seconds != tick.previous_at // seconds:
@@ -303,7 +306,11 @@ def _is_due_again(last: dg.RunRecord, asked_at: float) -> bool:
 
 
 def _submit_inbox(tick: Tick) -> Findings:
-    """Launch the inbox's job. A run in a pod of its own cannot see the folder, so submit here what one has left."""
+    """Launch the job that submits the inbox's specs.
+
+    A run in its own pod cannot see the inbox folder, so any specs that a successful run has missed are submitted
+    here.
+    """
     if any(inbox_specs(tick.yard)):
         last = tick.latest_run("submit_inbox")
         if last and last.dagster_run.is_success:
@@ -343,7 +350,7 @@ def _end_dead_runs(tick: Tick) -> Findings:
 
 
 def _update_ui(tick: Tick) -> Findings:
-    """Report what has changed in the registry on the assets that show it. The cursor holds what they show now."""
+    """Report the registry's changes on the assets that show them. The cursor records what the assets show now."""
     yard, names, shown = tick.yard, tick.names, json.loads(tick.cursor or "{}")
     if not shown and not tick.latest_run("refresh_leaderboard"):
         yield tick.request("refresh_leaderboard")  # until then, Materialize warns of a missing upstream asset
@@ -403,9 +410,9 @@ def _observe_endpoints(
 
 
 def clear_outdated_colours(yard: Yard, instance: dg.DagsterInstance, names: Namespace) -> None:
-    """An endpoint is green only while it serves, and nothing of a torn-down or cancelled model is red.
+    """Keep an endpoint's partition green only while it serves, and clear the red of torn-down or cancelled models.
 
-    To Dagster, a partition that was once materialized stays green, and one that failed stays red.
+    Dagster itself keeps a partition green once it was materialized, and red once it has failed.
     """
     statuses = {each.id: each.status for each in yard.submissions.find(documents=False)}
     ended = {id for id, status in statuses.items() if status in (Status.TORNDOWN, Status.CANCELLED)}
@@ -429,7 +436,10 @@ def clear_outdated_colours(yard: Yard, instance: dg.DagsterInstance, names: Name
 
 
 def _call_webhook(tick: Tick) -> Findings:
-    """The cursor is the last transition that was passed on. A webhook that is down is tried again for a day."""
+    """Send new transitions to the webhook.
+
+    The cursor is the last one sent. A webhook that is down is retried for a day.
+    """
     deadline = time.monotonic() + _WEBHOOK_TICK_SECONDS
     for change in tick.yard.submissions.transitions_after(int(tick.cursor or 0), limit=1000):
         try:

@@ -39,7 +39,7 @@ _USUAL_PORTS = {"ui": 3000, "gateway": 8800}
 NAMES = ("code", "daemon", "ui", "gateway")
 
 
-class ServiceProcesses:
+class _ServiceProcesses:
     """Finds and stops the services. Each has a folder in the home with its process, its address and its log.
 
     It needs neither the registry nor the settings, so no fault in those can keep `down` from working.
@@ -71,7 +71,7 @@ class ServiceProcesses:
         with ThreadPoolExecutor() as pool:
             list(pool.map(self._stop, ("daemon", "ui"), (3, 3)))
         if code := self._process("code"):
-            code.stop(0)  # its runs are killed with it; asked nicely, they would cancel themselves
+            code.stop(0)  # kill it and its runs at once; given time, they would cancel their submissions
             note_interruption(self._home, self._folder("code") / "process.json")
 
     def _stop(self, name: str, grace_seconds: float) -> None:
@@ -86,8 +86,8 @@ class ServiceProcesses:
         return self._home.folder("services", name)
 
 
-class Services(ServiceProcesses):
-    """Starts and stops the services, and keeps the registry true while it does."""
+class Services(_ServiceProcesses):
+    """Starts and stops the services, and keeps the registry up to date while it does."""
 
     def __init__(self, yard: Yard) -> None:
         super().__init__(yard.home)
@@ -97,7 +97,7 @@ class Services(ServiceProcesses):
         """Start those that are not running, and wait until all answer."""
         with self._lock:
             stopped = [name for name in NAMES if not self.is_running(name)]
-            if "code" in stopped:  # the others know it by a port, which it may not get again
+            if "code" in stopped:  # the daemon and the UI know its port, which may change
                 self._stop_dagster()
                 stopped = [name for name in NAMES if not self.is_running(name)]
             try:
@@ -110,7 +110,7 @@ class Services(ServiceProcesses):
                 raise
 
     def keep_running(self) -> bool:
-        """Start any that have died. False once `stop` has been called, by anyone."""
+        """Restart any service that has died. Returns False once any process has called `stop`."""
         with self._lock:
             wanted = any(self._process(name) for name in NAMES)
             if wanted and not all(map(self.is_running, NAMES)):
@@ -121,7 +121,7 @@ class Services(ServiceProcesses):
         """Stop them all, and change no status: a run that the daemon had launched goes back in the queue."""
         with self._lock:
             self.stop_processes()
-            stop_scoring(self._yard)
+            _stop_scoring(self._yard)
             stop_local_endpoints(self._yard, keep_live=keep_endpoints)
 
     def _stop_dagster(self) -> None:
@@ -141,7 +141,8 @@ class Services(ServiceProcesses):
                 "gateway", python_module("modelyard.gateway", "--port", port, "--address-file", address_file)
             )
         if "code" in names:
-            # First, since a new home's tables are made here, and two processes that both make them spoil them.
+            # Open the instance first. That creates a new home's tables, which two processes doing it at once would
+            # corrupt.
             with open_instance(self._yard) as instance:
                 close_interrupted_runs(self._yard, instance)
             port = self._port("code", "127.0.0.1", 0)
@@ -229,8 +230,11 @@ def start_runner(yard: Yard, ids: Sequence[str]) -> Runner:
     )
 
 
-def stop_scoring(yard: Yard) -> None:
-    """Stop the runners that only score. One that still builds is left, since stopping it would change a status."""
+def _stop_scoring(yard: Yard) -> None:
+    """Stop the runners that are only scoring.
+
+    Those still building are left, since stopping one would change a status.
+    """
     for runner in _runners(yard):
         if not _has_pending(yard, runner):
             runner.process.stop(grace_seconds=3)
@@ -252,7 +256,7 @@ def _has_pending(yard: Yard, runner: Runner) -> bool:
 
 
 def shut_down(home: Home, reporter: Reporter, *, keep_endpoints: bool) -> list[str]:
-    """Stop all that runs for a home on this machine, even when the disk is full or the registry is away.
+    """Stop all that runs for a home on this machine, even when the disk is full or the registry is unreachable.
 
     Returns the submissions that a runner is still building.
     """
@@ -275,8 +279,11 @@ def shut_down(home: Home, reporter: Reporter, *, keep_endpoints: bool) -> list[s
 
 
 def _stop_without_registry(home: Home, keep_endpoints: bool) -> None:
-    """Runners stop too, since none can finish. The reconciler later corrects the endpoints' addresses."""
-    ServiceProcesses(home).stop_processes()
+    """Stop everything, including the runners, since none can finish without the registry.
+
+    The reconciler corrects the endpoints' addresses later.
+    """
+    _ServiceProcesses(home).stop_processes()
     for record in home.root.glob("runners/*/process.json"):
         if runner := Process.recorded_in(record):
             runner.stop(grace_seconds=0)

@@ -1,4 +1,7 @@
-"""`python -P -m orchestration.webserver WORKSPACE HOST PORT`: Dagster's UI, closed to other sites' pages."""
+"""Serves Dagster's UI, protected against cross-site requests.
+
+It is started as `python -P -m orchestration.webserver WORKSPACE HOST PORT`.
+"""
 
 import sqlite3
 import sys
@@ -20,8 +23,8 @@ from orchestration.instance import dagster_folder
 from resources.dagster_internals import sqlite_files, webserver_app
 
 
-class LinkAndFrameGuard:
-    """Refuses the two things that another site's page can do without naming its origin."""
+class _LinkAndFrameGuard:
+    """Blocks the two cross-site attacks that send no Origin header: a mutation by GET, and clickjacking."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -43,7 +46,9 @@ class LinkAndFrameGuard:
         return await self._app(scope, receive, send_unframeable)
 
 
-def count_present_partitions(resolve: Callable[..., Any], parent: Any, info: Any, /, **arguments: Any) -> Any:
+def _count_present_partitions(
+    resolve: Callable[..., Any], parent: Any, info: Any, /, **arguments: Any
+) -> Any:
     """GraphQL middleware that leaves grey partitions out of an asset's total.
 
     The graph shows an asset as missing if one partition is, so one model that is only trained would grey half of it.
@@ -62,8 +67,8 @@ def guarded_ui(home: Home, workspace: Path) -> Iterator[ASGIApp]:
         # 32 KB index file each time, so that an idle daemon writes hundreds of megabytes an hour by only reading.
         for file in sqlite_files(folder):
             stack.enter_context(closing(sqlite3.connect(file))).execute("PRAGMA schema_version").fetchall()
-        app = stack.enter_context(webserver_app(instance, workspace, [count_present_partitions]))
-        yield OriginGuard(LinkAndFrameGuard(app), [settings.host, *settings.allowed_hosts])
+        app = stack.enter_context(webserver_app(instance, workspace, [_count_present_partitions]))
+        yield OriginGuard(_LinkAndFrameGuard(app), [settings.host, *settings.allowed_hosts])
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from modelyard.core.redaction import describe
 from orchestration.cli.output import print_json, remark, say
 from orchestration.connection.choosing import require_local
 
-COMMAND_MODULES = ("setup", "dataset", "life_cycle", "inspect", "feedback", "installation")
+_COMMAND_MODULES = ("setup", "dataset", "life_cycle", "inspect", "feedback", "installation")
 TASKS = {
     "Get started": "demo init doctor",
     "Build a model": "dataset submit retry cancel",
@@ -34,7 +34,7 @@ class _CommandsByTask(TyperGroup):
         super().__init__(**attributes)
         for group in self.commands.values():
             for command in (group, *getattr(group, "commands", {}).values()):
-                command.short_help = (command.help or "").split("\n\n")[0]  # or a list would cut it short
+                command.short_help = (command.help or "").split("\n\n")[0]  # otherwise the list truncates it
 
     def format_commands(self, ctx: object, formatter: Any) -> None:
         width = max(map(len, self.commands))
@@ -71,7 +71,7 @@ def build() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for name in COMMAND_MODULES:
+    for name in _COMMAND_MODULES:
         app.add_typer(importlib.import_module(f"orchestration.cli.{name}").commands)
     return app
 

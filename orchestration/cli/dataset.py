@@ -90,7 +90,7 @@ def convert(
 
     config = _config(layout, columns or [], encoding)
     bad_rows = 0
-    # Held back until the end, so that a redirected output is never part of a dataset that looks whole.
+    # Buffer the output until the end, so that a failure never leaves a partial dataset that looks complete.
     with _local_files(source) as files, tempfile.SpooledTemporaryFile(2**24) as lines:
         reader = DatasetReader(files, config)
         for outcome in reader:

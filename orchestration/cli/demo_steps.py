@@ -24,15 +24,15 @@ from orchestration.cli.feedback import leaderboard
 from orchestration.cli.inspect import print_reply
 from orchestration.cli.installation import bring_up
 from orchestration.cli.output import console, say
-from orchestration.cli.watch import see_through
+from orchestration.cli.watch import follow_to_end
 from orchestration.connection.local import Local
 from orchestration.connection.opening import open_yard
 
 _NAME = _ARENA = "demo"
 _QUESTION = "Who are you?"
-_VOTERS_ASK = ("Who are you?", "What is your name?", "Introduce yourself.", "Who am I talking to?")
-_MOST_BATTLES = 120
-_PATIENCE_SECONDS = 180
+_VOTER_QUESTIONS = ("Who are you?", "What is your name?", "Introduce yourself.", "Who am I talking to?")
+_MAX_BATTLES = 120
+_RETIREMENT_TIMEOUT_SECONDS = 180
 
 
 class Demo:
@@ -83,7 +83,7 @@ class Demo:
     def _deploy(self, fields: dict[str, Any]) -> str:
         document, folder = Document(self._spec | fields, "the demo's spec"), Path(examples.__file__).parent
         created = intake.submit(self._yard, document, "demo", folder=folder, launcher="command")
-        see_through(self._service, self._service.launch(created))
+        follow_to_end(self._service, self._service.launch(created))
         submission = self._yard.submissions.get(created[0].id)
         if submission.status is not Status.DEPLOYED:
             raise ModelyardError(f"{submission.id} is {submission.status}: {submission.reason}")
@@ -91,7 +91,7 @@ class Demo:
 
     @contextmanager
     def _gateway(self, url: str) -> Iterator[httpx.Client]:
-        """Once a home has any key, every caller needs one."""
+        """A client for the gateway. If the home has any keys, every caller needs one, so this makes a temporary key."""
         keys, name = Keys(self._yard.database), f"demo-{uuid.uuid4().hex[:8]}"
         headers = {"Authorization": f"Bearer {keys.create(name, Role.CHAT)}"} if keys.all() else {}
         try:
@@ -102,7 +102,7 @@ class Demo:
                 keys.revoke(name)
 
     def _hold_battles(self, gateway: httpx.Client, loser: str) -> None:
-        for number, question in enumerate(islice(cycle(_VOTERS_ASK), _MOST_BATTLES), start=1):
+        for number, question in enumerate(islice(cycle(_VOTER_QUESTIONS), _MAX_BATTLES), start=1):
             request = {"arena": _ARENA, "messages": [{"role": "user", "content": question}], "max_tokens": 12}
             response = gateway.post("/api/v1/battles", json=request)
             if self._yard.submissions.get(loser).status is not Status.DEPLOYED:
@@ -116,7 +116,7 @@ class Demo:
                 return
 
     def _watch_retirement(self, id: str) -> None:
-        deadline, shown = time.monotonic() + _PATIENCE_SECONDS, Status.DEPLOYED
+        deadline, shown = time.monotonic() + _RETIREMENT_TIMEOUT_SECONDS, Status.DEPLOYED
         while shown is not Status.TORNDOWN:
             if time.monotonic() > deadline:
                 raise ModelyardError(
@@ -135,5 +135,5 @@ class Demo:
 
 
 def _command() -> str:
-    """How the user can call us: `make demo` runs us from a venv that is not on their PATH."""
+    """The command that the user should type. `make demo` runs from a virtual environment that is not on their PATH."""
     return "modelyard" if shutil.which("modelyard") else os.path.relpath(sys.argv[0])

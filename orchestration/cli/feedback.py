@@ -18,11 +18,15 @@ from orchestration.connection.choosing import connect
 if TYPE_CHECKING:
     from modelyard.arena.leaderboard import Row
 
-# `requests` and `correct`: what production asked, and what it should have been told.
-
-
 commands = typer.Typer()
+
 _ROWS_SHOWN = 50
+_ModelLabelled = Annotated[
+    bool, typer.Option("--model-labelled", help="Votes cast by a model, which are kept apart from people's.")
+]
+
+
+# Logged requests and corrections.
 
 
 @commands.command()
@@ -82,7 +86,7 @@ def correct(
     withdraw: Annotated[bool, typer.Option("--withdraw", help="Take the reply's correction back.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Correct a logged reply. Training on `requests://` takes the correction in its place."""
+    """Correct a logged reply. Training on `requests://` then uses the correction instead."""
     if (text is not None) + accept + reject + withdraw != 1:
         raise InputError("Give one of TEXT, --accept, --reject and --withdraw.")
     if text is not None:
@@ -103,15 +107,11 @@ def _short(text: object) -> str | None:
     return None if text is None else textwrap.shorten(str(text), 80, placeholder="…")
 
 
-# `votes import` and `leaderboard`.
+# Votes and the leaderboard.
 
 
 _votes = typer.Typer(help="Bring in votes that were cast elsewhere.", no_args_is_help=True)
 commands.add_typer(_votes, name="votes")
-
-_ModelLabelled = Annotated[
-    bool, typer.Option("--model-labelled", help="Votes cast by a model, which are kept apart from people's.")
-]
 
 
 @_votes.command("import")
@@ -127,7 +127,7 @@ def import_votes(
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Import a file of votes: all of them or none, and never the same ones twice."""
+    """Import a file of votes. Either all are imported or none is, and no vote is imported twice."""
     from modelyard.arena import imports
     from modelyard.installation.yard import Yard
 
@@ -147,12 +147,12 @@ def import_votes(
         if summary.already_imported:
             say(f"Left out {summary.already_imported:,} that the arena had already.")
         if summary.over_cap:
-            say(f"Kept, but not counted, for being beyond the arena's voter cap: {summary.over_cap:,}.")
+            say(f"Stored but not counted, because they exceed the arena's voter cap: {summary.over_cap:,}.")
 
 
 @commands.command()
 def leaderboard(
-    arena: Annotated[str | None, typer.Option(help="Left out, every arena and every deployed model.")] = None,
+    arena: Annotated[str | None, typer.Option(help="By default, all arenas and deployed models.")] = None,
     model_labelled: _ModelLabelled = False,
     as_json: JsonFlag = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,

@@ -35,11 +35,10 @@ from orchestration.connection.opening import open_yard
 if TYPE_CHECKING:
     from modelyard.serving.client import Model
 
-# `status`, `logs` and `compare`: the commands that change no status.
-
-
 commands = typer.Typer()
+
 _FAILURES_SHOWN = 20
+_SHOWN_CHARACTERS = 100
 
 
 @commands.command()
@@ -59,7 +58,7 @@ def status(
     """Show one submission, or list them."""
     service, is_filtered = connect(), any([name, status, arena, tags])
     if id is not None and (is_filtered or sort):
-        raise InputError("Filters and --sort are for the list. Leave out the id, or them.")
+        raise InputError("Filters and --sort are for the list. Leave out either them or the id.")
     if id is not None:
         (print_json if as_json else print_status)(service.status(id))
     elif as_json:
@@ -116,7 +115,7 @@ def compare(
         remark(f"Loss curves: {path}")
 
 
-# `modelyard chat`.
+# Talking to a model.
 
 
 @commands.command()
@@ -126,7 +125,7 @@ def chat(
         str | None, typer.Argument(metavar="[TEXT]", help="Leave out for a conversation.")
     ] = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="In place of the model's default.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="Override the model's default.")] = None,
 ) -> None:
     """Get one reply from a model, or talk with it."""
     service = connect()
@@ -164,20 +163,23 @@ def _typed_lines() -> Iterator[str]:
             yield line
 
 
-# `evaluation` and `predict`: how good a model is, and what it says to a file.
+# Evaluating a model, and running it on a file.
 
 
 @commands.command()
 def evaluation(
     id: SubmissionId,
     prompts: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Measure it on this file. No version is made.")
+        Path | None, typer.Option(metavar="FILE", help="Evaluate on this file, creating no version.")
     ] = None,
     against: Annotated[
         str | None, typer.Option(metavar="MODEL", help="Compare it with this submission or alias.")
     ] = None,
     again: Annotated[
-        bool, typer.Option("--again", help="First repeat its own, as after a promotion or a fault.")
+        bool,
+        typer.Option(
+            "--again", help="First repeat the spec's evaluation, for example after a promotion or a failure."
+        ),
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -185,7 +187,7 @@ def evaluation(
     service = connect()
     if again and (prompts or against):
         raise InputError(
-            "--again repeats the spec's own evaluation. Leave it out beside --prompts or --against."
+            "--again repeats the spec's own evaluation. It cannot be combined with --prompts or --against."
         )
     if again:
         remark(f"Evaluating {id}. `modelyard logs {id} --follow` shows how far it is.")
@@ -237,12 +239,6 @@ def _print_report(report: dict[str, Any]) -> None:
         print_table(["where it lost", report["candidate"], report["baseline"]], rows)
 
 
-# `modelyard safety`.
-
-
-_SHOWN_CHARACTERS = 100
-
-
 @commands.command()
 def safety(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A table or JSON file with a `text` column.")],
@@ -271,7 +267,7 @@ def _short(text: str) -> str:
     return line if len(line) <= _SHOWN_CHARACTERS else line[: _SHOWN_CHARACTERS - 3] + "..."
 
 
-# `export` and `card`: a model as others take it.
+# Using a model elsewhere.
 
 
 @commands.command()
@@ -305,9 +301,6 @@ def card(id: SubmissionId) -> None:
     say(model_card(open_yard(), id).rstrip())
 
 
-# `render`: the Kubernetes objects of an endpoint.
-
-
 @commands.command()
 def render(id: SubmissionId, as_json: JsonFlag = False) -> None:
     """Print the Kubernetes manifests of a model's endpoint. Nothing is sent to the cluster."""
@@ -324,5 +317,5 @@ def render(id: SubmissionId, as_json: JsonFlag = False) -> None:
     if as_json:
         print_json(manifests)
     else:
-        plain = json.loads(json.dumps(manifests))  # or YAML would write shared parts as anchors
+        plain = json.loads(json.dumps(manifests))  # otherwise YAML would write shared parts as anchors
         say(yaml.safe_dump_all(plain, sort_keys=False).rstrip())

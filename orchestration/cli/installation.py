@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     from modelyard.registry.keys import Keys
     from orchestration.services import Services
 
-# `modelyard up` and `modelyard down`.
-
-
 commands = typer.Typer()
+
+_Name = Annotated[str, typer.Argument(help="The key's name. The history records the key's actions under it.")]
+_MAX_RATE = 1_000_000
 
 
 @commands.command()
@@ -51,7 +51,9 @@ def up(
 
 @commands.command()
 def down(
-    keep_endpoints: Annotated[bool, typer.Option("--keep-endpoints", help="As for an upgrade.")] = False,
+    keep_endpoints: Annotated[
+        bool, typer.Option("--keep-endpoints", help="Leave the endpoints running.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Stop what `up` started, the local endpoints and the SSH tunnels. No status changes."""
@@ -82,14 +84,11 @@ def bring_up(yard: "Yard") -> "Services":
     return services
 
 
-# `modelyard keys`: who may use the gateway.
+# The gateway's API keys.
 
 
 _keys = typer.Typer(help="Make, list, limit and revoke the gateway's API keys.", no_args_is_help=True)
 commands.add_typer(_keys, name="keys")
-
-_Name = Annotated[str, typer.Argument(help="The key's name. The history shows it for what the key did.")]
-_MAX_RATE = 1_000_000
 
 
 @_keys.command()
@@ -99,15 +98,15 @@ def create(
         Literal["chat", "admin"], typer.Option(help="chat may chat and vote; admin may do everything.")
     ] = "chat",
     requests_per_minute: Annotated[
-        int | None, typer.Option(min=1, max=_MAX_RATE, metavar="N", help="Answer 429 to any more.")
+        int | None, typer.Option(min=1, max=_MAX_RATE, metavar="N", help="Requests beyond this get HTTP 429.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Print a new key, this once. From the first key on, the gateway and the endpoints need one."""
+    """Create a key and print it once. As soon as any key exists, the gateway and the endpoints require one."""
     from modelyard.installation.endpoints import closing_file
     from modelyard.registry.keys import Role
 
-    keys = _open()
+    keys = _open_keys()
     first = not keys.all()
     secret = keys.create(name, Role(role), requests_per_minute)
     closing_file(Home.default()).touch()
@@ -125,7 +124,7 @@ def create(
 @_keys.command("list")
 def list_keys(as_json: JsonFlag = False) -> None:
     """List the keys, without their secrets."""
-    keys = _open().all()
+    keys = _open_keys().all()
     if as_json:
         print_json([asdict(key) for key in keys])
     elif keys:
@@ -157,7 +156,7 @@ def limit(
     as_json: JsonFlag = False,
 ) -> None:
     """Change a key's rate limit, at once."""
-    _open().limit(name, requests_per_minute or None)
+    _open_keys().limit(name, requests_per_minute or None)
     if as_json:
         print_json({"name": name, "requests_per_minute": requests_per_minute or None})
     else:
@@ -171,7 +170,7 @@ def limit(
 @_keys.command()
 def revoke(name: _Name, as_json: JsonFlag = False) -> None:
     """Stop a key from working, at once."""
-    _open().revoke(name)
+    _open_keys().revoke(name)
     if as_json:
         print_json({"name": name, "revoked": True})
     else:
@@ -190,7 +189,7 @@ def endpoint(as_json: JsonFlag = False) -> None:
         say(key)
 
 
-def _open() -> "Keys":
+def _open_keys() -> "Keys":
     from modelyard.installation.yard import Yard
     from modelyard.registry.keys import Keys
 
@@ -201,12 +200,12 @@ def _date(at: float | None) -> str | None:
     return None if at is None else f"{datetime.fromtimestamp(at):%Y-%m-%d %H:%M}"
 
 
-# `disk`, `gc`, `backup` and `migrate`: the commands that look after what is stored.
+# Storage.
 
 
 @commands.command()
 def disk(as_json: JsonFlag = False) -> None:
-    """Say what takes the room, and who holds it."""
+    """Show what uses disk space, and which submissions and uploads hold it."""
     from modelyard.control.cleanup import disk_usage
 
     usage = disk_usage(open_yard())
@@ -227,13 +226,13 @@ def disk(as_json: JsonFlag = False) -> None:
         for each in usage["holders"]
     )
     print_table(["held by", "status", "alone, MB", "with others, MB"], rows)
-    say(f"\nNobody holds {usage['unheld_bytes'] / 1e6:,.1f} MB, which `modelyard gc` looks after.")
+    say(f"\nNobody holds {usage['unheld_bytes'] / 1e6:,.1f} MB. Run `modelyard gc` to free it.")
 
 
 @commands.command()
 def gc(
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="List what would go, and delete nothing.")
+        bool, typer.Option("--dry-run", help="List what would be deleted, and delete nothing.")
     ] = False,
     unknown: Annotated[
         bool, typer.Option("--unknown", help="Also delete the artifacts of which the registry has no record.")
@@ -254,7 +253,7 @@ def gc(
     if freed.unknown:
         say(
             f"Kept {len(freed.unknown)} artifacts, {sum(freed.unknown.values()) / 1e6:,.1f} MB, of which the registry "
-            "has no record, as after it was restored. Submitting their specs again reuses them, and "
+            "has no record, as happens after a restore. Submitting their specs again reuses them, and "
             "`modelyard gc --unknown` deletes them."
         )
 

@@ -28,10 +28,20 @@ from orchestration.cli.output import (
 from orchestration.connection.choosing import connect, gateway_url
 from orchestration.connection.opening import open_yard
 
-# `submit`, `retry` and `redeploy`: the commands that start work.
-
-
 commands = typer.Typer()
+
+_ACTION_HELP = {
+    "cancel": "Stop a pending submission, and its worker.",
+    "deactivate": "Take a model out of its arena. Its endpoint runs until it is torn down.",
+    "teardown": "Free a model's endpoint and checkpoint. `redeploy` can rebuild them.",
+    "pin": "Keep the sensors from retiring a model.",
+    "unpin": "Let the sensors retire a model again.",
+}
+_Name = Annotated[str, typer.Argument(metavar="NAME", help="The alias, which is the spec's name.")]
+_Yes = Annotated[bool, typer.Option("--yes", help="Do not ask.")]
+
+
+# The commands that start work.
 
 
 @commands.command()
@@ -51,12 +61,12 @@ def submit(
 ) -> None:
     """Take a spec to a live endpoint."""
     from modelyard.core.documents import read_document
-    from orchestration.cli.watch import report, see_through
+    from orchestration.cli.watch import follow_to_end, report
 
     document, service = read_document(spec), connect()
     ids = service.submit(document, spec.absolute().parent, _overrides(assignments or []), until, not no_wait)
     if not no_wait:
-        see_through(service, ids)
+        follow_to_end(service, ids)
     report(service, ids, as_json=as_json, as_list=service.status(ids[0])["sweep"] is not None)
 
 
@@ -75,13 +85,13 @@ def redeploy(
 
 
 def _reopen(action: Literal["retry", "redeploy"], id: str, reason: str, no_wait: bool, as_json: bool) -> None:
-    from orchestration.cli.watch import report, see_through
+    from orchestration.cli.watch import follow_to_end, report
 
     service = connect()
     earlier = [line.id for line in service.logs(id)]
     service.reopen(id, action, reason, not no_wait)
     if not no_wait:
-        see_through(service, [id], max(earlier, default=0))
+        follow_to_end(service, [id], max(earlier, default=0))
     report(service, [id], as_json=as_json)
 
 
@@ -106,15 +116,6 @@ def _overrides(assignments: list[str]) -> dict[str, Any]:
 # The life-cycle actions that finish at once.
 
 
-_HELP = {
-    "cancel": "Stop a pending submission, and its worker.",
-    "deactivate": "Take a model out of its arena. Its endpoint runs until it is torn down.",
-    "teardown": "Free a model's endpoint and checkpoint. `redeploy` can rebuild them.",
-    "pin": "Keep the sensors from retiring a model.",
-    "unpin": "Let the sensors retire a model again.",
-}
-
-
 def _add_command(name: Any, help: str) -> None:
     @commands.command(name, help=help)
     def act(id: SubmissionId, reason: Reason = "", as_json: JsonFlag = False) -> None:
@@ -126,14 +127,11 @@ def _add_command(name: Any, help: str) -> None:
             say(f"{id} is {view['status']}{' and pinned' if view['pinned'] else ''}.")
 
 
-for _name, _help in _HELP.items():
+for _name, _help in _ACTION_HELP.items():
     _add_command(_name, _help)
 
 
-# `promote`, `rollback`, `unpromote`, `aliases` and `report`.
-
-
-_Name = Annotated[str, typer.Argument(metavar="NAME", help="The alias, which is the spec's name.")]
+# Aliases.
 
 
 @commands.command()
@@ -178,7 +176,7 @@ def aliases(
     name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Show this alias's history.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """List the aliases, or who promoted what."""
+    """List the aliases, or show one alias's history of promotions."""
     from modelyard.control.views import timestamp
 
     if name is None:
@@ -231,10 +229,7 @@ def _print_alias(alias: Alias, as_json: bool) -> None:
         say(f"{points}.")
 
 
-# `forget` and `delete`: the commands that cannot be undone.
-
-
-_Yes = Annotated[bool, typer.Option("--yes", help="Do not ask.")]
+# The commands that cannot be undone.
 
 
 @commands.command()
@@ -246,14 +241,15 @@ def forget(
         ),
     ],
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Only say what holds it, and who learned it.")
+        bool,
+        typer.Option("--dry-run", help="Only list the matching rows, and the models that learned from them."),
     ] = False,
     yes: _Yes = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Erase the rows that hold a text, and retrain the live models that learned from them."""
     from modelyard.control import forgetting
-    from orchestration.cli.watch import see_through
+    from orchestration.cli.watch import follow_to_end
     from orchestration.connection.local import Local
     from orchestration.erasure import erase_from_history
 
@@ -278,9 +274,7 @@ def forget(
     if traces.retrained:
         tell(f"To be trained again, as new versions: {', '.join(traces.retrained)}.")
     if obstacles:
-        advice = (
-            "Nothing was changed. Give a more exact text, or first tear such a model down to go without it."
-        )
+        advice = "Nothing was changed. Give a more exact text, or first tear the model down so it is not retrained."
         if not dry_run:
             raise InputError("\n".join([*obstacles, advice]))
         tell("\n".join([*obstacles, advice]))
@@ -291,7 +285,7 @@ def forget(
             yard,
             phrase,
             local.actor,
-            build=lambda new: see_through(local, local.launch([new])),
+            build=lambda new: follow_to_end(local, local.launch([new])),
             erase_history=partial(erase_from_history, yard, phrase),
             reporter=TerminalReporter(),
         )
@@ -315,8 +309,8 @@ def delete(id: SubmissionId, yes: _Yes = False, as_json: JsonFlag = False) -> No
         say(f"Deleted {id}, and freed {freed.bytes / 1e6:,.1f} MB.")
 
 
-def _confirm(question: str, is_given: bool) -> None:
-    if is_given:
+def _confirm(question: str, already_confirmed: bool) -> None:
+    if already_confirmed:
         return
     if not sys.stdin.isatty():
         raise InputError("This cannot be undone, and there is no terminal to ask. Pass --yes.")

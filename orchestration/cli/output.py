@@ -1,4 +1,7 @@
-"""What commands share: their common arguments, and how they print."""
+"""What the commands share: their common arguments, and how they print.
+
+Results go to standard output, and everything else goes to standard error.
+"""
 
 import json
 import sys
@@ -13,24 +16,17 @@ from modelyard.core.reporting import Reporter, progress_text
 if TYPE_CHECKING:
     from rich.console import Console
 
-# The arguments that many commands take.
-
 
 SubmissionId = Annotated[str, typer.Argument(metavar="ID", help="A submission, such as support-bot-v3.")]
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A submission, an alias or an arena.")]
 Reason = Annotated[str, typer.Option(help="Why, for the history.")]
 NoWait = Annotated[bool, typer.Option("--no-wait", help="Return at once, and let it run in the background.")]
-
-
-# What every command prints. Results go to standard output, and all else to standard error.
-
-
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
 
 # Users' text must not be able to move the cursor or retitle the terminal.
 _CONTROL_CHARACTERS = {code: "\ufffd" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 # Folding cells to the terminal's width takes half a second for each thousand rows.
-_MOST_FOLDED_ROWS = 200
+_MAX_FOLDED_ROWS = 200
 
 
 def printable(text: str) -> str:
@@ -83,7 +79,7 @@ def print_json(value: object) -> None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
-    if len(cells) > _MOST_FOLDED_ROWS:
+    if len(cells) > _MAX_FOLDED_ROWS:
         _print_unfolded([header, *cells])
         return
     from rich.table import Column, Table

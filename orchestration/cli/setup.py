@@ -18,10 +18,11 @@ from orchestration.cli.output import JsonFlag, print_json, say
 if TYPE_CHECKING:
     from modelyard.installation.yard import Yard
 
-# `modelyard demo`: the whole life cycle on bundled examples.
-
-
 commands = typer.Typer()
+
+_EXAMPLES = Path(examples.__file__).parent
+_INDENT = " " * 28
+_HEALTH_PATHS = {"ui": "/server_info", "gateway": "/health"}
 
 
 @commands.command()
@@ -36,12 +37,6 @@ def demo(
     Demo(base_model).run()
 
 
-# `modelyard init`.
-
-
-_EXAMPLES = Path(examples.__file__).parent
-
-
 @commands.command()
 def init(
     folder: Annotated[Path, typer.Argument(help="Where the spec and its data go.")] = Path(),
@@ -53,7 +48,7 @@ def init(
         folder.mkdir(parents=True, exist_ok=True)
         home.folder()
         written = {spec: _copy_if_absent("model.yaml", spec)}
-        if written[spec]:  # someone's own spec has no use for the example's data
+        if written[spec]:  # a spec that was already there does not need the example data
             written[folder / "chats.jsonl"] = _copy_if_absent("chats.jsonl", folder / "chats.jsonl")
         written[home.settings_file] = _copy_if_absent("settings.yaml", home.settings_file)
     except OSError as error:
@@ -75,13 +70,6 @@ def _copy_if_absent(example: str, path: Path) -> bool:
     except FileExistsError:
         return False
     return True
-
-
-# `modelyard doctor`.
-
-
-_INDENT = " " * 28
-_HEALTH_PATHS = {"ui": "/server_info", "gateway": "/health"}
 
 
 @commands.command()

@@ -12,14 +12,11 @@ from modelyard.core.reporting import figures_text
 from orchestration.cli.output import console, print_json, print_status, print_statuses, printable, remark
 from orchestration.logs import line_text
 
-# Shows submissions as they run: their log lines, and in a terminal a progress bar for each.
-
-
 _STYLES = {"warning": "yellow", "error": "red", "done": "green"}
-_POLL_SECONDS = 0.25  # each look takes a core from the trainer for a moment
+_POLL_SECONDS = 0.25  # each poll briefly takes a core from the trainer
 
 
-def watch(service: Service, ids: list[str], after: int = 0) -> None:
+def _watch(service: Service, ids: list[str], after: int = 0) -> None:
     """Show the log lines after `after`, and progress, on standard error until the submissions have ended."""
     screen = console(stderr=True)
     columns = (
@@ -68,22 +65,19 @@ def _update_bars(progress: Progress, bars: dict[str, TaskID], doing: dict[str, A
         progress.remove_task(bars.pop(title))
 
 
-# Follows submissions to their end, for the commands that start work.
-
-
-def see_through(service: Service, ids: list[str], after: int = 0) -> None:
-    """Show the progress of launched submissions, and their log after that line, until they end. Ctrl-C cancels."""
+def follow_to_end(service: Service, ids: list[str], after: int = 0) -> None:
+    """Show launched submissions' progress, and their log after line `after`, until they end. Ctrl-C cancels them."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         remark(f"{', '.join(ids)}: {service.status(ids[0])['reason']}. Ctrl-C cancels.")
-        watch(service, ids, after)
+        _watch(service, ids, after)
     except KeyboardInterrupt:
         remark("Cancelling...")
         service.interrupt(ids)
 
 
 def report(service: Service, ids: list[str], *, as_json: bool, as_list: bool = False) -> None:
-    """Print their statuses, and exit with the code of the worst."""
+    """Print the submissions' statuses, and exit with the highest of their exit codes."""
     views = list(map(service.status, ids))
     if as_json:
         print_json(views if as_list else views[0])

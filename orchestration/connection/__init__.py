@@ -1,1 +1,1 @@
-"""The one seam between the command line or `Client` and an installation: its home, or its gateway."""
+"""How the command line and `Client` reach an installation: directly through its home, or through its gateway."""

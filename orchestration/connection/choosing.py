@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from orchestration.connection.remote import Remote
 
 Connection: TypeAlias = "Local | Remote"
-"""The service, and besides it what needs this machine's files or processes."""
+"""A `Service`, plus the operations that need this machine's files or processes."""
 
 
 def gateway_url() -> str | None:

@@ -13,14 +13,13 @@ URL_VARIABLE, KEY_VARIABLE = "MODELYARD_URL", "MODELYARD_KEY"
 
 
 def open_yard(home: Home | None = None) -> "Yard":
-    """Open the home, and fail the submissions whose run has died: there may be no daemon to notice."""
+    """Open the home, and fail the submissions whose run has died, since there may be no daemon to notice."""
     from modelyard.installation.yard import Yard
     from orchestration.dead_runs import end_dead_runs, requeue_if_interrupted
     from orchestration.instance import dagster_folder
 
-    dagster_folder(
-        home or Home.default()
-    )  # refuses a home that could run nothing, before any work is accepted
+    # If Dagster cannot use this home's path, refuse now, before any work is accepted.
+    dagster_folder(home or Home.default())
     yard = Yard(home)
     requeue_if_interrupted(yard)
     end_dead_runs(yard)

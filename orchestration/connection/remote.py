@@ -37,9 +37,11 @@ class Remote(Service):
                 f"{URL_VARIABLE} must be a gateway's address, such as http://host:8800, with no key in it."
             )
         if key and not (key.isascii() and key.isprintable()):
-            raise InputError(f"{KEY_VARIABLE} is no key. `modelyard keys create`, on the server, makes one.")
+            raise InputError(
+                f"{KEY_VARIABLE} is not a valid key. `modelyard keys create`, on the server, makes one."
+            )
         self.place, self._key = url.rstrip("/").removesuffix("/v1"), key
-        timeout = httpx.Timeout(None, connect=10)  # a measurement answers when it is done
+        timeout = httpx.Timeout(None, connect=10)  # a measurement can take any length of time
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         # The environment's proxy and certificates are for the outside world, not for a gateway nearby.
         self._http = httpx.Client(headers=headers, timeout=timeout, trust_env=url.startswith("https://"))
@@ -86,7 +88,9 @@ class Remote(Service):
         self._http.close()
 
     def _with_uploads(self, data: dict[str, Any], folder: Path, origin: str) -> dict[str, Any]:
-        """The spec with each of this machine's files uploaded, and named by its address there."""
+        """Upload the local files that the spec names, and return the spec with the uploads' addresses in their
+        place.
+        """
         data = resolve_paths(data, folder, origin)
         values, changes = dotted_fields(data), dict[str, Any]()
         for field, content, address in addresses_in(data):
@@ -134,7 +138,7 @@ class Remote(Service):
         if route.result_type is bytes:
             return response.content
         result = TypeAdapter(route.result_type).validate_python(response.json() if response.content else None)
-        # From here, a model answers at the gateway and not at its own endpoint.
+        # From another machine, a model is reached through the gateway and not at its own endpoint.
         for view in result if isinstance(result, list) else [result]:
             if isinstance(view, dict) and view.get("url"):
                 view["url"] = self.place
@@ -145,7 +149,7 @@ class Remote(Service):
             response = self._http.request(verb, f"{self.place}/api/v1{path}", **request)
             if response.is_success:
                 if response.content and response.headers.get("content-type") != "image/png":
-                    response.json()  # any other server may answer with a page
+                    response.json()  # raises if some other server has answered with a web page
                 return response
             message = response.json()["error"]["message"]
         except (httpx.HTTPError, httpx.InvalidURL) as error:
@@ -153,7 +157,7 @@ class Remote(Service):
                 f"The gateway at {self.place} does not answer ({error}). Check {URL_VARIABLE}."
             ) from None
         except (ValueError, LookupError, TypeError):
-            raise ModelyardError(f"{self.place} is no modelyard gateway. Check {URL_VARIABLE}.") from None
+            raise ModelyardError(f"{self.place} is not a modelyard gateway. Check {URL_VARIABLE}.") from None
         if response.status_code in (401, 403):
             raise InputError(f"{message.partition(' Send ')[0]} Put an admin's key in {KEY_VARIABLE}.")
         raise _ERRORS.get(response.status_code, ModelyardError)(message)
