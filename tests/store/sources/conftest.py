@@ -51,7 +51,7 @@ def hub(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def minio_url(tmp_path_factory):
-    search = os.pathsep.join([os.environ["PATH"], str(Path(__file__).parents[2] / ".servers" / "bin")])
+    search = os.pathsep.join([os.environ["PATH"], str(Path(__file__).parents[3] / ".servers" / "bin")])
     program = shutil.which("minio", path=search)
     if program is None:
         pytest.skip("S3 sources are NOT TESTED: `minio` is neither on PATH nor in .servers/bin")
