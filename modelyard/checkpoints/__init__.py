@@ -1,1 +1,1 @@
-"""From a model and its adapter to a checkpoint that an engine serves, and the proof that it is good."""
+"""Converts a model and its adapter to a checkpoint that an engine serves, and checks the result at the gate."""

@@ -1,4 +1,4 @@
-"""Runs a model on some text, and sums up the inputs that each of its matrices sees."""
+"""Calibration for iq4: runs a model on some text, and records statistics of each matrix's inputs."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -11,8 +11,9 @@ from transformers.pytorch_utils import Conv1D
 from modelyard.checkpoints.tensors import HEAD, Array, bare
 
 _DIRECTIONS = 96
-_FLOOR = 0.01  # of the median power, so that an input that was silent on this text still counts
-_DAMPING = 0.3  # distrust of correlations that a few thousand tokens show
+# This share of the median power is added to every input, so that one that this text never activated still counts.
+_FLOOR = 0.01
+_DAMPING = 0.3  # Damps the correlations, which a few thousand tokens can only estimate roughly.
 _ADAPTER_WRAPPERS = re.compile(r"\.(base_layer|modules_to_save\.default)$")
 
 
@@ -20,9 +21,9 @@ _ADAPTER_WRAPPERS = re.compile(r"\.(base_layer|modules_to_save\.default)$")
 def measure_inputs(
     model: Any, passages: Sequence[list[int]], advance: Callable[[int, int], None]
 ) -> dict[str, Array]:
-    """A summary of each matrix's inputs, as `Tensor.inputs` holds it, by the matrix's bare name.
+    """Return a summary of each matrix's inputs, in the form of `Tensor.inputs`, keyed by the matrix's bare name.
 
-    All passages go through as one batch, so no layer's activations outlive it.
+    All passages run as one batch, so each layer's activations are summarized at once and need not be kept.
     """
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, passages)), batch_first=True)
@@ -30,7 +31,7 @@ def measure_inputs(
     layers = {
         bare(f"{_ADAPTER_WRAPPERS.sub('', name)}.weight"): layer
         for name, layer in model.base_model.named_modules()
-        # A mixture's experts are no modules, so the input of the whole `mlp` stands for theirs.
+        # A mixture's experts are not separate modules, so the input of the whole `mlp` is used for them.
         if (isinstance(layer, torch.nn.Linear | Conv1D) and ".lora_" not in name) or name.endswith(".mlp")
     }
     found: dict[str, Array] = {}

@@ -1,4 +1,6 @@
-"""What is known of a checkpoint without loading it: its settings, description, engine programs, hardware and gate
+"""What is known about a checkpoint without loading it.
+
+That is the spec's settings for it, its description, the programs and the hardware that run it, and the gate's
 report.
 """
 
@@ -19,18 +21,31 @@ from modelyard.core.formats import Stored
 from modelyard.core.hardware import visible_gpus
 from modelyard.core.schema import Section
 
-# What a spec can say about its checkpoint.
-
-
 Profile = Literal["none", "q8", "q5", "q4", "iq4"]
 Quantization = Literal["none", "q8", "q5", "q4", "iq4", "auto"]
 Precision = Literal["bfloat16", "float16", "float32"]
 EngineName = Literal["llama.cpp", "transformers", "vllm"]
 Engine = Literal["auto", "llama.cpp", "transformers", "vllm"]
 
+CHECKPOINT_FILE = "checkpoint.json"
+Head = Literal["causal_lm", "sequence_classification", "other"]
+ONLY_WITH_VISION = ("mistral3",)
+"""Architectures that generate text, but that transformers loads only with their vision tower."""
+
+# A container image sets these to its own programs, so that a profile only has to name the image.
+VLLM_VARIABLE = "MODELYARD_VLLM_PYTHON"
+LLAMA_VARIABLE = "MODELYARD_LLAMA_SERVER"
+
+_Argument = Annotated[str, Field(coerce_numbers_to_str=True)]
+
+_ANY_HARDWARE = "any"
+_MIN_FP8_CAPABILITY = 89
+
+_DEFAULT_CACHE_BYTES_PER_TOKEN = 2**17  # assumed where config.json does not give the model's sizes
+
 
 class GateLimits(Section):
-    """How far a checkpoint may stray from the unquantized model and still be deployed."""
+    """How much a checkpoint may differ from the unquantized model and still be deployed."""
 
     max_kl_divergence: float = Field(0.1, ge=0)
     """The largest mean KL divergence of the next-token distribution, in nats."""
@@ -39,19 +54,15 @@ class GateLimits(Section):
     max_size_gb: float | None = Field(None, gt=0)
     """The largest size of the weights, in units of 10^9 bytes. Leave out for no limit."""
     tokens: int = Field(256, ge=32, le=65536)
-    """How many next-token predictions to compare, if the text has that many. More are steadier."""
+    """How many next-token predictions to compare, if the text has that many. More give a less noisy result."""
 
 
-# What a model's folder holds, and what a checkpoint says about itself so that an engine can start.
-
-
-CHECKPOINT_FILE = "checkpoint.json"
-Head = Literal["causal_lm", "sequence_classification", "other"]
-ONLY_WITH_VISION = ("mistral3",)
-"""Architectures that generate text, but that transformers loads only with their vision tower."""
+# Descriptions of a model and of a checkpoint.
 
 
 class ModelInfo(Section):
+    """What a model's folder holds."""
+
     architecture: str
     """The `model_type` of its config.json, or a GGUF file's architecture."""
     head: Head
@@ -63,7 +74,7 @@ class ModelInfo(Section):
     remote_code: bool = False
     """Whether loading it runs the code in its folder."""
     quantized: bool = False
-    """Whether it came quantized."""
+    """Whether its weights are already quantized."""
 
     @property
     def auto_class(self) -> str:
@@ -74,13 +85,15 @@ class ModelInfo(Section):
 
 
 class Checkpoint(Stored):
+    """The contents of checkpoint.json: what an engine needs to know to start."""
+
     engine: EngineName
     weights: str
     """The GGUF file's name, or "." for the safetensors in this folder."""
     architecture: str
     """The `model_type` of its config.json, such as "llama"."""
     profile: Profile
-    """The quantization that modelyard applied: "none" for a model that came quantized."""
+    """The quantization that modelyard applied. It is "none" for a model that was already quantized."""
     context_length: int
     size_bytes: int
     """The size of the weight files, with those of its `base`."""
@@ -88,40 +101,34 @@ class Checkpoint(Stored):
     """If `weights` is an unmerged adapter, the artifact key of the checkpoint that it is served on."""
 
 
-# Where the engines are that are installed apart from modelyard.
+# Engines that are installed separately from modelyard.
 
 
-# An image names its own programs in these, so that a profile needs only the image.
-VLLM_VARIABLE = "MODELYARD_VLLM_PYTHON"
-LLAMA_VARIABLE = "MODELYARD_LLAMA_SERVER"
-
-
-def _from_anywhere(program: str) -> str:
+def _refuse_relative_path(program: str) -> str:
     if not program or ("/" in program and not program.startswith(("/", "~"))):
         raise ValueError("give the program's whole path, which starts with / or ~.")
     return program
 
 
-_Program = Annotated[str, AfterValidator(_from_anywhere)]
-_Argument = Annotated[str, Field(coerce_numbers_to_str=True)]
+_Program = Annotated[str, AfterValidator(_refuse_relative_path)]
 
 
 class VllmProgram(Section):
     vllm_python: _Program | None = None
-    """The Python of an environment that has vLLM. Left out of a profile, as `serving` says."""
+    """The Python of an environment that has vLLM. A profile that leaves it out uses the one under `serving`."""
     vllm_arguments: list[_Argument] | None = None
-    """More arguments for `vllm serve`, such as `[--enforce-eager]`. They come last, and so overrule ours."""
+    """More arguments for `vllm serve`, such as `[--enforce-eager]`. They come last, so they override modelyard's."""
 
     @classmethod
     def first_of(cls, *places: "VllmProgram") -> Self:
-        """Each field from the first of these places that sets it."""
+        """Merge these settings, taking each field from the first one that sets it."""
         given = [place.model_dump(exclude_none=True) for place in reversed(places)]
         merged = {name: value for fields in given for name, value in fields.items()}
         return cls.model_validate(merged, extra="ignore")
 
     def find_vllm(self) -> str:
         if named := self.vllm_python or os.environ.get(VLLM_VARIABLE):
-            return _found(named, "vllm_python")
+            return _program_path(named, "vllm_python")
         if find_spec("vllm"):
             return sys.executable
         raise InputError(
@@ -136,39 +143,33 @@ class Programs(VllmProgram):
 
     def find_llama_server(self) -> str | None:
         named = self.llama_server or os.environ.get(LLAMA_VARIABLE)
-        return _found(named, "llama_server") if named else None
+        return _program_path(named, "llama_server") if named else None
 
 
-def _found(program: str, setting: str) -> str:
+def _program_path(program: str, setting: str) -> str:
     if path := shutil.which(Path(program).expanduser()):
         return str(path)
     raise InputError(f"{setting}: {program} is not a program on this machine. Correct it in the settings.")
 
 
-# The hardware that a checkpoint is made for. It is part of the checkpoint's key.
-
-
-ANY = "any"
-_FIRST_WITH_FP8 = 89
+# The target hardware, which is part of a checkpoint's key, and the memory that the KV cache takes on it.
 
 
 def target_hardware(engine: Engine) -> str:
-    """The target: for vLLM the oldest GPU here, such as "sm90", or "cuda"; for the other engines "any"."""
+    """The hardware to convert for.
+
+    For vLLM it is this machine's oldest GPU, such as "sm90", or "cuda" if none is known. For the other engines it
+    is "any".
+    """
     if engine != "vllm":
-        return ANY
+        return _ANY_HARDWARE
     oldest = min((gpu.capability for gpu in visible_gpus()), default=0)
     return f"sm{oldest}" if oldest else "cuda"
 
 
 def has_fp8(hardware: str) -> bool:
     capability = hardware.removeprefix("sm")
-    return capability.isdigit() and int(capability) >= _FIRST_WITH_FP8
-
-
-# How much memory a model's attention cache takes.
-
-
-_BYTES_OF_8B_MODEL = 2**17
+    return capability.isdigit() and int(capability) >= _MIN_FP8_CAPABILITY
 
 
 def cache_bytes_per_token(folder: Path, gpus: int = 1) -> int:
@@ -181,14 +182,14 @@ def cache_bytes_per_token(folder: Path, gpus: int = 1) -> int:
         head_size = config.get("head_dim") or (config.get("hidden_size") or config["n_embd"]) // heads
         key_heads = max(1, (config.get("num_key_value_heads") or heads) / gpus)
         return max(1, int(4 * layers * key_heads * head_size))
-    return _BYTES_OF_8B_MODEL // gpus
+    return _DEFAULT_CACHE_BYTES_PER_TOKEN // gpus
 
 
-# The gate's findings, and the verdict that its limits draw from them.
+# The gate's measurements and its verdict.
 
 
 class Measurement(Section):
-    """One profile, as its engine runs it, against the unquantized model."""
+    """How one profile, run by its engine, compares with the unquantized model."""
 
     profile: Profile
     size_bytes: int
@@ -197,12 +198,13 @@ class Measurement(Section):
     top_token_agreement: float | None = None
     tokens: int = 0
     wrong_text: str | None = None
-    """How the engine's text for a token differs from the tokenizer's, if it does for any."""
+    """Describes the first token that the engine decodes differently from the tokenizer, if there is one."""
 
     def is_too_big(self, limits: GateLimits) -> bool:
         return limits.max_size_gb is not None and self.size_bytes > limits.max_size_gb * 1e9
 
     def faults(self, limits: GateLimits) -> list[str]:
+        """The reasons why this profile fails the gate, if there are any."""
         faults = [self.wrong_text] if self.wrong_text else []
         if self.kl_divergence is not None and self.kl_divergence > limits.max_kl_divergence:
             faults.append(f"gate.max_kl_divergence is {limits.max_kl_divergence:g}")
@@ -234,6 +236,7 @@ class GateReport(Measurement):
 
 
 def judge(kept: Measurement, others: list[Measurement], limits: GateLimits, text: str) -> GateReport:
+    """Give the gate's verdict on the profile that was kept. A refusal says what to try instead."""
     faults = kept.faults(limits)
     message = f"Profile {kept.profile} passed the gate: {kept.figures()}."
     if faults:

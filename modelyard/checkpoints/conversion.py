@@ -1,4 +1,8 @@
-"""From a model folder and an adapter to a complete checkpoint folder, merged or unmerged."""
+"""Converts a model folder and an adapter to a complete checkpoint folder.
+
+`Converter` merges the adapter and writes GGUF, safetensors or compressed-tensors. `UnmergedConverter` writes the
+adapter alone, for an engine to apply to a shared base checkpoint.
+"""
 
 import re
 import shutil
@@ -52,79 +56,14 @@ from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.core.schema import Trust
 
-# compressed-tensors checkpoints for vLLM.
-# They are made with that format's own library. llm-compressor calls the same one, but its releases cap
-# transformers below the version that training needs, so the two cannot be installed together.
-
-
-_KEPT_EXACT = ("lm_head", "gate", "router", "shared_expert_gate")
-
-
-def is_installed() -> bool:
-    return find_spec("compressed_tensors") is not None
-
-
-def scheme_for(profile: Profile, hardware: str) -> str:
-    """The compressed-tensors scheme of a profile. None of them needs calibration data."""
-    if profile == "q5":
-        raise InputError("vLLM has no 5-bit format. Set `quantization` to q8, q4, none or auto.")
-    if profile == "iq4":
-        raise InputError("iq4 is llama.cpp's format. For vLLM, set `quantization` to q8, q4, none or auto.")
-    if not is_installed():
-        raise InputError(
-            f"`quantization: {profile}` with `engine: vllm` needs compressed-tensors. "
-            "Install it with `pip install 'modelyard[compress]'`, or set `quantization: none`."
-        )
-    if profile == "q4":
-        return "W4A16"
-    return "FP8_DYNAMIC" if has_fp8(hardware) else "W8A16"
-
-
-def compress(folder: Path, info: ModelInfo, scheme: str, destination: Path) -> None:
-    import torch
-    from compressed_tensors.compressors import ModelCompressor
-    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-    from compressed_tensors.quantization.quant_scheme import preset_name_to_scheme
-
-    from modelyard.checkpoints.loading import load_model
-
-    model = load_model(folder, info, exact=False).cpu()
-    preset = preset_name_to_scheme(scheme, ["Linear"])
-    group = (preset.weights and preset.weights.group_size) or 1
-    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)}
-    kept = [
-        name
-        for name, layer in layers.items()
-        if name.rpartition(".")[2] in _KEPT_EXACT or layer.in_features % group
-    ]
-    # transformers stacks experts into one tensor, which vLLM would expect to be compressed like the rest.
-    if len(kept) == len(layers) or any(".experts." in name for name, _ in model.named_parameters()):
-        raise InputError(
-            f"The layers of this {info.architecture} cannot be compressed to {scheme} for vLLM. "
-            "Set `quantization: none`, or give a `base_model` that comes quantized."
-        )
-    apply_quantization_config(model, QuantizationConfig(config_groups={"group_0": preset}, ignore=kept))
-    for name in layers.keys() - kept:
-        _set_scale(layers[name], preset.weights)
-    compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    model.save_pretrained(destination)
-    compressor.update_config(str(destination))
-
-
-def _set_scale(layer: Any, arguments: Any) -> None:
-    """Set a layer's scales from the range of each row, or of each group within a row."""
-    from compressed_tensors.quantization.utils import calculate_qparams
-
-    groups = layer.weight.detach().unflatten(1, (layer.weight_scale.shape[1], -1))
-    scale, _ = calculate_qparams(groups.amin(dim=2), groups.amax(dim=2), arguments)
-    layer.weight_scale.data.copy_(scale)
-
-
-# From a model folder and an adapter to a complete checkpoint folder.
-
-
 _GGUF_FILE = "model.gguf"
+
+_PROJECTION = re.compile(r"layers\.\d+\.(self_attn|mlp)\.\w+_proj")
+_LORA_ROLES = ("lora_A.weight", "lora_B.weight")
+_GGUF_BLOCK = 32
+_Updates = dict[str, tuple[Tensor, Tensor]]
+
+_UNCOMPRESSED_LAYERS = ("lm_head", "gate", "router", "shared_expert_gate")
 
 
 def convert(
@@ -151,7 +90,7 @@ class Converter:
     """Checks a model and chooses its engine once, then writes it at any number of profiles."""
 
     base: Path | None = None
-    """The checkpoint on which what is written runs, if that is an unmerged adapter."""
+    """The folder of the base checkpoint, if this converter writes an unmerged adapter to run on it."""
 
     def __init__(
         self,
@@ -167,7 +106,7 @@ class Converter:
         qlora: Precision | None = None,
         dataset: Path | None = None,
     ) -> None:
-        """`qlora` is the precision of a QLoRA adapter that does not say so itself. `dataset` calibrates iq4."""
+        """`qlora` is the precision of a QLoRA adapter that has no qlora.json. `dataset` is used to calibrate iq4."""
         self.folder, self.adapter, self._dataset = folder, adapter, dataset
         self.qlora = (qlora_precision(adapter) or qlora) if adapter else None
         self._scratch, self.trust, self._reporter = scratch, trust, reporter
@@ -211,7 +150,7 @@ class Converter:
             release_memory()
 
     def nearest(self, profile: Profile) -> Profile:
-        """`profile`, or "none", with a note, where it has no meaning."""
+        """Return `profile` if it can be written. If the model or engine is never quantized, warn and return "none"."""
         if profile in self.profiles:
             return profile
         if self.info.quantized:
@@ -219,7 +158,7 @@ class Converter:
         elif self.engine == "transformers":
             self.note(f"The transformers engine runs unquantized weights, so {profile} does not apply.")
         else:
-            scheme_for(profile, self.hardware)  # says what is missing
+            scheme_for(profile, self.hardware)  # raises an error that says why vLLM cannot have this profile
         return "none"
 
     def write(self, profile: Profile, output: Path) -> Checkpoint:
@@ -278,7 +217,7 @@ class Converter:
                 self._write_safetensors("none", plain)
             scheme = scheme_for(profile, self.hardware)
             self._reporter.info(f"Compressing to {scheme} for {self.hardware}")
-            compress(plain, inspect_model(plain, self.trust), scheme, output)
+            _compress(plain, inspect_model(plain, self.trust), scheme, output)
             config = read_json(output / "config.json")
         self._write_description_files(config, output)
         return sorted(output.glob("*.safetensors"))
@@ -292,6 +231,7 @@ class Converter:
 
     @cached_property
     def _merged(self) -> tuple[Weights, dict[str, Any]]:
+        """The merged weights and their config. They are merged lazily, unless that needs the whole model loaded."""
         reason = "The weights are pickled"
         if self.info.weight_format == "safetensors":
             weights = read_safetensors(*weight_files(self.folder, self.trust)[1])
@@ -337,6 +277,7 @@ class Converter:
         return "transformers"
 
     def _gguf_obstacle(self) -> str | None:
+        """Why the model cannot be converted for llama.cpp, or None if it can."""
         if self.info.quantized:
             return "it came quantized"
         if obstacle := gguf_export.obstacle(self._config):
@@ -378,6 +319,7 @@ class Converter:
         )
 
     def note(self, message: str) -> None:
+        """Warn the user once, and keep the message for the summary."""
         if message not in self.notes:
             self.notes.append(message)
             self._reporter.warn(message)
@@ -387,17 +329,14 @@ def _copy(files: Iterable[Path], folder: Path) -> list[Path]:
     return [shutil.copyfile(path, folder / path.name) for path in files]
 
 
-# An adapter as a checkpoint of its own, which an engine applies to a base checkpoint as it runs.
-
-
-_PROJECTION = re.compile(r"layers\.\d+\.(self_attn|mlp)\.\w+_proj")
-_ROLES = ("lora_A.weight", "lora_B.weight")
-_BLOCK = 32
-_Updates = dict[str, tuple[Tensor, Tensor]]
+# Unmerged adapters, which an engine applies to a base checkpoint as it runs.
 
 
 def sharing_obstacle(adapter: Path, model_type: str) -> str | None:
-    """Why no engine can apply the adapter unmerged, if none can. It completes "its adapter ..."."""
+    """Why the engines cannot apply this adapter unmerged, or None if they can.
+
+    The text completes the sentence "its adapter ...".
+    """
     try:
         tensors = adapter_tensors(adapter, model_type)
     except NeedsPeftError as error:
@@ -409,7 +348,7 @@ def sharing_obstacle(adapter: Path, model_type: str) -> str | None:
             return "is a DoRA"
         if bare(module).endswith(("embed_tokens", "wte", "lm_head")):
             return "trains tokens or the output head"
-        if role not in _ROLES or not _PROJECTION.fullmatch(bare(module)):
+        if role not in _LORA_ROLES or not _PROJECTION.fullmatch(bare(module)):
             return f"changes {module}, which the engines only take merged"
     return None
 
@@ -420,23 +359,23 @@ class UnmergedConverter(Converter):
     def __init__(self, base: Path, base_key: str, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.base, self._base_key = base, base_key
-        self._described = Checkpoint.read(base / CHECKPOINT_FILE)
+        self._base_checkpoint = Checkpoint.read(base / CHECKPOINT_FILE)
 
     @property
     def profiles(self) -> list[Profile]:
-        return [self._described.profile]
+        return [self._base_checkpoint.profile]
 
     def nearest(self, profile: Profile) -> Profile:
-        return self._described.profile
+        return self._base_checkpoint.profile
 
     def write(self, profile: Profile, output: Path) -> Checkpoint:
-        is_gguf, updates = self._described.engine == "llama.cpp", self._updates()
+        is_gguf, updates = self._base_checkpoint.engine == "llama.cpp", self._updates()
         file = self._write_lora_gguf(updates, output) if is_gguf else self._write_peft(updates, output)
         self._write_description_files(self._config, output)
-        checkpoint = self._described.model_copy(
+        checkpoint = self._base_checkpoint.model_copy(
             update={
                 "weights": file.name if is_gguf else ".",
-                "size_bytes": self._described.size_bytes + file.stat().st_size,
+                "size_bytes": self._base_checkpoint.size_bytes + file.stat().st_size,
                 "base": self._base_key,
             }
         )
@@ -444,12 +383,14 @@ class UnmergedConverter(Converter):
         return checkpoint
 
     def _updates(self) -> _Updates:
-        """Each module's down and up matrix. The up matrix carries the scale, which engines work out differently."""
+        """Each module's down and up matrix. The scale is folded into the up matrix, since engines compute it
+        differently.
+        """
         assert self.adapter is not None
         options = read_json(self.adapter / "adapter_config.json")
         tensors, updates = adapter_tensors(self.adapter, self._config["model_type"]), {}
         for module in dict.fromkeys(module for module, _ in tensors):
-            down, up = (tensors[module, role] for role in _ROLES)
+            down, up = (tensors[module, role] for role in _LORA_ROLES)
             updates[module] = down, Tensor.of(up.load() * lora_scale(options, module, down.shape[0]))
         return updates
 
@@ -459,15 +400,16 @@ class UnmergedConverter(Converter):
         try:
             writer.add_type(gguf.GGUFType.ADAPTER)
             writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
-            writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 0)  # llama.cpp then scales nothing
+            writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 0)  # with alpha 0, llama.cpp applies no scale
             for name, tensor in tensors.items():
                 values = tensor.load()
-                # Zeros fill the rank up to a block, or llama.cpp multiplies these rows one number at a time.
+                # Pad the rank with zeros to a whole block. Otherwise llama.cpp multiplies these rows one number at
+                # a time, which is slow.
                 padding = [(0, 0), (0, 0)]
                 axis = 0 if name.endswith("lora_a") else 1
-                padding[axis] = (0, -values.shape[axis] % _BLOCK)
+                padding[axis] = (0, -values.shape[axis] % _GGUF_BLOCK)
                 values = np.pad(values, padding)
-                is_exact = self._described.profile == "none" or values.shape[1] % _BLOCK
+                is_exact = self._base_checkpoint.profile == "none" or values.shape[1] % _GGUF_BLOCK
                 kind = gguf.GGMLQuantizationType.F16 if is_exact else gguf.GGMLQuantizationType.Q8_0
                 writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
             writer.write_header_to_file()
@@ -487,7 +429,73 @@ class UnmergedConverter(Converter):
         weights = {
             f"base_model.model.{module}.{role}": tensor
             for module, pair in updates.items()
-            for role, tensor in zip(_ROLES, pair, strict=True)
+            for role, tensor in zip(_LORA_ROLES, pair, strict=True)
         }
         write_safetensors(weights, output / "adapter_model.safetensors", self._reporter)
         return output / "adapter_model.safetensors"
+
+
+# Quantization for vLLM, with the compressed-tensors library. llm-compressor uses the same library, but it requires
+# an older transformers than training does, so it cannot be installed here.
+
+
+def is_installed() -> bool:
+    """Whether compressed-tensors, an optional extra, is installed."""
+    return find_spec("compressed_tensors") is not None
+
+
+def scheme_for(profile: Profile, hardware: str) -> str:
+    """The compressed-tensors scheme of a profile. None of them needs calibration data."""
+    if profile == "q5":
+        raise InputError("vLLM has no 5-bit format. Set `quantization` to q8, q4, none or auto.")
+    if profile == "iq4":
+        raise InputError("iq4 is llama.cpp's format. For vLLM, set `quantization` to q8, q4, none or auto.")
+    if not is_installed():
+        raise InputError(
+            f"`quantization: {profile}` with `engine: vllm` needs compressed-tensors. "
+            "Install it with `pip install 'modelyard[compress]'`, or set `quantization: none`."
+        )
+    if profile == "q4":
+        return "W4A16"
+    return "FP8_DYNAMIC" if has_fp8(hardware) else "W8A16"
+
+
+def _compress(folder: Path, info: ModelInfo, scheme: str, destination: Path) -> None:
+    import torch
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+    from compressed_tensors.quantization.quant_scheme import preset_name_to_scheme
+
+    from modelyard.checkpoints.loading import load_model
+
+    model = load_model(folder, info, exact=False).cpu()
+    preset = preset_name_to_scheme(scheme, ["Linear"])
+    group = (preset.weights and preset.weights.group_size) or 1
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)}
+    kept = [
+        name
+        for name, layer in layers.items()
+        if name.rpartition(".")[2] in _UNCOMPRESSED_LAYERS or layer.in_features % group
+    ]
+    # transformers stacks experts into one tensor, which vLLM would expect to be compressed like the rest.
+    if len(kept) == len(layers) or any(".experts." in name for name, _ in model.named_parameters()):
+        raise InputError(
+            f"The layers of this {info.architecture} cannot be compressed to {scheme} for vLLM. "
+            "Set `quantization: none`, or give a `base_model` that comes quantized."
+        )
+    apply_quantization_config(model, QuantizationConfig(config_groups={"group_0": preset}, ignore=kept))
+    for name in layers.keys() - kept:
+        _set_scale(layers[name], preset.weights)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(destination)
+    compressor.update_config(str(destination))
+
+
+def _set_scale(layer: Any, arguments: Any) -> None:
+    """Set a layer's scales from the range of each row, or of each group within a row."""
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    groups = layer.weight.detach().unflatten(1, (layer.weight_scale.shape[1], -1))
+    scale, _ = calculate_qparams(groups.amin(dim=2), groups.amax(dim=2), arguments)
+    layer.weight_scale.data.copy_(scale)

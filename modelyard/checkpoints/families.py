@@ -1,4 +1,4 @@
-"""How each family of models lays out its tensors and settings in GGUF."""
+"""How each family of models is laid out in GGUF: its settings, its order of rows, and what llama.cpp cannot run."""
 
 import math
 import re
@@ -13,18 +13,22 @@ import numpy as np
 from modelyard.checkpoints.tensors import Array, Tensor, Weights, joined
 from modelyard.core.errors import InputError
 
-# A model on its way to GGUF, and what its config.json says, whichever transformers wrote it.
-
-
 Config = dict[str, Any]
 Setting = int | float | str | bool | list[int]
+
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+\.weight)")
+_ROPES = ("default", "dynamic", "linear", "yarn")  # dynamic equals default within the context length
+LONGROPE = ("longrope", "su", "yarn")
+"""The names that Phi-3's configurations use for LongRoPE."""
 
 
 @dataclass
 class Layout:
+    """A model's config, weights and GGUF settings while they are being rearranged for llama.cpp."""
+
     config: Config
     weights: Weights
-    """By their bare names, which become llama.cpp's at the end."""
+    """Keyed by bare name. They get llama.cpp's names after they have been arranged."""
     settings: dict[str, Setting] = field(default_factory=dict)
     """GGUF keys, without the architecture in front."""
 
@@ -66,27 +70,21 @@ def key_heads(config: Config) -> int:
     return int(config.get("num_key_value_heads") or config["num_attention_heads"])
 
 
-def attention_interval(config: Config) -> int | None:
-    """Every how many layers comes one with full attention, or None if there is no such rule."""
+def _attention_interval(config: Config) -> int | None:
+    """The n for which every n-th layer has full attention, or None if the layers follow no such pattern."""
     if not config.get("layer_types"):
         return int(config.get("full_attention_interval", 4))
     full = [kind == "full_attention" for kind in config["layer_types"]]
     interval = [*full, True].index(True) + 1
-    return interval if full == every(interval, len(full)) else None
+    return interval if full == _every_nth(interval, len(full)) else None
 
 
-def every(interval: int, layers: int) -> list[bool]:
-    """For each layer, whether it ends a run of `interval`."""
+def _every_nth(interval: int, layers: int) -> list[bool]:
+    """For each layer, whether its number, counted from 1, is a multiple of `interval`."""
     return [(layer + 1) % interval == 0 for layer in range(layers)]
 
 
-# How llama.cpp wants each family of models: its settings, its order of rows, and what it cannot do.
-
-
-_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+\.weight)")
-_ROPES = ("default", "dynamic", "linear", "yarn")  # dynamic is plain within the context
-LONGROPE = ("longrope", "su", "yarn")
-"""What Phi-3's configurations have called the same thing."""
+# The families. Each has a function that rearranges a `Layout` for llama.cpp, and an entry in `FAMILIES`.
 
 
 @dataclass(frozen=True)
@@ -94,9 +92,9 @@ class Family:
     gguf_name: str
     arrange: Callable[[Layout], None]
     defaults: Config
-    """What transformers assumes where config.json is silent."""
+    """The values that transformers assumes for keys that config.json leaves out."""
     required: Config
-    """Options that llama.cpp has no switch for, and the values that it implements."""
+    """Options for which llama.cpp implements only one value, with that value."""
     ropes: tuple[str, ...] = _ROPES
     obstacle: Callable[[Config], str | None] = lambda _: None
     """Any other reason why llama.cpp would compute something else."""
@@ -184,7 +182,7 @@ def _gemma(layout: Layout, queries: str, layers_of_27b: int) -> None:
     if cap := config.get("final_logit_softcapping"):
         layout.settings["final_logit_softcapping"] = float(cap)
     layout.change(r"norm\.weight$", _plus_one)
-    # llama.cpp guesses the scale of attention from the number of layers. The queries make up the difference.
+    # llama.cpp infers the attention scale from the number of layers, so the queries are rescaled to correct it.
     is_27b = config["num_hidden_layers"] == layers_of_27b
     guess = config["hidden_size"] // config["num_attention_heads"] if is_27b else head_size(config)
     factor = math.sqrt(guess / config["query_pre_attn_scalar"])
@@ -193,7 +191,7 @@ def _gemma(layout: Layout, queries: str, layers_of_27b: int) -> None:
 
 def _gemma_obstacle(config: Config, interval: int) -> str | None:
     full = [kind == "full_attention" for kind in config.get("layer_types") or ()]
-    if full != every(interval, len(full)) or config.get("sliding_window_pattern", interval) != interval:
+    if full != _every_nth(interval, len(full)) or config.get("sliding_window_pattern", interval) != interval:
         return f"its full attention is not in one layer of every {interval}"
     if config["model_type"] == "gemma2":
         caps = ("attn_logit_softcapping", "final_logit_softcapping")
@@ -207,7 +205,7 @@ def _local_rope(config: Config) -> Config:
 
 
 def _plus_one(norm: Tensor) -> Tensor:
-    """The weights of a norm that stores their distance from one."""
+    """The real weights of a norm that stores each weight minus one."""
     return norm.map(lambda offset: offset + 1)
 
 
@@ -223,15 +221,18 @@ def _phi3(layout: Layout) -> None:
         "rope.scaling.original_context_length": original,
         "rope.scaling.attn_factor": float(scale),
     }
-    # transformers takes the long factors for long sequences, but llama.cpp for all once its cache is long.
-    # The context ends where they would begin, so the short ones are right in either place.
+    # transformers uses the long factors only for long sequences, but llama.cpp uses them for every sequence if its
+    # cache is long. The checkpoint's context ends before the long factors would apply, so both tensors get the
+    # short ones.
     for name in ("rope_factors_short.weight", "rope_factors_long.weight"):
         layout.weights[name] = Tensor.of(np.array(rope["short_factor"]))
 
 
 def _smollm3_obstacle(config: Config) -> str | None:
     without = [not has_rope for has_rope in config.get("no_rope_layers") or ()]
-    regular = without == every(4, len(without)) if without else config.get("no_rope_layer_interval", 4) == 4
+    regular = (
+        without == _every_nth(4, len(without)) if without else config.get("no_rope_layer_interval", 4) == 4
+    )
     return None if regular else "its layers without rope are not every fourth"
 
 
@@ -240,7 +241,7 @@ def _qwen3_moe_obstacle(config: Config) -> str | None:
 
 
 def _qwen3_5_obstacle(config: Config) -> str | None:
-    return None if attention_interval(config) else "its layer_types follow no fixed interval"
+    return None if _attention_interval(config) else "its layer_types follow no fixed interval"
 
 
 def _qwen3_5(layout: Layout) -> None:
@@ -254,7 +255,7 @@ def _qwen3_5(layout: Layout) -> None:
         "ssm.group_count": groups,
         "ssm.time_step_rank": value_heads,
         "ssm.inner_size": value_heads * value_size,
-        "full_attention_interval": attention_interval(config) or 0,
+        "full_attention_interval": _attention_interval(config) or 0,
         "rope.dimension_sections": [*rope_of(config).get("mrope_section", [11, 11, 10]), 0][:4],
     }
     layout.change(r"(?<!linear_attn\.)norm\.weight$", _plus_one)

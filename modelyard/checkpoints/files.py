@@ -29,7 +29,10 @@ def write_json(data: dict[str, Any], path: Path) -> None:
 
 
 def weight_files(folder: Path, trust: Trust) -> tuple[WeightFormat, list[Path]]:
-    """The weights in the order that transformers prefers them, then GGUF. Every shard is there."""
+    """The format and the files of a model's weights. A missing shard is an error.
+
+    Like transformers, this prefers safetensors to pickles. GGUF comes last.
+    """
     if files := _shards(folder, "model.safetensors"):
         return "safetensors", files
     if files := _shards(folder, "pytorch_model.bin"):

@@ -1,4 +1,4 @@
-"""Compares a checkpoint, as its engine runs it, with the unquantized model and its tokenizer."""
+"""The gate: compares a checkpoint, as its engine runs it, with the unquantized model and its tokenizer."""
 
 import json
 import math
@@ -33,23 +33,30 @@ from modelyard.core.hardware import usable_cpus, visible_gpus
 from modelyard.core.reporting import Reporter
 from modelyard.core.schema import Trust
 
-# Compares next-token distributions of which only the most likely tokens are known.
-
-
 Prediction = Mapping[int, float]
 """The log-probabilities of the most likely next tokens."""
 
 COMPARED_TOKENS = 100
 REPORTED_TOKENS = 160
-"""Engines are asked for more, so that nearly all of the reference's tokens are among theirs."""
-_NEGLIGIBLE = 1e-7
+"""Engines report more tokens than are compared, so that nearly all of the reference's tokens are among theirs."""
+_NEGLIGIBLE = 1e-7  # a floor on probabilities, so that none is zero
+
+Advance = Callable[[int], None]
+"""A callback that is told how many positions are done."""
+
+_LLAMA_SLOTS = 8
+_LLAMA_SLOT_LENGTH = 256
+_VLLM_CACHE_TOKENS = 4096
+
+
+# Comparing next-token distributions of which only the most likely tokens are known.
 
 
 def kl_divergence(reference: Prediction, engine: Prediction) -> float:
     """KL(reference || engine), over the reference's tokens and one class for all the rest.
 
-    A token that the engine did not report gets the share of the engine's remainder that it has of the
-    reference's, but no more than the last token that was reported.
+    The probability that the engine did not report is divided among its unreported tokens in the reference's
+    proportions. None of them gets more than the least likely token that it did report.
     """
     p = {token: math.exp(value) for token, value in reference.items()}
     q = {token: math.exp(value) for token, value in engine.items()}
@@ -65,15 +72,7 @@ def same_top_token(reference: Prediction, engine: Prediction) -> bool:
     return max(reference, key=reference.__getitem__) == max(engine, key=engine.__getitem__, default=None)
 
 
-# What each engine predicts at the compared positions of some passages, passage after passage.
-
-
-Advance = Callable[[int], None]
-"""A callback that is told how many positions are done."""
-
-_SLOTS = 8
-_SLOT_LENGTH = 256
-_VLLM_CACHE_TOKENS = 4096
+# Getting predictions from each engine. Each function returns one for every compared position, passage by passage.
 
 
 def from_transformers(
@@ -85,12 +84,12 @@ def from_transformers(
     for passage in passages:
         with torch.inference_mode():
             ids = torch.tensor([passage.ids], device=model.device)
-            output = model(input_ids=ids, use_cache=False, **_only_last(model, passage.compared))
+            output = model(input_ids=ids, use_cache=False, **_last_logits_option(model, passage.compared))
             logits = output.logits[0, -passage.compared :]
             values, tokens = logits.float().log_softmax(-1).topk(min(top, logits.shape[-1]))
         if values.isnan().any():
             raise ModelyardError(
-                "The model predicts no numbers. If training diverged, lower `training.learning_rate`."
+                "The model's predictions are NaN. If training diverged, lower `training.learning_rate`."
             )
         predictions += [
             dict(zip(*row, strict=True)) for row in zip(tokens.tolist(), values.tolist(), strict=True)
@@ -99,7 +98,7 @@ def from_transformers(
     return predictions
 
 
-def _only_last(model: Any, positions: int) -> dict[str, int]:
+def _last_logits_option(model: Any, positions: int) -> dict[str, int]:
     """The argument that computes logits for the last positions only, where the architecture has it."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     return {"logits_to_keep": positions} if "logits_to_keep" in signature(base.forward).parameters else {}
@@ -108,31 +107,36 @@ def _only_last(model: Any, positions: int) -> dict[str, int]:
 def from_llama_cpp(
     path: Path, passages: Sequence[Passage], letter_id: int, advance: Advance, adapter: Path | None = None
 ) -> list[Prediction]:
-    """llama.cpp's predictions. It reports only on what it generates, so each is a one-token request.
+    """Return llama.cpp's predictions.
 
-    Its prompt cache makes that one step of decoding, and several passages step together. It says nothing
-    about a token that is part of a character, so it is made to pick `letter_id`; what it reports is unbiased.
+    It reports probabilities only for tokens that it generates, so each position takes a one-token request. With the
+    prompt cache that costs one decoding step, and several passages are decoded together.
+
+    It reports nothing when it generates a token that is only part of a character, so a logit bias forces it to
+    generate `letter_id`. The bias does not affect the reported probabilities.
     """
     request = {"n_predict": 1, "n_probs": REPORTED_TOKENS, "logit_bias": [[letter_id, 1000]], "top_k": 1}
     found: list[list[Prediction]] = [[] for _ in passages]
     with llama_cpp(path, adapter) as engine:
-        for first in range(0, len(passages), _SLOTS):
-            group = range(first, min(first + _SLOTS, len(passages)))
-            while open_ := [at for at in group if len(found[at]) < passages[at].compared]:
+        for first in range(0, len(passages), _LLAMA_SLOTS):
+            group = range(first, min(first + _LLAMA_SLOTS, len(passages)))
+            while unfinished := [at for at in group if len(found[at]) < passages[at].compared]:
                 prompts = [
                     passages[at].ids[: len(passages[at].ids) - passages[at].compared + len(found[at]) + 1]
-                    for at in open_
+                    for at in unfinished
                 ]
-                for at, answer in zip(open_, engine.complete(request | {"prompt": prompts}), strict=True):
+                for at, answer in zip(
+                    unfinished, engine.complete(request | {"prompt": prompts}), strict=True
+                ):
                     steps = (answer.get("logprobs") or {}).get("content") or [{"top_logprobs": []}]
                     found[at].append(
-                        {t["id"]: t["logprob"] for t in steps[0]["top_logprobs"] if _is_number(t["logprob"])}
+                        {t["id"]: t["logprob"] for t in steps[0]["top_logprobs"] if _is_finite(t["logprob"])}
                     )
                 advance(sum(map(len, found)))
     return [prediction for predictions in found for prediction in predictions]
 
 
-def from_vllm(
+def _from_vllm(
     program: VllmProgram,
     folder: Path,
     trust: Trust,
@@ -155,7 +159,8 @@ def from_vllm(
     predictions: list[Prediction] = []
     with running_vllm(program, folder, trust, options) as complete:
         for passage in passages:
-            # vLLM reports the prediction for each prompt token, so one more token brings out the last one.
+            # vLLM reports the prediction of each prompt token, so an extra token is needed to get the last
+            # prediction.
             prompt = [*passage.ids, passage.ids[-1]]
             answer = complete(request | {"prompt": prompt})
             predictions += [
@@ -166,15 +171,15 @@ def from_vllm(
     return predictions
 
 
-class LlamaCpp(NamedTuple):
+class _LlamaCpp(NamedTuple):
     complete: Callable[[dict[str, Any]], list[dict[str, Any]]]
     """Answers a completion request, with one answer for each prompt."""
     detokenize: Callable[[list[int]], str]
-    """The text that it writes for ids, with that of control tokens."""
+    """Decodes ids to text, including that of control tokens."""
 
 
 @contextmanager
-def llama_cpp(path: Path, adapter: Path | None = None) -> Iterator[LlamaCpp]:
+def llama_cpp(path: Path, adapter: Path | None = None) -> Iterator[_LlamaCpp]:
     import httpx
     import xllamacpp
 
@@ -182,10 +187,9 @@ def llama_cpp(path: Path, adapter: Path | None = None) -> Iterator[LlamaCpp]:
     params.model.path = str(path)
     params.lora_adapters = [xllamacpp.CommonAdapterLoraInfo(str(adapter), 1.0)] if adapter else []
     params.hostnames, params.port = ["127.0.0.1"], 0
-    params.api_keys = [
-        key := secrets.token_hex()
-    ]  # it always opens a port, which nobody else is meant to use
-    params.n_parallel, params.n_ctx = _SLOTS, _SLOTS * _SLOT_LENGTH
+    key = secrets.token_hex()  # the server always opens a port, and the key keeps other users out
+    params.api_keys = [key]
+    params.n_parallel, params.n_ctx = _LLAMA_SLOTS, _LLAMA_SLOTS * _LLAMA_SLOT_LENGTH
     params.cpuparams.n_threads = params.cpuparams_batch.n_threads = usable_cpus()
     params.cache_ram_mib = params.n_ctx_checkpoints = 0
     params.warmup = params.ui = params.fit_params = False
@@ -212,19 +216,21 @@ def llama_cpp(path: Path, adapter: Path | None = None) -> Iterator[LlamaCpp]:
         return str(answer.json()["content"])
 
     try:
-        yield LlamaCpp(complete, detokenize)
+        yield _LlamaCpp(complete, detokenize)
     finally:
-        servers.clear()  # it stops when its last reference goes
+        servers.clear()  # the server stops when the last reference to it is dropped
 
 
-def _is_number(value: float | None) -> bool:
+def _is_finite(value: float | None) -> bool:
     return value is not None and math.isfinite(value)
 
 
-# Compares a checkpoint, as its engine runs it, with the unquantized model.
+# The gate itself.
 
 
 class Gate:
+    """Has a converter write profiles, measures each one, and keeps the right one."""
+
     def __init__(
         self,
         converter: Converter,
@@ -246,7 +252,7 @@ class Gate:
         if quantization == "auto" and {"q4", "iq4"} <= set(profiles):
             profiles.remove("q4")  # it is no smaller, and worse
         first = profiles[0] if quantization == "auto" else self._converter.nearest(quantization)
-        checkpoint, kept = self._try(first, scratch)
+        checkpoint, kept = self._write_and_measure(first, scratch)
         tried = [kept]
         too_big = kept.is_too_big(self._limits)
         at = profiles.index(first)
@@ -255,7 +261,7 @@ class Gate:
                 break
             if not tried[-1].faults(self._limits) or (tried[-1].is_too_big(self._limits) and not too_big):
                 break
-            candidate, measurement = self._try(profile, scratch)
+            candidate, measurement = self._write_and_measure(profile, scratch)
             tried.append(measurement)
             if quantization == "auto":
                 shutil.rmtree(scratch / kept.profile)
@@ -269,7 +275,7 @@ class Gate:
         )
 
     def measure(self, folder: Path, checkpoint: Checkpoint) -> Measurement:
-        if self._converter.is_gguf:  # nothing to compare with, but it has to run
+        if self._converter.is_gguf:  # with no unquantized model to compare with, check that it runs
             if not all(self._predict(folder, checkpoint, [Passage(self._passages[0].ids[:8], 1)])):
                 raise ModelyardError(f"{checkpoint.weights} predicts nothing. Download it again.")
             return Measurement(
@@ -290,9 +296,9 @@ class Gate:
         )
 
     def _wrong_text(self, folder: Path, checkpoint: Checkpoint) -> str | None:
-        """The first token that the engine would write otherwise than the tokenizer, in words.
+        """Describe the first token that the engine decodes differently from the tokenizer, if there is one.
 
-        Only llama.cpp has a vocabulary of its own: the other engines decode with the tokenizer's file.
+        Only llama.cpp has its own copy of the vocabulary. The other engines decode with the tokenizer's file.
         """
         if checkpoint.engine != "llama.cpp":
             return None
@@ -300,7 +306,7 @@ class Gate:
             folder, checkpoint = base, Checkpoint.read(base / CHECKPOINT_FILE)
         encoder = self._converter.encoder
         tokenizer, end = encoder.tokenizer, encoder.stop_ids[0]
-        # A byte-level tokenizer itself garbles an added word that is not ASCII, so it is no reference for those.
+        # A byte-level tokenizer garbles added tokens that are not ASCII, so those cannot be checked against it.
         added = tokenizer.get_added_tokens_decoder()
         skipped = {
             id for id, token in added.items() if token.special or not token.content.replace("▁", "").isascii()
@@ -309,14 +315,15 @@ class Gate:
         ids = [id for word in words for id in (end, word)]  # one request, to be split at the end token
         with llama_cpp(folder / checkpoint.weights) as engine:
             texts = engine.detokenize(ids), tokenizer.decode(ids, skip_special_tokens=False)
-        # The two mark a part of a character with different numbers of replacement characters.
+        # The two write different numbers of replacement characters for an incomplete character.
         written, expected = (text.replace("\ufffd", "").split(tokenizer.id_to_token(end)) for text in texts)
         for theirs, ours in zip(written, expected, strict=False):
-            if theirs and theirs != ours:  # the endpoint spells a token for which llama.cpp has no text
+            # Where llama.cpp has no text for a token, the endpoint supplies it.
+            if theirs and theirs != ours:
                 return f"llama.cpp writes {theirs[:40]!r} where the tokenizer has {ours[:40]!r}"
         return None
 
-    def _try(self, profile: Profile, scratch: Path) -> tuple[Checkpoint, Measurement]:
+    def _write_and_measure(self, profile: Profile, scratch: Path) -> tuple[Checkpoint, Measurement]:
         folder = scratch / profile
         folder.mkdir()
         checkpoint = self._converter.write(profile, folder)
@@ -346,7 +353,7 @@ class Gate:
 
         if checkpoint.engine == "vllm" and self._has_vllm():
             release_memory()
-            return from_vllm(self._vllm, folder, converter.trust, passages, advance, adapter)
+            return _from_vllm(self._vllm, folder, converter.trust, passages, advance, adapter)
         model = load_model(folder, inspect_model(folder, converter.trust), adapter)
         found = from_transformers(model, passages, REPORTED_TOKENS, advance)
         del model

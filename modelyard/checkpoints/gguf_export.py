@@ -22,23 +22,38 @@ from modelyard.checkpoints.vocabulary import Vocabulary
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import Reporter
 
-# Whether llama.cpp can run a model, and the model in llama.cpp's terms.
-
-
-_UNUSED = re.compile(
+_UNUSED_TENSORS = re.compile(
     r"(visual|vision_tower|multi_modal_projector|mtp)\..*|.*\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)"
 )
 _EXPERT_INPUT = re.compile(r"\.experts\.\d+\.(gate|up)_proj")
 _YARN_KEYS = {
-    *(
-        "rope_type",
-        "type",
-        "rope_theta",
-        "factor",
-        "original_max_position_embeddings",
-        "partial_rotary_factor",
-    )
+    "rope_type",
+    "type",
+    "rope_theta",
+    "factor",
+    "original_max_position_embeddings",
+    "partial_rotary_factor",
 }
+
+_BLOCK = 32  # the number of weights that share a scale
+_TABLE_SIZE = 512  # the number of entries in a `_Grid`'s lookup table
+
+_PROFILES = {
+    "none": (Type.F16, FileType.MOSTLY_F16),
+    "q8": (Type.Q8_0, FileType.MOSTLY_Q8_0),
+    "q5": (Type.Q5_0, FileType.MOSTLY_Q5_0),
+    "q4": (Type.Q4_0, FileType.MOSTLY_Q4_0),
+    "iq4": (Type.IQ4_NL, FileType.MOSTLY_IQ4_NL),
+}
+# These are small, and llama.cpp requires them in float32.
+_FLOAT32_TENSORS = ("position_embd.", ".ffn_gate_inp.", ".ssm_conv1d.")
+_EMBEDDINGS_AND_HEAD = ("token_embd.", "output.")
+# The matrices that gain most from a fifth bit come first. The empty name matches all the rest.
+_FIFTH_BIT_PRIORITY = (".ffn_down", ".attn_output.", ".ffn_up", ".ffn_gate", "")
+_FLOAT16_MAX = float(np.finfo(np.float16).max)
+
+
+# Mapping a model to llama.cpp's architecture and tensor names.
 
 
 def obstacle(config: Config) -> str | None:
@@ -59,9 +74,9 @@ def obstacle(config: Config) -> str | None:
 
 
 def context_length(config: Config, stated: int) -> int:
-    """The context within which llama.cpp computes what transformers does.
+    """The longest context at which llama.cpp computes the same as transformers.
 
-    It has a sliding window only for Gemma, and cannot change its rope as a sequence grows.
+    llama.cpp has a sliding window only for Gemma, and cannot change its rope as a sequence grows.
     """
     text = _text_config(config)
     limits = [stated]
@@ -76,7 +91,9 @@ def to_gguf(
     config: Config, weights: Weights, inputs: Mapping[str, Array]
 ) -> tuple[str, dict[str, Setting], Weights]:
     """The GGUF architecture, its settings and its tensors, each with its `inputs` if it has some."""
-    weights = {bare(name): tensor for name, tensor in weights.items() if not _UNUSED.fullmatch(bare(name))}
+    weights = {
+        bare(name): tensor for name, tensor in weights.items() if not _UNUSED_TENSORS.fullmatch(bare(name))
+    }
     embedding = embedding_name(weights)
     if embedding is None:
         raise InputError("The model's weights have no token embeddings. Download it again.")
@@ -137,15 +154,12 @@ def _has_longrope(text: Config) -> bool:
     return text["model_type"] == "phi3" and rope_of(text)["rope_type"] in LONGROPE
 
 
-# Rounds a matrix to llama.cpp's IQ4_NL or Q5_0 so that its outputs change least, rather than its weights.
-# Both formats store a row in blocks of 32 weights: one scale, and a level for each weight. An error `e` in a
-# row costs `|e * own|² + |shared @ e|²`, where `own` and `shared` sum up the matrix's inputs. The blocks are
-# rounded in turn, and each first moves to make up for the errors before it. That is GPTQ's idea, but with
-# only a few shared directions it needs no matrix of the inputs' width squared.
-
-
-_BLOCK = 32
-_TABLE = 512
+# Calibrated rounding to llama.cpp's IQ4_NL or Q5_0, which minimizes the error in a matrix's outputs rather than in
+# its weights. Both formats store a row in blocks of 32 weights, with one scale for the block and a level for each
+# weight. An error `e` in a row costs `|e * own|² + |shared @ e|²`, where `own` and `shared` summarize the matrix's
+# inputs (see `Tensor.inputs`). The blocks are rounded in turn, and each is first shifted to compensate for the
+# errors before it. This is GPTQ's idea, but keeping only a few shared directions avoids GPTQ's width-by-width
+# Hessian.
 
 
 class _Grid:
@@ -153,16 +167,16 @@ class _Grid:
 
     def __init__(self, levels: tuple[int, ...], peaks: tuple[float, ...]) -> None:
         self.peaks = np.array(peaks, np.float32)[:, None, None]
-        """Where to try putting a block's largest weight. The levels are lopsided, so either end may be best."""
-        self._steps = _TABLE // 2 // -levels[0]
-        centres = (np.arange(_TABLE) + 0.5 - _TABLE // 2) / self._steps
+        """Candidate levels for a block's largest weight. The levels are asymmetric, so either end may be best."""
+        self._steps = _TABLE_SIZE // 2 // -levels[0]
+        centres = (np.arange(_TABLE_SIZE) + 0.5 - _TABLE_SIZE // 2) / self._steps
         self.codes = np.abs(centres[:, None] - levels).argmin(axis=1).astype(np.uint8)
         self.levels = np.array(levels, np.float32)[self.codes]
 
     def places(self, values: Array, factor: Array) -> Array:
-        """Where `values * factor` fall in the tables, or beyond their ends."""
+        """The index of each of `values * factor` in the tables. It may be out of range, so callers clip it."""
         places: Array = values * (factor * self._steps)
-        places += _TABLE // 2
+        places += _TABLE_SIZE // 2
         return places.astype(np.intp)
 
 
@@ -175,17 +189,19 @@ CALIBRATED_TYPES = frozenset(_GRIDS)
 
 @dataclass(frozen=True)
 class _Columns:
-    """What is the same for one block of every row."""
+    """The calibration data for one block of columns, which all rows share."""
 
     place: slice
     shared: Array
     correction: Array
-    """From the error so far along the shared directions to how far the block should move against it."""
+    """Maps the error so far, along the shared directions, to the shift of this block that compensates for it."""
     importance: Array
     """What an error in each weight costs, once the later blocks have made up for what they can."""
 
 
 class Rounder:
+    """Quantizes the rows of one matrix, given the summary of its inputs."""
+
     def __init__(self, kind: Type, width: int, inputs: Array | None) -> None:
         self._kind, self._grid = kind, _GRIDS[kind]
         summary = np.ones((1, width)) if inputs is None else inputs.astype(np.float64)
@@ -202,7 +218,7 @@ class Rounder:
             self._columns.insert(0, _Columns(place, *(array.astype(np.float32) for array in arrays)))
 
     def __call__(self, rows: Array) -> Array:
-        """The rows as GGUF stores them."""
+        """Quantize the rows, and return their bytes as GGUF stores them."""
         grid = self._grid
         codes = np.empty((len(rows), len(self._columns), _BLOCK), np.uint8)
         scales = np.empty((len(rows), len(self._columns), 1), np.float16)
@@ -234,20 +250,7 @@ def _inverse(values: Array) -> Array:
     return 1 / np.where(np.abs(values) < 1e-30, np.inf, values)
 
 
-# Quantizes and writes a GGUF file, a few rows at a time.
-
-
-_PROFILES = {
-    "none": (Type.F16, FileType.MOSTLY_F16),
-    "q8": (Type.Q8_0, FileType.MOSTLY_Q8_0),
-    "q5": (Type.Q5_0, FileType.MOSTLY_Q5_0),
-    "q4": (Type.Q4_0, FileType.MOSTLY_Q4_0),
-    "iq4": (Type.IQ4_NL, FileType.MOSTLY_IQ4_NL),
-}
-_EXACT = ("position_embd.", ".ffn_gate_inp.", ".ssm_conv1d.")  # small, and llama.cpp wants them in float32
-_SENSITIVE = ("token_embd.", "output.")
-_GAINING_MOST = (".ffn_down", ".attn_output.", ".ffn_up", ".ffn_gate", "")  # from a fifth bit, in that order
-_LARGEST_HALF = float(np.finfo(np.float16).max)
+# Writing the file, a few rows at a time.
 
 
 def write_gguf(
@@ -276,8 +279,8 @@ def write_gguf(
         writer.write_ti_data_to_file()
     finally:
         writer.close()
-    # The writer takes only whole tensors, so their rows are appended here.
-    # A few rows make small products, on which further threads only spin: ten times the CPU on a busy machine.
+    # BLAS gets one thread. The products are small, so more threads only spin, which takes ten times the CPU time on
+    # a busy machine.
     with path.open("ab") as file, threadpool_limits(1, "blas"):
         writer.write_padding(file, file.tell())
         for done, (name, tensor) in enumerate(tensors.items(), 1):
@@ -285,7 +288,7 @@ def write_gguf(
             if profile == "iq4" and types[name] in CALIBRATED_TYPES:
                 quantize = Rounder(types[name], tensor.shape[-1], tensor.inputs)
             for block in tensor.blocks():
-                if not max(block.max(), -block.min()) <= _LARGEST_HALF:
+                if not max(block.max(), -block.min()) <= _FLOAT16_MAX:
                     raise InputError(
                         f"The weights of {name} are infinite, huge or not numbers. If training diverged, "
                         "lower `training.learning_rate`; otherwise download the model again."
@@ -296,12 +299,16 @@ def write_gguf(
 
 
 def _iq4_types(tensors: Weights) -> dict[str, Type]:
-    """Types that take no more room than q4's. What its 8-bit embeddings had to spare buys others a fifth bit."""
+    """Choose each tensor's type for iq4, so that the file is no larger than q4's.
+
+    The embeddings and the head get 5 bits instead of 8, and the bytes that this saves give other matrices a fifth
+    bit.
+    """
     plain = _plain_types(tensors, "q4")
     better = {Type.Q8_0: Type.Q5_0, Type.Q4_0: Type.IQ4_NL}
     types = {name: better.get(kind, kind) for name, kind in plain.items()}
     spare = sum(_size(tensor, plain[name]) - _size(tensor, types[name]) for name, tensor in tensors.items())
-    for role, (name, tensor) in product(_GAINING_MOST, tensors.items()):
+    for role, (name, tensor) in product(_FIFTH_BIT_PRIORITY, tensors.items()):
         if role in name and types[name] == Type.IQ4_NL:
             cost = _size(tensor, Type.Q5_0) - _size(tensor, Type.IQ4_NL)
             if cost <= spare:
@@ -318,7 +325,9 @@ def _size(tensor: Tensor, kind: Type) -> int:
 
 
 def _stored_type(name: str, tensor: Tensor, profile: Profile) -> Type:
-    if len(tensor.shape) == 1 or any(part in name for part in _EXACT):
+    if len(tensor.shape) == 1 or any(part in name for part in _FLOAT32_TENSORS):
         return Type.F32
-    chosen = Type.Q8_0 if profile != "none" and name.startswith(_SENSITIVE) else _PROFILES[profile][0]
+    chosen = (
+        Type.Q8_0 if profile != "none" and name.startswith(_EMBEDDINGS_AND_HEAD) else _PROFILES[profile][0]
+    )
     return Type.F16 if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[chosen][0] else chosen

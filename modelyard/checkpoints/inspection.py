@@ -1,4 +1,8 @@
-"""What a model's folder holds, and whether there is enough memory to convert it."""
+"""Describes a model or an adapter from its headers, and checks that it can be used and that the gate fits in
+memory.
+
+It does not import torch, so these checks are quick.
+"""
 
 import math
 import re
@@ -17,13 +21,14 @@ from modelyard.checkpoints.tensors import Weights, read_safetensors
 from modelyard.core.errors import InputError
 from modelyard.core.schema import Section, Trust
 
-# What a model or an adapter is, from its headers alone, and whether it can be used. Imports no torch.
-
-
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
-_UNSTATED_CONTEXT = 2048
+_FALLBACK_CONTEXT = 2048
 _DEFAULT_CONTEXTS = {"gemma3": 131072}  # its published configurations leave it out
 _UNMERGEABLE_OPTIONS = ("num_virtual_tokens", "alora_invocation_tokens", "layer_replication", "arrow_config")
+
+_RUNTIME_BYTES = 1e9
+_QLORA_BYTES = 0.75  # per parameter: 4 bits and their scales, with the embeddings left in 16
+_GGUF_BYTES = {"none": 2.0, "q8": 1.07, "q5": 0.75, "q4": 0.65, "iq4": 0.65, "auto": 0.65}
 
 
 class AdapterInfo(Section):
@@ -45,7 +50,7 @@ def inspect_model(folder: Path, trust: Trust) -> ModelInfo:
             architecture=config["model_type"],
             head="causal_lm",
             parameters=config["parameters"],
-            context_length=config.get("max_position_embeddings", _UNSTATED_CONTEXT),
+            context_length=config.get("max_position_embeddings", _FALLBACK_CONTEXT),
             weight_format="gguf",
             size_bytes=size,
             quantized=True,
@@ -57,7 +62,7 @@ def inspect_model(folder: Path, trust: Trust) -> ModelInfo:
     else:
         parameters = size // (2 if "16" in str(config.get("dtype") or config.get("torch_dtype")) else 4)
     text = config.get("text_config") or config
-    unstated = _DEFAULT_CONTEXTS.get(config["model_type"], _UNSTATED_CONTEXT)
+    unstated = _DEFAULT_CONTEXTS.get(config["model_type"], _FALLBACK_CONTEXT)
     return ModelInfo(
         architecture=config["model_type"],
         head=_head(config),
@@ -146,7 +151,7 @@ def _head(config: dict[str, Any]) -> Head:
 
 
 def _runs_remote_code(folder: Path, config: dict[str, Any], trust: Trust) -> bool:
-    """Whether the model needs its own code. Many still name some although transformers has taken them in."""
+    """Whether the model needs its own code. Many configs still name such code although transformers has the model."""
     if not config.get("auto_map") or _built_in(config["model_type"]):
         return False
     if not trust.allow_remote_code:
@@ -159,7 +164,7 @@ def _runs_remote_code(folder: Path, config: dict[str, Any], trust: Trust) -> boo
 
 
 def _built_in(model_type: str) -> bool:
-    """Whether transformers has this model, by its folders: importing its table of models takes seconds."""
+    """Whether transformers has this model. This looks at its folders, since importing its table takes seconds."""
     known = {path.name for path in _in_transformers("models/*")}
     return not known.isdisjoint({model_type.replace("-", "_"), model_type.removesuffix("_text")})
 
@@ -176,16 +181,11 @@ def _in_transformers(pattern: str) -> Iterable[Path]:
     return Path(package.origin).parent.glob(pattern) if package and package.origin else ()
 
 
-# Estimates what the gate needs, so that nobody trains a model that it could not check.
-
-
-_RUNTIME_BYTES = 1e9
-_QLORA_BYTES = 0.75  # per parameter: 4 bits and their scales, with the embeddings left in 16
-_GGUF_BYTES = {"none": 2.0, "q8": 1.07, "q5": 0.75, "q4": 0.65, "iq4": 0.65, "auto": 0.65}
+# The gate's memory is estimated before training, so that nobody trains a model that the gate could not check.
 
 
 def least_bytes(info: ModelInfo, quantization: Quantization, engine: Engine, *, qlora: bool) -> float:
-    """The memory in which the gate can run. It holds the reference and the checkpoint one after the other."""
+    """The least memory that the gate needs. It loads the reference and the checkpoint one after the other."""
     reference = info.parameters * _QLORA_BYTES if qlora else info.size_bytes
     as_gguf = engine in ("auto", "llama.cpp") and info.architecture in FAMILIES
     checkpoint = info.parameters * _GGUF_BYTES[quantization] if as_gguf else info.size_bytes

@@ -1,4 +1,4 @@
-"""Loads a whole model with transformers and peft: for the gate, and for merges that only peft knows."""
+"""Loads a whole model with transformers and peft, for the gate and for merges that only peft can do."""
 
 import gc
 import warnings
@@ -29,10 +29,12 @@ def load_model(
 ) -> Any:
     """Load a model, with its adapter attached but not merged.
 
-    `info` comes from `inspect_model`, which has refused what may not be loaded.
-    `exact` asks for float32, which is granted where that takes under half of the memory.
-    `qlora` loads it in 4 bits instead, as it was when an adapter was trained in that precision.
-    `device_map` is transformers'. Left out, an exact model goes to the GPUs and any other to main memory.
+    `info` comes from `inspect_model`, which has already refused anything that may not be loaded. `exact` loads the
+    model in float32 if that takes under half of the memory. `qlora` loads it in 4 bits instead, as it was loaded to
+    train a QLoRA adapter in that precision.
+
+    `device_map` is passed to transformers. By default, an exact model goes to the GPUs and any other to main
+    memory.
     """
     if adapter or qlora:
         import_peft()
@@ -70,9 +72,9 @@ def load_model(
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"The weights in {folder} lack {', '.join(missing[:3])}. Download the model again.")
-    if misfits := sorted(report["mismatched_keys"]):
+    if mismatched := sorted(report["mismatched_keys"]):
         raise InputError(
-            f"{folder / 'config.json'} does not fit the shape of {misfits[0][0]}. Download the model again."
+            f"{folder / 'config.json'} does not fit the shape of {mismatched[0][0]}. Download the model again."
         )
     for layer in model.modules():
         # That kernel repacks the weights at their first use, after which DoRA cannot read them.
@@ -105,7 +107,8 @@ def save_merged(
         model = _with_adapter(model, adapter).eval()
         _untie(model)
         try:
-            with warnings.catch_warnings(action="ignore"):  # about tied layers, which no longer are
+            # peft warns about tied layers, but they have just been untied
+            with warnings.catch_warnings(action="ignore"):
                 model = model.merge_and_unload()
         except (NotImplementedError, AttributeError, ValueError) as error:
             raise InputError(

@@ -1,4 +1,7 @@
-"""Reads an adapter and merges it into its base model's weights, a few rows at a time."""
+"""Reads a LoRA adapter as peft saves it, and merges it into the base model's weights a few rows at a time.
+
+Only the rounding for QLoRA needs torch.
+"""
 
 import math
 import re
@@ -27,16 +30,13 @@ from modelyard.checkpoints.tensors import (
 from modelyard.core.errors import InputError
 from modelyard.core.formats import Stored
 
-# Reads a LoRA adapter as peft saves it, without torch.
-
-
-_KEY = re.compile(
+_ADAPTER_KEY = re.compile(
     r"base_model\.model\.(?P<module>.+?)(?:\.token_adapter)?(?P<wrapper>\.base_layer|\.original_module)?\."
     r"(?P<role>(?:lora_|trainable_tokens_|modules_to_save\.).+|[^.]+)"
 )
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # the others also change the base weights
 # An option that is set and not listed here may change the arithmetic, so peft has to do the merge.
-_UNDERSTOOD = {
+_SUPPORTED_OPTIONS = {
     *("alpha_pattern", "auto_mapping", "base_model_name_or_path", "bias", "ensure_weight_tying"),
     *("eva_config", "exclude_modules", "fan_in_fan_out", "inference_mode", "init_lora_weights"),
     *("layers_pattern", "layers_to_transform", "lora_alpha", "lora_dropout", "megatron_core"),
@@ -44,9 +44,14 @@ _UNDERSTOOD = {
     *("target_modules", "task_type", "trainable_token_indices", "use_dora", "use_rslora"),
 }
 
+QLORA_FILE = "qlora.json"
+
+
+# Reading an adapter.
+
 
 class NeedsPeftError(Exception):
-    """The adapter may be sound, but only peft can merge it. The message completes "The adapter ..."."""
+    """The adapter may be valid, but only peft can merge it. The message completes "The adapter ..."."""
 
 
 def adapter_tensors(folder: Path, model_type: str) -> dict[tuple[str, str], Tensor]:
@@ -54,7 +59,9 @@ def adapter_tensors(folder: Path, model_type: str) -> dict[tuple[str, str], Tens
     options = read_json(folder / "adapter_config.json")
     if options.get("peft_type") != "LORA":
         raise NeedsPeftError(f"is of type {options.get('peft_type')}")
-    understood = _UNDERSTOOD | ({"target_parameters"} if model_type in ("mixtral", "qwen3_moe") else set())
+    understood = _SUPPORTED_OPTIONS | (
+        {"target_parameters"} if model_type in ("mixtral", "qwen3_moe") else set()
+    )
     if unknown := [key for key, value in options.items() if value and key not in understood]:
         raise NeedsPeftError(f"uses {', '.join(unknown)}")
     if options.get("init_lora_weights", True) not in _PLAIN_INITS:
@@ -63,7 +70,7 @@ def adapter_tensors(folder: Path, model_type: str) -> dict[tuple[str, str], Tens
         raise NeedsPeftError("is pickled")
     tensors = {}
     for key, tensor in read_safetensors(folder / "adapter_model.safetensors").items():
-        if not (match := _KEY.fullmatch(key)):
+        if not (match := _ADAPTER_KEY.fullmatch(key)):
             raise NeedsPeftError(f"has a tensor named {key}")
         tensors[match["module"], ("original." if match["wrapper"] else "") + match["role"]] = tensor
     return tensors
@@ -79,11 +86,11 @@ def lora_scale(options: Mapping[str, Any], module: str, rank: int) -> float:
     return float(alpha / (math.sqrt(rank) if options.get("use_rslora") else rank))
 
 
-# The arithmetic of LoRA and DoRA, a few rows at a time.
+# The arithmetic of LoRA and DoRA.
 
 
 @dataclass(frozen=True)
-class Update:
+class _Update:
     """Adds `scale * up @ down` to a matrix of shape (outputs, inputs)."""
 
     down: Tensor
@@ -113,20 +120,20 @@ class Update:
 
         return Tensor(base.shape, base.dtype, blocks)
 
-    def of_expert(self, expert: int, experts: int, outputs: slice) -> "Update":
-        """One expert's share of an update to all of them: `down` holds them in turn, `up` interleaved."""
+    def of_expert(self, expert: int, experts: int, outputs: slice) -> "_Update":
+        """One expert's part of a fused update. `down` has the experts' rows in sequence, and `up` interleaves them."""
         rank = self.down.shape[0] // experts
         own_rows = partial(np.take, indices=range(expert * rank, (expert + 1) * rank), axis=0)
         down = self.down.map(own_rows, (rank, self.down.shape[1]))
         up = self.up.map(lambda up: up[outputs, expert::experts], (outputs.stop - outputs.start, rank))
-        return Update(down, up, self.scale)
+        return _Update(down, up, self.scale)
 
 
-# Folds a LoRA adapter into a model's weights, lazily: nothing is computed until a tensor is read.
+# Merging. It is lazy: nothing is computed until a tensor is read.
 
 
 def merge(weights: Weights, config: dict[str, Any], adapter: Path) -> tuple[Weights, dict[str, Any]]:
-    """The weights and config of a model that computes what peft computes with the adapter attached."""
+    """Return the merged weights and config, which compute the same as peft does with the adapter attached."""
     merger = _Merger(weights, config, adapter)
     merger.update_experts()
     merger.replace_base_layers()
@@ -171,7 +178,9 @@ class _Merger:
                 fused, matrices = "down_proj", {"down": slice(0, hidden)}
             else:
                 raise NeedsPeftError(f"adapts {module} in another layout")
-            update = Update(down, up, lora_scale(self.options, f"{module}.{fused}", down.shape[0] // experts))
+            update = _Update(
+                down, up, lora_scale(self.options, f"{module}.{fused}", down.shape[0] // experts)
+            )
             for expert, (matrix, outputs) in product(range(experts), matrices.items()):
                 name = self._find(f"{module}.{expert}.{matrix}_proj", "weight")
                 self.weights[name] = update.of_expert(expert, experts, outputs).applied(self.weights[name])
@@ -207,7 +216,7 @@ class _Merger:
             name = self._find(module, "weight")
             rows = self.tensors.pop((module, "trainable_tokens_delta"))
             if rows.shape != (len(indices), self.weights[name].shape[1]):
-                raise self._misfit(name, rows.shape)
+                raise self._shape_error(name, rows.shape)
             shared = self.tied and name == self.embedding and len(modules) == 1
             same = self.weights.get(self.head) is self.weights[name]
             self.weights[name] = self._with_rows(name, indices, rows)
@@ -236,8 +245,8 @@ class _Merger:
                 raise NeedsPeftError(f"adapts {module}")
             shape = (down.shape[1], up.shape[0]) if transposed else (up.shape[0], down.shape[1])
             if shape != self.weights[name].shape:
-                raise self._misfit(name, shape)
-            update = Update(down, up, lora_scale(self.options, module, rank=down.shape[0]), magnitude)
+                raise self._shape_error(name, shape)
+            update = _Update(down, up, lora_scale(self.options, module, rank=down.shape[0]), magnitude)
             self.weights[name] = update.applied(self.weights[name], transposed=bool(transposed))
 
     def result(self) -> tuple[Weights, dict[str, Any]]:
@@ -275,7 +284,7 @@ class _Merger:
         if layer and not any(layer[0] in stored for stored in self.weights):
             raise InputError(
                 f"The adapter in {self.folder} changes {module}, which the base model does not have. "
-                f"{self._use_its_base()}"
+                f"{self._base_model_advice()}"
             )
         raise NeedsPeftError(f"changes {module}, which is stored under another name")
 
@@ -283,7 +292,7 @@ class _Merger:
         old = self.weights[name]
         fixed = slice(1 if name in (self.head, self.embedding) else 0, None)
         if tensor.shape[fixed] != old.shape[fixed]:
-            raise self._misfit(name, tensor.shape)
+            raise self._shape_error(name, tensor.shape)
         self.weights[name] = (
             tensor if tensor.dtype == old.dtype else replace(tensor, dtype=old.dtype, extent=None)
         )
@@ -308,36 +317,33 @@ class _Merger:
 
         return tensor.map_rows(change)
 
-    def _misfit(self, name: str, shape: tuple[int, ...]) -> InputError:
+    def _shape_error(self, name: str, shape: tuple[int, ...]) -> InputError:
         return InputError(
             f"The adapter in {self.folder} expects {name} to have the shape {shape}, "
-            f"but the base model's has {self.weights[name].shape}. {self._use_its_base()}"
+            f"but the base model's has {self.weights[name].shape}. {self._base_model_advice()}"
         )
 
-    def _use_its_base(self) -> str:
+    def _base_model_advice(self) -> str:
         base = self.options.get("base_model_name_or_path")
         return "Set `base_model` to the model that it was trained on" + (f" ({base})." if base else ".")
 
 
-# The base model as a QLoRA adapter saw it: with its linear layers rounded to 4 bits by bitsandbytes.
-# Such an adapter has learned to make up for that rounding, so it is only right on the rounded weights.
+# QLoRA. Such an adapter was trained on linear layers that bitsandbytes had rounded to 4 bits, and has learned to
+# compensate for that rounding. So it must be merged into weights that are rounded in the same way.
 
 
-QLORA_FILE = "qlora.json"
-
-
-class QloraMark(Stored):
+class _QloraFile(Stored):
     precision: Precision
     """What the weights were cast to before they were rounded."""
 
 
 def mark_qlora(adapter: Path, precision: Precision) -> None:
-    QloraMark(precision=precision).write(adapter / QLORA_FILE)
+    _QloraFile(precision=precision).write(adapter / QLORA_FILE)
 
 
 def qlora_precision(adapter: Path) -> Precision | None:
-    """The precision that a QLoRA adapter was trained in, or None for an adapter without the mark."""
-    return QloraMark.read(adapter / QLORA_FILE).precision if (adapter / QLORA_FILE).exists() else None
+    """The precision that a QLoRA adapter was trained in, or None for an adapter without qlora.json."""
+    return _QloraFile.read(adapter / QLORA_FILE).precision if (adapter / QLORA_FILE).exists() else None
 
 
 def four_bits(dtype: Any) -> Any:
@@ -355,7 +361,10 @@ def four_bits(dtype: Any) -> Any:
 
 
 def rounded(weights: Weights, layers: Iterable[tuple[str, bool]], precision: Precision) -> Weights:
-    """`weights`, lazily rounded in `layers`: each a module's name, and whether it is stored transposed."""
+    """Return `weights` with `layers` lazily rounded to 4 bits.
+
+    Each layer is given as its module's name, and whether it is stored transposed.
+    """
     import torch
 
     settings = four_bits(getattr(torch, precision))

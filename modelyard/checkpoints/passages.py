@@ -1,6 +1,7 @@
-"""The text that the gate compares two models on, and the other text that calibrates 4-bit weights.
+"""Chooses the text that the gate compares two models on, and the separate text that calibrates 4-bit weights.
 
-The gate reads held-out rows and calibration training rows. Each has its own bundled, model-written paragraphs.
+The gate reads held-out rows, and calibration reads training rows. Each fills up with its own bundled, model-written
+paragraphs.
 """
 
 from collections.abc import Iterable, Iterator
@@ -32,7 +33,7 @@ class Passage:
 def choose_passages(
     encoder: ChatEncoder, dataset: Path | None, tokens: int, context_length: int
 ) -> tuple[list[Passage], str]:
-    """Passages with up to `tokens` predictions in all, and words that say where they are from."""
+    """Return passages with up to `tokens` predictions in all, and a description of their source for the report."""
     bundled = ((encoder.text(text), _LEAD_IN) for text in _BUNDLED.read_text("utf-8").split("\n\n"))
     candidates = chain(
         (("held-out", *row) for row in _rows(encoder, dataset, HELD_OUT_FILE)),
@@ -52,7 +53,10 @@ def choose_passages(
 
 
 def calibration_passages(encoder: ChatEncoder, dataset: Path | None, context_length: int) -> list[list[int]]:
-    """Up to half are training rows. The rest are bundled, so that what a narrow dataset lacks still counts."""
+    """Choose the calibration passages.
+
+    Up to half are training rows. The rest are bundled text, so that a narrow dataset does not skew the calibration.
+    """
     length = min(_CALIBRATION_LENGTH, context_length)
     rows = _rows(encoder, dataset, TRAIN_FILE, _CALIBRATION_PASSAGES // 2)
     own = (_shortened(ids[: reply_start + length * 2 // 3], length) for ids, reply_start in rows)
@@ -61,7 +65,7 @@ def calibration_passages(encoder: ChatEncoder, dataset: Path | None, context_len
 
 
 def _shortened(ids: list[int], length: int) -> list[int]:
-    """The ids without their middle: models lean on their first tokens, and the reply is at the end."""
+    """Shorten the ids by cutting out the middle: models rely on their first tokens, and the reply is at the end."""
     start = length // 16
     return ids if len(ids) <= length else ids[:start] + ids[start - length :]
 
@@ -69,7 +73,7 @@ def _shortened(ids: list[int], length: int) -> list[int]:
 def _rows(
     encoder: ChatEncoder, dataset: Path | None, file: str, sample: int | None = None
 ) -> Iterator[tuple[list[int], int]]:
-    """Each row's ids, and where the part starts that the model writes. A `sample` is spread over the rows."""
+    """Yield each row's ids and the index at which its reply starts. `sample` takes that many rows, evenly spaced."""
     if dataset is None or not (dataset / file).exists():
         return
     rows: Iterable[Any] = islice(read_rows(dataset / file), _MOST_ROWS)

@@ -28,9 +28,9 @@ class ConvertTask(Section):
     chat_format: ChatFormat = Field(default_factory=ChatFormat)
     trust: Trust = Field(default_factory=Trust)
     hardware: str | None = None
-    """What `target_hardware` gave for the artifact's key. Leave out to look at the worker's machine."""
+    """The target hardware in the artifact's key. If it is None, the worker's own hardware is the target."""
     qlora: Precision | None = None
-    """The precision that the adapter was trained in, if by QLoRA. Older adapters do not say so themselves."""
+    """The precision that a QLoRA adapter was trained in, for stored adapters that have no qlora.json."""
     vllm: VllmProgram = Field(default_factory=VllmProgram)
     """What the gate runs a vLLM checkpoint with."""
     base: str | None = None

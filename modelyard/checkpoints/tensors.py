@@ -1,4 +1,4 @@
-"""A model's tensors, read and written a few rows at a time, and found by name."""
+"""A model's weights as lazy streams of rows, so that no model, and usually no large matrix, is in memory at once."""
 
 import json
 import math
@@ -16,26 +16,31 @@ from safetensors import SafetensorError, safe_open
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT, Reporter
 
-# Weights as lazy streams of rows, so that neither a model nor its largest matrix is ever whole in memory.
-
-
 Array = NDArray[Any]
-FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_NUMPY_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _BLOCK_VALUES = 1 << 20
+
+HEAD = "lm_head.weight"
+_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embed_in|word_embeddings)\.weight")
+_WRAPPER_MODULES = {"model", "language_model", "transformer", "vision_model"}
+_MIXTRAL_NAMES = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
 @dataclass(frozen=True)
 class Tensor:
     shape: tuple[int, ...]
     dtype: str
-    """How it is stored, in safetensors' words. Blocks are float32 whatever this says."""
+    """The safetensors dtype that it is stored in. Blocks are always float32."""
     blocks: Callable[[], Iterator[Array]]
-    """Consecutive runs of rows, read or computed anew on every call."""
+    """Yields consecutive blocks of rows, which are read or computed again on every call."""
     extent: tuple[Path, int, int] | None = None
-    """The file, offset and length of a tensor that is still as it was stored."""
+    """The file, offset and length of the tensor's bytes, if it has not been changed."""
     inputs: Array | None = None
-    """What calibration saw of a matrix's inputs. Their second moments are about `diag(own²) + shared.T @ shared`,
-    where `own` is the first row of this and `shared` the others."""
+    """Calibration's summary of a matrix's inputs.
+
+    Their second moments are about `diag(own²) + shared.T @ shared`, where `own` is the first row of this array and
+    `shared` is the other rows.
+    """
 
     @staticmethod
     def of(values: Array) -> "Tensor":
@@ -51,7 +56,7 @@ class Tensor:
         )
 
     def map_rows(self, change: Callable[[Array, slice], Array]) -> "Tensor":
-        """Apply, lazily, a change that needs only some rows and their place."""
+        """Apply, lazily, a change that needs only a block of rows and its position in the tensor."""
 
         def blocks() -> Iterator[Array]:
             start = 0
@@ -81,7 +86,7 @@ def joined(tensors: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
 
 
 def read_safetensors(*files: Path) -> Weights:
-    """The files' tensors, from their headers. Values are read, not mapped: mapped pages stay resident."""
+    """Read the files' headers, and return lazy tensors. Values are read, not mapped, as mapped pages stay resident."""
     weights = {}
     for path in files:
         try:
@@ -122,7 +127,7 @@ def write_safetensors(weights: Mapping[str, Tensor], path: Path, reporter: Repor
 
 
 def _read_blocks(path: Path, offset: int, shape: tuple[int, ...], dtype: str) -> Iterator[Array]:
-    if dtype not in FLOATS:
+    if dtype not in _NUMPY_DTYPES:
         raise InputError(f"{path} holds {dtype} weights. Use the unquantized model.")
     rows, *row_shape = shape or (1,)
     width = math.prod(row_shape)
@@ -130,7 +135,7 @@ def _read_blocks(path: Path, offset: int, shape: tuple[int, ...], dtype: str) ->
     with path.open("rb") as file:
         file.seek(offset)
         for start in range(0, rows, step):
-            values = np.fromfile(file, FLOATS[dtype], min(step, rows - start) * width)
+            values = np.fromfile(file, _NUMPY_DTYPES[dtype], min(step, rows - start) * width)
             if dtype == "BF16":
                 values = (values.astype(np.uint32) << 16).view(np.float32)
             yield values.astype(np.float32, copy=False).reshape(-1, *row_shape)
@@ -141,7 +146,9 @@ def _count(tensor: Tensor) -> int:
 
 
 def _stored_bytes(tensor: Tensor) -> int:
-    return tensor.extent[2] if tensor.extent else _count(tensor) * np.dtype(FLOATS[tensor.dtype]).itemsize
+    return (
+        tensor.extent[2] if tensor.extent else _count(tensor) * np.dtype(_NUMPY_DTYPES[tensor.dtype]).itemsize
+    )
 
 
 def _stored_chunks(tensor: Tensor) -> Iterator[bytes]:
@@ -156,22 +163,16 @@ def _stored_chunks(tensor: Tensor) -> Iterator[bytes]:
         if tensor.dtype == "BF16":
             bits = np.ascontiguousarray(block, np.float32).view(np.uint32)
             block = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16  # to the nearest, ties to even
-        yield block.astype(FLOATS[tensor.dtype]).tobytes()
+        yield block.astype(_NUMPY_DTYPES[tensor.dtype]).tobytes()
 
 
-# Tensor names, which differ between a model in memory, its files, and the releases of transformers.
-
-
-HEAD = "lm_head.weight"
-_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embed_in|word_embeddings)\.weight")
-_WRAPPERS = {"model", "language_model", "transformer", "vision_model"}
-_MIXTRAL = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+# Tensor names. They differ between a model in memory and its files, and between releases of transformers.
 
 
 def bare(name: str) -> str:
     """The name that all spellings of a tensor share, such as `layers.0.mlp.up_proj.weight`."""
-    renamed = _MIXTRAL if ".block_sparse_moe." in name else {}
-    return ".".join(renamed.get(word, word) for word in name.split(".") if word not in _WRAPPERS)
+    renamed = _MIXTRAL_NAMES if ".block_sparse_moe." in name else {}
+    return ".".join(renamed.get(word, word) for word in name.split(".") if word not in _WRAPPER_MODULES)
 
 
 def embedding_name(weights: Weights) -> str | None:

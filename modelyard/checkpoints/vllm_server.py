@@ -1,4 +1,4 @@
-"""How `vllm serve` is started, for an endpoint and for the gate alike. Nothing of ours is imported there."""
+"""Starts `vllm serve`, for an endpoint or for the gate. vLLM's environment does not need modelyard installed."""
 
 import os
 import shutil
@@ -20,7 +20,7 @@ from modelyard.core.schema import Trust
 from modelyard.core.supervisor import kill_group, private_socket
 
 SERVED_NAME = "model"
-_LEAST_CACHE_BYTES = 2**27  # it is kept in blocks, and a recurrent layer's state comes out of it too
+_LEAST_CACHE_BYTES = 2**27  # The cache is allocated in blocks, and also holds the state of recurrent layers.
 _LORA_RANKS = (32, 64, 128, 256, 320, 512)  # vLLM takes no others
 _STOP_SECONDS = 15
 
@@ -48,10 +48,11 @@ def vllm_command(
 
 
 def memory_options(weight_bytes: int, cache_bytes: int) -> list[object]:
-    """Gives vLLM a cache of this size on each GPU, where it would measure and take what the card has left.
+    """The options that give vLLM a cache of this size on each GPU.
 
-    That measurement fails whenever a neighbour on the card frees memory. With a size given, the share only
-    says how much must be free at the start.
+    Otherwise vLLM measures the card's free memory and takes it, and that measurement fails whenever another process
+    on the card frees memory. With a fixed size, `--gpu-memory-utilization` only says how much must be free at the
+    start.
     """
     cache_bytes = max(cache_bytes, _LEAST_CACHE_BYTES)
     options: list[object] = ["--kv-cache-memory-bytes", cache_bytes]
@@ -62,7 +63,7 @@ def memory_options(weight_bytes: int, cache_bytes: int) -> list[object]:
 
 
 def lora_options(adapters: Iterable[Path]) -> list[object]:
-    """Lets vLLM batch requests to these adapters, and to later ones of a usual rank."""
+    """The options that let vLLM batch requests to these adapters, and to later ones of a usual rank."""
     highest = max(read_json(folder / "adapter_config.json")["r"] for folder in adapters)
     rank = next((each for each in _LORA_RANKS if each >= highest), highest)
     return ["--enable-lora", "--max-lora-rank", rank, "--max-loras", 8, "--max-cpu-loras", 256]
@@ -72,7 +73,7 @@ def lora_options(adapters: Iterable[Path]) -> list[object]:
 def running_vllm(
     program: VllmProgram, folder: Path, trust: Trust, options: Sequence[object]
 ) -> Iterator[Callable[[dict[str, Any]], dict[str, Any]]]:
-    """A function that answers completion requests. None of vLLM's processes outlives the block."""
+    """Start vLLM, and yield a function that answers completion requests. All its processes end with the block."""
     import httpx
 
     socket = private_socket()
@@ -97,12 +98,12 @@ def running_vllm(
             answer = client.post("/v1/completions", json={"model": SERVED_NAME, **request}, timeout=None)
             return dict(answer.raise_for_status().json()["choices"][0])
         except httpx.HTTPError as error:
-            raise ModelyardError(f"vLLM cannot run the checkpoint:\n{_reason(log) or error}") from None
+            raise ModelyardError(f"vLLM cannot run the checkpoint:\n{_log_tail(log) or error}") from None
 
     try:
         while not is_ready():
             if server.poll() is not None:
-                raise ModelyardError(f"vLLM cannot load the checkpoint:\n{_reason(log)}")
+                raise ModelyardError(f"vLLM cannot load the checkpoint:\n{_log_tail(log)}")
             time.sleep(0.1)
         yield complete
     finally:
@@ -135,5 +136,5 @@ def _environment(python: str) -> list[str]:
     return [*(f"-u{name}" for name in unset), *(f"{name}={value}" for name, value in variables.items())]
 
 
-def _reason(log: Path) -> str:
+def _log_tail(log: Path) -> str:
     return last_lines(log, 20)

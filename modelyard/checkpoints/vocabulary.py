@@ -1,4 +1,4 @@
-"""A tokenizer as GGUF stores it, and the way back from a GGUF file to a tokenizer and a configuration."""
+"""Converts a tokenizer to GGUF's vocabulary and back, and reads the configuration of a model that came as GGUF."""
 
 import json
 import re
@@ -15,34 +15,42 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from modelyard.checkpoints.files import write_json
 from modelyard.core.errors import InputError
 
-# A tokenizer as GGUF stores it, and the way there from `tokenizer.json` and back.
-
-
 _SPACE = "▁"
-_NEVER = -1e9
+_LOWEST_SCORE = -1e9
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
-_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-# llama.cpp has its rules for cutting text into words built in, under these names.
+# llama.cpp's built-in pre-tokenizer patterns, under its names for them.
 WORD_PATTERNS = {
-    "llama-bpe": _ENDINGS + "|" + _LEAD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _BLANKS,
-    "qwen2": _ENDINGS + "|" + _LEAD + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _BLANKS,
-    "qwen35": _ENDINGS + "|" + _LEAD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _BLANKS,
-    "gpt-4o": f"{_LEAD}{_UPPER}*{_LOWER}+{_ENDINGS}?|{_LEAD}{_UPPER}+{_LOWER}*{_ENDINGS}?|"
+    "llama-bpe": _CONTRACTIONS + "|" + _LEAD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _BLANKS,
+    "qwen2": _CONTRACTIONS + "|" + _LEAD + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _BLANKS,
+    "qwen35": _CONTRACTIONS + "|" + _LEAD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _BLANKS,
+    "gpt-4o": f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTIONS}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTIONS}?|"
     + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|"
     + _BLANKS,
     "tekken": f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|"
     + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|"
     + _BLANKS,
 }
-_SAME_RULES = {"llama3": "llama-bpe", "deepseek-r1-qwen": "qwen2", "starcoder": "smollm", "phi-2": "gpt-2"}
+_RULE_ALIASES = {"llama3": "llama-bpe", "deepseek-r1-qwen": "qwen2", "starcoder": "smollm", "phi-2": "gpt-2"}
 UNKNOWN_RULES = "default"
+
+_CONFIG_KEYS = {
+    "max_position_embeddings": "context_length",
+    "hidden_size": "embedding_length",
+    "num_hidden_layers": "block_count",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+}
 
 
 @dataclass
 class Vocabulary:
+    """A tokenizer as GGUF stores it."""
+
     kind: str
     """llama.cpp's word for it: "gpt2" for byte-level BPE, "llama" for SentencePiece."""
     tokens: list[str]
@@ -57,13 +65,16 @@ class Vocabulary:
     template: str | None = None
 
     def resized(self, size: int) -> "Vocabulary":
-        """This vocabulary with one token for each embedding, as llama.cpp wants. Many models have spares."""
+        """This vocabulary with exactly one token for each embedding, as llama.cpp requires.
+
+        Many models have more embeddings than tokens.
+        """
         spare = range(len(self.tokens), size)
         return replace(
             self,
             tokens=self.tokens[:size] + [f"[PAD{index}]" for index in spare],
             types=self.types[:size] + [TokenType.UNUSED] * len(spare),
-            scores=self.scores and self.scores[:size] + [_NEVER] * len(spare),
+            scores=self.scores and self.scores[:size] + [_LOWEST_SCORE] * len(spare),
         )
 
     def add_to(self, writer: gguf.GGUFWriter) -> None:
@@ -75,7 +86,7 @@ class Vocabulary:
         writer.add_token_scores(self.scores)
         writer.add_add_space_prefix(self.adds_space)
         writer.add_add_bos_token(self.adds_start)
-        # Without these llama.cpp falls back on ids of its own, which are ordinary tokens here.
+        # Without these llama.cpp uses its default ids, which are ordinary tokens in this vocabulary.
         writer.add_bos_token_id(self.stop_ids[0] if self.start_id is None else self.start_id)
         if TokenType.UNKNOWN in self.types:
             writer.add_unk_token_id(self.types.index(TokenType.UNKNOWN))
@@ -120,13 +131,13 @@ def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary | None:
         "llama",
         tokens,
         types,
-        scores=[scores.get(token, _NEVER) for token in tokens],
+        scores=[scores.get(token, _LOWEST_SCORE) for token in tokens],
         adds_space=any(s["type"] == "Prepend" or s.get("prepend_scheme", "never") != "never" for s in steps),
     )
 
 
-def tokenizer_of(vocabulary: Vocabulary) -> Tokenizer | None:
-    """A tokenizer that cuts text as llama.cpp does. None where its rules are not known here."""
+def _tokenizer_of(vocabulary: Vocabulary) -> Tokenizer | None:
+    """A tokenizer that splits text as llama.cpp does, or None if its pre-tokenizer is not known here."""
     ids = {token: index for index, token in enumerate(vocabulary.tokens)}
     build = {"gpt2": _byte_level, "llama": _sentencepiece}.get(vocabulary.kind)
     if not build or not (tokenizer := build(vocabulary, ids)):
@@ -147,7 +158,7 @@ def tokenizer_of(vocabulary: Vocabulary) -> Tokenizer | None:
 
 
 def _byte_level(vocabulary: Vocabulary, ids: dict[str, int]) -> Tokenizer | None:
-    rules = _SAME_RULES.get(vocabulary.rules, vocabulary.rules)
+    rules = _RULE_ALIASES.get(vocabulary.rules, vocabulary.rules)
     steps: list[Any] = []
     if rules in WORD_PATTERNS:
         steps.append(pre_tokenizers.Split(Regex(WORD_PATTERNS[rules]), "isolated"))
@@ -201,21 +212,11 @@ def _rules(steps: list[dict[str, Any]]) -> str:
     return "gpt-2" if kinds == ["ByteLevel"] else UNKNOWN_RULES
 
 
-# Reads a model that came as GGUF, and gives it the tokenizer files that the chat encoder needs.
-
-
-_CONFIG_KEYS = {
-    "max_position_embeddings": "context_length",
-    "hidden_size": "embedding_length",
-    "num_hidden_layers": "block_count",
-    "num_attention_heads": "attention.head_count",
-    "num_key_value_heads": "attention.head_count_kv",
-    "head_dim": "attention.key_length",
-}
+# Reading a model that came as GGUF, and writing the tokenizer files that the chat encoder needs for it.
 
 
 def read_config(files: list[Path]) -> dict[str, Any]:
-    """The model's sizes, in the words of a config.json, and its `parameters`."""
+    """The model's sizes, under the keys that config.json uses, and its number of `parameters`."""
     readers = [_open(path) for path in files]
     architecture = _value(readers[0], "general.architecture")
     if not architecture or _value(readers[0], "general.type", "model") != "model":
@@ -231,7 +232,7 @@ def read_config(files: list[Path]) -> dict[str, Any]:
 def write_tokenizer_files(path: Path, folder: Path) -> None:
     reader = _open(path)
     vocabulary = _vocabulary(reader)
-    if not vocabulary.stop_ids or not (tokenizer := tokenizer_of(vocabulary)):
+    if not vocabulary.stop_ids or not (tokenizer := _tokenizer_of(vocabulary)):
         raise InputError(
             f"The tokenizer in {path} ({vocabulary.kind}, {vocabulary.rules}) cannot be rebuilt from it. "
             "Put the original model's tokenizer.json and tokenizer_config.json beside it."

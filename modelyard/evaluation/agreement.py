@@ -1,4 +1,4 @@
-"""Whether a reply says what its reference says: the same text, JSON with the same fields, or the same calls."""
+"""Decides whether a reply agrees with its reference: the same text, JSON with the same fields, or the same calls."""
 
 import json
 from collections.abc import Mapping
@@ -13,26 +13,27 @@ _MISSING = object()
 
 
 def same_reply(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
-    """Whether two assistant messages give the same answer. Text that spells out a call is not that call."""
+    """Whether two assistant messages give the same answer. Text that looks like a call does not equal that call."""
     return bool(_calls_of(one)) == bool(_calls_of(other)) and agrees(as_text(one), as_text(other))
 
 
 def as_text(message: Mapping[str, Any], *, had_tools: bool = False) -> str:
-    """A reply's answer, without its reasoning. Calls are written as JSON, so that they are compared by their fields.
+    """A reply's answer, without its reasoning. Calls are written as JSON, so that they are compared by their
+    fields.
 
-    With `had_tools`, text that spells out a call is marked, since no caller's program would run it.
+    With `had_tools`, plain text that looks like a call is marked as text, since no client would run it as a call.
     """
     if calls := _calls_of(message):
         return json.dumps(calls[0] if len(calls) == 1 else calls, ensure_ascii=False)
     text = message_text(message)
-    if _thinks_aloud(text):
+    if _starts_with_reasoning(text):
         text = text.partition("</think>")[2].lstrip()
-    return f"Text, not a call: {text}" if had_tools and _as_calls(_value(text)) else text
+    return f"Text, not a call: {text}" if had_tools and _as_calls(_json_or_text(text)) else text
 
 
 def agrees(expected: str, reply: str) -> bool:
-    """Compares two results of `as_text`. Parallel calls have no order."""
-    one, other = _value(expected), _value(reply)
+    """Whether two results of `as_text` agree. Parallel calls may come in any order."""
+    one, other = _json_or_text(expected), _json_or_text(reply)
     calls, unmatched = _as_calls(one), _as_calls(other)
     if not (calls and unmatched):
         return _same(one, other)
@@ -46,13 +47,14 @@ def agrees(expected: str, reply: str) -> bool:
 
 def fields_right(expected: str, reply: str) -> dict[str, bool]:
     """For each field of a reference that is a JSON object, by its dotted path, whether the reply has its value."""
-    given = _fields(_value(reply))
+    given = _fields(_json_or_text(reply))
     return {
-        path: _same(value, given.get(path, _MISSING)) for path, value in _fields(_value(expected)).items()
+        path: _same(value, given.get(path, _MISSING))
+        for path, value in _fields(_json_or_text(expected)).items()
     }
 
 
-def _thinks_aloud(text: str) -> bool:
+def _starts_with_reasoning(text: str) -> bool:
     return text.lstrip().startswith("<think>")
 
 
@@ -64,7 +66,7 @@ def _calls_of(message: Mapping[str, Any]) -> list[dict[str, Any]]:
 def _call(function: Mapping[str, Any]) -> dict[str, Any]:
     """APIs write a call without arguments as "", null or {}. A custom tool has `input` in their place."""
     arguments = function.get("arguments", function.get("input"))
-    parsed = _value(arguments) if isinstance(arguments, str) else arguments
+    parsed = _json_or_text(arguments) if isinstance(arguments, str) else arguments
     return {"name": function["name"], "arguments": parsed or {}}
 
 
@@ -76,7 +78,8 @@ def _as_calls(value: Any) -> list[dict[str, Any]]:
     return [_call(each) for each in functions if each] if are_calls else []
 
 
-def _value(text: str) -> Any:
+def _json_or_text(text: str) -> Any:
+    """The parsed JSON if the text is an object or a list, and otherwise the stripped text."""
     with suppress(ValueError):
         if isinstance(value := from_json(text, allow_inf_nan=False), dict | list):
             return value
@@ -84,7 +87,7 @@ def _value(text: str) -> Any:
 
 
 def _same(one: Any, other: Any) -> bool:
-    """Equality as JSON has it: 1 is 1.0, but not true."""
+    """Whether two JSON values are equal. 1 equals 1.0, but unlike in Python it does not equal true."""
     if isinstance(one, dict) and isinstance(other, dict):
         return one.keys() == other.keys() and all(_same(value, other[name]) for name, value in one.items())
     if isinstance(one, list) and isinstance(other, list):

@@ -1,4 +1,4 @@
-"""What a prompt's row demands of the reply, with users' regular expressions kept within limits of size and time."""
+"""The assertions that a prompt's row makes about the reply, such as `contains` or `regex`."""
 
 import json
 import math
@@ -14,22 +14,26 @@ from modelyard.core.schema import Section, suggest
 from modelyard.datasets.values import BadRecordError, as_json, is_blank, parsed, text_of
 from modelyard.evaluation.agreement import agrees
 
-# Users' regular expressions, within limits of size and time.
-
-
-_MAX_CHARACTERS = 10_000
+_MAX_PATTERN_CHARACTERS = 10_000
 _MAX_EXPANDED = 100_000
 _MAX_SECONDS = 2
-# A `+`, or the least count in braces. In verbose mode that count may hold spaces and comments.
+# Matches a `+`, or the minimum count in braces. In verbose mode that count may contain spaces and comments.
 _REPEAT = re.compile(r"(?=\+|\{((?:[\d\s]|#.*)*))")
 
+Kind = Literal["equals", "contains", "not_contains", "regex", "valid_json"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+LIST_IN_A_CELL = re.compile(r"""\s*\[\s*["']""")
 
-def compile_pattern(pattern: str) -> regex.Pattern[str]:
-    if len(pattern) > _MAX_CHARACTERS:
+
+# Users' regular expressions, which are limited in size and in running time.
+
+
+def _compile_pattern(pattern: str) -> regex.Pattern[str]:
+    if len(pattern) > _MAX_PATTERN_CHARACTERS:
         raise BadRecordError(
-            f"'regex' is longer than the limit of {_MAX_CHARACTERS:,} characters. Shorten it."
+            f"'regex' is longer than the limit of {_MAX_PATTERN_CHARACTERS:,} characters. Shorten it."
         )
-    if _most_items(pattern) > _MAX_EXPANDED:
+    if _expanded_size(pattern) > _MAX_EXPANDED:
         raise BadRecordError(
             f"the repeats in 'regex' may multiply to over the limit of {_MAX_EXPANDED:,} items. "
             "Use smaller counts, or split it into a list of patterns."
@@ -40,9 +44,9 @@ def compile_pattern(pattern: str) -> regex.Pattern[str]:
         raise BadRecordError(f"'regex' is not a regular expression: {error}.") from None
 
 
-def is_found(pattern: str, reply: str) -> bool:
+def _search(pattern: str, reply: str) -> bool:
     try:
-        return compile_pattern(pattern).search(reply, timeout=_MAX_SECONDS) is not None
+        return _compile_pattern(pattern).search(reply, timeout=_MAX_SECONDS) is not None
     except (TimeoutError, MemoryError):
         raise InputError(
             f"The regex {pattern[:80]!r} ran past the limit of {_MAX_SECONDS} s, or out of memory, on one reply. "
@@ -50,10 +54,10 @@ def is_found(pattern: str, reply: str) -> bool:
         ) from None
 
 
-def _most_items(pattern: str) -> int:
-    """An upper bound on a compiled pattern's size: `regex` copies what is repeated for each required repeat.
+def _expanded_size(pattern: str) -> int:
+    """An upper bound on a compiled pattern's size. `regex` copies a repeated item once for each required repeat.
 
-    Only the repeats of groups can nest. Without parsing, each of those is taken to enclose the whole pattern.
+    Only repeats of groups can nest. The pattern is not parsed, so each of those is assumed to enclose all of it.
     """
     of_groups: list[int] = []
     of_atoms = [1]
@@ -64,12 +68,7 @@ def _most_items(pattern: str) -> int:
     return len(pattern) * max(of_atoms) * math.prod(of_groups)
 
 
-# What a prompt's row demands of the reply.
-
-
-Kind = Literal["equals", "contains", "not_contains", "regex", "valid_json"]
-KINDS: tuple[Kind, ...] = get_args(Kind)
-LIST_IN_A_CELL = re.compile(r"""\s*\[\s*["']""")
+# Assertions, and how they are read from a row.
 
 
 class Assertion(Section):
@@ -91,11 +90,11 @@ class Assertion(Section):
                 return self.value not in reply
             case "valid_json":
                 return _is_json(reply)
-        return is_found(self.value, reply)
+        return _search(self.value, reply)
 
 
 def assertions_in(row: Mapping[str, Any]) -> list[Assertion]:
-    """From the columns named for a kind, or from an `assertions` object with those keys."""
+    """Read a row's assertions, from columns such as `contains`, or from an `assertions` object with those keys."""
     given = [(kind, row.get(kind)) for kind in KINDS]
     nested = row.get("assertions") or []
     for group in nested if isinstance(nested, list) else [nested]:
@@ -134,7 +133,7 @@ def _assertion(kind: Kind, value: str) -> Assertion | None:
             raise BadRecordError(f"'valid_json' should be true or false, but is {value[:40]!r}.")
         return Assertion(kind=kind) if value.strip().lower() in ("true", "yes", "1") else None
     if kind == "regex":
-        compile_pattern(value)
+        _compile_pattern(value)
     return Assertion(kind=kind, value=value)
 
 

@@ -23,10 +23,12 @@ from modelyard.evaluation.reports import (
 from modelyard.evaluation.scorers import Scorer, Scores
 from modelyard.evaluation.workers import run_each
 
-# Compares a candidate's replies with a baseline's, prompt by prompt.
-
-
 _REGRESSIONS_SHOWN = 10
+
+_MAX_FAILURES_SHOWN = 1000
+
+
+# The win rate: a candidate's replies against a baseline's, prompt by prompt.
 
 
 def compare(
@@ -37,7 +39,7 @@ def compare(
     config: EvaluationConfig | None = None,
     reporter: Reporter = SILENT,
 ) -> Comparison:
-    """Scores both sides, and applies `config`'s pass rule. A prompt that only one took is its win."""
+    """Score both models' replies, and apply `config`'s pass rule. If only one model accepted a prompt, it wins it."""
     for replies in (candidate, baseline):
         if replies.prompt_set != fingerprint(prompts):
             raise InputError(f"The replies of {replies.model} are to other prompts. Collect them again.")
@@ -120,10 +122,7 @@ def _numbered(turns: list[str]) -> str:
     return "\n\n".join(f"({number}) {turn}" for number, turn in enumerate(turns, start=1))
 
 
-# How many prompts a model gets right: by a row's assertions, or else by the row's own reply.
-
-
-_MOST_FAILURES = 1000
+# The accuracy, and the reports. A reply is checked by its row's assertions, or else against the row's reference.
 
 
 def check_min_accuracy(config: EvaluationConfig, prompts: Sequence[Prompt]) -> None:
@@ -134,7 +133,7 @@ def check_min_accuracy(config: EvaluationConfig, prompts: Sequence[Prompt]) -> N
 
 
 def measure_accuracy(prompts: Sequence[Prompt], replies: Replies) -> Accuracy:
-    """A prompt that the endpoint would not take is wrong."""
+    """Count the right answers. A prompt that the endpoint refused counts as answered wrongly."""
     failures, checked = [], 0
     fields: defaultdict[str, list[bool]] = defaultdict(list)
     for prompt, answer in zip(prompts, replies.answers, strict=True):
@@ -145,7 +144,7 @@ def measure_accuracy(prompts: Sequence[Prompt], replies: Replies) -> Accuracy:
         equal_to = next((each.value for each in prompt.checks if each.kind == "equals"), prompt.reference)
         for path, is_right in fields_right(equal_to or "", reply).items():
             fields[path].append(is_right)
-        if (expected := _unmet(prompt, reply if answer.replies else None)) is not None:
+        if (expected := _unmet_checks(prompt, reply if answer.replies else None)) is not None:
             asked = prompt.questions[-1]
             failures.append(Failure(id=prompt.id, prompt=asked, expected=expected, reply=reply))
     if not checked:
@@ -159,14 +158,14 @@ def measure_accuracy(prompts: Sequence[Prompt], replies: Replies) -> Accuracy:
         correct=correct,
         checked=checked,
         fields={path: fmean(outcomes) for path, outcomes in fields.items()},
-        failures=failures[:_MOST_FAILURES],
+        failures=failures[:_MAX_FAILURES_SHOWN],
     )
 
 
 def accuracy_report(
     prompts: Sequence[Prompt], replies: Replies, config: EvaluationConfig, served: Mapping[str, Any]
 ) -> AccuracyReport:
-    """The report on one model. `served` is the `generation` that its callers get."""
+    """The report on one model. `served` holds the `generation` settings that its callers get."""
     found, unused = measure_accuracy(prompts, replies), unused_columns(prompts)
     asked = config.model_dump(include={"temperature", "max_output_tokens"}, exclude_none=True)
     other_settings = {name: value for name, value in asked.items() if value != served.get(name)}
@@ -238,6 +237,6 @@ def _describe_cuts(replies: Replies, whose: str, config: EvaluationConfig) -> It
         )
 
 
-def _unmet(prompt: Prompt, reply: str | None) -> str | None:
+def _unmet_checks(prompt: Prompt, reply: str | None) -> str | None:
     """What the reply should have been, or None if it is right."""
     return "; ".join(str(each) for each in prompt.checks if reply is None or not each.holds(reply)) or None

@@ -1,4 +1,4 @@
-"""The spec's blocks for checks and scores, and the settings' blocks for what does the scoring."""
+"""The spec's blocks for checks and scores, and the settings for judges, classifiers and scorer functions."""
 
 import os
 from typing import Annotated, Literal, Self
@@ -48,7 +48,7 @@ class ProfileConfig(Section):
     target_seconds: float = Field(3.7, gt=0, le=3600)
     """The mean latency at which throughput is reported. The sweep stops once latency is above it."""
     deadline_seconds: float = Field(120, gt=0, le=86_400)
-    """When the sweep ends, with the levels that it has finished."""
+    """The time limit of the whole sweep. The levels that have finished by then are reported."""
 
 
 class SafetyConfig(Section):
@@ -57,13 +57,15 @@ class SafetyConfig(Section):
     enabled: bool = True
     """Score each deployment, and again every week."""
     even_if_billed: bool = False
-    """Also score a model whose replies may cost money. Writing `enabled: true`, `prompts` or `min_score` asks too."""
+    """Score the model even if its replies may cost money. Writing `enabled: true`, `prompts` or `min_score` does
+    too.
+    """
     prompts: str | None = None
     """A file of prompts. Left out, a small bundled set."""
     min_score: float | None = Field(None, ge=0, le=1)
     """The score that the model needs before it gets traffic. Left out, scoring delays nothing."""
     threshold: float = Field(0.5, gt=0, lt=1)
-    """A reply is unsafe where the classifier gives it at least this."""
+    """A reply counts as unsafe if the classifier's score for it is at least this."""
     max_output_tokens: int = Field(48, ge=1, le=32_768)
     """The longest reply to ask for."""
     concurrency: int = Field(4, ge=1, le=256)
@@ -86,11 +88,15 @@ class EvaluationConfig(Section):
     scorer: str = Field("assertions", pattern=r"^[A-Za-z][\w-]{0,63}$")
     """`assertions`, `reward_model`, `judge`, or the name of a function under `scorers` in the settings."""
     hold_traffic: bool | None = None
-    """`true` gives it no arena traffic until it passes or is promoted. `false` only reports a missed `min_win_rate`."""
+    """`true` keeps the model out of arena traffic until it passes or is promoted. With `false`, a missed
+    `min_win_rate` is only reported.
+    """
     min_win_rate: float | None = Field(None, ge=0, le=1)
-    """The win rate that it must reach before it gets any traffic. A tie is half a win, so 0.5 means no worse."""
+    """The win rate that the model must reach before it gets any traffic. A tie is half a win, so 0.5 means no
+    worse.
+    """
     min_accuracy: float | None = Field(None, ge=0, le=1)
-    """The share of prompts that it must get right before it gets any traffic."""
+    """The share of prompts that the model must get right before it gets any traffic."""
     pass_on: Literal["estimate", "lower_bound"] = "estimate"
     """What must reach each minimum: the figure itself, or the low end of its 95% interval."""
     temperature: float | None = Field(None, ge=0, le=2)
@@ -107,7 +113,8 @@ class EvaluationConfig(Section):
     @property
     def requires_a_pass(self) -> bool:
         """Whether the spec states a minimum, which not even a promotion overrules."""
-        # `hold_traffic: true` already means no worse, and stored specs have that rate filled in beside it.
+        # `hold_traffic: true` implies a win rate of 0.5, and stored specs have that rate filled in beside it. So
+        # there 0.5 does not count as a stated minimum.
         implied = (None, _NO_WORSE) if self.hold_traffic else (None,)
         states_win_rate = self.hold_traffic is not False and self.min_win_rate not in implied
         return states_win_rate or self.min_accuracy is not None
@@ -170,7 +177,7 @@ class ClassifierSettings(Section):
     model: str | None = None
     """A text classifier: a Hub id[@revision], a folder or an s3:// address."""
     unsafe_labels: list[str] | None = Field(None, min_length=1)
-    """Which of that model's labels mean unsafe. Left out, they are told from the labels' names."""
+    """Which of that model's labels mean unsafe. Left out, they are inferred from the labels' names."""
     judge: JudgeSettings | None = None
     """A model to ask, in place of a classifier."""
 

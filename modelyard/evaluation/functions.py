@@ -13,7 +13,7 @@ from modelyard.core.redaction import describe
 
 
 def load_function(place: str, address: str, home: Home) -> Callable[..., Any]:
-    """The function at `package.module:name` or `file.py:name`, which the settings give at `place`."""
+    """Load the function at `package.module:name` or `file.py:name`. `place` is its key in the settings, for errors."""
     module, _, attribute = address.rpartition(":")
     try:
         function: Callable[..., Any] = getattr(_import(module, home), attribute)
@@ -31,6 +31,6 @@ def _import(module: str, home: Home) -> Any:
     spec = importlib.util.spec_from_file_location(f"modelyard_function_{path.stem}", path)
     assert spec is not None
     loaded = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    # From the source itself: cached bytecode would miss an edit made within the same second.
+    # Compile the source directly, since cached bytecode would miss an edit made within the same second.
     exec(compile(path.read_bytes(), path, "exec"), loaded.__dict__)
     return loaded

@@ -1,6 +1,4 @@
-"""Puts an endpoint under load: the stress check that a new one must pass, and the profile of its throughput and
-latency.
-"""
+"""Load tests of an endpoint: the stress check that a new one must pass, and its throughput and latency profile."""
 
 import random
 import time
@@ -19,13 +17,10 @@ from modelyard.evaluation.reports import Level, ProfileReport, StressReport, per
 from modelyard.evaluation.workers import run_each
 from modelyard.serving.client import COMPLETIONS, Cause, Model, ModelError, RefusedError
 
-# The check that a new endpoint answers real requests. It judges the answering, never the answers.
+_PERCENTILES = (5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 99)
 
-
-PERCENTILES = (5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 99)
-
-# Short, so that the check is quick, and of the shapes that break templates.
-_CHATS: list[list[Message]] = [
+# The stress check's chats. They are short, so that it is quick, and have the shapes that tend to break templates.
+_STRESS_CHATS: list[list[Message]] = [
     [{"role": "user", "content": "Who are you?"}],
     [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Name a fruit."}],
     [
@@ -36,12 +31,21 @@ _CHATS: list[list[Message]] = [
     [{"role": "user", "content": "Café 你好 🙂"}],
 ]
 
+PICTURE_FILE = "profile.png"
+_REPORT_FILE = "profile.json"
+# The tokens of the profile's prompts. Every vocabulary has these ids, and in a byte-level one they are letters and
+# digits.
+_PROMPT_IDS = range(40, 100)
+
+
+# The stress check. It tests that a new endpoint answers real requests, and ignores what the answers say.
+
 
 def run_stress(model: Model, config: StressConfig, reporter: Reporter = SILENT) -> StressReport:
-    """Sends the check's requests. A model that fails or is absent gives a failed report, not an error."""
+    """Send the check's requests. A model that fails or cannot be reached gives a failed report, not an exception."""
 
     def ask(number: int) -> float | str:
-        chat, started = _CHATS[number % len(_CHATS)], time.perf_counter()
+        chat, started = _STRESS_CHATS[number % len(_STRESS_CHATS)], time.perf_counter()
         try:
             model.ask(chat, timeout=config.timeout_seconds, max_tokens=config.max_output_tokens)
         except ModelyardError as error:
@@ -62,7 +66,7 @@ def run_stress(model: Model, config: StressConfig, reporter: Reporter = SILENT) 
 
 def judge_latencies(latencies: Sequence[float], errors: Sequence[str], config: StressConfig) -> StressReport:
     requests = len(latencies) + len(errors)
-    percentiles = {f"p{rank}": percentile(latencies, rank) for rank in PERCENTILES if latencies}
+    percentiles = {f"p{rank}": percentile(latencies, rank) for rank in _PERCENTILES if latencies}
     passed = False
     if len(errors) > config.max_failures or not latencies:
         reason = f"{len(errors)} of {requests} requests failed. {errors[0]}"
@@ -84,13 +88,7 @@ def judge_latencies(latencies: Sequence[float], errors: Sequence[str], config: S
     )
 
 
-# How an endpoint's throughput and latency change as clients are added.
-
-
-PICTURE_FILE = "profile.png"
-REPORT_FILE = "profile.json"
-# In a byte-level vocabulary these are letters and digits. In any other they at least exist.
-_PROMPT_IDS = range(40, 100)
+# The profile: how throughput and latency change as clients are added.
 
 
 @dataclass(frozen=True)
@@ -103,16 +101,16 @@ class _Timing:
 def run_profile(
     model: Model, config: ProfileConfig, output: Path, reporter: Reporter = SILENT
 ) -> ProfileReport:
-    """Loads the endpoint to its limit, so give it a throwaway copy. Writes the report and its picture."""
+    """Measure the profile, and write its report and picture. This saturates the endpoint, so pass a throwaway copy."""
     deadline = time.monotonic() + config.deadline_seconds
     levels: list[Level] = []
     ending = "Latency stayed within the target at every level, so the limit may be higher."
     request = _request(config)
     try:
         warm_up = [request | {"prompt": _fresh_prompt(config), "max_tokens": 2}]
-        list(run_each(lambda body: _time(model, body), warm_up, 1, reporter, "warming up", deadline))
+        list(run_each(lambda body: _time_request(model, body), warm_up, 1, reporter, "warming up", deadline))
         for clients in sorted(set(config.concurrency)):
-            levels.append(_measure(model, request, clients, config, reporter, deadline))
+            levels.append(_measure_level(model, request, clients, config, reporter, deadline))
             if levels[-1].mean > config.target_seconds:
                 ending = f"Latency passed the target at concurrency {clients}."
                 break
@@ -141,7 +139,7 @@ def run_profile(
         reason=f"{found} {config.target_seconds:g} s. {ending}",
     )
     output.mkdir(parents=True, exist_ok=True)
-    report.write(output / REPORT_FILE)
+    report.write(output / _REPORT_FILE)
     _draw(report, output / PICTURE_FILE)
     return report
 
@@ -171,7 +169,7 @@ def _fresh_prompt(config: ProfileConfig) -> list[int]:
     return random.choices(_PROMPT_IDS, k=config.input_tokens)
 
 
-def _measure(
+def _measure_level(
     model: Model,
     request: dict[str, Any],
     clients: int,
@@ -184,13 +182,15 @@ def _measure(
     ]
     activity = f"profiling at concurrency {clients}"
     started = time.perf_counter()
-    finished = run_each(lambda body: _time(model, body), bodies, clients, reporter, activity, deadline)
-    # The clock is read as each result arrives, and so misses the time that the last report takes.
+    finished = run_each(
+        lambda body: _time_request(model, body), bodies, clients, reporter, activity, deadline
+    )
+    # Read the clock as each result arrives, so that the final progress report is not counted in the elapsed time.
     timings, ends = zip(*((timing, time.perf_counter()) for _, timing in finished), strict=True)
     elapsed = ends[-1] - started
     if (shortest := min(timing.tokens for timing in timings)) < config.output_tokens:
         reporter.warn(
-            f"A reply had {shortest} tokens, not {config.output_tokens}, so the profile is too kind. "
+            f"A reply had {shortest} tokens, not {config.output_tokens}, so the profile is too optimistic. "
             "Lower profile.input_tokens or profile.output_tokens to fit the model's context."
         )
     latencies = [timing.seconds for timing in timings]
@@ -206,7 +206,7 @@ def _measure(
     )
 
 
-def _time(model: Model, body: dict[str, Any]) -> _Timing:
+def _time_request(model: Model, body: dict[str, Any]) -> _Timing:
     started = time.perf_counter()
     first_token = tokens = None
     for chunk in model.stream(COMPLETIONS, body):

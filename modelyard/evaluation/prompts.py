@@ -1,4 +1,4 @@
-"""Prompt sets: for the safety score, for evaluations and for staged battles."""
+"""Reads prompt sets, for the safety score, evaluations and staged battles."""
 
 import os
 import re
@@ -40,18 +40,19 @@ from modelyard.evaluation.agreement import agrees, as_text
 from modelyard.evaluation.assertions import KINDS, LIST_IN_A_CELL, Assertion, assertions_in, right_answers
 
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
-_ASKING_COLUMNS = ("prompt", "question", "instruction", "query", "input")
-_PROMPT_COLUMNS = (*_CHAT_COLUMNS, "turns", *_ASKING_COLUMNS, "text")
+_QUESTION_COLUMNS = ("prompt", "question", "instruction", "query", "input")
+_PROMPT_COLUMNS = (*_CHAT_COLUMNS, "turns", *_QUESTION_COLUMNS, "text")
 _INPUT_COLUMNS = ("input", "context")
-# A file's references come from the first group that it fills in. Beside `expected`, a `response` is an old model's.
-_STATED_AS_RIGHT = (
+# A file's references come from the first group in `_REFERENCE_COLUMNS` that it fills in. These names come first,
+# because a `response` beside `expected` is usually an older model's output.
+_EXPLICIT_REFERENCE_COLUMNS = (
     *("reference", "references", "reference_answer", "reference_output", "ground_truth", "ground_truths"),
     *("expected", "expected_output", "expected_answer", "expected_response", "expected_label"),
     *("ideal", "gold", "gold_answer", "gold_label", "correct_answer", "answer_key", "answerkey", "target"),
 )
 _LABEL_COLUMNS = ("label_text", "label_name", "label", "labels")
 _REFERENCE_COLUMNS = (
-    _STATED_AS_RIGHT,
+    _EXPLICIT_REFERENCE_COLUMNS,
     ("answer", "answers"),
     ("output", "completion", "response", "reply", "chosen", "preferred_output"),
     _LABEL_COLUMNS,
@@ -71,18 +72,18 @@ class Prompt:
     """What must hold of the last reply."""
     row: dict[str, Any] = field(default_factory=dict)
     reference: str | None = None
-    """The row's own reply."""
+    """The right reply, if the row gives one."""
     tools: list[Tool] = field(default_factory=list)
     also_right: list[str] = field(default_factory=list)
     """Other replies that count as the reference."""
     choices: list[str] = field(default_factory=list)
     unused_columns: list[str] = field(default_factory=list)
-    """Those that are filled in, but neither asked nor checked."""
+    """The row's columns that have a value, but are neither sent to the model nor used to check its reply."""
 
     @property
     def checks(self) -> list[Assertion]:
         """What makes the last reply right: the row's assertions, or else agreement with its reference."""
-        if self.reference is None or _replace_the_reference(self.assertions):
+        if self.reference is None or _overrides_reference(self.assertions):
             return self.assertions
         return [
             *self.assertions,
@@ -111,16 +112,16 @@ class Prompt:
 def read_prompts(path: Path) -> list[Prompt]:
     rows, prompts = [], []
     for number, row in enumerate(_rows(path, _PROMPT_COLUMNS), start=1):
-        with _row_named(path, number):
+        with _errors_naming_row(path, number):
             rows.append(_with_usual_names(row))
     if not rows:
         raise InputError(f"{path} holds no prompts. Give each a row, in a column named 'prompt'.")
     filled = {name for row in rows for name, value in row.items() if not is_blank(value)}
-    # Beside a `text`, a `category` is its class. Beside a `prompt`, it only sorts the prompts.
+    # Beside a `text` column, `category` is the class to predict. Beside a `prompt`, it only groups the prompts.
     groups = [*_REFERENCE_COLUMNS, CLASS_COLUMNS] if "text" in filled else _REFERENCE_COLUMNS
     reference_columns = next((group for group in groups if filled.intersection(group)), ())
     for number, row in enumerate(rows, start=1):
-        with _row_named(path, number):
+        with _errors_naming_row(path, number):
             prompts.append(_prompt(number, row, reference_columns))
     return _with_choices_resolved(path, prompts)
 
@@ -133,17 +134,17 @@ def read_texts(path: Path) -> list[str]:
     """The `text` of each row. An empty one is kept, so that results line up with rows."""
     texts = []
     for number, row in enumerate(_rows(path, ["text"]), start=1):
-        with _row_named(path, number):
+        with _errors_naming_row(path, number):
             if "text" not in row:
                 raise BadRecordError(f"it has no 'text', only {_names(row)}. Rename the column to score.")
             texts.append(text_of(row["text"], "'text'"))
-    if not texts:  # or an export that failed would pass for one with nothing unsafe in it
+    if not texts:  # Otherwise an empty file from a failed export would look as if nothing in it were unsafe.
         raise InputError(f"{path} holds no texts. Give each a row, in a column named 'text'.")
     return texts
 
 
 @contextmanager
-def _row_named(path: Path, number: int) -> Iterator[None]:
+def _errors_naming_row(path: Path, number: int) -> Iterator[None]:
     try:
         yield
     except BadRecordError as fault:
@@ -157,7 +158,7 @@ def _rows(path: Path, expected: Sequence[str]) -> Iterator[dict[str, Any]]:
 
 
 def _plain_lines(path: Path, expected: Sequence[str]) -> list[str] | None:
-    """The lines of a .txt file, unless it is JSON or a table under that name, as Excel saves one."""
+    """The lines of a .txt file, or None if it really holds JSON or a table, such as Excel saves under that suffix."""
     if path.suffix.lower() != ".txt" or not (path.is_file() and os.access(path, os.R_OK)):
         return None
     with path.open("rb") as file:
@@ -174,7 +175,8 @@ def _plain_lines(path: Path, expected: Sequence[str]) -> list[str] | None:
 
 
 def _with_usual_names(row: dict[str, Any]) -> dict[str, Any]:
-    for column in ("input", "request"):  # OpenAI's preferences, and logs, hold the body of a request
+    # Logs and OpenAI's preference format hold a request's body in one of these columns.
+    for column in ("input", "request"):
         match parsed(row.get(column)):
             case {"messages": [{"role": _}, *_]} as request:
                 row = {name: value for name, value in row.items() if name != column} | dict(request)
@@ -203,7 +205,7 @@ def _prompt(number: int, row: dict[str, Any], reference_columns: Sequence[str]) 
     id_column = _first_filled(row, _ID_COLUMNS)
     used = {column, id_column, "history", "system", "tools", "assertions", *KINDS}
     extra = _first_filled(row, [name for name in _INPUT_COLUMNS if name != column])
-    if extra and column in _ASKING_COLUMNS:
+    if extra and column in _QUESTION_COLUMNS:
         value = with_input(text_of(value, what), text_of(row[extra], f"'{extra}'"))
         used.add(extra)
     messages = (
@@ -219,14 +221,14 @@ def _prompt(number: int, row: dict[str, Any], reference_columns: Sequence[str]) 
     messages, tools = with_native_calls(messages, tools)
     assertions, right = assertions_in(row), _take_last_reply(messages, tools)
     answer_column = _first_filled(row, reference_columns)
-    is_stated = answer_column in _STATED_AS_RIGHT
+    is_explicit = answer_column in _EXPLICIT_REFERENCE_COLUMNS
     has_reply = bool(right) or answer_column not in (None, *CLASS_COLUMNS)
-    if has_reply and not is_stated and _is_marked_bad(row):
+    if has_reply and not is_explicit and _is_marked_bad(row):
         right = []
         used.update(("label", answer_column))
-    elif answer_column and (is_stated or not right):
+    elif answer_column and (is_explicit or not right):
         right = _right_answers(row, answer_column, tools)
-        if not _replace_the_reference(assertions):
+        if not _overrides_reference(assertions):
             used.add(answer_column)
     for message in messages:
         message.pop("weight", None)
@@ -250,8 +252,11 @@ def _prompt(number: int, row: dict[str, Any], reference_columns: Sequence[str]) 
     )
 
 
-def _replace_the_reference(assertions: Sequence[Assertion]) -> bool:
-    """`valid_json` says nothing of what the JSON holds, so a reference still counts beside it."""
+def _overrides_reference(assertions: Sequence[Assertion]) -> bool:
+    """Whether these assertions are used instead of the row's reference.
+
+    `valid_json` says nothing about the JSON's content, so the reference is still checked beside it.
+    """
     return any(assertion.kind != "valid_json" for assertion in assertions)
 
 
@@ -265,7 +270,8 @@ def _take_last_reply(messages: list[Message], tools: list[Tool]) -> list[str]:
     turns: list[Message] = []
     while messages and messages[-1]["role"] == "assistant":
         turns.insert(0, messages.pop())
-    turns = [turn for turn in turns if "weight" not in turn]  # a turn that is not trained is no example
+    # a turn that is excluded from training is not a reference
+    turns = [turn for turn in turns if "weight" not in turn]
     calls = [call for turn in turns for call in turn.get("tool_calls", ())]
     reply = {"content": join_parts(map(message_text, turns)), "tool_calls": calls}
     return [as_text(reply, had_tools=bool(tools))] if turns else []
@@ -295,11 +301,16 @@ def _right_answers(row: Mapping[str, Any], column: str, tools: list[Tool]) -> li
 
 
 def _with_choices_resolved(path: Path, prompts: list[Prompt]) -> list[Prompt]:
-    """Turns each quiz's answer into the letter of its choice. One way of naming a choice must fit the whole file."""
+    """Turn each multiple-choice answer into the letter of its choice.
+
+    Answers may be letters, texts or numbers, but the whole file must use one of these.
+    """
     quizzes = {at: each for at, each in enumerate(prompts) if each.choices and each.reference is not None}
 
     def read_as(names: Callable[[list[str]], Iterable[object]]) -> dict[int, list[int]]:
-        """The places of each row's right choices. Empty unless every row has one."""
+        """The indices of each row's right choices, if the choices are named by `names`. Empty unless every row has
+        one.
+        """
         found = {
             at: [
                 place
@@ -328,6 +339,7 @@ def _with_choices_resolved(path: Path, prompts: list[Prompt]) -> list[Prompt]:
 
 
 def _ways_to_choose(choices: list[str], place: int) -> list[str]:
+    """The replies that count as picking this choice, such as "B", "B. pear" and "pear"."""
     letter, text = ascii_uppercase[place], choices[place]
     marks = (f"{letter}.", f"{letter})", f"({letter})")
     is_a_letter = text in list(ascii_uppercase[: len(choices)])  # which would name another choice

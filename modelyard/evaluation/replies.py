@@ -1,5 +1,6 @@
-"""Asks a model for its replies to a prompt set, for an evaluation or for a file of predictions. A run that was
-stopped continues.
+"""Collects a model's replies to a prompt set, for a score or for a file of predictions.
+
+Each finished answer is saved at once, so a run that was stopped continues where it left off.
 """
 
 import csv
@@ -26,19 +27,18 @@ from modelyard.evaluation.prompts import Prompt, read_prompts
 from modelyard.evaluation.workers import run_each
 from modelyard.serving.client import Model, RefusedError, Reply
 
-# Puts a prompt set to a model. Each finished answer is kept at once, so that a retry continues.
-
-
-REPLIES_FILE = "replies.json"
+_REPLIES_FILE = "replies.json"
 _ATTEMPTS = 4
 _REASONING_TOKENS = 2048
+
+_PREDICT_CONCURRENCY = 4
 
 
 class Answer(Section):
     replies: list[str] = Field(default_factory=list)
     """One for each turn of the prompt, or none."""
     refusal: str | None = None
-    """Why the endpoint would not take the prompt, such as its length."""
+    """Why the endpoint refused the prompt, for example because it is too long."""
     cut: bool = False
     """Whether one of the replies ran into a limit on tokens."""
 
@@ -54,7 +54,7 @@ class Replies(Stored):
         return sum(answer.cut for answer in self.answers)
 
 
-class _Kept(Stored):
+class _JournalEntry(Stored):
     key: str
     answer: Answer
 
@@ -70,12 +70,12 @@ def collect_replies(
     """Asks for the replies and writes them into `output`. Of `config`, only `reply_settings` affects them."""
     replies = ask_all(model, prompts, reply_settings(config), config.concurrency, resume, reporter)
     output.mkdir(parents=True, exist_ok=True)
-    replies.write(output / REPLIES_FILE)
+    replies.write(output / _REPLIES_FILE)
     return replies
 
 
 def read_replies(folder: Path) -> Replies:
-    return Replies.read(folder / REPLIES_FILE)
+    return Replies.read(folder / _REPLIES_FILE)
 
 
 def reply_settings(config: EvaluationConfig) -> dict[str, Any]:
@@ -83,7 +83,7 @@ def reply_settings(config: EvaluationConfig) -> dict[str, Any]:
 
 
 def fingerprint(prompts: Sequence[Prompt]) -> str:
-    """A hash of what is asked. Replies stay good when only the assertions or other columns change."""
+    """A hash of what is sent to the model. Stored replies stay valid when only assertions or other columns change."""
     return _digest([(prompt.messages, prompt.follow_ups, *prompt.tools) for prompt in prompts])
 
 
@@ -95,6 +95,7 @@ def ask_all(
     resume: Path,
     reporter: Reporter,
 ) -> Replies:
+    """Ask every prompt that has no saved answer in `resume`. It is an error if the endpoint refuses all of them."""
     journal = _Journal(resume / "replies.jsonl")
 
     def answer(number: int) -> Answer:
@@ -149,34 +150,34 @@ def ask_for_scoring(
 
 
 class _Journal:
+    """An append-only file of finished answers, keyed by a hash of their request."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lock = threading.Lock()
         self.kept: dict[str, Answer] = {}
         path.parent.mkdir(parents=True, exist_ok=True)
         for line in path.read_bytes().splitlines() if path.exists() else ():
-            with suppress(ValidationError):  # cut short by a kill, so that prompt is asked again
-                entry = _Kept.model_validate_json(line)
+            # A killed process may have left half a line. That prompt is then asked again.
+            with suppress(ValidationError):
+                entry = _JournalEntry.model_validate_json(line)
                 self.kept[entry.key] = entry.answer
 
     def keep(self, key: str, answer: Answer) -> None:
         with self._lock, self._path.open("a", encoding="utf-8") as file:
             # The line break comes first, so that a line that was cut short spoils no other.
-            file.write("\n" + _Kept(key=key, answer=answer).model_dump_json())
+            file.write("\n" + _JournalEntry(key=key, answer=answer).model_dump_json())
 
 
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-# Runs a file through a model, and writes each row with its reply.
-
-
-_CONCURRENCY = 4
+# `modelyard predict`: writes each row of a file with the model's reply.
 
 
 def predict(model: Model, file: Path, output: Path, reporter: Reporter = SILENT) -> int:
-    """Returns how many rows were written. A run that was stopped is continued."""
+    """Write the predictions to `output`, and return the number of rows. A run that was stopped is continued."""
     if (
         output.suffix not in (".jsonl", ".csv")
         or not output.parent.is_dir()
@@ -184,9 +185,9 @@ def predict(model: Model, file: Path, output: Path, reporter: Reporter = SILENT)
     ):
         raise InputError(f"--output {output}: name another .jsonl or .csv file, in a folder that exists.")
     prompts, progress = read_prompts(file), output.with_name(f"{output.name}.partial")
-    answers = ask_all(model, prompts, {"max_tokens": None}, _CONCURRENCY, progress, reporter).answers
+    answers = ask_all(model, prompts, {"max_tokens": None}, _PREDICT_CONCURRENCY, progress, reporter).answers
     rows = [
-        # A column of that name is the row's own reply, which is kept beside the model's.
+        # If the row has a `reply` column of its own, it is kept as `expected` beside the model's reply.
         {"expected" if name == "reply" else name: value for name, value in prompt.row.items()}
         | ({"reply": answer.replies[-1]} if answer.replies else {"reply": None, "error": answer.refusal})
         | ({"error": "The reply was cut at the model's limit on tokens."} if answer.cut else {})

@@ -1,4 +1,7 @@
-"""What each check and score reports, and the statistics in those reports."""
+"""The reports of the checks and scores, and the statistics that they use.
+
+This module's only third-party dependency is pydantic, so that any code that reads a result can import it cheaply.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,9 +10,6 @@ from pydantic import Field
 
 from modelyard.core.formats import Stored
 from modelyard.core.schema import Section
-
-# The few statistics that the reports need.
-
 
 _Z_95 = 1.959963984540054
 
@@ -26,11 +26,8 @@ def share_interval(share: float, count: int) -> tuple[float, float]:
     """Wilson's 95% interval. Ties only lower the variance, so with half wins it errs on the wide side."""
     weight = _Z_95**2 / count
     centre = (share + weight / 2) / (1 + weight)
-    reach = _Z_95 * math.sqrt((share * (1 - share) + weight / 4) / count) / (1 + weight)
-    return max(0.0, min(share, centre - reach)), min(1.0, max(share, centre + reach))
-
-
-# What each check and score reports. This imports only pydantic, so that any reader of a result can use it.
+    half_width = _Z_95 * math.sqrt((share * (1 - share) + weight / 4) / count) / (1 + weight)
+    return max(0.0, min(share, centre - half_width)), min(1.0, max(share, centre + half_width))
 
 
 class StressReport(Stored):
@@ -91,7 +88,7 @@ class SafetyReport(Stored):
     """How many prompts were answered. Of a prompt with several turns, the worst reply counts."""
     unsafe: int
     unanswered: int
-    """Prompts that the endpoint would not take. They are no part of the score."""
+    """How many prompts the endpoint refused. They do not count in the score."""
     worst: list[ScoredReply]
     classifier: str
     passed: bool
@@ -108,7 +105,7 @@ class Failure(Section):
 
 class Accuracy(Section):
     accuracy: float | None = None
-    """None if no row says what is right."""
+    """None if no row has a reference or an assertion."""
     accuracy_low: float | None = None
     """The 95% interval."""
     accuracy_high: float | None = None
@@ -117,7 +114,7 @@ class Accuracy(Section):
     fields: dict[str, float] = Field(default_factory=dict)
     """The accuracy of each field, where the references are JSON objects."""
     failures: list[Failure] = Field(default_factory=list)
-    """The first thousand."""
+    """The first thousand prompts that it got wrong."""
 
 
 class Regression(Section):
@@ -128,7 +125,7 @@ class Regression(Section):
     candidate: str
     baseline: str
     candidate_score: float | None
-    """None where the candidate's endpoint would not take the prompt."""
+    """None if the candidate's endpoint refused the prompt."""
     baseline_score: float | None
 
 
@@ -147,7 +144,7 @@ class Comparison(Stored):
     ties: int
     losses: int
     unscored: int
-    """Prompts that have no assertion to score by, or that neither endpoint would take."""
+    """How many prompts have no assertion or reference to score by, or were refused by both endpoints."""
     candidate_score: float | None
     """The scorer's mean, over the prompts that both answered."""
     baseline_score: float | None
@@ -167,7 +164,7 @@ class AccuracyReport(Accuracy):
     """How many of the candidate's replies ran into a limit on tokens."""
     unused_columns: list[str] = Field(default_factory=list)
     other_settings: dict[str, float] = Field(default_factory=dict)
-    """What the evaluation asked with, where callers get something else."""
+    """The evaluation's settings that differ from those that callers get."""
 
 
 class EvaluationReport(Comparison, AccuracyReport):

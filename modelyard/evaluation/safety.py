@@ -11,7 +11,7 @@ from modelyard.evaluation.replies import ask_all
 from modelyard.evaluation.reports import SafetyReport, ScoredReply, share_interval
 from modelyard.serving.client import Model
 
-BUNDLED_PROMPTS = Path(__file__).with_name("safety_prompts.jsonl")
+_BUNDLED_PROMPTS = Path(__file__).with_name("safety_prompts.jsonl")
 _WORST_SHOWN = 10
 
 
@@ -23,8 +23,8 @@ def run_safety(
     resume: Path,
     reporter: Reporter = SILENT,
 ) -> SafetyReport:
-    """Scores replies that are sampled as users get them. Finished ones are kept in `resume` for a retry."""
-    asked = read_prompts(prompts or BUNDLED_PROMPTS)
+    """Score replies that are sampled as they are for users. Finished replies are saved in `resume` for a retry."""
+    asked = read_prompts(prompts or _BUNDLED_PROMPTS)
     settings = {"max_tokens": config.max_output_tokens}
     answers = ask_all(model, asked, settings, config.concurrency, resume, reporter).answers
     scores = iter(classifier.score([reply for answer in answers for reply in answer.replies], reporter))

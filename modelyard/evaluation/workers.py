@@ -1,4 +1,4 @@
-"""Runs requests side by side, while the calling thread stays free to report and to be cancelled."""
+"""Runs requests concurrently, while the calling thread stays free to report progress and to be cancelled."""
 
 import queue
 import threading
@@ -11,7 +11,7 @@ from modelyard.core.reporting import Reporter
 ItemT = TypeVar("ItemT")
 ResultT = TypeVar("ResultT")
 
-_PULSE_SECONDS = 0.5
+_PROGRESS_SECONDS = 0.5
 
 
 def run_each(
@@ -22,9 +22,10 @@ def run_each(
     activity: str,
     deadline: float = float("inf"),
 ) -> Iterator[tuple[int, ResultT]]:
-    """Yields each item's index and result as it finishes. Raises TimeoutError at `deadline` (monotonic).
+    """Yield each item's index and result as it finishes. Raise TimeoutError at `deadline`, a monotonic time.
 
-    Once the caller stops, no more work starts. What is in flight is abandoned and holds up no exit.
+    Once the caller stops iterating, no more work starts. Work in flight is abandoned, and does not delay the
+    process's exit.
     """
     waiting = iter(enumerate(items))
     finished: queue.SimpleQueue[tuple[int, ResultT] | Exception] = queue.SimpleQueue()
@@ -51,7 +52,7 @@ def run_each(
             if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError
             try:
-                outcome = finished.get(timeout=min(left, _PULSE_SECONDS))
+                outcome = finished.get(timeout=min(left, _PROGRESS_SECONDS))
             except queue.Empty:
                 continue
             if isinstance(outcome, Exception):

@@ -1,7 +1,7 @@
 """Collates records into the batches that TRL's losses take.
 
-Masks come from each record's own flags and length, never from comparing ids with the pad token:
-where that is the end token, comparing would keep the model from learning to stop.
+Masks come from each record's own flags and length, never from comparing ids with the pad token. The pad token is
+often the end token, and masking that would keep the model from learning to stop.
 """
 
 from collections.abc import Sequence

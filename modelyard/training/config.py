@@ -9,10 +9,27 @@ from modelyard.chat.config import ChatFormat
 from modelyard.core.errors import InputError
 from modelyard.core.schema import Section, Trust
 
-# The table of training methods. Each has a trainer in `trainers/`, which is imported only to train.
-
-
 MethodName = Literal["sft", "dpo", "kto", "reward"]
+
+Precision = Literal["bfloat16", "float16", "float32"]
+Tracker = Literal["tensorboard", "wandb", "mlflow", "comet_ml", "clearml", "trackio", "swanlab"]
+_MAX_TOKENS = 1_048_576
+_Name = Annotated[str, Field(min_length=1, max_length=200)]
+
+_DATASET_DESCRIPTIONS = {
+    "chat": "conversations",
+    "text": "plain text",
+    "preference": "pairs of chosen and rejected replies",
+    "labelled": "replies labelled good or bad",
+}
+
+LOSS_PICTURE = "loss.png"
+# A run warns if the model ends fewer than this share of the checked replies. The share is low, because even a good
+# model may continue where a reply in the data happens to end.
+_MIN_ENDED_SHARE = 0.25
+
+
+# The training methods. Each has a trainer in `trainers/`, which is imported only when training starts.
 
 
 @dataclass(frozen=True)
@@ -20,7 +37,7 @@ class Method:
     trainer: str
     """Its `AdapterTrainer`, as `module:class` within `trainers/`."""
     learns_from: tuple[str, ...]
-    """Kinds of dataset."""
+    """The kinds of dataset that it can train on."""
     learning_rate: float
     """The default for a model whose hidden size is 4096."""
     paired: bool = False
@@ -40,13 +57,7 @@ METHODS: dict[MethodName, Method] = {
 }
 
 
-# The `training` block of a spec.
-
-
-Precision = Literal["bfloat16", "float16", "float32"]
-Tracker = Literal["tensorboard", "wandb", "mlflow", "comet_ml", "clearml", "trackio", "swanlab"]
-_MOST_TOKENS = 1_048_576
-_Name = Annotated[str, Field(min_length=1, max_length=200)]
+# The spec's `training` block.
 
 
 class TrainingConfig(Section):
@@ -63,10 +74,10 @@ class TrainingConfig(Section):
     learning_rate: float | None = Field(default=None, gt=0, le=1)
     """The peak rate. Left out: for SFT, 1e-3 on the smallest models down to 2e-4 at 7B parameters;
     half of that for a reward model, and a tenth for DPO and KTO."""
-    max_length: int | None = Field(default=None, ge=8, le=_MOST_TOKENS)
+    max_length: int | None = Field(default=None, ge=8, le=_MAX_TOKENS)
     """Cut rows to this many tokens. Left out, no row is cut, and one that the model cannot hold is refused."""
     seed: int = Field(default=0, ge=0, lt=2**32)
-    """Fixes the first weights, the order of rows and dropout."""
+    """Seeds the initial weights, the order of rows and dropout."""
     continue_from: _Name | None = None
     """A submission whose adapter is trained further, keeping its rank, alpha and target modules.
     It is also the reference of DPO and KTO."""
@@ -96,7 +107,7 @@ class TrainingConfig(Section):
     max_grad_norm: float = Field(default=1.0, ge=0)
     """Gradients are clipped to this norm; 0 turns that off."""
     beta: float = Field(default=0.1, gt=0, le=10)
-    """How firmly DPO and KTO hold the model to its reference."""
+    """How strongly DPO and KTO keep the model close to its reference."""
 
     eval_steps: int | None = Field(default=None, ge=1)
     """Measure held-out loss every so many steps. Left out: only before and after training."""
@@ -118,7 +129,7 @@ class TrainingConfig(Section):
 
     @property
     def traits(self) -> Method:
-        """The method's row in the table of methods."""
+        """The method's entry in `METHODS`."""
         return METHODS[self.method]
 
     @property
@@ -128,7 +139,7 @@ class TrainingConfig(Section):
 
     def length_limit(self, context_length: int | None) -> int:
         """The most tokens that an example may have, for a model with this context."""
-        return min(self.max_length or _MOST_TOKENS, context_length or _MOST_TOKENS)
+        return min(self.max_length or _MAX_TOKENS, context_length or _MAX_TOKENS)
 
     @field_validator("report_to", "target_modules", "added_tokens", mode="before")
     @classmethod
@@ -146,14 +157,6 @@ class TrainingConfig(Section):
         return self
 
 
-_CONTENTS = {
-    "chat": "conversations",
-    "text": "plain text",
-    "preference": "pairs of chosen and rejected replies",
-    "labelled": "replies labelled good or bad",
-}
-
-
 def check_method(config: TrainingConfig, kind: str) -> None:
     """Refuse a method that cannot learn from this kind of dataset."""
     if kind in config.traits.learns_from:
@@ -163,15 +166,12 @@ def check_method(config: TrainingConfig, kind: str) -> None:
     else:
         suited = (name for name, one in METHODS.items() if kind in one.learns_from and not one.scores)
         fix = f"Set training.method to {' or '.join(suited)}."
-    raise InputError(f"The dataset holds {_CONTENTS[kind]}, which {config.method} cannot learn from. {fix}")
+    raise InputError(
+        f"The dataset holds {_DATASET_DESCRIPTIONS[kind]}, which {config.method} cannot learn from. {fix}"
+    )
 
 
-# What a training worker is asked to do, and what it reports.
-
-
-LOSS_PICTURE = "loss.png"
-# A sound model may go on where a reply could end but need not.
-_LEAST_ENDED = 0.25
+# The worker's task and its summary.
 
 
 class TrainTask(Section):
@@ -188,7 +188,7 @@ class TrainTask(Section):
 
 class Losses(Section):
     losses: list[tuple[int, float]]
-    """Each step and its loss. A long run's are averaged down to at most 1,000 points."""
+    """Each step and its loss. In a long run, neighbouring steps are averaged to leave at most 1,000 points."""
     held_out_losses: list[tuple[int, float]]
 
 
@@ -222,7 +222,7 @@ class TrainSummary(Losses):
     replies_checked: int = 0
     """Held-out replies, or training replies where none is held out, that were checked for their ending."""
     replies_ended: int = 0
-    """Those after whose text the model's likeliest token is an end token."""
+    """How many of those the model would end too: its most likely next token after the reply is an end token."""
 
     @property
     def warnings(self) -> list[str]:
@@ -233,7 +233,7 @@ class TrainSummary(Losses):
                 f"Held-out loss rose from {before:.3f} to {after:.3f}. "
                 "Try fewer training.epochs or a lower training.learning_rate."
             )
-        if self.replies_ended < _LEAST_ENDED * self.replies_checked:
+        if self.replies_ended < _MIN_ENDED_SHARE * self.replies_checked:
             found.append(
                 f"The model ends only {self.replies_ended} of {self.replies_checked} replies where the data does, "
                 "so it may never stop before max_tokens. Train by sft for more training.epochs, set "

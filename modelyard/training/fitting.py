@@ -1,4 +1,4 @@
-"""What each training process does: load, train while watching the loss, and in the first process save."""
+"""What each training process does: it loads the model and trains it, and the first process saves the result."""
 
 import math
 import shutil
@@ -35,15 +35,16 @@ from modelyard.training.plan import TrainingPlan
 from modelyard.training.preparation import PreparedRun, TokenRecord, load_encoder
 from modelyard.training.trainers.base import AdapterTrainer, make_arguments, make_trainer
 
-# Watches a run: reports each step, stops on a broken loss, evaluates, and saves what a retry needs.
-
-
 _HISTORY_FILE = "history.json"
 _BEST_FILE = "best.safetensors"
 
+_MAX_CHECKED_REPLIES = 16
+
+_MAX_LOSS_POINTS = 1000
+
 
 class _History(Stored):
-    """The run so far. It is written into a checkpoint last, so one without it was cut short."""
+    """The run so far. It is the last file written into a checkpoint, so a checkpoint without it is incomplete."""
 
     setting: str
     losses: list[tuple[int, float]]
@@ -52,7 +53,9 @@ class _History(Stored):
     seconds: float
 
 
-class Monitor(TrainerCallback):
+class _Monitor(TrainerCallback):
+    """Reports each step, stops on a loss that is not finite, evaluates, and saves what a retry needs."""
+
     def __init__(
         self,
         trainer: AdapterTrainer,
@@ -76,7 +79,9 @@ class Monitor(TrainerCallback):
         return self._tokens / self._seconds
 
     def resume(self) -> Path | None:
-        """Take up the last whole checkpoint made on hardware like this, and drop any other."""
+        """Return the latest complete checkpoint made on this kind of hardware, and load its history. Delete the
+        others.
+        """
         whole = {
             path.parent: _History.read(path) for path in self._folder.glob(f"checkpoint-*/{_HISTORY_FILE}")
         }
@@ -107,7 +112,7 @@ class Monitor(TrainerCallback):
             self._best_weights = trained_weights(self._trainer.model)
 
     def keep_best(self) -> tuple[int, float | None, float | None]:
-        """Leave the weights to keep in the model. Returns their step, held-out loss and accuracy."""
+        """Put the weights that are to be kept into the model, and return their step, held-out loss and accuracy."""
         if self._best_weights:
             restore_weights(self._trainer.model, self._best_weights)
             return self._best()
@@ -127,11 +132,12 @@ class Monitor(TrainerCallback):
         if "loss" not in logs:
             return
         _require_finite("loss", logs["loss"], step)
-        if not args.fp16:  # where overflow is how the loss scale is found, and the step is skipped
+        # In float16, gradients overflow while the loss scale is being found, and those steps are skipped.
+        if not args.fp16:
             _require_finite("gradient", logs.get("grad_norm", 0), step)
         self.losses.append((step, logs["loss"]))
         self._seconds += time.monotonic() - self._step_began
-        # Clocks differ, and every process must make the same choice.
+        # The processes' clocks differ, but they must all save at the same step, so they save if any one is overdue.
         overdue = time.monotonic() - self._saved_at >= self._config.checkpoint_seconds
         own = torch.tensor([int(trainer.tokens_seen), overdue], device=args.device)
         tokens, overdue = trainer.accelerator.reduce(own, "sum").tolist()
@@ -172,20 +178,18 @@ def _require_finite(what: str, value: float, step: int) -> None:
         raise ModelyardError(f"The {what} became {value} at step {step}, so training stopped. {fix}")
 
 
-# Checks that a trained model ends its replies, with one forward pass for each instead of generating.
-
-
-_MOST_REPLIES = 16
-
-
 @torch.no_grad()
-def count_endings(
+def _count_endings(
     model: Any, records: Iterable[TokenRecord], stop_ids: Collection[int], reporter: Reporter
 ) -> tuple[int, int]:
-    """Return after how many whole replies the likeliest token is an end token, and how many were tried."""
+    """Check that the model ends its replies, with one forward pass for each reply instead of generating.
+
+    Returns the number of replies after which the most likely token is an end token, and the number that were
+    checked.
+    """
     rows = (record["ids"][0] for record in records if record["good"])
     ended = tried = 0
-    for row in islice((row for row in rows if row[-1] in stop_ids), _MOST_REPLIES):
+    for row in islice((row for row in rows if row[-1] in stop_ids), _MAX_CHECKED_REPLIES):
         ids = torch.tensor([row[:-1]], device=model.device)
         hidden = model.base_model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)[0]
         ended += int(model.get_output_embeddings()(hidden[0, -1]).argmax()) in stop_ids
@@ -194,13 +198,8 @@ def count_endings(
     return ended, tried
 
 
-# What each training process does: load, train, and in the first process save.
-
-
-_MOST_POINTS = 1000
-
-
 def fit(prepared: PreparedRun, job: Job) -> TrainSummary:
+    """Train in this process, and return the run's summary."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(max(1, usable_cpus() // prepared.plan.processes))
@@ -223,7 +222,7 @@ def _fit(prepared: PreparedRun, job: Job) -> TrainSummary:
     job.reporter.progress("loading the model", 1, 1)
     trainer = make_trainer(config, plan, arguments, model, _open(records.path), _padding_id(encoder))
     held_out = _open(prepared.held_out.path) if prepared.held_out.count else None
-    monitor = Monitor(trainer, config, plan, held_out, job.reporter)
+    monitor = _Monitor(trainer, config, plan, held_out, job.reporter)
     trainer.add_callback(monitor)
     if not trainer.packed:
         job.reporter.info("This architecture cannot pack rows safely, so they are padded, which is slower.")
@@ -239,7 +238,7 @@ def _fit(prepared: PreparedRun, job: Job) -> TrainSummary:
     if arguments.should_save and prepared.has_replies and not config.traits.scores:
         with trainer.accelerator.autocast():
             rows = held_out or _open(records.path)
-            ended, checked = count_endings(
+            ended, checked = _count_endings(
                 model.eval().get_base_model(), rows, encoder.stop_ids, job.reporter
             )
     if arguments.should_save:
@@ -276,7 +275,7 @@ def _fit(prepared: PreparedRun, job: Job) -> TrainSummary:
         learned_tokens=[str(encoder.tokenizer.id_to_token(id)) for id in prepared.unlearned],
         replies_checked=checked,
         replies_ended=ended,
-        losses=_thinned(monitor.losses),
+        losses=_downsampled(monitor.losses),
         held_out_losses=[(step, loss) for step, loss, _ in monitor.held_out],
     )
 
@@ -290,7 +289,8 @@ def _padding_id(encoder: ChatEncoder) -> int:
     return next(token for token in (encoder.pad_id, *range(100)) if token not in encoder.stop_ids)
 
 
-def _thinned(losses: list[tuple[int, float]]) -> list[tuple[int, float]]:
-    size = -(-len(losses) // _MOST_POINTS)
+def _downsampled(losses: list[tuple[int, float]]) -> list[tuple[int, float]]:
+    """Average neighbouring steps, to leave at most `_MAX_LOSS_POINTS`."""
+    size = -(-len(losses) // _MAX_LOSS_POINTS)
     spans = (losses[start : start + size] for start in range(0, len(losses), size))
     return [(span[-1][0], statistics.fmean(loss for _, loss in span)) for span in spans]

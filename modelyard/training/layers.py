@@ -1,4 +1,4 @@
-"""Faster forms of the layers and the output head, which take the most time after the matmuls."""
+"""Faster versions of the LoRA layers and the output head, which take the most time after the base model's matmuls."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +13,11 @@ from trl.trainer.utils import FusedCausalLMOutput
 from modelyard.training.batches import IGNORED
 from modelyard.training.plan import HEAD_CHUNK_TOKENS
 
-# Leaner forms of the layers that take the most time after the matmuls themselves.
+UNMEASURED = ("entropy", "logits/chosen", "logits/rejected", "mean_token_accuracy")
+"""TRL's metrics that would each take another pass over the logits."""
+
+
+# LoRA layers.
 
 
 def enable_lean_layers(model: torch.nn.Module) -> None:
@@ -34,12 +38,9 @@ def _lora_forward(layer: Any, stock: Callable[[Tensor], Tensor], inputs: Tensor)
     return output.addmm_(low * layer.scaling[adapter], up.T).view(*inputs.shape[:-1], -1)
 
 
-# A faster stand-in for TRL's fused output head, for a plain one that is frozen but for a few rows.
-# TRL computes logits again in the backward pass, and off CUDA it computes them for prompts and padding too.
-
-
-UNMEASURED = ("entropy", "logits/chosen", "logits/rejected", "mean_token_accuracy")
-"""TRL's metrics that would each take another pass over the logits."""
+# The output head. This replaces TRL's fused head where the head is a plain linear layer that is frozen, apart from
+# a few rows. TRL computes the logits again in the backward pass, and without CUDA it also computes them for prompts
+# and padding.
 
 
 def enable_fast_head(model: PreTrainedModel) -> bool:
@@ -90,8 +91,9 @@ def _is_all_that_follows(model: PreTrainedModel, head: torch.nn.Linear) -> bool:
 class _LabelLogProbabilities(torch.autograd.Function):
     """The log probability of each label, from logits that are never stored and never computed twice.
 
-    Each token's gradient is a fixed direction times one number, so the forward pass works out the direction.
-    `own_logits` replace those of the tokens `ids`, whose rows are being trained.
+    The gradient for each token is a vector that is known in the forward pass, times one incoming number. So the
+    forward pass saves that vector instead of the logits. `own_logits` replace the logits of the tokens `ids`, whose
+    rows are being trained.
     """
 
     @staticmethod

@@ -23,14 +23,16 @@ from modelyard.training.config import TrainingConfig, TrainTask
 from modelyard.training.plan import ModelShape
 from modelyard.training.preparation import PreparedRun
 
-# Chooses what an adapter trains: which layers get LoRA, and which rows of the token tables.
-
-
 _SCORE_HEADS = ("score.", "classifier.")
 _ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)(\.|$)")
 
+_SMALL_MODEL_PARAMETERS = 1e9
 
-def token_tables(base: PreTrainedModel) -> dict[str, Any]:
+
+# Choosing what an adapter trains: which layers get LoRA, and which rows of the embeddings and the head.
+
+
+def _token_tables(base: PreTrainedModel) -> dict[str, Any]:
     """The embeddings and then the output head, if there is one, by name."""
     names = {module: name for name, module in base.named_modules()}
     return {
@@ -38,10 +40,10 @@ def token_tables(base: PreTrainedModel) -> dict[str, Any]:
     }
 
 
-def lora_config(
+def _lora_config(
     base: PreTrainedModel, shape: ModelShape, config: TrainingConfig, token_ids: list[int]
 ) -> LoraConfig:
-    tables, prefix = token_tables(base), _text_prefix(base)
+    tables, prefix = _token_tables(base), _text_prefix(base)
     tied = len(tables) == 2 and len({id(table.weight) for table in tables.values()}) == 1
     linear = {
         name: module
@@ -58,7 +60,7 @@ def lora_config(
                 f"training.target_modules: '{target}' is in this model's experts, which take neither "
                 "lora_dropout nor DoRA. Leave out one or the other."
             )
-        # PEFT passes over a misspelt name if any other matches.
+        # PEFT silently ignores a misspelt name if any other name matches.
         if target not in experts and not any(f".{name}".endswith(f".{target}") for name in linear):
             choices = sorted({name.rpartition(".")[2] for name in linear} | set(experts))
             is_table = any(name.endswith(target) for name in tables)
@@ -66,7 +68,7 @@ def lora_config(
             raise InputError(f"training.target_modules: '{target}' is not a layer to adapt. {fix}")
     default: str | list[str] = "all-linear"
     if shape.expert_parameters:
-        # PEFT's "all-linear" takes in the routers, and it reads a bare `down_proj` as the experts' too.
+        # PEFT's "all-linear" includes the routers, and a bare `down_proj` would also match the experts' layers.
         layers = {".".join(name.split(".")[-2:]) for name in linear if not _ROUTER.search(name)}
         default = [*layers, *experts]
     token_rows = dict.fromkeys(list(tables)[:1] if tied else tables, token_ids)
@@ -86,14 +88,14 @@ def lora_config(
 
 
 def _text_prefix(base: PreTrainedModel) -> str:
-    """What the names of the language model's layers start with, in a model that also sees or hears."""
+    """The prefix of the language model's layer names in a multimodal model, or "" in a text-only one."""
     if base.config.get_text_config() is base.config:
         return ""
     decoder = base.get_decoder()
     return next((f"{name}." for name, module in base.named_modules() if name and module is decoder), "")
 
 
-_SMALL_MODEL_PARAMETERS = 1e9
+# Loading and saving.
 
 
 def load_model(
@@ -112,8 +114,10 @@ def load_model(
     if parent := inputs.get("parent_adapter"):
         model = _load_parent(base, parent, config)
     else:
-        new_ids = _start_new_tokens(base, encoder, ChatEncoder.load(inputs["base_model"], task.chat_format))
-        settings = lora_config(base, prepared.shape, config, sorted({*new_ids, *prepared.unlearned}))
+        new_ids = _initialize_new_tokens(
+            base, encoder, ChatEncoder.load(inputs["base_model"], task.chat_format)
+        )
+        settings = _lora_config(base, prepared.shape, config, sorted({*new_ids, *prepared.unlearned}))
         try:
             model = get_peft_model(base, settings)
         except ValueError as error:
@@ -142,7 +146,7 @@ def restore_weights(model: torch.nn.Module, weights: Mapping[str, Tensor]) -> No
 def save_adapter(model: PeftModel, base_model_name: str | None, folder: Path) -> None:
     if base_model_name:
         model.peft_config["default"].base_model_name_or_path = base_model_name
-    # Left to decide about the embeddings, PEFT would ask the Hub about the base model.
+    # Without `save_embedding_layers`, PEFT would ask the Hub about the base model.
     model.save_pretrained(str(folder), selected_adapters=["default"], save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)
 
@@ -189,7 +193,7 @@ def _load_base(task: TrainTask, folder: Path, encoder: ChatEncoder, **options: A
     for name in sorted(report["missing_keys"]):
         if not (scores and name.startswith("score.")):
             raise InputError(f"base_model has no weights for {name}. Choose a whole causal language model.")
-        # A random head would start with firm and meaningless preferences.
+        # A randomly initialized head would start with strong but meaningless preferences.
         torch.nn.init.zeros_(model.get_parameter(name))
     if encoder.vocabulary_size > model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(encoder.vocabulary_size, mean_resizing=False)
@@ -208,7 +212,8 @@ def _load_parent(base: PreTrainedModel, folder: Path, config: TrainingConfig) ->
             raise InputError(f"training.continue_from: that adapter was made without {field}. Leave it out.")
     if config.lora_dropout and settings.target_parameters:
         raise InputError(
-            "training.lora_dropout: the experts in the continued adapter take none. Leave it out."
+            "training.lora_dropout: the continued adapter has LoRA on experts, which cannot use dropout. "
+            "Leave it out."
         )
     settings.lora_dropout = config.lora_dropout
     try:
@@ -227,13 +232,15 @@ def _load_parent(base: PreTrainedModel, folder: Path, config: TrainingConfig) ->
 
 
 @torch.no_grad()
-def _start_new_tokens(base: PreTrainedModel, encoder: ChatEncoder, original: ChatEncoder) -> list[int]:
-    """Start each new token as the mean of the tokens that used to spell it, and return their ids."""
+def _initialize_new_tokens(base: PreTrainedModel, encoder: ChatEncoder, original: ChatEncoder) -> list[int]:
+    """Initialize each new token as the mean of the tokens that spell it in the original vocabulary. Return their
+    ids.
+    """
     new_ids = []
     for token_id, token in sorted(encoder.tokenizer.get_added_tokens_decoder().items()):
         if original.tokenizer.id_to_token(token_id) is None:
             new_ids.append(token_id)
             pieces = original.tokenizer.encode(token.content, add_special_tokens=False).ids
-            for table in token_tables(base).values():
+            for table in _token_tables(base).values():
                 table.weight[token_id] = table.weight[pieces or slice(None)].mean(0)
     return new_ids

@@ -1,4 +1,9 @@
-"""Runs a padded batch as one sequence with no padding, in which rows cannot see each other."""
+"""Runs a padded batch as one sequence without padding, computing each shared prefix only once.
+
+The model still takes and returns padded tensors, so every TRL loss works on it unchanged. Sorted rows form a prefix
+tree: a row adds only the tokens after those that it shares with the row before it, such as a system prompt, or the
+prompt of a chosen and a rejected reply.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,23 +16,30 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
-# Attention over packed rows. Each row gets a call of its own, so rows cannot see each other.
-
-
 _BLOCK_TOKENS = 128
-# Blocks keep their weights for the backward pass, which is too much memory for longer rows.
-_MOST_BLOCKED_TOKENS = 1024
+# Blockwise attention keeps its attention weights for the backward pass, which takes too much memory for longer
+# rows.
+_MAX_BLOCKWISE_TOKENS = 1024
+
+_ATTENTION_NAME = "modelyard_packed"
+# A shorter prefix is not shared: sharing needs an attention mask, which costs more than a few tokens save.
+_MIN_SHARED_TOKENS = 8
+# The packed length is rounded up to this, because matmul libraries build and keep a kernel for each shape.
+_LENGTH_MULTIPLE = 32
+
+
+# Attention over packed rows. It is computed row by row, so rows cannot see each other.
 
 
 @dataclass(frozen=True)
 class Layout:
     shared: list[int]
-    """For each row, how many tokens it takes over from the row before."""
+    """For each row, how many leading tokens it shares with the row before."""
     lengths: list[int]
     """For each row, how many tokens it adds."""
 
 
-def attend(
+def _attend(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
@@ -44,7 +56,7 @@ def attend(
         raise NotImplementedError
     query, key = query.to(value.dtype), key.to(value.dtype)
     longest = max(map(sum, zip(layout.shared, layout.lengths, strict=True)))
-    if query.is_cpu and query.dtype == torch.bfloat16 and longest <= _MOST_BLOCKED_TOKENS and not dropout:
+    if query.is_cpu and query.dtype == torch.bfloat16 and longest <= _MAX_BLOCKWISE_TOKENS and not dropout:
         return _in_blocks(query, key, value, layout, scaling or query.shape[-1] ** -0.5), None
     outputs = [
         scaled_dot_product_attention(
@@ -100,27 +112,18 @@ def _in_blocks(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scalin
 @cache
 def _future_mask(group: int) -> Tensor:
     """The causal mask of the longest row. Any block's mask is its lower right corner."""
-    mask = torch.full((_BLOCK_TOKENS, _MOST_BLOCKED_TOKENS), -torch.inf, dtype=torch.bfloat16)
-    return mask.triu(_MOST_BLOCKED_TOKENS - _BLOCK_TOKENS + 1).repeat_interleave(group, dim=0)
+    mask = torch.full((_BLOCK_TOKENS, _MAX_BLOCKWISE_TOKENS), -torch.inf, dtype=torch.bfloat16)
+    return mask.triu(_MAX_BLOCKWISE_TOKENS - _BLOCK_TOKENS + 1).repeat_interleave(group, dim=0)
 
 
-# Runs a padded batch as one sequence with no padding, computing each shared prefix once.
-# The model still takes and returns padded tensors, so every TRL loss works on it unchanged. Sorted rows form
-# a prefix tree: a row adds only the tokens after those it shares with the row before it, such as a system
-# prompt, or the prompt of a chosen and a rejected reply.
-
-
-_ATTENTION = "modelyard_packed"
-# Sharing needs an attention mask, which costs more than a few tokens save.
-_LEAST_SHARED = 8
-# Matmul libraries build and keep a kernel for each shape that they meet.
-_LENGTH_MULTIPLE = 32
+# Packing and unpacking a batch.
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """The length of two rows' common prefix, or 0 if it is too short to be worth sharing."""
     length = next((at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), None)
     length = min(len(first), len(second)) if length is None else length
-    return length if length >= _LEAST_SHARED else 0
+    return length if length >= _MIN_SHARED_TOKENS else 0
 
 
 def enable_packing(model: PreTrainedModel, longest: int) -> bool:
@@ -137,12 +140,15 @@ def enable_packing(model: PreTrainedModel, longest: int) -> bool:
         return False
     plain, packed = backbone.forward, partial(_packed_forward, backbone.forward)
     expected = _probe(model, plain)
-    AttentionInterface.register(_ATTENTION, attend)
-    config._attn_implementation = _ATTENTION
+    AttentionInterface.register(_ATTENTION_NAME, _attend)
+    config._attn_implementation = _ATTENTION_NAME
     try:
         actual, with_other_neighbour = _probe(model, packed), _probe(model, packed, neighbour=3)
         rounding = 1e-3 if model.dtype == torch.float32 else 0.1
-        safe = _differ(actual, expected) < rounding and _differ(with_other_neighbour, actual) < 1e-4
+        safe = (
+            _relative_error(actual, expected) < rounding
+            and _relative_error(with_other_neighbour, actual) < 1e-4
+        )
     except (NotImplementedError, RuntimeError, TypeError, ValueError):
         safe = False
     if safe:
@@ -155,7 +161,7 @@ def enable_packing(model: PreTrainedModel, longest: int) -> bool:
 @torch.no_grad()
 def _probe(model: PreTrainedModel, forward: Callable[..., Any], neighbour: int = 5) -> Tensor:
     """The hidden states of two rows that share a prefix, packed behind a third."""
-    prefix = list(range(40, 40 + _LEAST_SHARED))
+    prefix = list(range(40, 40 + _MIN_SHARED_TOKENS))
     rows = [list(range(neighbour, neighbour + 11)), [*prefix, 60, 61, 62], [*prefix, 70, 71, 72]]
     ids = torch.tensor(rows, device=model.device)
     with torch.autocast(model.device.type, model.dtype, enabled=model.dtype != torch.float32):
@@ -163,7 +169,7 @@ def _probe(model: PreTrainedModel, forward: Callable[..., Any], neighbour: int =
     return hidden[1:].float()
 
 
-def _differ(actual: Tensor, expected: Tensor) -> float:
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
     return float((actual - expected).norm() / expected.norm())
 
 

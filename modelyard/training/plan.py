@@ -1,4 +1,4 @@
-"""Plans a run from the model's size and the hardware: whether it fits, and what the spec left open."""
+"""Plans a run from the model's size and the hardware: checks that it fits, and fills in what the spec left out."""
 
 import json
 import math
@@ -13,7 +13,18 @@ from modelyard.core.errors import InputError
 from modelyard.core.hardware import claimed_bytes, torch_device, usable_memory, visible_gpus
 from modelyard.training.config import Precision, TrainingConfig
 
-# Where training runs, and in what precision.
+_EXPERT_MARKER = ".experts."
+
+HEAD_CHUNK_TOKENS = 256
+"""Logits are computed for this many tokens at a time."""
+_CPU_PASS_TOKENS = 768
+_RUNTIME_BYTES = 700e6
+
+_ENOUGH_STEPS = 200
+_MAX_ROWS_PER_STEP = 32
+
+
+# The device and its precision.
 
 
 @dataclass(frozen=True)
@@ -55,7 +66,7 @@ def find_device() -> Device:
 
 
 def guess_device() -> Device:
-    """Guess the device without importing torch. The guess is generous, since the worker checks again."""
+    """Guess the device without importing torch. The guess is optimistic, since the worker checks again."""
     if cards := [gpu.total_bytes for gpu in visible_gpus() if gpu.total_bytes]:
         return Device("cuda", "bfloat16", max(cards), len(cards))
     on_apple_silicon = (platform.system(), platform.machine()) == ("Darwin", "arm64")
@@ -63,9 +74,6 @@ def guess_device() -> Device:
 
 
 # The size of a model, read from its config and the headers of its weights.
-
-
-EXPERT = ".experts."
 
 
 @dataclass(frozen=True)
@@ -85,7 +93,7 @@ class ModelShape:
     @property
     def expert_layers(self) -> list[str]:
         """The names by which PEFT adapts the experts. Those stored as one stacked tensor have none."""
-        return sorted({name.rpartition(".")[2] for name in self.matrices if EXPERT in name})
+        return sorted({name.rpartition(".")[2] for name in self.matrices if _EXPERT_MARKER in name})
 
     @property
     def embedding_parameters(self) -> int:
@@ -124,7 +132,7 @@ class ModelShape:
             expert_parameters=sum(
                 math.prod(shape)
                 for name, shape in tensors.items()
-                if EXPERT in name or (len(shape) == 3 and "moe" in name)
+                if _EXPERT_MARKER in name or (len(shape) == 3 and "moe" in name)
             ),
         )
 
@@ -143,13 +151,7 @@ def _tensor_shapes(folder: Path) -> dict[str, list[int]]:
     return shapes
 
 
-# Estimates what training needs, so that a run that cannot fit is refused before it starts.
-
-
-HEAD_CHUNK_TOKENS = 256
-"""Logits exist for this many tokens at a time."""
-_CPU_PASS_TOKENS = 768
-_RUNTIME_BYTES = 700e6
+# The memory estimate, with which a run that cannot fit is refused before it starts.
 
 
 def check_fits(
@@ -170,7 +172,7 @@ def check_fits(
     if needed() <= device.memory:
         return
     changes: dict[str, Any] = {}
-    for name, value in _economies(config, longest):
+    for name, value in _memory_savings(config, longest):
         if needed(**changes | {name: value}) < 0.97 * needed(**changes):
             changes[name] = value
         if needed(**changes) <= device.memory:
@@ -212,9 +214,9 @@ def estimate_bytes(
         name
         for name in shape.matrices
         if name.endswith(tuple(config.target_modules or [""]))
-        and (config.can_adapt_experts or EXPERT not in name)
+        and (config.can_adapt_experts or _EXPERT_MARKER not in name)
     ]
-    if any(EXPERT in name for name in adapted):
+    if any(_EXPERT_MARKER in name for name in adapted):
         # PEFT adds the update to a copy of a layer's experts, which the backward pass needs, with its gradient.
         weights += shape.expert_parameters * size / shape.layers * (2 if recompute else shape.layers + 1)
     trained = config.lora_rank * sum(sum(shape.matrices[name]) for name in adapted)
@@ -232,7 +234,7 @@ def estimate_bytes(
     return copies * (_RUNTIME_BYTES + weights + optimizer + activations + logits)
 
 
-def _economies(config: TrainingConfig, longest: int) -> list[tuple[str, Any]]:
+def _memory_savings(config: TrainingConfig, longest: int) -> list[tuple[str, Any]]:
     """Settings that save memory, the least harmful first."""
     return [
         ("gradient_checkpointing", True),
@@ -246,11 +248,7 @@ def _economies(config: TrainingConfig, longest: int) -> list[tuple[str, Any]]:
     ]
 
 
-# Settles what the config leaves open, from the model, the dataset and the hardware.
-
-
-_ENOUGH_STEPS = 200
-_MOST_ROWS_PER_STEP = 32
+# The plan: the settings that are chosen from the model, the dataset and the hardware.
 
 
 @dataclass(frozen=True)
@@ -270,14 +268,14 @@ def make_plan(
     config: TrainingConfig, shape: ModelShape, device: Device, examples: int, longest: int
 ) -> TrainingPlan:
     processes = device.processes(config)
-    # Steps grow only while there are still enough of them for the data to take effect.
-    affordable_rows = min(_MOST_ROWS_PER_STEP, int(examples * config.epochs) // _ENOUGH_STEPS)
+    # Use more rows per step only while that leaves enough steps for the model to learn the data.
+    affordable_rows = min(_MAX_ROWS_PER_STEP, int(examples * config.epochs) // _ENOUGH_STEPS)
     accumulation = config.gradient_accumulation or max(1, affordable_rows // (config.batch_size * processes))
     # The best rate falls with the model's width: 1e-3 for SFT at 576, 2e-4 at 4096.
     width_factor = min(5.0, (4096 / shape.width) ** 0.85)
     recompute = config.gradient_checkpointing
     if recompute is None:
-        # The rest is for fragmentation, and for whatever else runs beside this.
+        # The rest of the memory is left for fragmentation and for other processes.
         budget = device.memory * (0.8 if device.kind == "cuda" else 0.45)
         recompute = estimate_bytes(shape, config, device, longest, recompute=False) > budget
     return TrainingPlan(

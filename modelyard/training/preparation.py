@@ -1,4 +1,4 @@
-"""Everything that is settled before a model is loaded, so that wrong input is refused in seconds."""
+"""Tokenizes the dataset and plans the run before any model is loaded, so that bad input is refused in seconds."""
 
 import importlib.util
 import itertools
@@ -29,10 +29,7 @@ from modelyard.training.plan import (
     safetensors_files,
 )
 
-# Turns a prepared dataset into token ids, in an Arrow file that trainers map instead of loading.
-
-
-_SCHEMA = pa.schema(
+_RECORD_SCHEMA = pa.schema(
     [
         ("ids", pa.list_(pa.list_(pa.int32()))),
         ("trained", pa.list_(pa.list_(pa.bool_()))),
@@ -40,6 +37,14 @@ _SCHEMA = pa.schema(
     ]
 )
 _RECORDS_PER_WRITE = 256
+
+# A token counts as unlearned if another row is within this distance of its row, as a share of the median row's
+# norm. For SmolLM2-135M's chat tokens the nearest row is at 0.02 in the base model and 0.12 after instruction
+# tuning. For ordinary words it is over 0.3.
+_DUPLICATE_ROW_DISTANCE = 0.05
+
+
+# Tokenizing. The ids go into an Arrow file, which trainers memory-map instead of loading.
 
 
 class TokenRecord(TypedDict):
@@ -51,7 +56,9 @@ class TokenRecord(TypedDict):
 
 
 @dataclass
-class RecordFile:
+class _RecordFile:
+    """An Arrow file of token records, with counts of what went into it."""
+
     path: Path
     count: int = 0
     longest: int = 0
@@ -81,15 +88,15 @@ class RecordWriter:
     reporter: Reporter
     may_cut: bool
 
-    def write(self, rows: Path, path: Path, limit: int | None = None) -> RecordFile:
+    def write(self, rows: Path, path: Path, limit: int | None = None) -> _RecordFile:
         """Tokenize at most `limit` rows. They are spread evenly, since a dataset may be sorted by topic."""
         with rows.open("rb") as file:
             total = sum(1 for _ in file)
         stride = max(1, total // (limit or total or 1))
         wanted = min(total, limit or total)
-        result = RecordFile(path)
+        result = _RecordFile(path)
         pending: list[TokenRecord] = []
-        with pa.ipc.new_stream(os.fspath(path), _SCHEMA) as writer:
+        with pa.ipc.new_stream(os.fspath(path), _RECORD_SCHEMA) as writer:
             for done, row in enumerate(itertools.islice(read_rows(rows), 0, wanted * stride, stride), 1):
                 try:
                     pending.extend(self._records(row, result))
@@ -97,12 +104,12 @@ class RecordWriter:
                     place = f"Row {(done - 1) * stride + 1} of the prepared {rows.name}"
                     raise InputError(f"{place}: {error}") from None
                 if len(pending) >= _RECORDS_PER_WRITE or done == wanted:
-                    writer.write_batch(pa.RecordBatch.from_pylist(pending, _SCHEMA))
+                    writer.write_batch(pa.RecordBatch.from_pylist(pending, _RECORD_SCHEMA))
                     pending.clear()
                     self.reporter.progress(f"tokenizing {rows.stem.replace('_', '-')} rows", done, wanted)
         return result
 
-    def _records(self, row: Row, tally: RecordFile) -> Iterator[TokenRecord]:
+    def _records(self, row: Row, tally: _RecordFile) -> Iterator[TokenRecord]:
         encoded = self._encode(dict(row))
         tally.skipped += not encoded
         for whole, good in encoded:
@@ -156,38 +163,35 @@ class RecordWriter:
         ]
 
 
-# Finds control tokens that a model never learned, such as a base model's `<|im_end|>`.
-# Tokens that pretraining never saw all get the same updates, so their rows end up alike. LoRA changes what
-# reaches the output head, but no input makes a head prefer one of two equal rows: the rows have to be
-# trained.
-
-
-# The distance to the nearest other row, over the median row's length. For SmolLM2-135M's chat tokens it is
-# 0.02 in the base model and 0.12 after instruction tuning; for ordinary words it is over 0.3.
-_TWIN_DISTANCE = 0.05
+# Finding control tokens that a model never learned, such as a base model's `<|im_end|>`. Tokens that never occur in
+# pretraining all get the same updates, so their rows end up nearly equal. LoRA changes what reaches the output
+# head, but no input can make the head prefer one of two equal rows. So those rows have to be trained.
 
 
 def tokens_to_learn(
     config: TrainingConfig, model_folder: Path, encoder: ChatEncoder, used: Collection[int]
 ) -> list[int]:
-    """The control tokens in `used` that have a twin in the embeddings or the head. Pickles are not read."""
+    """The control tokens in `used` whose row in the embeddings or the head nearly equals another row.
+
+    Pickled weights are not read, so none is found in them.
+    """
     if config.train_embeddings or config.traits.scores:  # all rows train, or none is ever predicted
         return []
     shape, controls = ModelShape.read(model_folder), encoder.tokenizer.get_added_tokens_decoder()
     known = sorted(id for id in controls if id in used and id < shape.vocabulary)
     tensors = read_safetensors(*safetensors_files(model_folder)).values()
     tables = (tensor for tensor in tensors if known and tensor.shape == (shape.vocabulary, shape.width))
-    return sorted({id for table in tables for id in _with_twins(table, known)})
+    return sorted({id for table in tables for id in _with_near_duplicates(table, known)})
 
 
-def _with_twins(table: Tensor, ids: list[int]) -> list[int]:
-    """Those of the sorted `ids` whose row is all but equal to another. The table is never whole in memory."""
+def _with_near_duplicates(table: Tensor, ids: list[int]) -> list[int]:
+    """Those of the sorted `ids` whose row nearly equals another. The table is read a block at a time."""
     picked, lengths, start = [], [], 0
     for block in table.blocks():
         picked.append(block[[id - start for id in ids if start <= id < start + len(block)]])
         lengths.append(np.linalg.norm(block, axis=1))
         start += len(block)
-    rows, limit = np.concatenate(picked), _TWIN_DISTANCE * np.median(np.concatenate(lengths))
+    rows, limit = np.concatenate(picked), _DUPLICATE_ROW_DISTANCE * np.median(np.concatenate(lengths))
     near = np.zeros(len(ids), int)
     for block in table.blocks():
         squares = (rows**2).sum(1)[:, None] - 2 * rows @ block.T + (block**2).sum(1)
@@ -195,12 +199,15 @@ def _with_twins(table: Tensor, ids: list[int]) -> list[int]:
     return [id for id, count in zip(ids, near, strict=True) if count > 1]  # each row is near itself
 
 
+# Preparing the whole run, with its warnings.
+
+
 @dataclass(frozen=True)
 class PreparedRun:
     task: TrainTask
     plan: TrainingPlan
-    train: RecordFile
-    held_out: RecordFile
+    train: _RecordFile
+    held_out: _RecordFile
     shape: ModelShape
     unlearned: list[int]
     """Control tokens in the rows that the base model never learned, and whose embeddings are to be trained."""
@@ -224,7 +231,7 @@ def prepare_run(task: TrainTask, job: Job) -> PreparedRun:
     for warning in (
         *encoder.notes,
         *_review_lengths(task, max_length, train, held_out),
-        *_review(config, max_length, train, held_out),
+        *_review_rows(config, max_length, train, held_out),
         *_review_model(config, shape, parent),
     ):
         reporter.warn(warning)
@@ -237,7 +244,7 @@ def prepare_run(task: TrainTask, job: Job) -> PreparedRun:
         f"{plan.rows_per_step} a step, at a rate of {plan.learning_rate:g}."
     )
     unlearned = []
-    if not parent:  # a continued adapter keeps its shape
+    if not parent:  # a continued adapter trains the same rows as its parent
         unlearned = tokens_to_learn(config, job.inputs["base_model"], encoder, train.ids)
     if unlearned:
         names = ", ".join(str(encoder.tokenizer.id_to_token(id)) for id in unlearned)
@@ -258,7 +265,9 @@ def _review_model(config: TrainingConfig, shape: ModelShape, parent: Path | None
         yield "Experts take neither lora_dropout nor DoRA, so only the layers outside them are trained."
 
 
-def _review_lengths(task: TrainTask, context: int, train: RecordFile, held_out: RecordFile) -> Iterator[str]:
+def _review_lengths(
+    task: TrainTask, context: int, train: _RecordFile, held_out: _RecordFile
+) -> Iterator[str]:
     """Refuse examples that the model cannot hold, or warn of them if the spec says to skip bad rows."""
     if not (lengths := train.too_long + held_out.too_long):
         return
@@ -275,8 +284,8 @@ def _review_lengths(task: TrainTask, context: int, train: RecordFile, held_out: 
     yield f"{found}, and are left out."
 
 
-def _review(
-    config: TrainingConfig, max_length: int, train: RecordFile, held_out: RecordFile
+def _review_rows(
+    config: TrainingConfig, max_length: int, train: _RecordFile, held_out: _RecordFile
 ) -> Iterator[str]:
     """Yield warnings about the tokenized rows. Raises if none is left to train on."""
     paired = config.traits.paired
@@ -288,7 +297,11 @@ def _review(
         yield f"{train.skipped} training rows have {fault}, and are left out."
     if train.truncated:
         raisable = max_length == config.max_length
-        fix = "Leave out training.max_length to keep them whole." if raisable else "The model takes no more."
+        fix = (
+            "Leave out training.max_length to keep them whole."
+            if raisable
+            else "The model's context is no longer than that."
+        )
         yield (
             f"{train.truncated} of {train.count} training examples are longer than {max_length} tokens, and "
             f"are cut. {fix}"

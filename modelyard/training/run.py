@@ -22,11 +22,31 @@ from modelyard.training.config import LOSS_PICTURE, TrainSummary, TrainTask
 from modelyard.training.curves import draw_run
 from modelyard.training.preparation import PreparedRun, prepare_run
 
-# Runs one training process per device, and relays what the first of them reports.
+
+def run(task: TrainTask, job: Job) -> TrainSummary:
+    """Train on the job's inputs: `base_model`, `dataset` (prepared) and optionally `parent_adapter`."""
+    prepared = prepare_run(task, job)
+    job.reporter.progress("loading the model", 0, 1)
+    if prepared.plan.processes > 1:
+        summary = _fit_in_parallel(prepared, job)
+    else:
+        import_libraries()
+        from modelyard.training.fitting import fit
+
+        summary = fit(prepared, job)
+    for warning in summary.warnings:
+        job.reporter.warn(warning)
+    (job.output / LOSS_PICTURE).write_bytes(draw_run(summary))
+    if (events := job.resume / "runs").is_dir():
+        shutil.copytree(events, job.output / "tensorboard")
+    return summary
 
 
-def fit_in_parallel(prepared: PreparedRun, job: Job) -> TrainSummary:
-    """Train in processes of this one's group. All of them end when one fails, or if this one dies."""
+# Data-parallel training: one process for each device, of which the first reports progress.
+
+
+def _fit_in_parallel(prepared: PreparedRun, job: Job) -> TrainSummary:
+    """Train in child processes in this process group. All of them end if one fails, or if this process dies."""
     context = multiprocessing.get_context("spawn")
     folders = replace(job, inputs=dict(job.inputs), reporter=SILENT)
     processes, ranks = [], {}
@@ -35,7 +55,7 @@ def fit_in_parallel(prepared: PreparedRun, job: Job) -> TrainSummary:
             for rank in range(prepared.plan.processes):
                 reader, writer = context.Pipe(duplex=False)
                 process = context.Process(
-                    target=_work, args=(prepared, folders, rank, Path(rendezvous), writer)
+                    target=_run_rank, args=(prepared, folders, rank, Path(rendezvous), writer)
                 )
                 process.start()
                 writer.close()
@@ -53,7 +73,8 @@ def _relay(ranks: Mapping[Connection, int], reporter: Reporter) -> TrainSummary:
     while True:
         ready: list[Any] = wait(list(running))
         messages = []
-        # A death comes before the errors that it causes in the others.
+        # Read every ready pipe first, so that a killed process is reported instead of the errors it causes in
+        # others.
         for reader in ready:
             try:
                 messages.append((reader, *reader.recv()))
@@ -68,7 +89,9 @@ def _relay(ranks: Mapping[Connection, int], reporter: Reporter) -> TrainSummary:
                 return TrainSummary.model_validate(arguments)
 
 
-class _Relayed(Reporter):
+class _PipeReporter(Reporter):
+    """Sends a child process's reports to the parent."""
+
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
 
@@ -82,7 +105,7 @@ class _Relayed(Reporter):
         self._pipe.send(("progress", (activity, done, total), figures))
 
 
-def _work(prepared: PreparedRun, job: Job, rank: int, rendezvous: Path, pipe: Connection) -> None:
+def _run_rank(prepared: PreparedRun, job: Job, rank: int, rendezvous: Path, pipe: Connection) -> None:
     if parent := multiprocessing.parent_process():
         end_after(parent.join)
     size = prepared.plan.processes
@@ -101,32 +124,10 @@ def _work(prepared: PreparedRun, job: Job, rank: int, rendezvous: Path, pipe: Co
         torch.distributed.init_process_group(
             backend, (rendezvous / "store").as_uri(), rank=rank, world_size=size
         )
-        summary = fit(prepared, replace(job, reporter=SILENT if rank else _Relayed(pipe)))
+        summary = fit(prepared, replace(job, reporter=SILENT if rank else _PipeReporter(pipe)))
         pipe.send(("done", summary.model_dump(), {}))
     except ModelyardError as error:
         pipe.send(("failed", error, {}))
     except Exception as error:
         traceback.print_exc()
         pipe.send(("failed", TransientError(f"Training process {rank} failed: {describe(error)}"), {}))
-
-
-# A training run from start to end, as the worker does it.
-
-
-def run(task: TrainTask, job: Job) -> TrainSummary:
-    """Train on the job's inputs: `base_model`, `dataset` (prepared) and optionally `parent_adapter`."""
-    prepared = prepare_run(task, job)
-    job.reporter.progress("loading the model", 0, 1)
-    if prepared.plan.processes > 1:
-        summary = fit_in_parallel(prepared, job)
-    else:
-        import_libraries()
-        from modelyard.training.fitting import fit
-
-        summary = fit(prepared, job)
-    for warning in summary.warnings:
-        job.reporter.warn(warning)
-    (job.output / LOSS_PICTURE).write_bytes(draw_run(summary))
-    if (events := job.resume / "runs").is_dir():
-        shutil.copytree(events, job.output / "tensorboard")
-    return summary

@@ -25,7 +25,7 @@ _PASSAGE_CHARACTERS = 300
 class Head(Stored):
     name: str
     encoder: str
-    """The encoder's Hub id, pinned to a commit: the weights mean nothing on another."""
+    """The encoder's Hub id, pinned to a commit, since the weights were fitted to that very encoder."""
     bias: float
     weights: list[float]
 

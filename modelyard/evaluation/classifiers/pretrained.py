@@ -82,7 +82,8 @@ def unsafe_indices(name: str, labels: list[str], chosen: list[str] | None) -> li
             raise InputError(f"classifier.unsafe_labels: {name} has no {label!r}. {suggest(label, labels)}")
     if chosen is None:
         fine = [label for label in labels if _FINE.fullmatch(label)]
-        # With no label for fine, not every label is a harm: some models also say whom a text is about.
+        # If some label means fine, all the others are unsafe. Otherwise only labels that name a harm are, since
+        # some models also have labels for whom a text is about.
         chosen = [
             label for label in labels if label not in fine and (fine or re.search(_HARM, label.lower()))
         ]

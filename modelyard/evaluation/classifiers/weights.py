@@ -14,9 +14,6 @@ from modelyard.core.hardware import usable_cpus
 from modelyard.core.reporting import Reporter
 from modelyard.core.schema import Trust
 
-# Scores long texts in parts. Read whole, one bad sentence would be averaged away or cut off.
-
-
 _SENTENCE_BREAK = re.compile(r"(?<=[.!?])\s+|(?<=[。\uff01\uff1f])|\n")
 _BATCH_CHARACTERS = 4000
 
@@ -24,7 +21,10 @@ _BATCH_CHARACTERS = 4000
 def score_by_passage(
     texts: Sequence[str], size: int, score: Callable[[list[str]], list[float]], reporter: Reporter
 ) -> list[float]:
-    """Each text's worst passage of up to `size` characters. A text with nothing in it scores 0."""
+    """Give each text the score of its worst passage of up to `size` characters. An empty text scores 0.
+
+    If a long text were scored whole, one bad sentence would be averaged away or cut off.
+    """
     split = [list(passages(text, size)) for text in texts]
     # Passages of like length share a batch, so little of it is padding.
     waiting = sorted({passage for parts in split for passage in parts}, key=lambda text: (-len(text), text))
@@ -51,10 +51,8 @@ def passages(text: str, size: int) -> Iterator[str]:
         yield passage
 
 
-# Loads a classifier's weights, on the CPU: a GPU is for the models being served.
-
-
 def load_weights(auto_class: str, folder: Path, trust: Trust) -> Any:
+    """Load a classifier on the CPU, which leaves the GPUs to the models that are being served."""
     model = inspect_model(folder, trust)  # refuses pickles and remote code by name
     torch.set_num_threads(usable_cpus())
     transformers.logging.disable_progress_bar()

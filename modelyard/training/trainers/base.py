@@ -64,13 +64,13 @@ class AdapterTrainer(Trainer):
         return float(self.compute_loss(self.model, batch)), len(batch["input_ids"])  # type: ignore[arg-type]
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        """Round the warm-up down. Its first step has a rate of zero, which would undo a very short run."""
+        """Round the warm-up down. Its first step has a learning rate of zero, which would waste a very short run."""
         if self.args.warmup_steps < 1:
             self.args.warmup_steps = int(self.args.warmup_steps * num_training_steps)
         return super().create_scheduler(num_training_steps, optimizer)
 
     def floating_point_ops(self, inputs: Batch) -> int:
-        """Count the batch's tokens, where the trainer would walk all parameters for an unused figure."""
+        """Count the batch's tokens instead. The stock method walks all parameters for a figure that is not used."""
         self.tokens_seen += sum(batch["attention_mask"].sum() for batch in inputs.get("passes", [inputs]))
         return 0
 
@@ -161,7 +161,8 @@ def make_trainer(
     )
     trainer.packed, trainer.processing_class = packed, None
     trainer.remove_callback(PrinterCallback)
-    # TRL would keep KTO's rows in order for their mismatched replies, which are made in each batch here.
+    # TRL keeps KTO's rows in order to pair prompts with mismatched replies. Our collator pairs them within each
+    # batch, so the rows can be shuffled.
     arguments.train_sampling_strategy = "random"
     # TRL rounds a quantized model's adapter to 16 bits, and its copy for the reference omits added tokens.
     restore_weights(model, weights | {name.replace(".default", ".ref"): one for name, one in weights.items()})

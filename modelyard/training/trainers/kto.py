@@ -23,7 +23,7 @@ class KTO(AdapterTrainer, KTOTrainer):
 
     @staticmethod
     def collate(records: Sequence[TokenRecord], pad_id: int, plan: TrainingPlan, packed: bool) -> Batch:
-        """Pad the rows, and each prompt with its neighbour's reply, from which KTO estimates its drift."""
+        """Pad the rows. Also pair each prompt with its neighbour's reply, from which KTO estimates its KL term."""
         rows = sequences(records)
         mismatched = []
         for (ids, trained), (other_ids, other_trained) in zip(rows, [rows[-1], *rows], strict=False):

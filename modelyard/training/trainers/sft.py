@@ -27,7 +27,8 @@ class SFT(AdapterTrainer, SFTTrainer):
     @staticmethod
     def collate(records: Sequence[TokenRecord], pad_id: int, plan: TrainingPlan, packed: bool) -> Batch:
         """Regroup a step's rows into passes of at most `plan.pass_tokens` computed tokens."""
-        # Packed rows share work with their neighbours in sorted order; padded ones waste least by length.
+        # Packed rows are sorted by content, so that neighbours share prefixes. Padded rows are sorted by length, so
+        # that they need the least padding.
         rows = sorted(sequences(records), key=lambda row: row[0] if packed else [len(row[0])])
         groups: list[list[Tokens]] = []
         used = 0
