@@ -1,8 +1,9 @@
-"""A lower bound on how often a shadow agrees with the incumbent, which stays valid however often it is looked at.
+"""Whether a shadow agrees with the incumbent often enough, and the fingerprints that tell which requests are new.
 
-If each request agrees with probability at most m, the likelihood ratio of any higher rate to m is a
-supermartingale, and so is its average over rates spread evenly between m and 1. By Ville's inequality, that ever
-reaches 1 / alpha with probability at most alpha. It falls as m grows, so the rates that it rules out are an interval.
+The lower bound on the rate of agreement stays valid however often it is checked. If each request agrees with
+probability at most m, the likelihood ratio of any higher rate to m is a supermartingale, and so is its average over
+rates spread evenly between m and 1. By Ville's inequality, the probability that this average ever reaches 1 / alpha
+is at most alpha. The average falls as m grows, so the rates that it rules out form an interval.
 """
 
 import hashlib
@@ -15,7 +16,7 @@ from typing import Any
 from modelyard.chat.messages import is_empty_system, join_parts
 
 _RATES = 200
-# Each rate as its share of the way from m to 1.
+# The rates to average over, each as a fraction of the way from m to 1.
 _STEPS = [(step + 0.5) / _RATES for step in range(_RATES)]
 
 
@@ -47,9 +48,9 @@ def fingerprint(request: Mapping[str, Any]) -> str:
 
 
 def fingerprints_taught(row: Mapping[str, Any]) -> Iterator[str]:
-    """The fingerprint of each request that a dataset's row answers, which for a chat is each of its beginnings.
+    """The fingerprint of each request that a dataset's row answers. For a chat, that is each of its prefixes.
 
-    A row also teaches those without its system prompt, which a spec may have added and callers need not send.
+    The prefixes without the system prompt count too, since a spec may have added one that callers do not send.
     """
     turns = row.get("prompt") or row.get("messages") or [{"role": "user", "content": row["text"]}]
     yield from _prefixes(turns, row.get("tools"))
@@ -58,7 +59,7 @@ def fingerprints_taught(row: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _prefixes(turns: Sequence[Mapping[str, Any]], tools: object) -> Iterator[str]:
-    """The hash of the tools, and then of those and each further turn. A request and a row must hash alike."""
+    """Hash the tools, and then the tools with each prefix of the turns. Requests and rows must hash alike."""
     functions = sorted(_canonical(tool.get("function", tool)) for tool in _objects(tools))
     digest = hashlib.blake2b(_canonical(functions).encode(), digest_size=12)
     yield digest.hexdigest()
@@ -77,7 +78,7 @@ def _prefixes(turns: Sequence[Mapping[str, Any]], tools: object) -> Iterator[str
 
 
 def _canonical(value: object) -> str:
-    """Text without case or spacing. JSON, be it text or not, is written in one way."""
+    """Normalize case and spacing. JSON gets one spelling, whether it is given as text or already parsed."""
     with suppress(ValueError, RecursionError):
         if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
             value = json.loads(value)

@@ -1,18 +1,19 @@
-"""Tests that a canary does worse than the promoted version, which stay valid however often they look.
+"""Sequential tests of whether a canary is worse than the promoted version, valid however often they are run.
 
-Errors. The evidence is the chance of both versions' outcomes under a prior on their error rates, over their
-chance under the likeliest rates that are within the limit. If the true rates are within it, that is at most a
-martingale, so by Ville's inequality it ever reaches 1 / alpha with probability at most alpha. The same
-test judges broken formats, among the requests that ask for one, and replies that are no JSON where the promoted
+Errors. The evidence is the likelihood of both versions' outcomes under a prior on their error rates, divided by their
+likelihood under the likeliest rates that are within the limit. If the true rates are within the limit, this ratio is
+bounded by a martingale, so by Ville's inequality the probability that it ever reaches 1 / alpha is at most alpha. The
+same test judges broken formats, among the requests that ask for one, and replies that are not JSON where the promoted
 version's are.
 
-Thumbs. Requests go to the canary at random, so if its replies get thumbs down at most twice as often, each thumb
-down is on one of them with at most a known chance. The test on a shadow's agreement looks for a higher one.
+Thumbs. Requests go to the canary at random. So if its replies get thumbs down at most twice as often, there is a
+known bound on the chance that a given thumb down is on one of its replies. The test in `agreement` looks for a higher
+rate.
 
-Latency. Each of the canary's answers is paired with an earlier one of the promoted version, and loses if it is
-slower than the limit allows. A canary within the limit loses at most half of its pairs, whatever the shape of
-the latencies, and that is what the test on votes looks for. A second test compares the slowest of every seven
-answers, whose median is the 90th percentile.
+Latency. Each of the canary's answers is paired with an earlier one of the promoted version, and loses if it is slower
+than the limit allows. A canary within the limit loses at most half of its pairs, however the latencies are
+distributed, so the test on votes in `sequential` applies. A second test compares the slowest of every seven answers,
+whose median is about the 90th percentile.
 """
 
 import math
@@ -28,7 +29,7 @@ from modelyard.registry.traffic import Call, Thumb
 
 _PRIOR = (0.5, 4.0)  # a beta distribution: most error rates are low
 _NOISE_SECONDS = 0.1
-_PARTNERS = 32  # enough to find a reply of like length, and few enough to have met the same load
+_PARTNERS = 32  # enough to find a reply of similar length, and few enough to have run under the same load
 _TAIL = 7
 _THUMBS_RATIO = 2
 _MOSTLY_JSON = 0.9
@@ -41,9 +42,9 @@ class CanaryReview:
     requests: int
     errors: int
     suspicion: str | None
-    """Which of its figures so far is over a limit, be that by chance."""
+    """A figure that is over its limit so far, though that may be chance."""
     fault: str | None
-    """What the tests prove against it."""
+    """What the tests have proven against the canary, if anything."""
     summary: str
     """What it was judged on, and what it was not."""
 
@@ -57,8 +58,8 @@ def review_canary(
     max_latency_ratio: float,
     alpha: float,
 ) -> CanaryReview:
-    """Judge a canary that gets this share of the requests on its and the promoted version's calls, oldest first."""
-    # Only the first call of a request is a random sample: a stand-in gets the requests that made another fail.
+    """Judge a canary that gets `share` of the requests. `calls` are both versions', oldest first."""
+    # Only the first call of a request is a random sample. A retry gets the requests that made another model fail.
     calls = [call for call in calls if not call.replayed and not call.shared]
     sides = [[call for call in calls if (call.submission == canary) == is_own] for is_own in (True, False)]
     failed = [[call.failed or call.form in ("empty", "refused") for call in side] for side in sides]
@@ -72,12 +73,12 @@ def review_canary(
     findings = [
         *_extra_errors(failed, max_extra_error_rate, "requests failed"),
         *_extra_errors(broken, max_extra_error_rate, "replies to requests with a format or tools broke them"),
-        *_extra_errors(no_json, max_extra_error_rate, "replies were no JSON"),
+        *_extra_errors(no_json, max_extra_error_rate, "replies were not JSON"),
         *_extra_thumbs(own_ups.count(False), other_downs, share),
         *_extra_latency(list(_pairs(calls, canary)), max_latency_ratio),
     ]
     evidence, finding = max(findings, default=(-math.inf, None))
-    evidence -= math.log(_TESTS)  # which share alpha
+    evidence -= math.log(_TESTS)  # the tests share alpha
     fault = f"{finding} ({describe_test(evidence, alpha)})." if evidence >= -math.log(alpha) else None
     summary = _summary(failed[0], broken[0] + no_json[0], own_ups, has_peer=bool(sides[1]))
     return CanaryReview(len(failed[0]), sum(failed[0]), finding, fault, summary)
@@ -99,21 +100,21 @@ def _summary(failed: list[bool], broken: list[bool], ups: list[bool], *, has_pee
 
 
 def _extra_thumbs(own: int, others: int, share: float) -> Iterator[tuple[float, str]]:
-    """The log of the evidence and what it shows, if too many of the thumbs down are on the canary's replies."""
+    """Yield the log of the evidence and a finding, if too many of the thumbs down are on the canary's replies."""
     limit = _THUMBS_RATIO * share / (_THUMBS_RATIO * share + 1 - share)
-    # Where thumbs are rare, a lone one would hold up a sound canary for days.
+    # One thumb is not enough: where thumbs are rare, it would delay a good canary for days.
     if own > max(1, limit * (own + others)):
         finding = f"It got {own} of the {own + others} thumbs down, with {share:.0%} of the requests"
         yield agreement.log_evidence(own, others, limit), finding
 
 
 def _extra_errors(sides: list[list[bool]], limit: float, what: str) -> Iterator[tuple[float, str]]:
-    """The same, if the canary's share of bad outcomes so far is over the promoted version's by more than the limit."""
+    """Yield the log of the evidence and a finding, if the canary's error rate is over the other's plus `limit`."""
     own, promoted = sides
     usual = sum(promoted) / max(1, len(promoted))
     if sum(own) <= (usual + limit) * len(own):
         return
-    # The likeliest rates within the limit are then on its edge.
+    # The observed rates are beyond the limit, so the likeliest rates within it lie on its boundary.
     rates = (1 - limit) * _GRID
     likeliest, under_prior = np.zeros_like(rates), 0.0
     for failed, rate in ((own, rates + limit), (promoted, rates)):
@@ -125,7 +126,7 @@ def _extra_errors(sides: list[list[bool]], limit: float, what: str) -> Iterator[
 
 
 def _extra_latency(pairs: list[tuple[float, float]], limit: float) -> Iterator[tuple[float, str]]:
-    """The same for its typical answers and its slowest ones, if it has lost most of their comparisons."""
+    """Yield the log of the evidence and a finding for each latency test in which the canary lost most comparisons."""
     for size, what in ((1, "Its reply"), (_TAIL, f"The slowest of every {_TAIL} of its replies")):
         groups = len(pairs) // size
         own, promoted = np.reshape(pairs[: groups * size], (groups, size, 2)).max(axis=1).T
@@ -137,7 +138,10 @@ def _extra_latency(pairs: list[tuple[float, float]], limit: float) -> Iterator[t
 
 
 def _pairs(calls: Sequence[Call], canary: str) -> Iterator[tuple[float, float]]:
-    """The seconds of each answer of the canary, and of the recent, unpaired other that is closest in length."""
+    """Pair the latency of each canary answer with that of the promoted version's recent answer closest in length.
+
+    No answer is used twice.
+    """
     partners: deque[tuple[int, float]] = deque(maxlen=_PARTNERS)
     for call in calls:
         length = max(1, call.characters or 0)
@@ -149,7 +153,8 @@ def _pairs(calls: Sequence[Call], canary: str) -> Iterator[tuple[float, float]]:
             gaps = [abs(other - length) for other, _ in partners]
             other, seconds = partners[closest := gaps.index(min(gaps))]
             del partners[closest]
-            # A longer reply may take longer in proportion. A shorter one need not be quicker: the prompt takes time.
+            # A longer reply may take proportionally longer. A shorter one need not be quicker, since reading the
+            # prompt takes time too.
             yield call.seconds / max(1, length / other), seconds
 
 

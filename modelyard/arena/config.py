@@ -19,7 +19,7 @@ class RetirementSettings(Section):
     min_votes: int = Field(default=0, ge=0, le=10**9)
     """Decisive votes that a model must have before the test may retire or promote it."""
     one_voter_suffices: bool = False
-    """Let one person's votes retire or promote a model, as in an arena that only you vote in."""
+    """Let one person's votes retire or promote a model. Set this in an arena that only you vote in."""
     model_votes: bool = False
     """Let model-labelled votes retire and promote too, in a test of their own."""
     safety_floor: float | None = Field(default=None, ge=0, le=1)
@@ -58,7 +58,7 @@ class ChallengerTraining(TrainingConfig):
 
 class FlywheelSettings(Section):
     min_new_votes: int = Field(default=200, ge=1, le=10**9)
-    """New decisive votes, with their text, that it takes to train another challenger."""
+    """How many new decisive votes, with their text stored, are needed to train another challenger."""
     training: ChallengerTraining = Field(default_factory=ChallengerTraining)
     """How a challenger is trained. The method is DPO, and it continues the best model's adapter."""
 
@@ -72,7 +72,7 @@ class FlywheelSettings(Section):
 
 class ArenaSettings(Section):
     weights: dict[str, Annotated[float, Field(ge=0, le=10**6)]] = Field(default_factory=dict)
-    """A fixed blend, by submission id or name, in place of shares that follow the ratings."""
+    """Fixed weights for traffic, by submission id or name, in place of shares that follow the ratings."""
     newcomer_share: float = Field(default=0.1, gt=0, le=1)
     """The share of traffic that a model starts on among established rivals."""
     newcomer_battles: int = Field(default=30, ge=1, le=10**9)

@@ -61,9 +61,9 @@ class ImportSummary(Section):
 class _File(NamedTuple):
     ballots: list[Ballot]
     digests: bytes
-    """A digest of each row exactly as it stands, end to end."""
+    """The digests of the rows exactly as they are written, concatenated."""
     identities: list[bytes]
-    """A digest of what makes each row one vote, in any file."""
+    """For each row, a digest that identifies the same vote in any file or format."""
     by_id: set[bytes]
     """The identities that come from an id."""
 
@@ -80,10 +80,11 @@ def import_votes(
     all_new: bool = False,
     skip_repeats: bool = False,
 ) -> ImportSummary:
-    """Import the rows that no earlier import had, or refuse the file if that is in doubt.
+    """Import the rows that no earlier import had, or refuse the file if it is unclear which those are.
 
-    A row is surely a repeat if its id is known with the same winner, or if it is part of an earlier file that stands
-    whole at this one's start or end. One that only equals an earlier row may be a new vote, so the user must say.
+    A row is certainly a repeat if its id was imported before with the same winner, or if it belongs to an earlier
+    file that appears unchanged at the start or end of this one. A row that merely equals an earlier row may be a new
+    vote, so the user must say which it is.
     """
     if all_new and skip_repeats:
         raise InputError("Give --all-new or --skip-repeats, not both.")
@@ -136,7 +137,7 @@ def _won_by(ballot: Ballot) -> str | None:
 
 
 def _outcome(identity: bytes, winner: str | None) -> bytes:
-    """This is stored beside an id's identity, to tell a repeat from a batch whose ids start again at 1."""
+    """A digest of an id with its winner. It tells a repeat from a new batch whose ids start again at 1."""
     return _digest((identity, winner))
 
 
@@ -146,9 +147,9 @@ def _had_another_winner(identity: bytes, ballot: Ballot, stored: Counter[bytes])
 
 
 def _earlier_rows(imports: Iterable[ImportedFile], file: _File) -> tuple[Counter[bytes], Counter[bytes]]:
-    """The identities that earlier imports stored, and those of earlier files at this one's start or end.
+    """The identities that earlier imports stored, and those of any earlier file found at this one's start or end.
 
-    An import from before identities were stored can be recognised only in the second way.
+    An import whose `identities` are null in the registry can be recognised only in the second way.
     """
     stored: Counter[bytes] = Counter()
     size, head, tail = len(file.ballots), 0, 0
@@ -188,9 +189,10 @@ def _read(path: Path, notes: list[str]) -> _File:
 
 
 def _identity(ballot: Ballot, record: dict[str, Any]) -> tuple[bytes, bool]:
-    """A digest of a row, and whether it has an id.
+    """The digest that identifies a row's vote, and whether the row has an id.
 
-    An id goes with its models and voter, since some files number the question. Without one, all that it says counts.
+    An id is combined with the models and the voter, since in some files it numbers the question rather than the vote.
+    A row without an id is identified by all of its values.
     """
     others = {
         name: str(value)
@@ -227,7 +229,7 @@ def _look_alikes(models: set[str], others: set[str]) -> list[str]:
 
 
 class _ColumnError(BadRecordError):
-    """A missing or doubled column, which in a table is the fault of every row."""
+    """A missing or duplicate column. In a table it affects every row, so it is reported once."""
 
 
 @lru_cache(maxsize=64)

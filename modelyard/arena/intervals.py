@@ -23,16 +23,18 @@ class Ratings:
 
 
 def rate(results: Results) -> Ratings:
-    """Fit the ratings. An interval is shaped by the model's own likelihood, and scaled by the full covariance.
+    """Fit the ratings and their intervals.
 
-    So an unbeaten model gets a firm lower end and a far upper one, where a symmetric interval would
-    still call it possibly the worst after a hundred straight wins.
+    An interval takes its shape from the model's own likelihood, and its width from the full covariance. So an
+    unbeaten model gets a close lower bound and a distant upper one. With a symmetric interval, it could still be the
+    worst model after a hundred straight wins.
     """
     likelihood = Likelihood(results, _PRIOR_TIES)
     strengths = fit(likelihood)
     information, pairs = likelihood.curvature(strengths)
     centred, variance = _centre(results, strengths, information, pairs)
-    # A tie varies less than a win or a loss. The 2.5, ten decisive votes, keeps a few ties from proving much.
+    # Ties have less variance than wins and losses, so they narrow an interval. The 2.5 is the information in ten
+    # decisive votes, and stops a few ties from narrowing it much.
     dispersion = np.maximum(1 - results.per_model(results.ties) / (4 * (information + 2.5)), 0.1)
     scale = POINTS_PER_LOG_ODDS * np.sqrt(variance * information * dispersion)
     down, up = (_reach(likelihood, strengths, side * _Z / np.sqrt(information)) for side in (-1, 1))
@@ -41,7 +43,7 @@ def rate(results: Results) -> Ratings:
 
 
 def _centre(results: Results, strengths: Floats, information: Floats, pairs: Floats) -> tuple[Floats, Floats]:
-    """Strengths less their group's average, and their variances. A group is linked by votes.
+    """The strengths minus their group's average, and their variances. A group is a set of models linked by votes.
 
     The average is weighted by information, or one barely known model would widen every interval.
     """
@@ -57,7 +59,7 @@ def _centre(results: Results, strengths: Floats, information: Floats, pairs: Flo
             continue
         hessian = (sparse.diags_array(information[members]) - links[members][:, members]).toarray(order="F")
         root, _ = linalg.lapack.dtrtri(linalg.cholesky(hessian, lower=True, overwrite_a=True), 1, 0, 1)
-        # No vote places the other groups against the main one, so they keep that doubt in their intervals.
+        # No vote compares the other groups with the main one, so their intervals keep that uncertainty.
         if group == totals.argmax():
             root -= (root @ weights[members])[:, None]
         variance[members] = np.einsum("ij,ij->j", root, root)
@@ -65,7 +67,7 @@ def _centre(results: Results, strengths: Floats, information: Floats, pairs: Flo
 
 
 def _reach(likelihood: Likelihood, strengths: Floats, guess: Floats) -> Floats:
-    """How far each model can move, the others held, before a likelihood-ratio test objects."""
+    """How far each model's strength can move, with the others fixed, before a likelihood-ratio test rejects it."""
     limit = likelihood.loss(strengths, strengths) + _Z**2 / 2
     reach = guess
     for _ in range(50):

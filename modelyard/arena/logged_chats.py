@@ -1,4 +1,4 @@
-"""The request log as a dataset of chats: whose replies are worth learning from, and what a correction stands for."""
+"""Turns the request log into a dataset of chats: picks the replies worth learning from, and parses corrections."""
 
 import json
 import re
@@ -70,7 +70,7 @@ def export_chats(entries: Iterable[Entry], path: Path, imitators: Collection[str
 
 
 def corrected_reply(exchange: Exchange, text: str) -> Json:
-    """The message that a correction stands for. Raises if the request would not have allowed that reply."""
+    """Parse a correction into an assistant's message. Raises InputError if the request would not allow that reply."""
     demands, was_call = Demands.of(exchange.request), "tool_calls" in exchange.reply
     calls = _calls_in(text)
     if calls and demands.parameters:
@@ -84,7 +84,7 @@ def corrected_reply(exchange: Exchange, text: str) -> Json:
                 )
         message: Json = {"role": "assistant", "content": "", "tool_calls": calls}
     elif calls and demands.schema is None and not exchange.reply["content"]:
-        # Without the log, a thumb keeps only a chat's text, and that of a call is empty.
+        # With the request log off, a thumb stores only the chat's text: no tools, and an empty reply for a call.
         raise InputError("The correction calls a tool, but no tools are stored with this request.")
     elif was_call and demands.schema is None and _attempts_a_call(text, demands.parameters):
         raise InputError(f"The correction cannot be read as a call. {_CALL_FORM}")
@@ -106,7 +106,7 @@ def _reply(entry: Entry, imitators: Collection[str]) -> Json:
     if entry.correction is not None:
         try:
             corrected = corrected_reply(exchange, entry.correction)
-        except InputError:  # it was stored before corrections were checked
+        except InputError:  # a registry from an earlier release may hold corrections that were never checked
             raise _UnusableError("the correction does not fit the request's tools or format") from None
         if not same_reply(corrected, exchange.reply):
             return corrected
@@ -151,7 +151,7 @@ def _is_tuned(spec: Json) -> bool:
 
 
 def _calls_in(text: str) -> list[Json]:
-    """The calls that a text spells out, as `requests` shows them or as OpenAI's API does. Other text has none."""
+    """Parse tool calls written as `modelyard requests` shows them, or in OpenAI's form. Other text gives none."""
     value: Any = None
     with suppress(ValueError):
         value = from_json(text, allow_inf_nan=False)
@@ -171,6 +171,6 @@ def _calls_in(text: str) -> list[Json]:
 
 
 def _attempts_a_call(text: str, tools: Iterable[str]) -> bool:
-    """Whether a text begins like JSON, a tag or `tool(...)`. Any other says that no tool should have been called."""
+    """Whether a text begins like JSON, a tag or `tool(...)`. Any other text means that no tool should be called."""
     starts = [r"\{", r"\[\s*[{\]]", "```", "<tool_call", *(rf"{re.escape(name)}\s*[({{]" for name in tools)]
     return bool(re.match("|".join(starts), text.lstrip()))

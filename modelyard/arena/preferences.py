@@ -14,7 +14,10 @@ _NUL = re.compile(r"(\\\\)|\\u0000")  # in JSON text; the group passes over an e
 def export_preferences(
     database: Database, arena: str, source: Source, path: Path, up_to: int | None = None
 ) -> int:
-    """Write the pairs as JSON Lines, and return how many. The same `up_to`, a `last_vote`, gives the same bytes."""
+    """Write the pairs as JSON Lines, and return how many.
+
+    `up_to` is a vote number from `last_vote`. The same number always gives the same file.
+    """
     count = 0
     # A client can send half a surrogate pair, which must not spoil the dataset.
     with path.open("w", encoding="utf-8", errors="replace") as file:

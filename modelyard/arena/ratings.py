@@ -1,4 +1,8 @@
-"""From votes to Bradley-Terry ratings, and from ratings to shares of traffic and the pairs that battle."""
+"""From votes to Bradley-Terry ratings, and from ratings to traffic shares and the pairs for battles.
+
+Strengths are fitted by Newton's method. A strength is in log-odds, a rating is a strength on the Elo scale, and a tie
+counts as half a win.
+"""
 
 import math
 import random
@@ -16,27 +20,31 @@ from modelyard.registry.records import Source, Status
 from modelyard.registry.submissions import Submissions
 from modelyard.registry.votes import Tally, Voters, read_tallies
 
-# Who has beaten whom, as arrays for the ratings.
-
-
 Floats = NDArray[np.float64]
-Indexes = NDArray[np.intp]
+_Indexes = NDArray[np.intp]
+
+AVERAGE_RATING = 1000.0
+POINTS_PER_LOG_ODDS = 400 / math.log(10)
+_LARGEST_DENSE_SYSTEM = 600
+# The prior of the standings. It is firmer than the leaderboard's, so that a few votes do not swing the traffic.
+_PRIOR_TIES = 2.0
+_SPREAD_EVENLY = 0.05  # so that no model's errors and latency go unseen
 
 
 @dataclass(frozen=True)
 class Results:
-    """Votes as arrays. Each pair stands twice: `model` has these `wins` and `losses` against `rival`."""
+    """Votes as arrays. `model` has these `wins` and `losses` against `rival`, and each pair appears both ways round."""
 
     names: list[str]
-    model: Indexes
-    rival: Indexes
+    model: _Indexes
+    rival: _Indexes
     wins: Floats
     losses: Floats
     ties: Floats
 
     @classmethod
     def of(cls, rows: Sequence[Tally], first: Iterable[str] = ()) -> "Results":
-        """Gather tallies, which may repeat a pair. The names start with `first`, which need no votes."""
+        """Build the arrays from tallies, which may repeat a pair. The models in `first` lead, even without votes."""
         places = {name: place for place, name in enumerate(dict.fromkeys(first))}
         a = np.array([places.setdefault(row[0], len(places)) for row in rows], np.intp)
         b = np.array([places.setdefault(row[1], len(places)) for row in rows], np.intp)
@@ -49,21 +57,13 @@ class Results:
 
 
 def describe_voters(voters: Voters, total: int) -> str:
-    """How many voters cast these `total` votes."""
+    """Say how many voters cast these `total` votes."""
     if not voters:
         return "from voters who are not named"
     unnamed = total - sum(map(sum, voters.values()))
     return f"from {len(voters)} voter{'s' * (len(voters) != 1)}" + (
         f" ({unnamed} votes name none)" if unnamed > 0 else ""
     )
-
-
-# Bradley-Terry strengths by Newton's method. A strength is in log-odds, and a tie is half a win.
-
-
-AVERAGE_RATING = 1000.0
-POINTS_PER_LOG_ODDS = 400 / math.log(10)
-_LARGEST_DENSE_SYSTEM = 600
 
 
 @dataclass(frozen=True)
@@ -148,23 +148,18 @@ def _variance(lead: Floats) -> Floats:
     return np.asarray(odds / (1 + odds) ** 2)
 
 
-# How an arena's deployed models stand: what traffic shares and pairing need, and cheap to refresh.
-
-
-# Firmer than the leaderboard's prior, so that the first few votes do not swing the traffic.
-_PRIOR_TIES = 2.0
-
-
 @dataclass(frozen=True)
 class Standing:
     rating: float = AVERAGE_RATING
     deviation: float = POINTS_PER_LOG_ODDS * (4 / _PRIOR_TIES) ** 0.5
-    """The rating's standard error, were its rivals' ratings known."""
+    """The rating's standard error, if its rivals' ratings are taken as exact."""
     battles: int = 0
 
 
 @dataclass(frozen=True)
 class Standings:
+    """The ratings that traffic shares and pairing use. They are cheaper to refresh than the leaderboard's."""
+
     models: Mapping[str, Standing] = field(default_factory=dict)
     """Each model's standing, the longest-serving first."""
 
@@ -197,20 +192,17 @@ def standings(database: Database, arena: str, *, source: Source = "people") -> S
     return Standings.from_tallies(tallies, [model.id for model in deployed])
 
 
-# How an arena's traffic is spread over its models.
-
-
-_SPREAD_EVENLY = 0.05  # so that no model's errors and latency go unseen
-
-
 def traffic_shares(standings: Standings, ids: Sequence[str], settings: ArenaSettings) -> dict[str, float]:
-    """Each model's share, out of 1. A blend gives 0 to a model that it does not name, unless it names none."""
-    blend = _blend(ids, settings.weights)
-    if not ids or any(blend.values()):
-        return _normalized(blend)
+    """Each model's share of the traffic, out of 1.
+
+    With fixed `weights`, a model that they do not name gets none. If they name none of the models, they are ignored.
+    """
+    fixed = _fixed_weights(ids, settings.weights)
+    if not ids or any(fixed.values()):
+        return _normalized(fixed)
 
     experience = {id: min(1.0, standings.of(id).battles / settings.newcomer_battles) for id in ids}
-    # A model that has served alone has had no battles, yet it is no newcomer.
+    # The longest-serving model is never a newcomer, even if it has served alone and so had no battles.
     experience[next((id for id in standings.models if id in experience), ids[0])] = 1.0
     start = min(settings.newcomer_share, 1 / len(ids))
     granted = {id: (1 - experience[id]) * start for id in ids}
@@ -227,7 +219,7 @@ def traffic_shares(standings: Standings, ids: Sequence[str], settings: ArenaSett
     return {id: granted[id] + rest * earned[id] for id in ids}
 
 
-def _blend(ids: Sequence[str], weights: Mapping[str, float]) -> dict[str, float]:
+def _fixed_weights(ids: Sequence[str], weights: Mapping[str, float]) -> dict[str, float]:
     """Each model's weight. The versions of a name split its weight, apart from those that have their own."""
     keys = {id: id if id in weights else id.rpartition("-v")[0] for id in ids}
     sharers = Counter(keys.values())
@@ -237,9 +229,6 @@ def _blend(ids: Sequence[str], weights: Mapping[str, float]) -> dict[str, float]
 def _normalized(weights: Mapping[str, float]) -> dict[str, float]:
     total = sum(weights.values())
     return {id: weight / total for id, weight in weights.items()}
-
-
-# Which two models meet in a battle.
 
 
 def choose_pairs(
@@ -254,8 +243,8 @@ def choose_pairs(
         raise ConflictError(f"A battle needs two deployed models, and this arena has {len(ids)}.")
     strength = np.array([standings.of(id).rating for id in ids]) / POINTS_PER_LOG_ODDS
     variance = (np.array([standings.of(id).deviation for id in ids]) / POINTS_PER_LOG_ODDS) ** 2
-    suspense = 0.25 / np.cosh((strength[:, None] - strength) / 2) ** 2  # p (1 - p)
-    information = np.log1p(suspense * (variance[:, None] + variance))
+    outcome_variance = 0.25 / np.cosh((strength[:, None] - strength) / 2) ** 2  # p (1 - p)
+    information = np.log1p(outcome_variance * (variance[:, None] + variance))
     np.fill_diagonal(information, 0)
     bounds = information.cumsum()
     drawn = bounds.searchsorted([rng.random() * bounds[-1] for _ in range(count)], side="right")

@@ -1,4 +1,7 @@
-"""Decides which models leave an arena, for their safety, errors, latency or votes, and which challengers have won."""
+"""Decides which models leave an arena, for their safety, errors, latency or votes, and which challengers have won.
+
+Nothing here changes a model. The caller acts on the verdicts.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,14 +16,15 @@ from modelyard.registry.submissions import Journal
 from modelyard.registry.traffic import Traffic, TrafficWindow
 from modelyard.registry.votes import Voters, fresh_voters, fresh_wins
 
-# What a model's safety score, errors and latency say against it.
+_Reasons = Iterator[tuple[str, str]]
+"""Submission ids, each with why it should go."""
 
 
 class Health:
-    """The health of the deployed models at one moment.
+    """The safety scores, errors and latency of the deployed models at one moment.
 
-    Only a model's present deployment counts, and only its arena's traffic: a request by id reaches no rival,
-    so nothing shows whether the model or the request was at fault.
+    Only a model's current deployment counts, and only its arena's traffic. A request by id reaches no rival, so
+    nothing shows whether the model or the request was at fault.
     """
 
     def __init__(self, database: Database, now: float) -> None:
@@ -34,7 +38,7 @@ class Health:
         return None
 
     def failing(self, model: Submission, settings: RetirementSettings, *, shared: bool = False) -> str | None:
-        """Why its errors are over the limit, if they are. With `shared`, those that rivals had too count."""
+        """Describe its errors if they are over the limit. With `shared`, count requests that failed on rivals too."""
         limit = settings.max_error_rate
         if limit is None or not (windows := self._whole_and_halves(model, settings, shared)):
             return None
@@ -45,7 +49,7 @@ class Health:
         return f"{failed} in the last {settings.window_seconds:g} s, over the limit of {limit * 100:g}%"
 
     def lagging(self, model: Submission, settings: RetirementSettings) -> str | None:
-        """Why its latency is over the limit, if it is."""
+        """Describe its latency if that is over the limit."""
         limit = settings.max_latency_seconds
         if limit is None or not (windows := self._whole_and_halves(model, settings, False)):
             return None
@@ -56,7 +60,7 @@ class Health:
         return f"{slow} in the last {settings.window_seconds:g} s, over the limit of {limit:g} s"
 
     def answers(self, model: Submission, settings: RetirementSettings, *, in_time: bool = False) -> bool:
-        """Whether it could take a rival's place: however few its latest requests, they are within the limits."""
+        """Whether it could take a rival's place: its latest requests, however few, are within the limits."""
         own, every = (self._window(model, settings, 0.5, shared) for shared in (False, True))
         if every.error_rate == 1 or (in_time and own.p90_is_slow):
             return False
@@ -65,7 +69,7 @@ class Health:
     def _whole_and_halves(
         self, model: Submission, settings: RetirementSettings, shared: bool
     ) -> list[TrafficWindow]:
-        """The window and its halves, or nothing if it has too few requests. A burst shows in only one half."""
+        """The window and its two halves, or nothing if there are too few requests. A short burst affects one half."""
         if (self._last_call.get(model.id) or 0) < self._now - settings.window_seconds / 2:
             return []
         whole, latest = (self._window(model, settings, share, shared) for share in (1, 0.5))
@@ -90,15 +94,8 @@ class Health:
 
     @cached_property
     def _last_call(self) -> dict[str, float | None]:
-        """This one query spares several for each idle model."""
+        """When each model was last called. This one query saves several for each idle model."""
         return Traffic(self._database).last_calls()
-
-
-# Which models to deactivate, and why. This only decides, and `control.retirement` acts.
-
-
-_Reasons = Iterator[tuple[str, str]]
-"""Submission ids, each with why it should go."""
 
 
 @dataclass(frozen=True)
@@ -227,7 +224,7 @@ def _over_the_cap(
     if settings.model_votes and table.best(ids) is None:
         table = standings(database, arena, source="model")
     best = table.best(ids)
-    # The benefit of the doubt lets a newcomer be tried. Among equals, the oldest goes.
+    # Adding two standard errors gives a newcomer the benefit of the doubt. Among equals, the oldest goes.
     ids.sort(key=lambda id: (id == best, table.of(id).rating + 2 * table.of(id).deviation))
     crowded = f"the arena '{arena}' has {len(live)} live models, over its cap of {settings.max_live}"
     for id in [id for id in ids if id not in pinned][: len(live) - settings.max_live]:

@@ -1,11 +1,11 @@
-"""A test that a model loses more votes than it wins, which stays valid however often it is looked at.
+"""A sequential test of whether a model loses more votes than it wins, valid however often it is run.
 
 If the model is at least as likely to win each vote as to lose it, exp(t * deficit - t^2 * votes / 2) is a
-supermartingale for every t >= 0, whichever rivals the pairing chose. So is its average over a half-normal t,
-which has a closed form. By Ville's inequality, that ever reaches 1 / alpha with probability at most alpha.
+supermartingale for every t >= 0, whichever rivals the pairing chose. So is its average over a half-normal t, which
+has a closed form. By Ville's inequality, the probability that this average ever reaches 1 / alpha is at most alpha.
 
-That takes votes to be independent, which one person's many votes are not. So a verdict must also stand without the
-votes of any one voter who cast several. This only withholds verdicts, so alpha still bounds them.
+That assumes independent votes, and one person's votes are not independent. So a verdict must also hold without the
+votes of any one voter who cast several. This rule only withholds verdicts, so alpha still bounds the error rate.
 """
 
 import math
@@ -39,7 +39,7 @@ class SequentialTest:
         return enough and log_evidence(wins, losses) >= -math.log(self.alpha)
 
     def rests_on_one_voter(self, wins: int, losses: int, voters: Voters) -> bool:
-        """Whether the evidence that a model is worse would be too weak without one voter's several votes."""
+        """Whether the test would fail if the votes of any one voter who cast several were left out."""
         test = SequentialTest(self.alpha)  # `min_votes` is about all of the votes
         return not self.one_voter_suffices and any(
             won + lost > 1 and not test.shows_worse(wins - won, losses - lost)
@@ -53,9 +53,9 @@ class SequentialTest:
         pinned: Collection[str] = (),
         voters_of: Callable[[str, set[str]], Voters] = lambda _model, _rivals: {},
     ) -> list[WinsAndLosses]:
-        """The models of `live` that lose to the rest of it, the worst first.
+        """The models of `live` that lose to the others, the worst first.
 
-        Each one's votes leave with it, so the next is judged against those that stay, and one always stays.
+        A loser's votes are removed with it, so the next is judged against those that stay, and one always stays.
         """
         won: Counter[str] = Counter()
         lost: Counter[str] = Counter()
@@ -107,7 +107,7 @@ def log_evidence(wins: int, losses: int) -> float:
 
 
 def describe_test(log_of_evidence: float, alpha: float) -> str:
-    """A test's p-value, which is as valid at any time as the test is."""
+    """Describe a test's result by its p-value, which like the test is valid whenever it is computed."""
     p = math.exp(-log_of_evidence)
     return f"sequential test: {f'p = {p:.2g}' if p >= 1e-6 else 'p < 1e-06'}, alpha = {alpha:g}"
 

@@ -1,4 +1,7 @@
-"""Who may call what and how much, and what a browser may do with the gateway's pages."""
+"""Access control: API keys and roles, limits on rate and tokens, and the security headers for browsers.
+
+A key is checked before the request's body is read, and any path that is not listed here needs an admin.
+"""
 
 import asyncio
 import math
@@ -21,7 +24,25 @@ from modelyard.serving.api_errors import ApiError
 from modelyard.serving.client import Json
 from modelyard.serving.guards import BodyLimit, TokenLimit, came_through_proxy, is_loopback
 
-# How much a caller may ask for: a key's requests in a minute, and the tokens of one request.
+_OPEN_PATHS = ("/", "/health", "/docs", "/openapi.json")
+_OPEN_PREFIXES = ("/static/", "/static-offline-docs/")
+_CHAT_PATHS = (
+    "/api/v1/arenas",
+    "/api/v1/battles",
+    "/api/v1/leaderboard",
+    "/api/v1/session",
+)
+_CHAT_PREFIXES = ("/v1/", "/api/v1/battles/", "/api/v1/replies/")
+_TRAINING_PREFIXES = ("/v1/files", "/v1/fine_tuning")
+_UPLOAD_PATHS = ("/api/v1/datasets", "/api/v1/datasets/models", "/v1/files")
+
+_SELF_ONLY = b"default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+# Trusted types make the browser refuse to parse any string as HTML, so a reply cannot become markup.
+_PAGE = _SELF_ONLY + b"; require-trusted-types-for 'script'"
+_DOCS = (
+    _SELF_ONLY
+    + b"; script-src 'self' 'unsafe-inline'; style-src 'self' 'unsafe-inline'; img-src 'self' data:"
+)
 
 
 class RateLimits:
@@ -58,7 +79,7 @@ class WorkLimit:
         self._limits: dict[str, TokenLimit] = {}
 
     async def check(self, request: Json, ids: Iterable[str]) -> None:
-        """Check it for each model that may answer, since what a request leaves out is the model's to set."""
+        """Check the request for each model that may answer, since each has its own default for `max_tokens`."""
         if self._max_tokens is None:
             return
         for id in ids:
@@ -66,22 +87,6 @@ class WorkLimit:
                 spec = spec_of(await asyncio.to_thread(self._submissions.get, id))
                 self._limits[id] = TokenLimit(self._max_tokens, spec.generation)
             self._limits[id].apply(request)
-
-
-# Who may call what. Keys are checked before a body is read, and an unlisted path needs an admin.
-
-
-_OPEN_PATHS = ("/", "/health", "/docs", "/openapi.json")
-_OPEN_PREFIXES = ("/static/", "/static-offline-docs/")
-_CHAT_PATHS = (
-    "/api/v1/arenas",
-    "/api/v1/battles",
-    "/api/v1/leaderboard",
-    "/api/v1/session",
-)
-_CHAT_PREFIXES = ("/v1/", "/api/v1/battles/", "/api/v1/replies/")
-_TRAINING_PREFIXES = ("/v1/files", "/v1/fine_tuning")
-_UPLOAD_PATHS = ("/api/v1/datasets", "/api/v1/datasets/models", "/v1/files")
 
 
 @dataclass(frozen=True)
@@ -158,19 +163,9 @@ async def client_of(request: Request) -> Client:
 Caller = Annotated[Client, Depends(client_of)]
 
 
-# Headers that tell a browser to load nothing from elsewhere, and to let no other site frame a page.
-
-
-_SELF_ONLY = b"default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-# Trusted types make the browser refuse to parse any string as HTML, so a reply cannot become markup.
-_PAGE = _SELF_ONLY + b"; require-trusted-types-for 'script'"
-_DOCS = (
-    _SELF_ONLY
-    + b"; script-src 'self' 'unsafe-inline'; style-src 'self' 'unsafe-inline'; img-src 'self' data:"
-)
-
-
 class BrowserPolicy:
+    """Adds headers that tell a browser to load nothing from elsewhere, and to let no other site frame a page."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 

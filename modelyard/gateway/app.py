@@ -1,4 +1,4 @@
-"""Puts the routes and their guards together, and serves them: bind, announce, serve, drain."""
+"""Builds the gateway's app from its routes and middleware, and serves it."""
 
 import gc
 import logging
@@ -29,7 +29,9 @@ from modelyard.serving.api_errors import EXCEPTION_HANDLERS, ApiError
 from modelyard.serving.guards import OriginGuard, is_loopback
 from modelyard.serving.responses_api import ResponsesAdapter
 
-# Puts the routes and their guards together.
+_log = logging.getLogger(__name__)
+_KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so they never reuse a closing one
+_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class Problem(Body):
@@ -95,14 +97,6 @@ async def _explain_invalid(_request: Request, error: RequestValidationError) -> 
     return ApiError(400, message, param=next(iter(problems)), code="invalid_parameter").response()
 
 
-# The life of the gateway's process: bind, announce, serve, drain.
-
-
-_log = logging.getLogger(__name__)
-_KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so they never reuse a closing one
-_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-
-
 def serve(yard: Yard, settings: GatewaySettings, address_file: Path | None) -> None:
     """Run the gateway until SIGTERM or SIGINT, and return once open requests have ended."""
     config = uvicorn.Config(
@@ -117,10 +111,11 @@ def serve(yard: Yard, settings: GatewaySettings, address_file: Path | None) -> N
     )
     config.load()
     server = uvicorn.Server(config)
-    # uvicorn raises a signal again once it has drained. With these in place, the process then exits with 0.
+    # uvicorn re-raises the signal once it has drained. These handlers catch it, so the process exits with 0.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
-    gc.freeze()  # or a full collection would stall every open request while it walks the imported modules
+    # Otherwise a full garbage collection would stall every open request while it walks the imported modules.
+    gc.freeze()
     with _listen(settings.host, settings.port, config.backlog) as listener:
         host, port = _LOOPBACK_OF.get(settings.host, settings.host), listener.getsockname()[1]
         _log.info("The gateway is at %s", announce(host, port, address_file))

@@ -1,5 +1,6 @@
-"""The routes' JSON bodies, and how one becomes submissions. A worker process imports this, so it leaves FastAPI
-out.
+"""The base class of the routes' JSON bodies, and the step from a job's body to submissions.
+
+The worker processes import this module, so it does not import FastAPI.
 """
 
 from typing import Any
@@ -14,8 +15,6 @@ from modelyard.installation.yard import Yard
 from modelyard.registry.records import Until
 from modelyard.serving.api_requests import json_object
 
-# What the routes' JSON bodies have in common.
-
 
 class Body(Section):
     # Any limit on strings also makes pydantic refuse lone surrogates, which JSON allows and UTF-8 does not.
@@ -23,15 +22,12 @@ class Body(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _one_unknown_field_is_enough(cls, data: object) -> object:
-        """Reporting each of a hundred thousand would hold up every chat for a second."""
+    def _keep_first_unknown_field(cls, data: object) -> object:
+        """Keep only the first unknown field. Reporting a hundred thousand would stall every chat for a second."""
         if not isinstance(data, dict) or len(data) <= len(known := cls.model_fields):
             return data
         first = next(name for name in data if name not in known)
         return {name: data[name] for name in (*known, first) if name in data}
-
-
-# From the body of a request to submissions. A worker process imports this, so it leaves FastAPI out.
 
 
 class JobRequest(Body):

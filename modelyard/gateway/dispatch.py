@@ -1,5 +1,6 @@
-"""Gets a request answered by trying its models in turn for as long as the client waits, and afterwards sends a
-shadow its copy.
+"""Gets a request answered: tries its models in turn, records their faults, and starts those that are stopped.
+
+Once the client has its reply, `Shadowing` sends the alias's shadow a copy of the request.
 """
 
 import asyncio
@@ -31,14 +32,24 @@ from modelyard.serving.client import Cause, Json, Model, ModelError, OwnServer, 
 if TYPE_CHECKING:
     from modelyard.evaluation.scorers import Scorer
 
-# Stops work that nobody waits for any more, which frees the endpoint's slot too.
-
-
 T = TypeVar("T")
+Attempt = Callable[[Target, Model], Awaitable[tuple[T, int]]]
+"""A function that asks a model, and returns the result with the length of the reply."""
+
+_AVOID_SECONDS = 30.0
+_RESTART_PAUSE_SECONDS = 5.0
+_SHADOW_CONCURRENCY = 4
+_SHADOW_QUEUE_SIZE = 500
+_SCORER_SECONDS = 600  # how long a scorer is cached, so that an edit to its file takes effect
+
+_log = logging.getLogger(__name__)
 
 
 async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
-    """Run `work`, and cancel it if the client disconnects. The request's body must have been read."""
+    """Run `work`, and cancel it if the client disconnects, which also frees the endpoint's slot.
+
+    The request's body must have been read.
+    """
     working, disconnect = asyncio.create_task(work), asyncio.ensure_future(receive())
     try:
         await asyncio.wait((working, disconnect), return_when=asyncio.FIRST_COMPLETED)
@@ -48,18 +59,6 @@ async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, T]) ->
     finally:
         disconnect.cancel()
         working.cancel()
-
-
-# Gets a request answered: tries its models in turn, counts their faults, and starts those that are stopped.
-
-
-Attempt = Callable[[Target, Model], Awaitable[tuple[T, int]]]
-"""Asks a model, and gives the result with the length of the reply."""
-
-_AVOID_SECONDS = 30.0
-_RESTART_PAUSE_SECONDS = 5.0
-
-_log = logging.getLogger(__name__)
 
 
 class Starter:
@@ -139,7 +138,9 @@ class Dispatcher:
         raise _failure(faults)
 
     async def _is_to_blame(self, target: Target, url: str | None, fault: ModelError) -> bool:
-        """Whether the fault counts as the model's error. One that does also gets it restarted or avoided."""
+        """Whether the fault counts as the model's error. If it does, restart or avoid the model as the fault
+        requires.
+        """
         if url is None and not target.model:
             # It did not start. An InputError means that it should no longer serve.
             return fault.cause is Cause.BROKEN and not isinstance(fault.__cause__, InputError)
@@ -180,19 +181,11 @@ def _failure(faults: dict[str, ModelError]) -> ApiError:
     return ApiError(status, f"{message}. `modelyard logs ID` may say why.", code="endpoint_failed")
 
 
-# Sends a shadow its copy of each request. That happens after the client has its reply, so no client waits for
-# it.
-
-
-_AT_ONCE = 4
-_MOST_WAITING = 500
-_SCORER_SECONDS = 600  # after which an edit to a scorer's file takes effect
-
-
 class Shadowing:
-    """A shadow that cannot keep up gets a sample: which copies are dropped does not depend on what they ask.
+    """Sends a shadow its copy of each request, after the client has its reply, so that no client waits for it.
 
-    Replies are compared and scored here, so that no text has to be stored for it.
+    A shadow that cannot keep up gets a fair sample, since which copies are dropped does not depend on their content.
+    Replies are compared and scored here, so that their text need not be stored for a later comparison.
     """
 
     def __init__(self, yard: Yard, directory: Directory, dispatcher: Dispatcher, ledger: Ledger) -> None:
@@ -205,7 +198,7 @@ class Shadowing:
         self._loading = asyncio.Lock()
 
     def copy(self, shadow: str, path: str, request: Json, exchange: Exchange) -> None:
-        slots, waiting = self._lanes.setdefault(shadow, (asyncio.Semaphore(_AT_ONCE), set()))
+        slots, waiting = self._lanes.setdefault(shadow, (asyncio.Semaphore(_SHADOW_CONCURRENCY), set()))
 
         async def in_turn() -> None:
             async with slots:
@@ -215,7 +208,7 @@ class Shadowing:
                 ):
                     await self._compare(snapshot.models[shadow], path, request, exchange)
 
-        if len(waiting) < _MOST_WAITING:
+        if len(waiting) < _SHADOW_QUEUE_SIZE:
             waiting.add(task := asyncio.create_task(in_turn()))
             task.add_done_callback(waiting.discard)
 
@@ -255,7 +248,7 @@ class Shadowing:
         self._ledger.compare(ShadowCall(shadow.id, exchange.id, fingerprint(request), *outcome, exchange.at))
 
     async def _is_accepted(self, shadow: str, reply_id: str, texts: Json) -> bool:
-        """Whether the shadow's scorer finds its reply no worse. One that fails accepts nothing."""
+        """Whether the shadow's scorer finds its reply no worse than the incumbent's. If the scorer fails, it is not."""
         try:
             async with self._loading:
                 if shadow not in self._scorers:

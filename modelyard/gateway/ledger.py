@@ -1,5 +1,11 @@
-"""What the gateway remembers of each reply and conversation. It is written in batches, and waits in memory while
-the registry cannot be written.
+"""What the gateway records about each request: its calls, the model that answered, and its text if that is logged.
+
+Records are written in batches, off the request's path. While the registry cannot be written, they wait in memory.
+Those that do not fit are lost, which /health reports at once, and an alarm as soon as the registry can store one.
+
+The gateway recognises a conversation by its text, so that clients need no session id. A first turn cannot be routed
+by a hash of its text, or everyone who says "Hi" would meet one model. So each reply is recorded under a few hashes,
+called marks, and the next turn, which quotes that reply, gives the same marks again.
 """
 
 import asyncio
@@ -29,12 +35,17 @@ from modelyard.registry.statuses import raise_alarm
 from modelyard.registry.submissions import Submissions
 from modelyard.registry.traffic import Call, Mark, ShadowCall, Traffic
 
-# Recognises a conversation by its own text, so that clients need not name it.
-# A first turn cannot be routed by a hash of its text, or everyone who says "Hi" would meet one model. So each
-# reply leaves marks, and the next turn, which quotes that reply, gives the same marks again.
-
-
 MAX_MESSAGES = 4096
+_FLUSH_SECONDS = 0.5
+_LATE_SECONDS = 3
+_FORGET_SECONDS = 600
+_MARKS_IN_MEMORY = 100_000
+_UNWRITTEN_BYTES = 64 << 20
+_BATCH = 1000  # so that catching up does not keep other writers waiting
+_TEXT_BYTES = 64 << 20
+_ENTRY_OVERHEAD_BYTES = 300
+
+_log = logging.getLogger(__name__)
 
 
 def chat_of(request: Mapping[str, Any]) -> list[Message]:
@@ -45,17 +56,17 @@ def chat_of(request: Mapping[str, Any]) -> list[Message]:
 
 
 def plain_messages(messages: object) -> list[Message]:
-    """A request's messages with text for content. Whatever is malformed is the endpoint's to refuse."""
+    """A request's messages, with their content as text. Malformed ones are skipped: the endpoint will refuse them."""
     if not isinstance(messages, list) or len(messages) > MAX_MESSAGES:
         return []
     return [_plain(message) for message in messages if isinstance(message, dict)]
 
 
 def marks_left(scope: str, messages: Sequence[Message], reply: str) -> list[str]:
-    """The marks of a reply, surest first: hashes of the whole chat, its last exchange, and the chat before it.
+    """The marks of a reply, most reliable first: hashes of the whole chat, its last exchange, and the chat before it.
 
-    The second is for a client that trims history or changes its system prompt, and the third for one that
-    edits or cuts the reply.
+    The second is for a client that trims history or changes its system prompt, and the third for one that edits or
+    cuts the reply.
     """
     said = [(message["role"], message_text(message).strip()) for message in messages]
     history, reply = _digest(scope, said), reply.strip()
@@ -63,7 +74,9 @@ def marks_left(scope: str, messages: Sequence[Message], reply: str) -> list[str]
 
 
 def marks_quoted(scope: str, messages: Sequence[Message]) -> list[str]:
-    """The marks that the last reply in `messages` left, if it came from here. A first turn has none."""
+    """The marks of the last reply in `messages`, as they were recorded if this gateway gave it. A first turn has
+    none.
+    """
     for index in reversed(range(len(messages))):
         if messages[index]["role"] == "assistant":
             return marks_left(scope, messages[:index], message_text(messages[index]))
@@ -77,21 +90,6 @@ def _plain(message: dict[str, Any]) -> Message:
 
 def _digest(*parts: object) -> str:
     return hashlib.blake2b(to_json(parts), digest_size=12).hexdigest()
-
-
-# What the gateway notes about each reply, kept off the request's path and written in batches.
-# While the registry cannot be written, the records wait in memory. Those that do not fit there are lost,
-# which /health says at once, and an alarm says as soon as the registry can hold one.
-
-
-_FLUSH_SECONDS = 0.5
-_LATE_SECONDS = 3
-_FORGET_SECONDS = 600
-_MARKS_IN_MEMORY = 100_000
-_UNWRITTEN_BYTES = 64 << 20
-_BATCH = 1000  # so that catching up does not keep other writers waiting
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -126,7 +124,7 @@ class Ledger:
 
     @contextmanager
     def request(self, route: str) -> Iterator[list[Call]]:
-        """Collect the calls that one request leads to. Only all of them together show whose fault an error is."""
+        """Collect the calls that one request leads to. They are recorded together, to see if every model failed."""
         calls: list[Call] = []
         try:
             yield calls
@@ -152,14 +150,14 @@ class Ledger:
         self._add(self._comparisons, call if keeps_text else call._replace(texts=None), call.shadow)
 
     async def author(self, marks: Sequence[str]) -> str | None:
-        """The model behind the first of these marks that is known."""
+        """The model that wrote the reply with the first of these marks that is known."""
         if not marks:
             return None
         stored = {} if marks[0] in self._authors else await asyncio.to_thread(self._traffic.authors, marks)
         return next(filter(None, (self._authors.get(mark) or stored.get(mark) for mark in marks)), None)
 
     def health(self) -> dict[str, Any]:
-        """What /health says. A loss stays in it until the gateway is restarted."""
+        """The body of /health. It counts lost records until the gateway is restarted."""
         is_late = self._writing_since is not None and time.monotonic() - self._writing_since > _LATE_SECONDS
         lost = {"lost_records": self._lost} if self._lost else {}
         if not (self._is_failing or is_late or self._unannounced):
@@ -185,7 +183,7 @@ class Ledger:
                 _log.error("The gateway stops, so %d unwritten %s are lost.", len(queue.waiting), queue.name)
 
     def _add(self, queue: _Queue, record: object, model: str) -> None:
-        # Its own size does not decide, or a shadow's disagreements, which carry text, would be lost first.
+        # The record's own size is not considered, or a shadow's disagreements, which carry text, would be lost first.
         if self._unwritten_bytes >= _UNWRITTEN_BYTES:
             self._lose(queue, model)
             return
@@ -225,10 +223,11 @@ class Ledger:
         batch = queue.waiting[:_BATCH]
         try:
             await asyncio.to_thread(queue.write, [record for record, _, _ in batch])
-        except ModelyardError:  # the registry is locked, full, away or damaged
+        except ModelyardError:  # the registry is locked, full, unreachable or damaged
             raise
         except Exception as error:
-            # These records are at fault, and would hold up all others. The error's message may quote them.
+            # These records are the problem, and retrying would block all others. The error's message is not logged,
+            # since it may quote them.
             _log.error("The registry refused %d %s (%s).", len(batch), queue.name, type(error).__name__)
             for _, model, _ in batch:
                 self._lose(queue, model)
@@ -249,15 +248,8 @@ class Ledger:
         traffic.expire(self._database, before)
 
 
-# Gives each reply an id by which it can get a thumb. Its text stays in memory unless it does, or is logged.
-
-
-_TEXT_BYTES = 64 << 20
-_BYTES_AN_ENTRY = 300
-
-
 @dataclass(frozen=True)
-class Reply:
+class RecentReply:
     model: str
     exchange: Exchange | None
     """None if its text is not kept, or no longer known."""
@@ -268,6 +260,8 @@ def new_reply_id(*, chat: bool) -> str:
 
 
 class Replies:
+    """Finds a reply by its id, for a thumb. Its text stays in memory unless it gets a thumb or is logged."""
+
     def __init__(self, ledger: Ledger, keep_text: bool) -> None:
         self._ledger = ledger
         self._keep_text = keep_text
@@ -279,13 +273,13 @@ class Replies:
         if self._keep_text and _cost(packed := to_json(list(exchange))) <= _TEXT_BYTES:
             self._texts[exchange.id] = packed
 
-    async def get(self, id: str) -> Reply:
+    async def get(self, id: str) -> RecentReply:
         # The ledger's other marks, of conversations, have no dash.
         model = await self._ledger.author([id]) if "-" in id and id.isprintable() else None
         if model is None:
             raise NotFoundError(f"There is no reply {id!r:.80}. Give the `id` of a recent completion.")
-        return Reply(model, Exchange(*from_json(self._texts[id])) if id in self._texts else None)
+        return RecentReply(model, Exchange(*from_json(self._texts[id])) if id in self._texts else None)
 
 
 def _cost(packed: bytes) -> int:
-    return len(packed) + _BYTES_AN_ENTRY
+    return len(packed) + _ENTRY_OVERHEAD_BYTES

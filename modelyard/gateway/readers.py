@@ -1,6 +1,6 @@
 """Reads specs and uploads in worker processes.
 
-A thread would share the interpreter's lock with every chat, and a reader that crashed would take them along.
+A thread would compete with every chat for the GIL, and a parser that crashed would take the gateway down.
 """
 
 import asyncio
@@ -34,7 +34,7 @@ class Readers:
         self._pool: ProcessPoolExecutor | None = None
 
     async def run(self, work: Callable[[Yard, *Ts], T], *args: *Ts) -> T:
-        """Call `work` with a yard of the worker's own. Its errors arrive as they would be told to a client."""
+        """Call `work` in a worker, with that worker's own Yard. Its errors are raised here as ApiError."""
         if self._pool is None:
             lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
             self._pool = ProcessPoolExecutor(
@@ -63,7 +63,7 @@ class Readers:
 
 
 def _begin(lifeline: Connection) -> None:
-    # Ctrl-C reaches the whole group, and the gateway must first finish its open requests.
+    # Ctrl-C reaches the whole process group. Workers ignore it, so that the gateway can finish its open requests.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     end_after(lambda: lifeline.poll(None))
 
@@ -73,9 +73,14 @@ def _call(
 ) -> tuple[object, dict[str, Any] | None]:
     try:
         yard = Yard(Home(root))
-        yard.settings = settings  # the gateway's last good ones
+        yard.settings = settings  # the gateway's last valid settings, in case the file now has a mistake
         with closing(yard.database):
             return work(yard, *args), None
-    except Exception as error:  # which need not survive pickling
-        told = as_api_error(error)
-        return None, {"status": told.status, "message": str(told), "param": told.param, "code": told.code}
+    except Exception as error:  # an exception may not survive pickling, so its fields are sent
+        refusal = as_api_error(error)
+        return None, {
+            "status": refusal.status,
+            "message": str(refusal),
+            "param": refusal.param,
+            "code": refusal.code,
+        }

@@ -37,7 +37,7 @@ class Relay(Response):
         self._id = new_reply_id(chat=path == CHAT)
         self._messages = chat_of(request)
         self._scope = f"{route.name} {caller} {request.get('user') or ''}"
-        self._sticky = route.chooses and path == CHAT
+        self._sticky = route.is_alias_or_arena and path == CHAT
         self._streaming = False
         self._answer: Reply | None = None
         self._calls: list[Call] = []
@@ -47,7 +47,7 @@ class Relay(Response):
         self._send = send
         gateway, stay_with = self._gateway, None
         if self._sticky and len(self._route.shares) > 1:
-            with suppress(TransientError):  # better another model than no reply
+            with suppress(TransientError):  # a reply from another model is better than none
                 stay_with = await gateway.ledger.author(marks_quoted(self._scope, self._messages))
         candidates = self._route.draw(gateway.rng, stay_with)
 
@@ -76,23 +76,23 @@ class Relay(Response):
         return await self._write([last], more=False)
 
     async def _whole(self, target: Target, model: Model) -> tuple[Json, int]:
-        with self._declining(target):
+        with self._handling_refusal(target):
             reply = await model.complete(self._path, self._request)
         self._check(target, answer := Reply.of([reply]))
         self._remember(target, answer, is_whole=True)
         return reply | {"id": self._id, "model": target.id}, length_of(reply)
 
     async def _stream(self, target: Target, model: Model) -> tuple[None, int]:
-        """Relay a stream. Chunks are held back until one says something: until then another model can take over.
+        """Relay a stream. Chunks are held back until one has content, so that another model can still take over.
 
-        A reply that must have a certain form is held back whole, if a fallback could take its place.
+        If the request demands a format and the alias has a fallback, the whole reply is held back to be checked.
         """
         seen: list[Json] = []
         sent = length = 0
         is_whole, must_check = False, self._has_fallback(target) and bool(Demands.of(self._request))
         chunks = model.chunks(self._path, self._request)
         try:
-            with self._declining(target):
+            with self._handling_refusal(target):
                 async with aclosing(chunks):
                     async for chunk in chunks:
                         seen.append(chunk | {"id": self._id, "model": target.id})
@@ -117,8 +117,11 @@ class Relay(Response):
         return self._route.fallback not in (None, target)
 
     @contextmanager
-    def _declining(self, target: Target) -> Iterator[None]:
-        """Pass a request that a successor refuses, such as a long one, to the incumbent that used to take it."""
+    def _handling_refusal(self, target: Target) -> Iterator[None]:
+        """Handle a model's refusal of a request, such as one that is too long.
+
+        It is recorded while the alias has a canary, and the request goes on to the fallback if there is one.
+        """
         try:
             yield
         except ApiError as error:

@@ -1,5 +1,7 @@
-"""From the `model` of a request to the models that may answer it, by a view of the registry that is read when a
-request finds it stale.
+"""Resolves the `model` of a request to the models that may answer it, in order.
+
+`Directory` caches the registry's models, aliases and keys, and `Rankings` caches each arena's standings. Both are
+refreshed only when a request finds them stale, so an idle gateway does nothing.
 """
 
 import asyncio
@@ -22,11 +24,10 @@ from modelyard.registry.records import SERVING, Alias, Status, blocking
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.client import Model
 
-# The gateway's view of the registry: read when a request finds it stale, so an idle gateway does nothing.
-
-
 _MAX_AGE = 0.05
 _READ_TIMEOUT_SECONDS = 1.0
+_REFRESH_SECONDS = 2.0
+_MAX_SHARE_OF_TIME = 0.05
 
 _log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ class Directory:
         self.healthy = True
 
     async def current(self, max_age: float = _MAX_AGE) -> Snapshot:
-        """A snapshot no older than `max_age`. While the registry fails or stalls, the last one stands."""
+        """A snapshot no older than `max_age`. While the registry fails or stalls, this returns the last one."""
         oldest = max(time.monotonic() - max_age, self._expired_at)
         while self._read_at < oldest:
             if self._reading is None:
@@ -88,7 +89,7 @@ class Directory:
         try:
             self._snapshot = await asyncio.to_thread(self._read)
             self.healthy = True
-        except Exception as error:  # whatever is wrong with the registry, chats go on
+        except Exception as error:  # chats must go on, whatever is wrong with the registry
             if self.healthy:
                 _log.error("Routing by the last known state, as the registry cannot be read: %s", error)
             self.healthy = False
@@ -109,18 +110,14 @@ class Directory:
         return Snapshot(models, {alias.name: alias for alias in aliases}, arenas, keys)
 
     def _model_of(self, id: str, attempt: int) -> Model | None:
-        """Kept for each attempt, so that a spec is decoded once, and a redeployed function is loaded anew."""
+        """The model to call if it has no weights, or else None.
+
+        It is cached for each attempt, so that a spec is decoded once and a redeployed function is loaded again.
+        """
         if (id, attempt) not in self._weightless:
             found = [each for each in self._yard.submissions.find(id=id) if not each.has_endpoint]
             self._weightless[id, attempt] = Weightless(self._yard, found[0]) if found else None
         return self._weightless[id, attempt]
-
-
-# Each arena's standings, kept a few seconds fresh without making a request wait for them.
-
-
-_REFRESH_SECONDS = 2.0
-_MAX_SHARE_OF_TIME = 0.05
 
 
 @dataclass(frozen=True)
@@ -132,6 +129,8 @@ class _Ranking:
 
 
 class Rankings:
+    """Each arena's standings. Stale ones are refreshed in the background, so only the first request waits."""
+
     def __init__(self, yard: Yard, rng: random.Random) -> None:
         self._yard = yard
         self._rng = rng
@@ -172,15 +171,12 @@ class Rankings:
         return _Ranking(latest, self._yard.settings.arena(arena), time.monotonic() + rest)
 
 
-# From the `model` of a request to the models that may answer it, in order.
-
-
 @dataclass(frozen=True)
 class Candidates:
     targets: Iterable[Target]
     """The model that should answer, and then those that may stand in for it."""
     wait_for_first: bool
-    """Wait for the first to wake, though another could answer sooner."""
+    """Wait for the first to start if it is stopped, even though another could answer sooner."""
 
 
 @dataclass(frozen=True)
@@ -188,14 +184,14 @@ class Route:
     name: str
     """The name with its kind, as in `arena:support`."""
     shares: Mapping[Target, float]
-    home: Target | None
-    """The model that the name stands for, if it stands for one."""
+    primary: Target | None
+    """The model that the id names, or the alias's promoted version. An arena has none."""
     shadow: str | None = None
     fallback: Target | None = None
     """Answers when the others fail, or give a reply that the client could not use."""
 
     @property
-    def chooses(self) -> bool:
+    def is_alias_or_arena(self) -> bool:
         return not self.name.startswith("model:")
 
     @property
@@ -207,7 +203,7 @@ class Route:
         order = sorted(
             self.shares, key=lambda target: (target.id != stay_with, rng.expovariate(self.shares[target]))
         )
-        waits = order[0].id == stay_with or order[0] == self.home
+        waits = order[0].id == stay_with or order[0] == self.primary
         return Candidates([*order, *filter(None, [self.fallback])], wait_for_first=waits)
 
 
@@ -218,7 +214,7 @@ class Router:
         self._rankings = rankings
 
     async def route(self, name: str) -> Route:
-        """Resolve a name: an id wins over an alias, and that over an arena, unless a prefix says which."""
+        """Resolve a name. Without a prefix, it is tried as an id, then as an alias, and then as an arena."""
         route = await self._find(await self._directory.current(), name)
         if route is None:
             snapshot = await self._directory.current(max_age=0)
@@ -234,12 +230,12 @@ class Router:
         if "model" in kinds and (target := snapshot.models.get(name)):
             return Route(f"model:{name}", {target: 1.0}, target)
         if "alias" in kinds and (alias := snapshot.aliases.get(name)):
-            # Never quite zero: the current version stands in even for a canary that has all the traffic.
+            # The promoted version's share is never quite zero, so that it can stand in for a canary at 100%.
             shares = {alias.current: max(100 - alias.canary_percent, 1e-9)}
             if alias.canary:
                 shares[alias.canary] = alias.canary_percent
-            home, fallback = snapshot.models.get(alias.current), snapshot.models.get(alias.fallback or "")
-            return Route(f"alias:{name}", _targets(snapshot, shares), home, alias.shadow, fallback)
+            primary, fallback = snapshot.models.get(alias.current), snapshot.models.get(alias.fallback or "")
+            return Route(f"alias:{name}", _targets(snapshot, shares), primary, alias.shadow, fallback)
         if "arena" in kinds and (ids := snapshot.arenas.get(name)):
             return Route(f"arena:{name}", _targets(snapshot, await self._rankings.shares(name, ids)), None)
         return None

@@ -1,4 +1,4 @@
-"""What a running gateway holds, and hands to each of its routes."""
+"""The state of a running gateway, which each of its routes is given."""
 
 import asyncio
 import logging
@@ -58,7 +58,7 @@ class GatewayState:
             self.readers.close()
 
     async def write(self, change: Callable[[], T]) -> T:
-        """Run a write to the registry, in order of arrival. Racing for the database's lock, some would starve."""
+        """Run a write to the registry, in order of arrival. If writes raced for the lock, some would starve."""
         return await asyncio.get_running_loop().run_in_executor(self._writer, change)
 
 
@@ -67,7 +67,7 @@ async def state_of(request: Request) -> GatewayState:
     try:
         gateway.yard.refresh_settings()
     except InputError as error:
-        _log.error("The last good settings stand: %s", describe(error))
+        _log.error("The gateway keeps using the last valid settings: %s", describe(error))
     return gateway
 
 

@@ -1,1 +1,1 @@
-"""The state of record: submissions, statuses, holds, leases, aliases and votes, in one SQL database."""
+"""The system of record: submissions, statuses, holds, leases, aliases and votes, in one SQL database."""

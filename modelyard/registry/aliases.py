@@ -1,4 +1,4 @@
-"""Aliases: one name that stays put while the version behind it changes. Each change is atomic."""
+"""Aliases: stable names for whichever version of a model is promoted. Each change to one is atomic."""
 
 import time
 from dataclasses import asdict, replace
@@ -16,7 +16,10 @@ from modelyard.registry.tables import aliases, promotions, submissions
 
 
 class Serving(NamedTuple):
-    """Not a whole submission: decoding every spec would cost the gateway more than all else that a request does."""
+    """The columns of a submission that routing needs.
+
+    Decoding every spec would cost the gateway more than everything else that it does for a request.
+    """
 
     id: str
     arena: str | None
@@ -32,7 +35,7 @@ _SERVING = sa.select(*submissions.c[Serving._fields]).where(submissions.c.status
 
 
 def read_routes(database: Database) -> tuple[list[Serving], list[Alias], dict[str, Key]]:
-    """What the gateway routes by, as of one moment: the models that serve, the aliases, and the keys by digest."""
+    """Read the serving models, the aliases and the API keys (by digest) in one consistent snapshot."""
     with database.read() as connection:
         return list(map(Serving._make, connection.execute(_SERVING))), _all(connection), by_digest(connection)
 
@@ -63,7 +66,7 @@ class Aliases:
             return _history(connection, name)
 
     def replacements(self, name: str) -> dict[str, Promotion]:
-        """For each version that the alias has moved away from, the last such move."""
+        """For each version that the alias has moved away from, the latest promotion or rollback that replaced it."""
         moves = [entry for entry in self.history(name) if entry.action in ("promote", "rollback", "remove")]
         return {
             old.submission: new for old, new in pairwise(moves) if "remove" not in (old.action, new.action)
@@ -72,7 +75,11 @@ class Aliases:
     def promote(
         self, id: str, actor: str, reason: str, warm_seconds: float, *, seen: Alias | None = None
     ) -> Alias:
-        """Point the alias at `id`. A sensor gives the alias as it was `seen`, so as never to undo a newer decision."""
+        """Point the alias at `id`.
+
+        A sensor passes the alias that it based its decision on as `seen`. If the alias has changed since, the
+        promotion is refused, so that it cannot undo a newer decision.
+        """
         with self._database.write() as connection:
             submission = _promotable(connection, id)
             alias = _find(connection, submission.name)
@@ -182,7 +189,7 @@ def protected(connection: sa.Connection) -> set[str]:
 
 
 def release(connection: sa.Connection, submission: Submission, actor: str, reason: str) -> None:
-    """Let a model leave service. It stops being a shadow or a fallback, and must not be more than that."""
+    """End a model's role as a shadow or fallback as it leaves service. Refuse if it is promoted or a canary."""
     alias = _find(connection, submission.name)
     if alias and submission.id in (alias.current, alias.canary):
         raise ConflictError(
@@ -219,16 +226,16 @@ def _pointed_at(submission: Submission, alias: Alias | None, warm_seconds: float
 
 
 def _earlier_versions(connection: sa.Connection, alias: Alias) -> list[str]:
-    """The versions that rollbacks would return to, the nearest last: those not rejected or deleted since."""
-    line: list[str] = []
+    """The versions that rollbacks would return to, the nearest last. Rejected and deleted ones are left out."""
+    lineage: list[str] = []
     for move in _history(connection, alias.name):
         if move.action == "remove":
-            line = []
+            lineage = []
         elif move.action in ("promote", "rollback"):
-            kept = line[:-1] if move.action == "rollback" else line
-            line = [*(id for id in kept if id != move.submission), move.submission]
-    existing = {each.id for each in select(connection, submissions.c.id.in_(line), documents=False)}
-    return [id for id in line if id in existing and id != alias.current]
+            kept = lineage[:-1] if move.action == "rollback" else lineage
+            lineage = [*(id for id in kept if id != move.submission), move.submission]
+    existing = {each.id for each in select(connection, submissions.c.id.in_(lineage), documents=False)}
+    return [id for id in lineage if id in existing and id != alias.current]
 
 
 def _save(connection: sa.Connection, alias: Alias, id: str, action: Move, actor: str, reason: str) -> Alias:

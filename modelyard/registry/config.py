@@ -30,7 +30,7 @@ class _Block(Section):
 
 
 def load_registry_settings(home: Home) -> RegistrySettings:
-    """Read only the `registry` block, which is quick, and lets no mistake elsewhere block `down`."""
+    """Read only the `registry` block. That is quick, and a mistake in another block cannot prevent `down`."""
     document = read_document(home.settings_file)
     return parse(
         _Block, {"registry": document.data.get("registry", {})}, document.origin, document.lines

@@ -1,4 +1,7 @@
-"""Connections, transactions and schema upgrades, on SQLite and on PostgreSQL."""
+"""Connections, transactions and schema upgrades, on SQLite and on PostgreSQL.
+
+A `Dialect` holds what differs between the two. On both, there is one writer at a time and any number of readers.
+"""
 
 import json
 import re
@@ -17,31 +20,33 @@ from modelyard.core.home import Home, make_private
 from modelyard.core.redaction import redact
 from modelyard.registry.config import load_registry_settings
 
-# All that differs between SQLite and PostgreSQL. Both let one writer in at a time, and any number of readers.
-
-
+metadata = sa.MetaData()
+SQLITE_FILE = "registry.db"
+_MIGRATIONS = Path(__file__).parent / "migrations"
 _WAIT_SECONDS = 60
 # Dagster keeps its own `alembic_version` in the default schema, which is one named like the user if that exists.
 _SCHEMA = "modelyard_registry"
 
 
 class Dialect(Protocol):
+    """What differs between SQLite and PostgreSQL."""
+
     engine: sa.Engine
     name: str
     """What to call the database in a message."""
     begin_read: str
     begin_write: str
     reconnect_seconds: float
-    """How long to wait for a server that has answered before."""
+    """How long to keep trying to reconnect to a server that has answered before."""
 
     def prepare(self, connection: sa.Connection) -> None:
-        """Make a place for the tables."""
+        """Create the schema that holds the tables, if the database needs one."""
 
     def now(self) -> sa.ColumnElement[float]:
         """Seconds since the epoch, by a clock that all users of the database share."""
 
     def explain(self, error: sa.exc.DBAPIError) -> ModelyardError | None:
-        """The error to show a user, or None for a bug of ours."""
+        """The error to show a user, or None if the cause is a bug in modelyard."""
 
 
 class Sqlite:
@@ -83,12 +88,13 @@ class Postgresql:
     begin_read = (
         f"SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL search_path = {_SCHEMA}"
     )
-    # One lock for all writers also makes serial numbers appear in order, which every cursor relies on.
-    # Under READ COMMITTED, what follows the lock sees all that the last writer did.
+    # All writers take one lock. That also makes serial ids visible in order, which every cursor relies on. Under READ
+    # COMMITTED, the statements after the lock see everything that the previous writer committed.
     begin_write = (
         f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL search_path = {_SCHEMA}; "
         f"SET LOCAL lock_timeout = '{_WAIT_SECONDS}s'; "
-        f"SET LOCAL idle_in_transaction_session_timeout = '{_WAIT_SECONDS // 2}s'; "  # a frozen writer lets go
+        # If a writer freezes, the server ends its transaction and so releases the lock.
+        f"SET LOCAL idle_in_transaction_session_timeout = '{_WAIT_SECONDS // 2}s'; "
         f"SELECT pg_advisory_xact_lock({int.from_bytes(b'modelyrd')})"
     )
     reconnect_seconds = 5.0
@@ -102,7 +108,7 @@ class Postgresql:
         sa.event.listen(self.engine, "before_cursor_execute", _without_nul, retval=True)
 
     def prepare(self, connection: sa.Connection) -> None:
-        # IF NOT EXISTS would need the right to make one even where an administrator has made it.
+        # CREATE SCHEMA IF NOT EXISTS needs the CREATE privilege even if an administrator has created the schema.
         if not sa.inspect(connection).has_schema(_SCHEMA):
             connection.execute(sa.schema.CreateSchema(_SCHEMA))
 
@@ -134,14 +140,14 @@ class Postgresql:
 def driver_url(url: str) -> sa.URL:
     """The URL with its driver, and with timeouts that notice a vanished server within a minute."""
     given = sa.make_url(url)
-    patience = {
+    timeouts = {
         "connect_timeout": "10",
         "keepalives_idle": "15",
         "keepalives_interval": "5",
         "keepalives_count": "3",
         "tcp_user_timeout": "30000",
     }
-    return given.set(drivername="postgresql+psycopg2", query={**patience, **given.query})
+    return given.set(drivername="postgresql+psycopg2", query={**timeouts, **given.query})
 
 
 def _engine(url: sa.URL, **pool: object) -> sa.Engine:
@@ -166,7 +172,7 @@ def _configure_sqlite(connection: Any, _record: object) -> None:
 def _without_nul(
     _connection: object, _cursor: object, statement: str, rows: Any, *_: object
 ) -> tuple[str, Any]:
-    """Replace NUL, which a log line or a caller's id can hold and PostgreSQL's text cannot."""
+    """Replace NUL characters. A log line or a caller's id can contain one, and PostgreSQL's text type cannot."""
 
     def clean(row: dict[str, Any]) -> dict[str, Any]:
         return {
@@ -175,14 +181,6 @@ def _without_nul(
         }
 
     return statement, clean(rows) if isinstance(rows, dict) else [clean(row) for row in rows]
-
-
-# Connections, transactions and schema upgrades.
-
-
-metadata = sa.MetaData()
-SQLITE_FILE = "registry.db"
-_MIGRATIONS = Path(__file__).parent / "migrations"
 
 
 class Database:
@@ -210,8 +208,7 @@ class Database:
 
     @classmethod
     def in_folder(cls, folder: Path) -> "Database":
-
-        # Switching a new file to write-ahead logging fails, without waiting, if another process does too.
+        # If two processes switch a new file to write-ahead logging at once, one fails instead of waiting.
         with FileLock(folder / "registry.lock"):
             keep_reserve(folder)
             database = cls(Sqlite(folder / SQLITE_FILE))
@@ -289,7 +286,7 @@ class Database:
 
 
 def records_in(connection: sa.Connection) -> dict[str, int]:
-    """The rows of each table that has any, without those that a registry has of itself or for a moment."""
+    """The row count of each table that is not empty, apart from the registry's own bookkeeping and leases."""
     names = set(sa.inspect(connection).get_table_names()) - {"alembic_version", "installation", "leases"}
     counts = {
         name: connection.scalar(sa.select(sa.func.count()).select_from(sa.table(name))) for name in names
@@ -298,7 +295,7 @@ def records_in(connection: sa.Connection) -> dict[str, int]:
 
 
 def _configured_url(home: Home) -> str | None:
-    # A mistake in another block of the settings must not keep `status` and `down` from the registry.
+    # A mistake in another block of the settings must not stop `status` and `down` from opening the registry.
     if not home.settings_file.is_file() or b"registry" not in home.settings_file.read_bytes():
         return None
     return load_registry_settings(home).url

@@ -53,7 +53,7 @@ def count_rows(database: Database, phrase: Phrase) -> dict[str, Count]:
 
 
 def erase_rows(database: Database, phrase: Phrase) -> None:
-    """Delete the logged requests that hold it. Any other row loses its text, and still counts."""
+    """Delete the logged requests that contain the phrase. Other rows only lose their text, so votes still count."""
     with database.write() as connection:
         connection.execute(erasures.insert().values(at=time.time()))
     for table, names in _USERS_TEXT.items():
@@ -72,7 +72,7 @@ def last_erasure(database: Database) -> float:
 
 
 def erase_quotations(database: Database, phrase: Phrase, datasets: Collection[str]) -> None:
-    """Erase it from logs, reasons and descriptions, and drop the rows that stages show, such as a preview's."""
+    """Erase the phrase from logs, reasons, descriptions and stage summaries, and empty the previews of `datasets`."""
 
     def without_rows(summary: dict[str, Any]) -> Any:
         tables = {name: rows for name, rows in summary.items() if isinstance(rows, list)}
@@ -96,7 +96,7 @@ def erase_quotations(database: Database, phrase: Phrase, datasets: Collection[st
 
 
 def replace_upload(database: Database, upload: Upload, key: str | None) -> None:
-    """Have an upload's address stand for other files, which `upload` describes. With no `key`, remove it."""
+    """Point an upload's address at the files stored under `key`, or remove the upload if `key` is None."""
     with database.write() as connection:
         if key is None:
             connection.execute(uploads.delete().filter_by(id=upload.id))
@@ -112,7 +112,7 @@ def delete_stages(database: Database, id: str, names: Collection[str]) -> None:
 
 
 def compact(path: Path) -> None:
-    """SQLite keeps what was deleted in its free pages and its write-ahead log, until the file is rebuilt."""
+    """Rebuild an SQLite file, since until then deleted data stays in its free pages and its write-ahead log."""
     deadline = time.monotonic() + WAIT_SECONDS
     with closing(sqlite3.connect(path, WAIT_SECONDS, isolation_level=None)) as connection:
         connection.execute("VACUUM")
@@ -143,7 +143,7 @@ def _rewrite(
 def _matches(
     database: Database, table: sa.Table, names: Collection[str], phrase: Phrase
 ) -> list[dict[str, Any]]:
-    """The primary keys of the rows that match. SQL could not look past case and JSON's escapes."""
+    """The primary keys of the rows that match. Python does the matching, to allow for case and JSON escapes."""
     query = sa.select(*table.primary_key, *(table.c[name] for name in names)).execution_options(
         yield_per=1000
     )

@@ -1,4 +1,4 @@
-"""Who needs which artifact, and which ones were uploaded. What has lost its last hold may be deleted."""
+"""Holds and uploads. A hold records that something needs an artifact, and one without holds may be deleted."""
 
 import time
 from collections.abc import Callable
@@ -61,13 +61,13 @@ class Holds:
         return found
 
     def holders(self, prefix: str) -> set[str]:
-        """Who holds the keys that start with `prefix`."""
+        """The holders of the keys that start with `prefix`."""
         query = sa.select(holds.c.holder).where(holds.c.key.startswith(prefix, autoescape=True))
         with self._database.read() as connection:
             return set(connection.scalars(query.distinct()))
 
     def if_unheld(self, key: str, action: Callable[[], None]) -> bool:
-        """Run a quick `action` if nobody holds `key`, and let nobody take a hold meanwhile."""
+        """Run a quick `action` if nobody holds `key`, and return whether it ran. No hold can be added meanwhile."""
         with self._database.write() as connection:
             if connection.execute(holds.select().filter_by(key=key)).first():
                 return False

@@ -14,6 +14,8 @@ from modelyard.core.schema import suggest
 from modelyard.registry.database import Database
 from modelyard.registry.tables import api_keys, installation
 
+_OLDEST_FIRST = api_keys.select().order_by(api_keys.c.created_at)
+
 
 class Role(StrEnum):
     CHAT = "chat"
@@ -27,7 +29,7 @@ class Key:
     name: str
     role: Role
     ending: str
-    """The secret's last four characters, by which its holder can tell it."""
+    """The secret's last four characters, so that its owner can recognise it."""
     created_at: float
     revoked_at: float | None = None
     requests_per_minute: int | None = None
@@ -38,7 +40,7 @@ class Keys:
         self._database = database
 
     def create(self, name: str, role: Role, requests_per_minute: int | None = None) -> str:
-        """Make a key and return its secret, which cannot be had again."""
+        """Create a key and return its secret, which is not stored and cannot be shown again."""
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}", name):
             raise InputError(f"{name!r} cannot name a key. Use up to 64 letters, digits and . _ @ -")
         secret = f"sk-yard-{secrets.token_hex(32)}"
@@ -93,6 +95,3 @@ def by_digest(connection: sa.Connection) -> dict[str, Key]:
 
 def _in_use(name: str) -> sa.ColumnElement[bool]:
     return (api_keys.c.name == name) & api_keys.c.revoked_at.is_(None)
-
-
-_OLDEST_FIRST = api_keys.select().order_by(api_keys.c.created_at)

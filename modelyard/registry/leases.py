@@ -1,4 +1,7 @@
-"""Fair queues for resources. A place expires unless it is renewed, so a dead holder blocks nobody for long."""
+"""First-come, first-served queues for shared resources.
+
+A lease expires unless it is renewed, so a process that dies blocks nobody for long.
+"""
 
 import time
 from collections.abc import Callable, Iterator
@@ -23,7 +26,10 @@ class Leases:
     def hold(
         self, resource: str, capacity: int = 1, waiting: Callable[[int], None] | None = None
     ) -> Iterator[None]:
-        """Wait for one of `capacity` places. `waiting` hears the place in the queue, and may raise to leave."""
+        """Wait for one of a resource's `capacity` slots, and hold it for the block.
+
+        While this waits, it calls `waiting` with the position in the queue. That may raise to leave the queue.
+        """
         with self._database.write() as connection:
             join = leases.insert().values(resource=resource, expires_at=self._expiry())
             ticket = connection.execute(join.returning(leases.c.ticket)).scalar_one()
@@ -35,7 +41,7 @@ class Leases:
                     time.sleep(0.2)
                 yield
         finally:
-            # A place that cannot be given up expires, and an error here would hide the block's own.
+            # If the lease cannot be released, it will expire. An error here would hide one raised by the block.
             with suppress(TransientError), self._database.write() as connection:
                 long_dead = leases.c.expires_at < self._database.now() - 86400
                 connection.execute(leases.delete().where((leases.c.ticket == ticket) | long_dead))
@@ -57,7 +63,7 @@ class Leases:
         return self._database.now() + self._lifetime
 
     def _renewer(self, ticket: int) -> Callable[[], None]:
-        """A function that renews the lease when the wall clock says so: timers stand still while a laptop sleeps."""
+        """A function that renews the lease when it is due by the wall clock, as timers stop while a laptop sleeps."""
         renewed_at = time.time()
 
         def renew_if_due() -> None:

@@ -1,4 +1,4 @@
-"""Copies a registry into another database: all of it, or none."""
+"""Copies a whole registry into another database, in one transaction."""
 
 import sqlalchemy as sa
 
@@ -11,7 +11,7 @@ _BATCH = 5000
 
 def copy_registry(source: Database, target: Database, *, in_use: bool = False) -> dict[str, int]:
     """Copy every table, and return how many rows each has. It is safe to repeat."""
-    # Writers wait during a move, so that no record is left behind. A copy of one that stays in use only reads.
+    # A move locks out writers, so that no record is left behind. A copy of a registry that stays in use does not.
     with source.read() if in_use else source.write() as old, target.write() as new:
         records, identity = records_in(old), old.execute(installation.select()).one()
         if present := records_in(new):
@@ -24,7 +24,7 @@ def copy_registry(source: Database, target: Database, *, in_use: bool = False) -
         tables.reflect(new, only=list(records))
         for table in tables.sorted_tables:
             _copy_table(table, old, new)
-        if in_use:  # both are true only of the home that runs
+        if in_use:  # endpoint addresses and the list of garbage apply only to the original home
             new.execute(submissions.update().values(url=None))
             new.execute(garbage.delete())
     return records
@@ -36,7 +36,7 @@ def _copy_table(table: sa.Table, old: sa.Connection, new: sa.Connection) -> None
             column.type = sa.JSON(none_as_null=bool(column.nullable))
     for rows in old.execute(table.select()).mappings().partitions(_BATCH):
         new.execute(table.insert(), [dict(row) for row in rows])
-    # New rows must be numbered after the copied ones, which SQLite sees to by itself.
+    # New rows must be numbered after the copied ones. SQLite does that by itself.
     if new.dialect.name == "postgresql" and (serial := table.autoincrement_column) is not None:
         sequence = sa.func.pg_get_serial_sequence(table.name, serial.name)
         new.execute(sa.select(sa.func.setval(sequence, sa.func.max(serial))))

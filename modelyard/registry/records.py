@@ -32,9 +32,9 @@ DELETED = "deleted"
 
 
 def blocking(awaiting: list[str]) -> str:
-    """In words, the awaited stages before which a model answers nobody. It is empty if there are none.
+    """Name the awaited stages that stop a model from answering any request, or return an empty string.
 
-    That is all but the evaluation: a person may try a model that did badly there, by its id.
+    Every stage but the evaluation does so, since a person may want to try a model that failed it, by its id.
     """
     return " and ".join(name.replace("_", " ") for name in awaiting if name != "evaluation")
 
@@ -73,13 +73,13 @@ class Submission:
     changed_at: float
     """When it entered its status."""
     alarm: Alarm | None
-    """The alarm that stands, which `reason` explains."""
+    """The active alarm, if there is one. `reason` explains it."""
     interrupted: bool
     """Ctrl-C cancelled it, so its sweep deploys nothing."""
 
     @property
     def has_endpoint(self) -> bool:
-        """Whether a process of its own serves it. A model without weights runs in whichever process asks it."""
+        """Whether it is served by a process of its own. A model without weights runs in the process that calls it."""
         return not any(map(self.document.get, ("external", "blend", "function")))
 
     @property
@@ -151,7 +151,7 @@ class Alias:
     fallback: str | None = None
     """The version that a shadow took over from. It answers when `current` fails or gives an invalid reply."""
     rejected: str | None = None
-    """The version that the alias has left, if its last change was a rollback."""
+    """The version that was rolled back, if the alias's last change was a rollback."""
 
 
 @dataclass(frozen=True)

@@ -50,9 +50,10 @@ class RequestLog:
 
     def add(self, exchanges: Sequence[Exchange], days: float) -> None:
         rows = [each._asdict() | {"expires_at": each.at + days * 86_400} for each in exchanges]
-        corrected = sa.select(requests.c.id).where(requests.c.id.in_([each.id for each in exchanges]))
+        same_ids = sa.select(requests.c.id).where(requests.c.id.in_([each.id for each in exchanges]))
         with self._database.write() as connection:
-            known = set(connection.scalars(corrected))  # a correction can overtake its request
+            # A correction may have stored its request before the gateway's batch arrives.
+            known = set(connection.scalars(same_ids))
             if new := [row for row in rows if row["id"] not in known]:
                 connection.execute(requests.insert(), new)
 
@@ -118,7 +119,7 @@ class RequestLog:
             return [row._asdict() for row in connection.execute(query.group_by(*groups).order_by(*groups))]
 
     def version(self) -> str:
-        """Changes with each new request, correction or thumb, and as the oldest expire. It scans no requests."""
+        """A token that changes with each request, correction, thumb and expiry. Computing it scans no requests."""
         ends = (
             *(sa.func.min(requests.c.expires_at), sa.func.max(requests.c.at)),
             *(sa.func.max(requests.c.corrected_at), sa.func.max(thumbs.c.at)),
@@ -129,7 +130,7 @@ class RequestLog:
             )
 
     def expire(self, days: float | None) -> None:
-        """Delete what has outlived the `days` that it was logged under, or today's setting if that is shorter."""
+        """Delete the requests whose retention period has ended, or that are older than the current setting, `days`."""
         now = time.time()
         with self._database.write() as connection:
             connection.execute(requests.delete().where(requests.c.expires_at < now))
@@ -162,7 +163,7 @@ def _keep(connection: sa.Connection, exchange: Exchange, **values: Any) -> None:
 
 
 def _let_expire(connection: sa.Connection, id: str, days: float | None) -> None:
-    """Give a request the log's usual `days` again, unless a correction or a proposal still needs it."""
+    """Restore a request's usual retention of `days`, unless a correction or a proposal still needs it."""
     now, is_it = time.time(), requests.c.id == id
     proposed = sa.exists().where(thumbs.c.reply_id == id, thumbs.c.proposal.is_not(None))
     unneeded = requests.update().where(is_it, requests.c.correction.is_(None), ~proposed)
@@ -177,7 +178,7 @@ def _of(name: str | None) -> sa.ColumnElement[bool]:
 
 
 def _is_named(model: sa.ColumnElement[str], name: str) -> sa.ColumnElement[bool]:
-    """An alias names all of its versions, whichever name a request asked for."""
+    """Match a model by its id. An alias matches all of its versions, whichever name a request asked for."""
     is_alias = sa.exists().where(promotions.c.name == name)
     return (model == name) | model.in_(
         sa.select(submissions.c.id).where(submissions.c.name == name, is_alias)

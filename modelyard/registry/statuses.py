@@ -1,5 +1,10 @@
-"""Every change of a submission's status, each one a compare-and-set, and the alarms that stand until the next
-change.
+"""Status changes and alarms.
+
+This is the only code that sets a submission's status. Each change is one compare-and-set that records who made it,
+when and why.
+
+An alarm marks a deployed model that needs a person's attention. It is stored as the model's `reason` and as an entry
+in its history, so it shows wherever a status change does, and the next status change ends it.
 """
 
 import time
@@ -12,18 +17,14 @@ import sqlalchemy as sa
 from modelyard.core.errors import ConflictError
 from modelyard.core.redaction import redact
 from modelyard.registry import aliases
-from modelyard.registry import submissions as blends
 from modelyard.registry.database import Database
 from modelyard.registry.records import DELETED, Alarm, Launcher, Status, Submission, Until
-from modelyard.registry.submissions import load, select, update
+from modelyard.registry.submissions import load, refuse_if_needed, select, update
 from modelyard.registry.tables import aliases as aliases_table
 from modelyard.registry.tables import holds, log_lines, stages, submissions, transitions
 
-# The only code that sets a status. Each change is one compare-and-set that records who, when and why.
-
-
 _RESTING = {Status.TORNDOWN, Status.PENDING}
-NEXT_STATUSES = {
+_NEXT_STATUSES = {
     Status.PENDING: {Status.DEPLOYED, Status.TRAINED, Status.FAILED, Status.CANCELLED},
     Status.DEPLOYED: {Status.INACTIVE},
     Status.INACTIVE: _RESTING,
@@ -112,7 +113,7 @@ class Statuses:
             return _move(connection, seen, to, actor, reason, {})
 
     def delete(self, seen: Submission) -> None:
-        """Empty a torn-down submission's row. Its transitions keep their numbers, by which sensors count."""
+        """Empty a torn-down submission's row. Its transitions stay, because sensors use their ids as cursors."""
         emptied: dict[str, Any] = {"document": {}, "sources": {}, "reason": "", "awaiting": []}
         with self._database.write() as connection:
             if load(connection, seen.id).status is not Status.TORNDOWN:
@@ -132,12 +133,12 @@ def _move(
     current = load(connection, seen.id)
     if (current.status, current.attempt) != (seen.status, seen.attempt):
         raise ConflictError(f"{seen.id} has just become {current.status} ({current.reason}).")
-    if to not in NEXT_STATUSES[current.status]:
+    if to not in _NEXT_STATUSES[current.status]:
         raise ConflictError(f"{seen.id} is {current.status}, so it cannot become {to}.")
     if current.status is Status.DEPLOYED:
         aliases.release(connection, current, actor, redact(reason))
     if (current.status, to) == (Status.INACTIVE, Status.TORNDOWN):
-        blends.refuse_if_needed(connection, current.id)
+        refuse_if_needed(connection, current.id)
     if to is not Status.INACTIVE:
         values = {"url": None, "asleep": False, "progress": None} | values
     exit_code = int(to in (Status.FAILED, Status.CANCELLED))
@@ -177,11 +178,6 @@ def _add_transition(connection: sa.Connection, submission: Submission, actor: st
             at=submission.changed_at,
         )
     )
-
-
-# Alarms about deployed models, for what needs a person.
-# An alarm is explained by the model's `reason`, and is an entry in its history. So it shows wherever a change
-# of status does, and the next change of status ends it.
 
 
 def raise_alarm(

@@ -1,4 +1,4 @@
-"""Reading submissions, the facts about one that are not its status, and what its stages produced and said."""
+"""Reads submissions, updates everything about them but their status, and keeps their stages' results and logs."""
 
 import difflib
 import time
@@ -16,28 +16,10 @@ from modelyard.registry.database import Database
 from modelyard.registry.records import DELETED, SERVING, LogLine, StageRecord, Status, Submission, Transition
 from modelyard.registry.tables import log_lines, stages, submissions, transitions
 
-# The members of blends, which stay up for as long as their blend is live.
-
-
+_EXISTS = submissions.c.status != DELETED
 _LIVE = sa.select(submissions.c.id, submissions.c.document["blend"]).where(
     submissions.c.status.in_((Status.PENDING, *SERVING))
 )
-
-
-def needed_members(connection: sa.Connection) -> dict[str, str]:
-    """Each member of a live blend, with that blend."""
-    return {member: id for id, members in connection.execute(_LIVE) for member in members or ()}
-
-
-def refuse_if_needed(connection: sa.Connection, id: str) -> None:
-    if blend := needed_members(connection).get(id):
-        raise ConflictError(f"{id} is a member of the blend {blend}. First run `modelyard teardown {blend}`.")
-
-
-# Reading submissions, and the facts about one that are not its status.
-
-
-_EXISTS = submissions.c.status != DELETED
 
 
 def load(connection: sa.Connection, id: str) -> Submission:
@@ -52,8 +34,18 @@ def load(connection: sa.Connection, id: str) -> Submission:
     return found[0]
 
 
+def _needed_members(connection: sa.Connection) -> dict[str, str]:
+    """Each member of a live blend, with that blend."""
+    return {member: id for id, members in connection.execute(_LIVE) for member in members or ()}
+
+
+def refuse_if_needed(connection: sa.Connection, id: str) -> None:
+    if blend := _needed_members(connection).get(id):
+        raise ConflictError(f"{id} is a member of the blend {blend}. First run `modelyard teardown {blend}`.")
+
+
 def require_passed_evaluation(submission: Submission) -> None:
-    """Refuses a model that has not reached a minimum which its spec states, or has yet to be evaluated."""
+    """Refuse a model that has missed a minimum which its spec states, or has yet to be evaluated against it."""
     evaluation, id = submission.document.get("evaluation"), submission.id
     if "evaluation" in submission.awaiting and evaluation and EvaluationConfig(**evaluation).requires_a_pass:
         raise ConflictError(
@@ -126,7 +118,7 @@ class Submissions:
     def blend_members(self) -> set[str]:
         """The models that a live blend needs."""
         with self._database.read() as connection:
-            return set(needed_members(connection))
+            return set(_needed_members(connection))
 
     def refuse_if_blended(self, id: str) -> None:
         with self._database.read() as connection:
@@ -167,7 +159,7 @@ class Submissions:
             update(connection, submission.id, submissions.c.attempt == submission.attempt, awaiting=awaiting)
 
     def pin_source(self, id: str, address: str, source: Any) -> Any:
-        """Pin an address to a revision. The first pin stands, so that every attempt reads the same revision."""
+        """Pin an address to a revision. The first pin is kept, so that every attempt reads the same revision."""
         with self._database.write() as connection:
             sources = {address: source} | load(connection, id).sources
             update(connection, id, sources=sources)
@@ -178,7 +170,7 @@ class Submissions:
             update(connection, id, sources=sources)
 
     def claim(self, submission: Submission, run_id: str) -> bool:
-        """Make this run the one that takes a pending attempt to its end."""
+        """Claim a pending attempt for this run. Returns False if another run has it, or it is no longer pending."""
         free = submissions.c.run_id.is_(None) | (submissions.c.run_id == run_id)
         pending = submissions.c.status == Status.PENDING
         return self._update_attempt(submission, pending, free, run_id=run_id)
@@ -204,10 +196,9 @@ class Submissions:
             return [Transition(**{**row, "status": Status(row["status"])}) for row in rows]
 
 
-# What each submission's stages produced, and what they said on the way.
-
-
 class Journal:
+    """The result of each submission's stages, and the log lines that they wrote."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -221,7 +212,7 @@ class Journal:
                 _replace(connection, stage)
 
     def ask_again(self, id: str, name: str) -> None:
-        """Ask for a stage to be repeated, by replacing its result with a dated one that belongs to no attempt."""
+        """Request that a stage run again, by replacing its result with an empty one that has only the current time."""
         with self._database.write() as connection:
             _replace(connection, StageRecord(id, name, 0, None, 0, False, {}, time.time()))
 

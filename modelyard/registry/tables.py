@@ -1,14 +1,13 @@
-"""The registry's tables: the life cycle's, the arena's and the gateway's. Times are seconds since the epoch."""
+"""The registry's tables, for the life cycle, the arena and the gateway. Times are seconds since the epoch."""
 
 import sqlalchemy as sa
 
 from modelyard.registry.database import metadata
 
-# The tables of the life cycle. Times are seconds since the epoch.
+_SERIAL = sa.BigInteger().with_variant(sa.Integer, "sqlite")
+"""The id type of tables that could outgrow 32 bits. SQLite autoincrements only INTEGER, which has 64 bits there."""
 
-
-SERIAL = sa.BigInteger().with_variant(sa.Integer, "sqlite")
-"""The id type of tables that could outrun 32 bits. SQLite numbers only an INTEGER, which has 64 there."""
+# The life cycle.
 
 submissions = sa.Table(
     "submissions",
@@ -70,7 +69,7 @@ stages = sa.Table(
 log_lines = sa.Table(
     "log_lines",
     metadata,
-    sa.Column("id", SERIAL, primary_key=True),
+    sa.Column("id", _SERIAL, primary_key=True),
     sa.Column("submission", sa.String, sa.ForeignKey("submissions.id"), nullable=False, index=True),
     sa.Column("stage", sa.String, nullable=False),
     sa.Column("level", sa.String, nullable=False),
@@ -86,7 +85,8 @@ holds = sa.Table(
     sa.Column("attempt", sa.Integer, primary_key=True),
 )
 
-# Keys whose hold was dropped, and when. `gc` deletes no others: a restored registry knows nothing of newer ones.
+# The keys that lost their last hold, and when. `gc` deletes only these, because a registry that was restored from a
+# backup has no holds for artifacts that are newer than the backup.
 garbage = sa.Table(
     "garbage",
     metadata,
@@ -97,7 +97,7 @@ garbage = sa.Table(
 leases = sa.Table(
     "leases",
     metadata,
-    sa.Column("ticket", SERIAL, primary_key=True),
+    sa.Column("ticket", _SERIAL, primary_key=True),
     sa.Column("resource", sa.String, nullable=False, index=True),
     sa.Column("expires_at", sa.Double, nullable=False),
     sqlite_autoincrement=True,
@@ -150,7 +150,7 @@ uploads = sa.Table(
 )
 
 
-# The tables of the arena. Times are seconds since the epoch.
+# The arena.
 
 
 battles = sa.Table(
@@ -229,7 +229,8 @@ erasures = sa.Table(
     sa.Column("at", sa.Double, nullable=False),
 )
 
-# `fingerprint` is of the whole file, in order. `identities` has 8 bytes for each vote that this import first saw.
+# `fingerprint` is a hash of the file's rows, in order. `identities` has an 8-byte digest of each vote that no earlier
+# import had.
 vote_imports = sa.Table(
     "vote_imports",
     metadata,
@@ -244,13 +245,13 @@ vote_imports = sa.Table(
 )
 
 
-# The gateway's tables. Times are seconds since the epoch.
+# The gateway.
 
 
 calls = sa.Table(
     "calls",
     metadata,
-    sa.Column("id", SERIAL, primary_key=True),
+    sa.Column("id", _SERIAL, primary_key=True),
     sa.Column("submission", sa.String, nullable=False),
     sa.Column("at", sa.Double, nullable=False, index=True),
     sa.Column("seconds", sa.Double, nullable=False),
@@ -264,10 +265,11 @@ calls = sa.Table(
     sa.Index("ix_calls_submission_at", "submission", "at"),
 )
 
+# Which model wrote each reply. A `mark` is the reply's id, or a hash of its conversation.
 authors = sa.Table(
     "authors",
     metadata,
-    sa.Column("id", SERIAL, primary_key=True),
+    sa.Column("id", _SERIAL, primary_key=True),
     sa.Column("mark", sa.String, nullable=False, index=True),
     sa.Column("submission", sa.String, nullable=False),
     sa.Column("at", sa.Double, nullable=False, index=True),
@@ -277,7 +279,7 @@ authors = sa.Table(
 requests = sa.Table(
     "requests",
     metadata,
-    sa.Column("number", SERIAL, primary_key=True),
+    sa.Column("number", _SERIAL, primary_key=True),
     sa.Column("id", sa.String, nullable=False, index=True, unique=True),
     sa.Column("model", sa.String, nullable=False, index=True),
     sa.Column("route", sa.String, nullable=False, index=True),
@@ -295,7 +297,7 @@ requests = sa.Table(
 shadow_calls = sa.Table(
     "shadow_calls",
     metadata,
-    sa.Column("number", SERIAL, primary_key=True),
+    sa.Column("number", _SERIAL, primary_key=True),
     sa.Column("shadow", sa.String, nullable=False),
     sa.Column("reply_id", sa.String, nullable=False),
     sa.Column("fingerprint", sa.String, nullable=False, index=True),

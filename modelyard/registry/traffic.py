@@ -1,4 +1,8 @@
-"""How each model has answered the gateway: the calls that retirement, canaries and shadows are judged on."""
+"""The gateway's record of how each model answered, on which retirement, canaries and shadows are judged.
+
+`Traffic` has the calls that clients made. `ShadowCalls` has a shadow's answers to its copies of an alias's requests,
+which the gateway records and a sensor reviews.
+"""
 
 import math
 import statistics
@@ -21,15 +25,15 @@ from modelyard.registry.tables import (
     thumbs,
 )
 
-# How each model has answered the gateway: what retirement and canaries are judged on.
-
-
 Form = Literal["kept", "broken", "json", "text", "empty", "refused"]
-"""Whether a reply kept or broke its request's format or tools, or else what it was without being asked."""
+"""How a reply turned out: `kept` or `broken` if its request had a format or tools, or else what it holds."""
+Novelty = Literal["new", "trained", "repeat"]
+"""A request is new if the shadow was not trained on it, and has not been sent it before."""
+_LATENCY_SAMPLE = 10_000
 
 
 class Call(NamedTuple):
-    """One request to one endpoint. A full queue is not recorded, nor is a refusal unless the alias has a canary."""
+    """One request to one model. A full queue is not recorded, and a refusal only while the alias has a canary."""
 
     submission: str
     at: float
@@ -42,7 +46,7 @@ class Call(NamedTuple):
     characters: int | None = None
     """The length of the reply, with its reasoning and tool calls."""
     replayed: bool = False
-    """Whether it stood in for a call that went wrong, and so is no random sample of the traffic."""
+    """Whether it retried a call that failed on another model, and so is not a random sample of the traffic."""
     shared: bool = False
     """Whether the request failed on every model that it reached, which is no evidence against this one."""
     reply_id: str | None = None
@@ -59,7 +63,7 @@ class Thumb(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """A reply's id, or a digest that a later turn of its conversation will give again, with the reply's model."""
+    """Links a model to the id of its reply, or to a hash by which the next turn of the conversation finds it."""
 
     mark: str
     submission: str
@@ -96,7 +100,7 @@ class Traffic:
     route: str | None = None
     """Read only the calls for this name."""
     shared: bool = True
-    """Also read the failures that other models shared."""
+    """Include the calls of requests that failed on every model that they reached."""
 
     def record(self, finished: Sequence[Call]) -> None:
         if finished:
@@ -112,14 +116,16 @@ class Traffic:
             return TrafficWindow(**connection.execute(query).one()._asdict())
 
     def p90(self, id: str, since: float) -> float:
-        """The 90th percentile latency of the latest 10,000 answers, of which there must be one."""
+        """The 90th percentile latency of the latest answers. There must be at least one."""
         answers = sa.select(calls.c.seconds).where(*self._of([id], since), ~calls.c.failed)
         with self.database.read() as connection:
-            seconds = sorted(connection.scalars(answers.order_by(calls.c.at.desc()).limit(10_000)))
+            seconds = sorted(connection.scalars(answers.order_by(calls.c.at.desc()).limit(_LATENCY_SAMPLE)))
         return float(seconds[math.ceil(0.9 * len(seconds)) - 1])
 
     def calls(self, ids: Sequence[str], since: float) -> list[Call]:
-        """These models' calls in the order in which they were recorded, so a later list only adds to it."""
+        """These models' calls in the order in which they were recorded, so that a later result extends an earlier
+        one.
+        """
         query = sa.select(*calls.c[Call._fields]).where(*self._of(ids, since)).order_by(calls.c.id)
         with self.database.read() as connection:
             return list(map(Call._make, connection.execute(query)))
@@ -143,7 +149,7 @@ class Traffic:
             connection.execute(authors.insert(), [mark._asdict() for mark in marks])
 
     def authors(self, marks: Sequence[str]) -> dict[str, str]:
-        """The model that last left each of these marks."""
+        """For each of these marks, the model that it was last recorded for."""
         latest = (
             sa.select(sa.func.max(authors.c.id)).where(authors.c.mark.in_(marks)).group_by(authors.c.mark)
         )
@@ -164,22 +170,13 @@ class Traffic:
             yield ~calls.c.shared
 
 
-# What a shadow answered to its copies of an alias's requests. The gateway records them, and a sensor reviews
-# them.
-
-
-Novelty = Literal["new", "trained", "repeat"]
-"""A request is new if the shadow was not trained on it, and has not been sent it before."""
-_LATENCY_SAMPLE = 10_000
-
-
 class ShadowCall(NamedTuple):
     shadow: str
     reply_id: str
     """The id of the reply that the client got."""
     fingerprint: str
     texts: dict[str, Any] | None
-    """The `messages`, and the replies of the `incumbent` and the `shadow` or its `error`, in a logged disagreement."""
+    """For a logged disagreement: the `messages`, the `incumbent`'s and the `shadow`'s replies, and any `error`."""
     incumbent_seconds: float
     shadow_seconds: float | None
     """None if the shadow failed."""
@@ -207,16 +204,16 @@ def record(database: Database, calls: Sequence[ShadowCall]) -> None:
 
 
 def version(database: Database) -> str:
-    """Changes with each review of a running shadow's calls, and with each move of an alias."""
+    """A token that changes whenever a shadow's calls are reviewed or an alias changes."""
     reviewed = sa.select(sa.func.max(shadow_calls.c.number)).where(shadow_calls.c.novelty.is_not(None))
     with database.read() as connection:
         return str((connection.scalar(reviewed), connection.scalar(sa.select(sa.func.max(promotions.c.id)))))
 
 
 def expire(database: Database, before: float) -> None:
-    """Delete older calls, but none of a running shadow, whose test must not forget an outcome.
+    """Delete old shadow calls, except those of a running shadow, whose test needs every outcome.
 
-    A call loses its text once the request log does not have that request.
+    A call also loses its text once the request log no longer has its request.
     """
     running = sa.exists().where(aliases.c.shadow == shadow_calls.c.shadow)
     logged = sa.exists().where(requests.c.id == shadow_calls.c.reply_id)

@@ -1,5 +1,7 @@
-"""Battles, votes and thumbs, and the tallies that are read from them. What a method stores is on disk when it
-returns.
+"""Battles, votes and thumbs, and the queries that ratings, retirement and preference datasets rest on.
+
+Every vote is stored by `_store_ballots`, which applies the voter cap and updates the tallies in the same transaction.
+What a method stores is on disk when it returns.
 """
 
 import hashlib
@@ -21,10 +23,13 @@ from modelyard.registry.database import Database
 from modelyard.registry.records import Source, Status, Submission
 from modelyard.registry.tables import battles, submissions, tallies, thumbs, vote_imports, votes
 
-# The one way into the `votes` table: applies the voter cap and keeps the tallies true.
-
-
 Winner = Literal["a", "b", "tie"]
+Tally = tuple[str, str, int, int, int]
+"""Two models, the wins of each, and their ties."""
+Wins = Counter[tuple[str, str]]
+"""Decisive votes, by winner and loser."""
+Voters = dict[str, tuple[int, int]]
+"""A model's wins and losses in the votes of each named voter."""
 _Pair = tuple[str, str, float]
 _Item = TypeVar("_Item")
 _BATCH = 10_000
@@ -61,13 +66,13 @@ def pseudonym(voter: str) -> str:
     return hashlib.sha256(voter.encode(errors="backslashreplace")).hexdigest()[:20]
 
 
-def store_battles(connection: sa.Connection, arena: str, shown: Sequence[tuple[str, str, Battle]]) -> None:
+def _store_battles(connection: sa.Connection, arena: str, shown: Sequence[tuple[str, str, Battle]]) -> None:
     for batch in _batches(shown):
         rows = [{"model_a": a, "model_b": b, **vars(battle)} for a, b, battle in batch]
         connection.execute(battles.insert().values(arena=arena, at=time.time()), rows)
 
 
-def store_ballots(
+def _store_ballots(
     connection: sa.Connection, arena: str, source: Source, ballots: Sequence[Ballot], voter_cap: int | None
 ) -> int:
     """Store votes, and return how many counted. Their battles must be stored already."""
@@ -88,7 +93,7 @@ def store_ballots(
             if counted:
                 sums[pair][2 if winner == "tie" else (winner == "a") != (a < b)] += 1
             if not (voter or battle):
-                continue  # the tally is all that there is to know of it
+                continue  # with no voter and no text, the tally says everything about this vote
             rows.append(
                 {
                     **shared,
@@ -144,24 +149,12 @@ def _batches(items: Sequence[_Item]) -> Iterator[Sequence[_Item]]:
     return (items[start : start + _BATCH] for start in range(0, len(items), _BATCH))
 
 
-# Battles, votes and thumbs, and the sums that are read from them. What a method stores is on disk when it
-# returns.
-
-
-Tally = tuple[str, str, int, int, int]
-"""Two models, the wins of each, and their ties."""
-Wins = Counter[tuple[str, str]]
-"""Decisive votes, by winner and loser."""
-Voters = dict[str, tuple[int, int]]
-"""A model's wins and losses in the votes of each named voter."""
-
-
 @dataclass(frozen=True)
 class VoteReceipt:
     model_a: str
     model_b: str
     winner: Winner
-    """The vote that stands, which is the first."""
+    """The battle's first vote, which is the one that is kept."""
     counted: bool
     """Whether this vote is in the ratings. It is not if it is beyond the voter's cap, or another came first."""
     repeat: bool = False
@@ -177,7 +170,7 @@ class ImportedFile(NamedTuple):
 
 @dataclass(frozen=True)
 class Import:
-    """One transaction, so that two imports of a file cannot both find it new."""
+    """An import's transaction. Checking and storing in the same one stops two imports of a file from both adding it."""
 
     connection: sa.Connection
     arena: str
@@ -198,8 +191,8 @@ class Import:
 
     def add(self, ballots: Sequence[Ballot]) -> int:
         shown = [(a, b, battle) for a, b, _, _, battle in ballots if battle]
-        store_battles(self.connection, self.arena, shown)
-        return store_ballots(self.connection, self.arena, self.source, ballots, self.voter_cap)
+        _store_battles(self.connection, self.arena, shown)
+        return _store_ballots(self.connection, self.arena, self.source, ballots, self.voter_cap)
 
     def remember(self, file: ImportedFile) -> None:
         where = {"arena": self.arena, "source": self.source, "at": time.time()}
@@ -220,12 +213,12 @@ class Votes:
         reply_a: str | None = None,
         reply_b: str | None = None,
     ) -> str:
-        """Store a battle and return its id. That cannot be guessed, so knowing it is the right to vote."""
+        """Store a battle and return its id. The id cannot be guessed, so anyone who has it may vote."""
         if model_a == model_b:
             raise InputError(f"A battle needs two different models, and both are {model_a}.")
         battle = Battle(secrets.token_hex(16), messages, reply_a, reply_b)
         with self.database.write() as connection:
-            store_battles(connection, arena, [(model_a, model_b, battle)])
+            _store_battles(connection, arena, [(model_a, model_b, battle)])
         return battle.id
 
     def vote(self, battle_id: str, winner: Winner, voter: str, *, source: Source = "people") -> VoteReceipt:
@@ -244,7 +237,7 @@ class Votes:
             battle = Battle(row.id, row.messages, row.reply_a, row.reply_b)
             ballot = Ballot(row.model_a, row.model_b, winner, voter, battle)
             cap = self._voter_cap(row.arena) if source == "people" else None
-            counted = store_ballots(connection, row.arena, source, [ballot], cap)
+            counted = _store_ballots(connection, row.arena, source, [ballot], cap)
         return VoteReceipt(row.model_a, row.model_b, winner, bool(counted))
 
     def add(self, arena: str, ballots: Sequence[Ballot], *, source: Source = "people") -> int:
@@ -269,9 +262,9 @@ class Votes:
         messages: list[Message] | None = None,
         reply: str | None = None,
     ) -> bool:
-        """Store a reply's thumb in place of any that it had, and return whether its chat is stored too.
+        """Store a reply's thumb in place of any earlier one, and return whether its chat is stored too.
 
-        A chat or a proposed correction that an earlier thumb stored stays.
+        A chat or a proposed correction that came with the earlier thumb is kept.
         """
         values: dict[str, Any] = {"model": model, "arena": arena, "up": up, "voter": pseudonym(voter)}
         replace = thumbs.delete().filter_by(reply_id=reply_id).returning(thumbs)
@@ -342,7 +335,7 @@ def read_tallies(database: Database, arena: str, source: Source, *, deployed: bo
     if deployed:
         query = query.where(tallies.c.model_a.in_(_deployed(arena)) | tallies.c.model_b.in_(_deployed(arena)))
     with database.read() as connection:
-        # Plain tuples, unlike rows, soon drop out of the garbage collector's sight.
+        # The garbage collector soon stops tracking plain tuples, unlike SQLAlchemy's rows.
         return list(map(tuple, connection.execute(query)))
 
 

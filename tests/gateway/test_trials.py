@@ -140,7 +140,7 @@ def canary(rig, versions, old_text, thumbs=False, **fields):
     ("traffic", "reason"),
     [
         ({"old_text": '{"a": 1}', "response_format": FORMAT}, "with a format or tools broke them"),
-        ({"old_text": '{"a": 1}'}, "were no JSON"),
+        ({"old_text": '{"a": 1}'}, "were not JSON"),
         ({"old_text": "Right.", "thumbs": True}, "thumbs down, with 50% of the requests"),
     ],
 )

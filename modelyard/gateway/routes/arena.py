@@ -17,7 +17,7 @@ from modelyard.core.schema import suggest
 from modelyard.gateway.access import Caller, Client
 from modelyard.gateway.bodies import Body
 from modelyard.gateway.dispatch import unless_disconnected
-from modelyard.gateway.ledger import MAX_MESSAGES, Reply, chat_of, plain_messages
+from modelyard.gateway.ledger import MAX_MESSAGES, RecentReply, chat_of, plain_messages
 from modelyard.gateway.routing import Candidates, Target
 from modelyard.gateway.state import Gateway, GatewayState
 from modelyard.installation.yard import Yard
@@ -25,14 +25,13 @@ from modelyard.registry.erasure import last_erasure
 from modelyard.registry.request_log import Exchange
 from modelyard.registry.votes import Winner, arenas
 from modelyard.serving.api_errors import ApiError
-from modelyard.serving.client import CHAT, Json, Model, length_of
-from modelyard.serving.client import Reply as ModelReply
+from modelyard.serving.client import CHAT, Json, Model, Reply, length_of
 from modelyard.serving.config import Temperature, TokenCount
 
 router = APIRouter(prefix="/api/v1", tags=["Arena"])
 
 _Voter = Annotated[
-    str | None, Field(max_length=200, description="Who votes, where one client speaks for many people.")
+    str | None, Field(max_length=200, description="Who is voting, if one client sends many people's votes.")
 ]
 
 
@@ -59,7 +58,7 @@ class BattleRequest(Body):
     chat_template_kwargs: dict[str, bool | int | float | str | None] | None = Field(
         default=None, max_length=64
     )
-    """Variables for both models' chat templates. Whatever a model reasons is neither shown nor stored."""
+    """Variables for both models' chat templates. A model's reasoning is neither shown nor stored."""
 
 
 class BlindReply(Body):
@@ -86,7 +85,7 @@ class Receipt(Body):
     model_a: str
     model_b: str
     winner: Winner
-    """The vote that stands, which is the first."""
+    """The battle's first vote, which is the one that is kept."""
     counted: bool
     """Whether this vote is in the ratings. It is not if it is beyond the voter's cap, or another came first."""
     repeat: bool
@@ -97,7 +96,7 @@ class Thumb(Body):
     up: bool
     comment: str | None = Field(default=None, max_length=4000, pattern=NO_NUL)
     correction: str | None = Field(default=None, max_length=200_000)
-    """The reply that should have been given. Unless an admin sends it, it waits for one to accept it."""
+    """The reply that should have been given. From anyone but an admin, it is a proposal until an admin accepts it."""
     voter: _Voter = None
 
 
@@ -105,7 +104,7 @@ class StoredThumb(Thumb):
     text_stored: bool
     """Whether the chat is stored with it. It is not if `keep_text` is off, or the gateway no longer knows the text."""
     correction_status: Literal["accepted", "proposed"] | None
-    """Empty if no correction was sent, or if the chat that it needs is not stored."""
+    """Null if no correction was sent, or if the chat that it belongs to is not stored."""
 
 
 @router.get("/arenas")
@@ -117,7 +116,7 @@ async def list_arenas(gateway: Gateway) -> list[Arena]:
 
 @router.post("/battles", status_code=201)
 async def start_battle(body: BattleRequest, request: Request, gateway: Gateway) -> Battle:
-    """Get two replies in random order. Nothing names their models until the vote."""
+    """Get replies from two models, in random order. The models are not named until the vote."""
     asked = body.model_dump(exclude={"arena"}, exclude_none=True)
     contestants = await _contestants(gateway, body.arena, asked)
     sides = await unless_disconnected(request.receive, _replies(gateway, body.arena, contestants, asked))
@@ -167,7 +166,7 @@ async def give_thumb(id: str, body: Thumb, gateway: Gateway, caller: Caller) -> 
     return await gateway.write(store)
 
 
-def _exchange_of(yard: Yard, id: str, reply: Reply, arena: str | None) -> Exchange | None:
+def _exchange_of(yard: Yard, id: str, reply: RecentReply, arena: str | None) -> Exchange | None:
     """A reply with its request, from its battle or from the gateway's memory."""
     if not id.startswith("battle-"):
         # What the gateway remembers from before a `forget` may hold the text that was erased.
@@ -209,10 +208,10 @@ async def _contestants(gateway: GatewayState, arena: str, asked: Json) -> list[C
 
 async def _replies(
     gateway: GatewayState, arena: str, contestants: Sequence[Candidates], asked: Json
-) -> list[tuple[str, ModelReply]]:
-    async def ask(target: Target, model: Model) -> tuple[tuple[str, ModelReply], int]:
+) -> list[tuple[str, Reply]]:
+    async def ask(target: Target, model: Model) -> tuple[tuple[str, Reply], int]:
         reply = await model.complete(CHAT, asked)
-        return (target.id, ModelReply.of([reply])), length_of(reply)
+        return (target.id, Reply.of([reply])), length_of(reply)
 
     with gateway.ledger.request(f"arena:{arena}") as calls:
         sides = [asyncio.create_task(gateway.dispatcher.answer(each, ask, calls)) for each in contestants]

@@ -16,7 +16,7 @@ router = APIRouter(prefix="/v1", tags=["OpenAI"])
 
 
 def _described_body(**example: object) -> dict[str, Any]:
-    """A request body for the OpenAPI page only. The endpoint alone checks bodies, so the two never disagree."""
+    """A request body for the OpenAPI page only. Checking it is left to the endpoint, so that the rules exist once."""
     properties = {
         "model": {"type": "string", "description": "A submission's id, an alias or an arena."},
         "stream": {"type": "boolean", "default": False},
@@ -34,7 +34,7 @@ def _described_body(**example: object) -> dict[str, Any]:
 @router.post("/completions", summary="Continue a text", openapi_extra=_described_body(prompt="Once upon"))
 async def complete(request: Request) -> Response:
     """Takes any request that an endpoint takes. The reply's `model` is the submission that answered."""
-    # Not injected: on this path, solving dependencies would be a third of the gateway's time.
+    # These are not injected, since resolving dependencies would take a third of the gateway's time on this route.
     gateway, caller = await state_of(request), await client_of(request)
     body = json_object(await request.body())
     name = body.get("model")
@@ -64,7 +64,7 @@ async def list_names(gateway: Gateway) -> Json:
 @router.get("/models/{name}")
 async def get_name(name: str, gateway: Gateway) -> Json:
     route = await gateway.router.route(name)
-    created = route.home.created_at if route.home and not route.chooses else 0
+    created = route.primary.created_at if route.primary and not route.is_alias_or_arena else 0
     return _card(name, route.name.partition(":")[0], created)
 
 

@@ -1,4 +1,4 @@
-"""Uploads: the way for data to reach a spec that arrives over HTTP."""
+"""Uploads of datasets and models, which a spec sent over HTTP names in place of local files."""
 
 import re
 import shutil
@@ -35,8 +35,8 @@ class Dataset(Body):
 
 @router.post("", status_code=201)
 async def upload_dataset(file: UploadFile, gateway: Gateway, caller: Caller) -> Dataset:
-    """Upload any readable table. `layout` is empty unless it is training data as it stands."""
-    with tempfile.NamedTemporaryFile() as copy:  # the upload's own spool has no path
+    """Upload a table in any supported format. `layout` is empty unless it can be trained on as it is."""
+    with tempfile.NamedTemporaryFile() as copy:  # the upload's own temporary file has no path
         await run_in_threadpool(shutil.copyfileobj, file.file, copy)
         copy.flush()
         return _dataset(
@@ -50,7 +50,7 @@ async def upload_model(files: list[UploadFile], gateway: Gateway, caller: Caller
     with tempfile.TemporaryDirectory() as folder:
         for file in files:
             if not re.fullmatch(r"(\w[\w .+-]{0,100}/)?\w[\w .+-]{0,200}", file.filename or "", re.ASCII):
-                raise InputError(f"{file.filename!r:.80} is no name for a model's file.")
+                raise InputError(f"{file.filename!r:.80} is not a valid name for a model's file.")
             (path := Path(folder, str(file.filename))).parent.mkdir(exist_ok=True)
             with path.open("wb") as copy:
                 await run_in_threadpool(shutil.copyfileobj, file.file, copy)

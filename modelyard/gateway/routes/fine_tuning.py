@@ -20,13 +20,12 @@ from modelyard.installation.yard import Yard
 from modelyard.registry.records import Status, Submission
 from modelyard.serving.client import Json
 
-# OpenAI's fine-tuning jobs as submissions: a job's request as a spec, and a submission as a job.
-
-
-JOB_PREFIX, FILE_PREFIX = "ftjob-", "file-"
+_JOB_PREFIX, _FILE_PREFIX = "ftjob-", "file-"
 _Auto = Literal["auto"]
 _USUAL_RATES = {"supervised": 2e-4, "dpo": 2e-5}
 _STATUSES = {Status.FAILED: "failed", Status.CANCELLED: "cancelled", Status.PENDING: "running"}
+router = APIRouter(prefix="/v1", tags=["OpenAI fine-tuning"])
+_Limit = Annotated[int, Query(ge=1, le=10_000)]
 
 
 class Hyperparameters(Body):
@@ -88,7 +87,7 @@ class FineTuningRequest(Body):
         }
 
 
-def as_job(yard: Yard, submission: Submission) -> dict[str, Any]:
+def _as_job(yard: Yard, submission: Submission) -> dict[str, Any]:
     spec, is_waiting = weights_spec_of(submission).model_dump(), submission.status is Status.PENDING
     training = spec["training"]
     status = (
@@ -98,7 +97,7 @@ def as_job(yard: Yard, submission: Submission) -> dict[str, Any]:
     hyperparameters = {"n_epochs": training["epochs"], "batch_size": training["batch_size"]}
     error = {"code": "training_failed", "message": submission.reason, "param": None}
     return {
-        "id": JOB_PREFIX + submission.id,
+        "id": _JOB_PREFIX + submission.id,
         "object": "fine_tuning.job",
         "organization_id": yard.id,
         "created_at": int(submission.created_at),
@@ -118,7 +117,7 @@ def as_job(yard: Yard, submission: Submission) -> dict[str, Any]:
     }
 
 
-def job_events(yard: Yard, id: str) -> list[dict[str, Any]]:
+def _job_events(yard: Yard, id: str) -> list[dict[str, Any]]:
     """The submission's log and changes of status, newest first."""
     entries = [
         *(
@@ -144,18 +143,11 @@ def job_events(yard: Yard, id: str) -> list[dict[str, Any]]:
 
 
 def _address(file_id: str) -> str:
-    return UPLOAD + file_id.removeprefix(FILE_PREFIX)
+    return UPLOAD + file_id.removeprefix(_FILE_PREFIX)
 
 
 def _file_id(address: object) -> str | None:
-    return str(address).replace(UPLOAD, FILE_PREFIX) if address else None
-
-
-# OpenAI's files and fine-tuning jobs: another view of uploads and submissions.
-
-
-router = APIRouter(prefix="/v1", tags=["OpenAI fine-tuning"])
-_Limit = Annotated[int, Query(ge=1, le=10_000)]
+    return str(address).replace(UPLOAD, _FILE_PREFIX) if address else None
 
 
 @router.post("/files")
@@ -171,7 +163,7 @@ def list_files(gateway: Gateway, after: str | None = None, limit: _Limit = 10_00
 @router.get("/files/{id}")
 def get_file(id: str, gateway: Gateway) -> Json:
     for each in list_datasets(gateway):
-        if FILE_PREFIX + each.id == id:
+        if _FILE_PREFIX + each.id == id:
             return _as_file(each)
     raise NotFoundError(f"There is no file {id!r:.80}. GET /v1/files lists them.")
 
@@ -187,28 +179,28 @@ async def create_fine_tuning_job(body: FineTuningRequest, gateway: Gateway, call
 @router.get("/fine_tuning/jobs")
 def list_fine_tuning_jobs(gateway: Gateway, after: str | None = None, limit: _Limit = 20) -> Json:
     trained = (each for each in reversed(gateway.yard.submissions.find()) if each.document.get("dataset"))
-    return _page([as_job(gateway.yard, each) for each in trained], after, limit)
+    return _page([_as_job(gateway.yard, each) for each in trained], after, limit)
 
 
 @router.get("/fine_tuning/jobs/{id}")
 def get_fine_tuning_job(id: str, gateway: Gateway) -> Json:
-    return as_job(gateway.yard, gateway.yard.submissions.get(id.removeprefix(JOB_PREFIX)))
+    return _as_job(gateway.yard, gateway.yard.submissions.get(id.removeprefix(_JOB_PREFIX)))
 
 
 @router.get("/fine_tuning/jobs/{id}/events")
 def list_fine_tuning_events(id: str, gateway: Gateway, after: str | None = None, limit: _Limit = 20) -> Json:
-    submission = gateway.yard.submissions.get(id.removeprefix(JOB_PREFIX))
-    return _page(job_events(gateway.yard, submission.id), after, limit)
+    submission = gateway.yard.submissions.get(id.removeprefix(_JOB_PREFIX))
+    return _page(_job_events(gateway.yard, submission.id), after, limit)
 
 
 @router.post("/fine_tuning/jobs/{id}/cancel")
 def cancel_fine_tuning_job(id: str, gateway: Gateway, caller: Caller) -> Json:
-    return as_job(gateway.yard, actions.cancel(gateway.yard, id.removeprefix(JOB_PREFIX), caller.actor))
+    return _as_job(gateway.yard, actions.cancel(gateway.yard, id.removeprefix(_JOB_PREFIX), caller.actor))
 
 
 def _as_file(upload: Dataset) -> Json:
     return {
-        "id": FILE_PREFIX + upload.id,
+        "id": _FILE_PREFIX + upload.id,
         "object": "file",
         "bytes": upload.size_bytes,
         "created_at": int(upload.at),

@@ -1,4 +1,4 @@
-"""The web page, what only it asks for, and the health check."""
+"""The web page, the routes that only it uses, and the health check."""
 
 import asyncio
 from pathlib import Path
@@ -34,16 +34,16 @@ async def session(gateway: Gateway, caller: Caller) -> Json:
 
 @router.get("/api/v1/base-models", include_in_schema=False)
 def list_base_models(gateway: Gateway) -> list[str]:
-    """What the form suggests: those that were used here, newest first, and one that suits any laptop."""
+    """The base models that the form suggests: those used here, newest first, and one that suits any laptop."""
     used = (each.document["base_model"] for each in reversed(gateway.yard.submissions.find()))
     return [name for name in dict.fromkeys([*used, _SMALL_MODEL]) if name and not is_local(name)]
 
 
 @router.get("/health", tags=["Health"], openapi_extra={"security": []})
 async def health(gateway: Gateway) -> Json:
-    """Whether the gateway is well. It needs no key, and answers 503 while the registry cannot be read.
+    """The gateway's health. This needs no key, and answers 503 while the registry cannot be read.
 
-    While that cannot be written, the status is `degraded`. The answer is still 200, since chats go on.
+    While the registry cannot be written, the status is `degraded`. The answer is still 200, since chats go on.
     """
     await gateway.directory.current()
     if not gateway.directory.healthy:

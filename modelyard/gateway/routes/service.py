@@ -1,4 +1,4 @@
-"""The REST API of a model's life: each method of the service at its route, and the submission of a spec."""
+"""The REST API of the life cycle: a route for each method of the service, and one that submits a spec."""
 
 import asyncio
 import inspect
