@@ -8,6 +8,7 @@ from pydantic import AfterValidator
 
 
 def next_time(cron: str, after: float) -> float:
+    """The schedule's next time after `after`, as a Unix timestamp, or infinity if it has none."""
     upcoming = next(CronSim(cron, datetime.fromtimestamp(after, UTC)), None)
     return upcoming.timestamp() if upcoming else float("inf")
 
@@ -19,7 +20,7 @@ def _check(cron: str) -> str:
         next_time(cron, 0)
     except CronSimError as error:
         raise ValueError(
-            f"{cron[:80]!r} is no cron schedule ({error}). Mondays at 03:00 is '0 3 * * 1'."
+            f"{cron[:80]!r} is not a cron schedule ({error}). Mondays at 03:00 is '0 3 * * 1'."
         ) from None
     return cron
 

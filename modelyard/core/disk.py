@@ -1,4 +1,7 @@
-"""Refuses work that a disk has no space for, and keeps a little of it for the commands that make room."""
+"""Checks for free disk space, and keeps a small reserve so that cleanup commands work on a full disk.
+
+On a full disk SQLite cannot even read, so without the reserve `gc` could not find out what it may delete.
+"""
 
 import os
 import shutil
@@ -8,10 +11,10 @@ from pathlib import Path
 
 from modelyard.core.errors import ModelyardError
 
-# Refuses work that a disk has no space for, before any of it is done.
-
-
 _SCRATCH_FIX = "Run `modelyard gc`, or give the compute profile another `scratch` folder; then retry."
+
+_RESERVE_FILE = "reserve"
+_RESERVE_BYTES = 2 << 20
 
 
 def check_free_space(folder: Path, needed_bytes: int, fix: str = _SCRATCH_FIX) -> None:
@@ -23,32 +26,27 @@ def check_free_space(folder: Path, needed_bytes: int, fix: str = _SCRATCH_FIX) -
         )
 
 
-# A file that keeps a little of the home's disk for the commands with which a user makes room.
-# On a full disk SQLite cannot even read, so `gc` could not learn what it may delete.
-
-
-_NAME = "reserve"
-_BYTES = 2 << 20
-
-
 def is_full(folder: Path) -> bool:
-    return shutil.disk_usage(folder).free < _BYTES // 2
+    return shutil.disk_usage(folder).free < _RESERVE_BYTES // 2
 
 
-def keep_reserve(folder: Path, spare_bytes: int = 2 * _BYTES) -> None:
-    """Fill up the reserve, as far as that leaves `spare_bytes` free."""
-    with suppress(OSError), (folder / _NAME).open("ab") as file:  # the work matters more than the reserve
-        missing = min(_BYTES - file.tell(), shutil.disk_usage(folder).free - spare_bytes)
-        file.write(os.urandom(max(0, missing)))  # a disk that compresses would not store zeros
+def keep_reserve(folder: Path, spare_bytes: int = 2 * _RESERVE_BYTES) -> None:
+    """Grow the reserve to its full size, as far as that leaves `spare_bytes` free.
+
+    Errors are ignored, since a missing reserve is no reason to stop the work.
+    """
+    with suppress(OSError), (folder / _RESERVE_FILE).open("ab") as file:
+        missing = min(_RESERVE_BYTES - file.tell(), shutil.disk_usage(folder).free - spare_bytes)
+        file.write(os.urandom(max(0, missing)))  # a compressing file system would not store zeros
 
 
 @contextmanager
 def spending_reserve(folder: Path) -> Iterator[None]:
     """On a full disk, free the reserve for as long as the block runs."""
-    if not (folder / _NAME).exists() or not is_full(folder):
+    if not (folder / _RESERVE_FILE).exists() or not is_full(folder):
         yield
         return
-    (folder / _NAME).unlink(missing_ok=True)
+    (folder / _RESERVE_FILE).unlink(missing_ok=True)
     try:
         yield
     finally:

@@ -17,12 +17,12 @@ _MAX_VALUES = 20_000
 _MAX_NESTING = 32
 _MAX_NUMBER_CHARACTERS = 100
 _BROKEN_CHARACTER = re.compile("[\0\ud800-\udfff]")
-_ODD_SPACE = "[\xa0\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]"
-# What web pages and input methods put for a space or a colon. YAML takes them for letters.
+_UNUSUAL_SPACE = "[\xa0\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]"
+# Web pages and input methods insert characters that look like a space or a colon, which YAML treats as letters.
 _LOOKALIKES = (
-    re.compile(rf"(?m)^\ufeff?+[ -]*+(?:[\w.]++: *+)?({_ODD_SPACE})"),
+    re.compile(rf"(?m)^\ufeff?+[ -]*+(?:[\w.]++: *+)?({_UNUSUAL_SPACE})"),
     re.compile(r"(?m)^ *+[a-z_]++(\uff1a)"),
-    re.compile(rf"({_ODD_SPACE})\Z"),
+    re.compile(rf"({_UNUSUAL_SPACE})\Z"),
 )
 
 
@@ -30,7 +30,7 @@ _LOOKALIKES = (
 class Document:
     data: dict[str, Any]
     origin: str
-    """What to call the document in a message."""
+    """The document's name in error messages."""
     lines: dict[Place, int] = field(default_factory=dict)
 
 
@@ -42,7 +42,7 @@ def read_document(path: Path) -> Document:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
     if len(content) > _MAX_BYTES:
         raise InputError(
-            f"{path}: is over the limit of 1 MB, so it is no spec. Is it a dataset? Name it in a spec."
+            f"{path}: is over the limit of 1 MB, so it cannot be a spec. Is it a dataset? Name it in a spec."
         )
     return parse_document(content, str(path))
 
@@ -71,7 +71,7 @@ def parse_document(content: bytes | str, origin: str) -> Document:
 
 
 class _Loader(yaml.SafeLoader):
-    """A YAML loader that keeps to the limits, both in what is written and in what its aliases expand to."""
+    """A YAML loader that enforces the size limits, both on the text as written and with its aliases expanded."""
 
     def __init__(self, content: bytes | str, origin: str) -> None:
         super().__init__(content)
@@ -88,13 +88,13 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def scan_plain(self) -> yaml.ScalarToken:
-        """Read text that has no quotes, and refuse a lookalike where YAML's own space or colon belongs."""
+        """Read an unquoted scalar, and refuse a lookalike character where YAML expects a space or a colon."""
         token: yaml.ScalarToken = super().scan_plain()
         start = token.start_mark
         if not token.value.isascii():
             text = start.buffer[start.pointer - start.column : token.end_mark.pointer]
             found = [match.start(1) for pattern in _LOOKALIKES if (match := pattern.search(text))]
-            found += [start.column] if re.match(_ODD_SPACE, token.value) else []
+            found += [start.column] if re.match(_UNUSUAL_SPACE, token.value) else []
             if found:
                 *lines, before = text[: min(found)].split("\n")
                 character = text[min(found)]
@@ -120,7 +120,7 @@ class _Loader(yaml.SafeLoader):
                 if not isinstance(key, yaml.ScalarNode):
                     raise self._refusal(line, "a field's name is limited to plain text. Put it in quotes.")
                 self._count(key)
-                if name in seen:  # YAML would keep the last one in silence
+                if name in seen:  # YAML would silently keep the last one
                     raise self._refusal(line, f"'{name[:80]}' is given twice. Keep one.")
                 seen.add(name)
                 yield (*place, name), line
@@ -137,10 +137,10 @@ class _Loader(yaml.SafeLoader):
             raise self._refusal(
                 line, f"a number is over the limit of {_MAX_NUMBER_CHARACTERS} digits. Quote it."
             )
-        if not text.isascii():  # JSON, which is also YAML, escapes an emoji as two halves
+        if not text.isascii():  # JSON, which is also YAML, escapes an emoji as a surrogate pair
             node.value = text = text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
         if broken := _BROKEN_CHARACTER.search(text):
-            raise self._refusal(line, f"{broken[0]!a} is no character of text. Remove it.")
+            raise self._refusal(line, f"{broken[0]!a} is not a valid text character. Remove it.")
 
     def _check_depth(self, depth: int, line: int) -> None:
         if depth > _MAX_NESTING:

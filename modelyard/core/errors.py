@@ -2,7 +2,7 @@
 
 import errno
 
-_LASTING = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOENT, None}
+_PERMANENT_ERRNOS = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOENT, None}
 
 
 class ModelyardError(Exception):
@@ -26,7 +26,7 @@ class ConflictError(InputError):
 
 
 class DamagedError(ModelyardError):
-    """A stored file is not what was written."""
+    """A stored file has been corrupted or changed since it was written."""
 
 
 class TransientError(ModelyardError):
@@ -38,9 +38,9 @@ class CancelledError(ModelyardError):
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether a retry can help: with the network or a device it can, with bad input or a full disk not."""
+    """Whether a retry can help. It can after a network or GPU failure, but not with bad input or a full disk."""
     if isinstance(error, TransientError | ConnectionError | TimeoutError):
         return True
     if isinstance(error, OSError):
-        return error.errno not in _LASTING
+        return error.errno not in _PERMANENT_ERRNOS
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in ("CUDA error", "NCCL"))

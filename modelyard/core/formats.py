@@ -15,7 +15,7 @@ StoredT = TypeVar("StoredT", bound="Stored")
 
 
 class Stored(Section):
-    """A stored document. To change a format, raise this default and upgrade old ones in a validator."""
+    """A stored document. To change its format, raise `format_version` and upgrade old documents in a validator."""
 
     format_version: int = 1
 

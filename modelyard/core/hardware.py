@@ -1,4 +1,4 @@
-"""The cores, memory and GPUs that this process may really use."""
+"""The cores, memory and GPUs that this process may use. In a container that is less than the machine has."""
 
 import os
 import subprocess
@@ -12,14 +12,19 @@ import psutil
 from modelyard.core.errors import InputError
 from modelyard.core.libraries import quick_imports
 
-# What this process may really use. In a container that is less than the machine has.
-
-
 CPUS_VARIABLE = "MODELYARD_CPUS"
+
+VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
+GPUS_VARIABLE = "MODELYARD_GPUS"
+"""How many GPUs the profile asked for. A pod may have them without having `nvidia-smi`."""
+SHARE_VARIABLE = "MODELYARD_GPU_BYTES"
+"""The memory that was claimed for this process on each of its GPUs."""
+_QUERY = "index,uuid,name,memory.total,memory.used,compute_cap,driver_version"
+_OLDEST_DRIVER = 580  # for CUDA 13, which torch's default wheel uses
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
-    """The physical cores, limited by affinity and cgroup quota. Threads beyond these only spin."""
+    """Count the physical cores, limited by affinity and cgroup quota. More threads than this only waste time."""
     if os.environ.get(CPUS_VARIABLE, "").isdigit():
         return max(1, int(os.environ[CPUS_VARIABLE]))
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
@@ -33,9 +38,10 @@ def usable_cpus(root: Path = Path("/")) -> int:
 
 
 def sharing_cores() -> dict[str, str]:
-    """The environment in which OpenMP's threads soon give a core up while they wait for each other.
+    """Environment variables that make OpenMP's threads give up their core quickly when they wait for each other.
 
-    By default they spin for milliseconds, often for a thread that a neighbour's spinning keeps off its core.
+    By default they spin for milliseconds. On a shared machine, the thread that they wait for is often kept off
+    its core by another process that is spinning too.
     """
     return {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "3000")}
 
@@ -55,7 +61,7 @@ def has_avx512(root: Path = Path("/")) -> bool:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's group and its ancestors, in cgroup v1 and v2. The tightest limit among them binds."""
+    """This process's cgroup and its ancestors, in v1 and v2. The tightest limit among them applies."""
     for line in _words(root / "proc/self/cgroup"):
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
@@ -68,16 +74,7 @@ def _words(*files: Path) -> list[str]:
     return [word for file in files if os.access(file, os.R_OK) for word in file.read_text().split()]
 
 
-# The GPUs of this machine, and how much of them this process was given.
-
-
-VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
-GPUS_VARIABLE = "MODELYARD_GPUS"
-"""How many GPUs the profile asked for. A pod may have them without having `nvidia-smi`."""
-SHARE_VARIABLE = "MODELYARD_GPU_BYTES"
-"""The memory that was claimed for this process on each of its GPUs."""
-_QUERY = "index,uuid,name,memory.total,memory.used,compute_cap,driver_version"
-_OLDEST_DRIVER = 580  # for CUDA 13, which torch's usual wheel brings
+# GPUs
 
 
 @dataclass(frozen=True)
@@ -101,7 +98,7 @@ def visible_gpus() -> list[Gpu]:
         answer = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout
     except (OSError, subprocess.SubprocessError):
         return []
-    installed = [_parse(line) for line in answer.splitlines() if line.count(", ") == _QUERY.count(",")]
+    installed = [_parse_gpu(line) for line in answer.splitlines() if line.count(", ") == _QUERY.count(",")]
     if VISIBLE_VARIABLE not in os.environ:
         return installed
     names = [name for word in os.environ[VISIBLE_VARIABLE].split(",") if (name := word.strip())]
@@ -110,7 +107,7 @@ def visible_gpus() -> list[Gpu]:
 
 
 def expected_gpus() -> str | None:
-    """Words for the GPUs that this process should be able to use, if there are any."""
+    """Say why this process should have a GPU, for an error message. None if it should have none."""
     if gpus := visible_gpus():
         return f"nvidia-smi lists {len(gpus)} x {gpus[0].name}"
     if count := os.environ.get(GPUS_VARIABLE):
@@ -124,7 +121,7 @@ def claimed_bytes() -> int | None:
 
 
 def torch_device() -> Literal["cpu", "cuda", "mps"]:
-    """The best device that torch sees. It refuses to take the CPU in place of a GPU that should be there."""
+    """The best device that torch sees. Raises rather than fall back to the CPU when a GPU is expected."""
     with quick_imports():
         import torch
 
@@ -132,20 +129,22 @@ def torch_device() -> Literal["cpu", "cuda", "mps"]:
         return "cuda"
     if expected := expected_gpus():
         raise InputError(
-            f"torch sees no GPU, although {expected}. {_why_unseen(bool(torch.version.cuda or torch.version.hip))} "
+            f"torch sees no GPU, although {expected}. {_why_no_gpu(bool(torch.version.cuda or torch.version.hip))} "
             "To use the CPU instead, set `gpus: 0` in the profile."
         )
     return "mps" if torch.backends.mps.is_available() else "cpu"
 
 
 def avoid_cudnn_attention() -> None:
-    """Leave attention to the flash kernel. From Hopper on torch prefers cuDNN, which plans each new length."""
+    """Use the flash attention kernel. On Hopper and later GPUs torch prefers cuDNN's, which builds a new plan for
+    every new sequence length.
+    """
     import torch
 
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
-def _why_unseen(built_for_cuda: bool) -> str:
+def _why_no_gpu(built_for_cuda: bool) -> str:
     if not built_for_cuda:
         return "This torch is built for the CPU: install a CUDA build, or use the image of deploy/Dockerfile.cuda."
     if old := [gpu.driver for gpu in visible_gpus() if 0 < gpu.driver < _OLDEST_DRIVER]:
@@ -159,7 +158,7 @@ def _why_unseen(built_for_cuda: bool) -> str:
     )
 
 
-def _parse(line: str) -> Gpu:
+def _parse_gpu(line: str) -> Gpu:
     index, uuid, name, total, used, capability, driver = line.split(", ")
     return Gpu(
         index,

@@ -34,7 +34,7 @@ class Home:
         return self.root / "modelyard.yaml"
 
     def folder(self, *names: str) -> Path:
-        """A folder in the home, made if need be. It is private, even in a home that others may enter."""
+        """A folder in the home, created if it is missing. It is private even if others may enter the home."""
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         path = self.root.joinpath(*names)
         path.mkdir(parents=True, exist_ok=True)
@@ -44,7 +44,10 @@ class Home:
 
 
 def make_private(path: Path) -> None:
-    """Close a file or folder to other users. A group that may write to it shares it on purpose, and stays."""
+    """Remove other users' access to a file or folder.
+
+    A group that may write to it keeps its access, since the owner must have shared it on purpose.
+    """
     with suppress(OSError):  # it may be missing, another user's, or on a disk that has no modes
         mode = stat.S_IMODE(path.stat().st_mode)
         if closed := mode & (stat.S_IRWXO if mode & stat.S_IWGRP else stat.S_IRWXO | stat.S_IRWXG):
@@ -52,7 +55,7 @@ def make_private(path: Path) -> None:
 
 
 def shared_folder(name: str) -> Path:
-    """A folder for locks on what all of this user's homes share, such as GPUs and ports."""
+    """A folder for locks on resources that all of this user's homes share, such as GPUs and ports."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "modelyard", name)
     folder.mkdir(parents=True, exist_ok=True)
     return folder

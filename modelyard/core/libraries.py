@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def quick_imports() -> Iterator[None]:
-    """Pause the garbage collector, which would walk the millions of objects of an import again and again."""
+    """Pause the garbage collector, which would repeatedly scan the millions of objects that an import creates."""
     gc.disable()
     try:
         yield
@@ -30,7 +30,7 @@ def import_peft(*others: str) -> None:
 
 
 def import_libraries() -> None:
-    """Import all that training needs."""
+    """Import the libraries that training needs."""
     import_peft("transformers.trainer", "datasets")
 
 

@@ -1,4 +1,4 @@
-"""A text to find and to erase in what people wrote, however it is encoded and whatever structure surrounds it."""
+"""Finds and erases a phrase in what people wrote, however it is escaped and whatever structure surrounds it."""
 
 import ast
 import html
@@ -15,10 +15,10 @@ from urllib.parse import unquote
 
 from modelyard.core.errors import InputError
 
-ERASED = "[forgotten]"
-_SHORTEST = 4
+_ERASED = "[forgotten]"
+_MIN_CHARACTERS = 4
 _CHUNK_BYTES, _OVERLAP_BYTES = 1 << 23, 1 << 16
-_MOST_DECODINGS = 8
+_MAX_DECODINGS = 8
 
 _Decoder = tuple[re.Pattern[str], Callable[[str], str]]
 _DECODERS: list[_Decoder] = [
@@ -51,9 +51,9 @@ _MARKUP = re.compile(r"^(?:Human|User|Assistant):|</?(?:think|tools|tool_call|to
 
 class Phrase:
     def __init__(self, text: str) -> None:
-        if len(text.strip()) < _SHORTEST or not (letters := " ".join(_folded(text).split())):
+        if len(text.strip()) < _MIN_CHARACTERS or not (letters := " ".join(_folded(text).split())):
             raise InputError(
-                f"The text needs {_SHORTEST} characters or more, or it would match almost every row."
+                f"The text needs {_MIN_CHARACTERS} characters or more, or it would match almost every row."
             )
         first, *rest = (_SPACE if letter == " " else re.escape(letter) for letter in letters)
         # A break inside a word counts only between word boundaries, or "the house\nRoom 4" would hold "user".
@@ -63,9 +63,9 @@ class Phrase:
         )
 
     def is_in(self, value: object, *, in_schema: bool = False) -> bool:
-        """Whether someone wrote it in a text, or anywhere in a record.
+        """Whether the phrase occurs in a text, or in the parts of a record that a person wrote.
 
-        Roles, the names of fields and of tools, and a schema's keywords are structure, which no one wrote.
+        Roles, field names, tool names and a schema's keywords are structure, so they do not count.
         """
         if isinstance(value, dict):
             return any(
@@ -82,14 +82,14 @@ class Phrase:
             return False
         if (record := _parsed(text)) is not None:  # such as a tool's arguments, or a table's cell of messages
             return self.is_in(record, in_schema=in_schema)
-        # A speaker's label or a tag is structure, but a phrase such as "User: Ann" reaches beyond it.
+        # A speaker's label or a tag is structure. It counts only in a longer phrase, such as "User: Ann".
         return self.is_spelled_in(
             _MARKUP.sub(lambda tag: "\0" if self.is_spelled_in(tag[0]) else tag[0], text)
         )
 
     def is_spelled_in(self, text: str) -> bool:
-        """Whether a text holds it anywhere, as it stands or once its escapes are decoded."""
-        for _ in range(_MOST_DECODINGS):
+        """Whether the phrase occurs anywhere in a text, either as it is or once its escapes are decoded."""
+        for _ in range(_MAX_DECODINGS):
             if self._pattern.search(_folded(text)):
                 return True
             if (step := _decoded(text)) is None:
@@ -98,7 +98,7 @@ class Phrase:
         return False
 
     def is_in_file(self, path: Path) -> bool:
-        """Whether a file spells it anywhere, in its structure too."""
+        """Whether the phrase occurs anywhere in a file, including in its structure."""
         with path.open("rb") as file:
             tail = b""
             while chunk := file.read(_CHUNK_BYTES):
@@ -108,18 +108,18 @@ class Phrase:
         return False
 
     def erased_from(self, value: Any) -> Any:
-        """The value with the phrase replaced. A lone id or path stays, since something may rely on it."""
+        """The value with the phrase replaced. A bare id or path is kept, since something may refer to it."""
         if isinstance(value, dict):
             return {name: self.erased_from(inner) for name, inner in value.items()}
         if isinstance(value, list):
             return list(map(self.erased_from, value))
         if isinstance(value, str) and not re.fullmatch(r"[\w./:-]*", value, re.ASCII) and self.is_in(value):
             for start, end in reversed(self._spans(value)):
-                value = value[:start] + ERASED + value[end:]
+                value = value[:start] + _ERASED + value[end:]
         return value
 
     def overwrite_in(self, path: Path) -> None:
-        """Blank the phrase in a log. The length stays, since a process may be appending to it."""
+        """Overwrite the phrase in a log with asterisks. The length must not change, as a process may be appending."""
         with path.open("r+b") as file:
             text, done = file.read().decode(errors="surrogateescape"), 0
             file.seek(0)
@@ -128,8 +128,8 @@ class Phrase:
                 file.write(b"*" * len(text[start:end].encode(errors="surrogateescape")))
                 done = end
 
-    def _spans(self, text: str, decodings: int = _MOST_DECODINGS) -> list[tuple[int, int]]:
-        """Where the text spells it, in order and without overlaps."""
+    def _spans(self, text: str, decodings: int = _MAX_DECODINGS) -> list[tuple[int, int]]:
+        """The start and end of each occurrence of the phrase, in order and without overlaps."""
         folded = _Rewritten(text, _FOLDABLE, _folded)
         found = [folded.origin(*match.span()) for match in self._pattern.finditer(folded.text)]
         if decodings and (step := _decoded(text)):
@@ -143,10 +143,10 @@ class Phrase:
 
 
 class _Rewritten:
-    """A text with each match of a pattern replaced, and the way back to places in the original."""
+    """A text with each match of a pattern replaced. It can map its positions back to those of the original."""
 
     def __init__(self, original: str, pattern: re.Pattern[str], replacement: Callable[[str], str]) -> None:
-        self._edits = [(0, 0, 0, 0)]  # the start and end of each in this text, and then in the original
+        self._edits = [(0, 0, 0, 0)]  # each edit's start and end in this text, then in the original
 
         def replace(match: re.Match[str]) -> str:
             if len(new := replacement(match[0])) != len(match[0]):
@@ -191,7 +191,10 @@ def _parsed(text: str) -> dict[Any, Any] | list[Any] | None:
 
 
 def _is_structure(name: str, record: dict[str, Any], in_schema: bool) -> bool:
-    """A field's name does not decide this alone: `from` may hold a role, or a customer's address."""
+    """Whether a field is structure rather than something that a person wrote.
+
+    Its name alone does not decide this: `from` may hold a role, or a customer's address.
+    """
     value = record[name]
     if in_schema and name in _SCHEMA_KEYWORDS and not isinstance(value, dict):
         return True

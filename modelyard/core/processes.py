@@ -1,5 +1,6 @@
-"""Processes that outlive their starter, report their address or their failure, and are found again through a small
-file.
+"""Background processes, which outlive the command that started them.
+
+Each is found again through a small record file. A server also reports its address, or why it failed, in files.
 """
 
 import logging
@@ -20,9 +21,6 @@ from modelyard.core.errors import DamagedError, InputError, ModelyardError
 from modelyard.core.formats import Stored, write_atomically
 from modelyard.core.redaction import describe, redact
 
-# Processes that outlive their starter, and are found again through a small file.
-
-
 _MARK_VARIABLE = "MODELYARD_PROCESS"
 
 
@@ -39,12 +37,12 @@ def last_lines(log: Path, count: int = 8) -> str:
 
 
 class Process(Stored):
-    """A process that we started. Its pid alone is never trusted: after a restart that may belong to anyone."""
+    """A process that we started. Its pid alone is never trusted, since the system may have reused it."""
 
     pid: int
     started_at: float
     mark: str
-    """A random value in the environment of the process, and of descendants that are no `Process` themselves."""
+    """A random value in the process's environment. Its descendants inherit it, unless they are a `Process` too."""
 
     @classmethod
     def start(
@@ -57,7 +55,7 @@ class Process(Stored):
         environment: Mapping[str, str] | None = None,
         descriptors: Sequence[int] = (),
     ) -> "Process":
-        """Start a command in a session of its own, so that the starter's Ctrl-C does not reach it."""
+        """Start a command in its own session, so that Ctrl-C in the parent's terminal does not reach it."""
         mark = uuid.uuid4().hex
         with log.open("ab") as errors, (output or log).open("ab") as results:
             child = subprocess.Popen(
@@ -74,7 +72,7 @@ class Process(Stored):
         try:
             process.write(record)
         except BaseException:
-            child.kill()  # nobody could find it again
+            child.kill()  # without a record, nothing could find it again
             raise
         finally:
             _reap_later(child)
@@ -82,12 +80,13 @@ class Process(Stored):
 
     @classmethod
     def recorded_in(cls, record: Path) -> "Process | None":
-        """The process that a record names, or None if there is no record or it is a copy of another home's."""
+        """The process that a record names. None if there is no record, or if it was copied from another home."""
         try:
             process = cls.read(record)
         except (FileNotFoundError, NotADirectoryError, DamagedError):
             return None
-        # A process works in the folder of its own record, and follows that folder when it is moved.
+        # A process's working directory is the folder of its record, even after that folder is moved. So if the
+        # same record lies in a different working directory, this one is a copy.
         with suppress(psutil.Error, OSError, DamagedError):
             its_own = Path(psutil.Process(process.pid).cwd(), record.name)
             if not its_own.parent.samefile(record.parent) and cls.read(its_own) == process:
@@ -98,7 +97,7 @@ class Process(Stored):
         try:
             process = psutil.Process(self.pid)
             # Setting the clock shifts start times, and the environment is unreadable during exec.
-            is_ours = abs(process.create_time() - self.started_at) < 1 or self._marks(process)
+            is_ours = abs(process.create_time() - self.started_at) < 1 or self._has_mark(process)
             return is_ours and process.status() != psutil.STATUS_ZOMBIE
         except psutil.Error:
             return False
@@ -114,11 +113,11 @@ class Process(Stored):
                 os.killpg(self.pid, signal.SIGKILL)
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if self._marks(process) and process.pid != os.getpid():
+                if self._has_mark(process) and process.pid != os.getpid():
                     process.kill()
         self._wait(5)
 
-    def _marks(self, process: psutil.Process) -> bool:
+    def _has_mark(self, process: psutil.Process) -> bool:
         return process.environ().get(_MARK_VARIABLE) == self.mark
 
     def _wait(self, seconds: float) -> None:
@@ -131,11 +130,11 @@ def _reap_later(child: subprocess.Popen[bytes]) -> None:
     threading.Thread(target=child.wait, daemon=True).start()
 
 
-# How a server of ours, the gateway or an endpoint, reports its address or its failure to whoever started it.
+# How the gateway or an endpoint reports its address, or its failure, to the process that started it
 
 
 def run_server(serve: Callable[[], object]) -> int:
-    """Run `serve`, and return the exit code. An error becomes the log's last line, which the starter shows."""
+    """Run `serve`, and return the exit code. An error becomes the log's last line, which the parent shows."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("modelyard").setLevel(logging.INFO)
     try:
@@ -147,7 +146,7 @@ def run_server(serve: Callable[[], object]) -> int:
 
 
 def announce(host: str, port: int, address_file: Path | None) -> str:
-    """Write the server's URL to the file in which its starter looks, and return it."""
+    """Write the server's URL to the file that its parent watches, and return the URL."""
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     if address_file:
         try:
@@ -158,5 +157,8 @@ def announce(host: str, port: int, address_file: Path | None) -> str:
 
 
 def refusal_file(address_file: Path) -> Path:
-    """The file that a server leaves when it ends on wrong input. Only a parent could see its exit code."""
+    """The file that a server leaves behind when it exits because of bad input.
+
+    The exit code is not enough, since only the server's parent process can read it.
+    """
     return address_file.with_name(f"{address_file.name}.refused")

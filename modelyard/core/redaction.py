@@ -1,4 +1,4 @@
-"""Makes text safe to log, store or show: without secrets, and unable to run as a formula."""
+"""Makes text safe to log, store or show: removes secrets, and keeps spreadsheets from running it as a formula."""
 
 import errno
 import os
@@ -6,9 +6,6 @@ import re
 import unicodedata
 
 from modelyard.core.errors import ModelyardError
-
-# Keeps secrets out of text that is about to be logged, stored or shown.
-
 
 _HIDDEN = "[redacted]"
 _SECRET_VARIABLE = re.compile(r"(TOKEN|SECRET|PASSWORD|_KEY)$")
@@ -32,22 +29,22 @@ def redact(text: str) -> str:
 
 
 def holds_secret(text: str) -> bool:
-    """Whether the text has a secret's form. The environment is no guide: a password may be a bucket's name."""
+    """Whether the text contains something that looks like a secret.
+
+    Unlike `redact`, this ignores the values of environment variables: a password may equal a bucket's name.
+    """
     return any(pattern.search(text) for pattern in _PATTERNS)
 
 
 def describe(error: BaseException) -> str:
-    """An error as one safe message that is never empty."""
+    """Describe an error in a message that is redacted and never empty."""
     message = str(error).strip()
     if isinstance(error, ModelyardError) and message:
         return redact(message)
-    # By its text, since shutil and libraries in other languages wrap the error and lose its number.
+    # Match the text, since shutil and libraries in other languages wrap the error and lose its errno.
     if any(os.strerror(number) in message for number in (errno.ENOSPC, errno.EDQUOT)):
         return redact(f"The disk is full: {message}. Make room, as with `modelyard gc`, and retry.")
     return redact(f"{type(error).__name__}: {message}".removesuffix(": "))
-
-
-# Keeps users' text from running as a formula.
 
 
 def not_a_formula(cell: object) -> object:

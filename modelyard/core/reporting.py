@@ -1,12 +1,10 @@
-"""How long work tells its user what it is doing, and work that repeats in the background meanwhile."""
+"""Reports the logs and progress of long-running work, and repeats a task in the background while it runs."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from modelyard.core.errors import TransientError
-
-# How long work tells its user what it is doing, wherever that user is watching.
 
 
 class Reporter:
@@ -25,7 +23,7 @@ class Reporter:
         """Report `done` of `total` units. Only a change in `activity` or `done` counts as a sign of life."""
 
     def pulse(self) -> None:
-        """Give the reporter a chance to cancel the work, with nothing to report."""
+        """Give the reporter a chance to cancel the work when there is nothing to report."""
 
 
 SILENT = Reporter()
@@ -43,11 +41,9 @@ def figures_text(figures: Mapping[str, float]) -> str:
     )
 
 
-# Work that repeats in the background while a block runs.
-
-
 @contextmanager
 def every(seconds: float, work: Callable[[], object]) -> Iterator[None]:
+    """Call `work` in a background thread at this interval, for as long as the block runs."""
     finished = threading.Event()
 
     def repeat() -> None:

@@ -1,4 +1,4 @@
-"""The S3 client that a Dagster deployment hands in, which stands in for the one that the environment describes."""
+"""The S3 client that a user's Dagster deployment supplies. If set, it replaces the one built from the environment."""
 
 from contextvars import ContextVar
 from typing import Any

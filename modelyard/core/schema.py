@@ -1,5 +1,5 @@
-"""The base of every block of a spec or of the settings, the fields that several share, and errors that say how to
-fix one.
+"""The base class of the blocks in specs and settings, validation errors that say how to fix a mistake, and the
+field types that several blocks share.
 """
 
 import difflib
@@ -12,10 +12,7 @@ from pydantic_core import ErrorDetails
 
 from modelyard.core.errors import InputError
 
-# The base of every block of a spec or of the settings, and errors that say how to fix one.
-
-
-ModelT = TypeVar("ModelT", bound=BaseModel)
+_ModelT = TypeVar("_ModelT", bound=BaseModel)
 Place = tuple[str | int, ...]
 
 
@@ -27,7 +24,9 @@ class Section(BaseModel):
     )
 
 
-def parse(model: type[ModelT], data: object, origin: str, lines: Mapping[Place, int] | None = None) -> ModelT:
+def parse(
+    model: type[_ModelT], data: object, origin: str, lines: Mapping[Place, int] | None = None
+) -> _ModelT:
     """Validate `data`, or raise one InputError that lists every mistake with its place in `origin`."""
     try:
         return model.model_validate(data)
@@ -47,18 +46,18 @@ def parse(model: type[ModelT], data: object, origin: str, lines: Mapping[Place, 
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that names the nearest choice, or all of them where none is near."""
+    """A sentence that suggests the closest choice, or lists them all if none is close."""
     names = list(choices)
     nearest = difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.55)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."
 
 
-def sections_in(annotation: object) -> Iterator[type[BaseModel]]:
+def _sections_in(annotation: object) -> Iterator[type[BaseModel]]:
     """The blocks that a field's type can hold."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for argument in get_args(annotation):
-        yield from sections_in(argument)
+        yield from _sections_in(argument)
 
 
 def _place_in(data: Any, details: ErrorDetails) -> Place:
@@ -102,20 +101,20 @@ def _suggest_field(root: type[BaseModel], place: Place) -> str:
     model = root
     for part in place[:-1]:
         if isinstance(part, str) and part in model.model_fields:
-            model = next(sections_in(model.model_fields[part].annotation), model)
+            model = next(_sections_in(model.model_fields[part].annotation), model)
     word = str(place[-1])
     if ours := getattr(root, "other_names", {}).get(word):
         block = ".".join(map(str, place[:-1])) + "."
         return f"Did you mean '{ours.removeprefix(block)}'?"
     for name, field in model.model_fields.items():
-        if any(word in section.model_fields for section in sections_in(field.annotation)):
+        if any(word in section.model_fields for section in _sections_in(field.annotation)):
             return f"Did you mean '{name}.{word}'?"
     known: Sequence[str] = [field.alias or name for name, field in model.model_fields.items()]
     by_initials = [name for name in known if "".join(part[0] for part in name.split("_")) == word]
     return suggest(by_initials[0] if by_initials else word, known)
 
 
-# The names that users give to models and arenas.
+# Field types that several blocks share
 
 
 def _check_name(name: str) -> str:
@@ -131,9 +130,7 @@ def _check_name(name: str) -> str:
 Name = Annotated[str, AfterValidator(_check_name)]
 
 
-# What a model's files are allowed to do. Only the settings grant this, never a spec.
-
-
+# What a model's files are allowed to do. Only the settings can grant this, never a spec.
 class Trust(Section):
     allow_pickle: bool = False
     """Load pickled weights (`.bin`, `.pt`), which can run code."""

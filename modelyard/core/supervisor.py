@@ -1,6 +1,7 @@
 """Keeps a child process from outliving its parent, however the parent ends.
 
-As a program, `SOCKET COMMAND...`, it does so for another's engine, which runs for as long as standard input is open.
+Run as a program with the arguments `SOCKET COMMAND...`, it supervises a third-party engine such as vLLM, which
+then runs only for as long as standard input is open.
 """
 
 import os
@@ -15,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _GRACE_SECONDS = 10
-_LONGEST_TEMP_PATH = 70  # a socket's whole path has about 100 bytes
+_LONGEST_TEMP_PATH = 70  # a Unix socket's path is limited to about 100 bytes
 
 
 def private_socket() -> Path:
@@ -25,7 +26,7 @@ def private_socket() -> Path:
 
 
 def kill_group(leader: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies
+    with suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a group of zombies
         os.killpg(leader, signal.SIGKILL)
 
 
@@ -41,7 +42,7 @@ def end_after(wait: Callable[[], object]) -> None:
 
 
 def end_with_input(socket: Path, stop: Callable[[], None] = lambda: None) -> None:
-    """For an engine: once standard input closes, call `stop`, remove the socket, and end with all its workers."""
+    """Once standard input closes, call `stop`, remove the socket, and end this engine and its workers."""
 
     def wait() -> None:
         while os.read(0, 1024):

@@ -1,4 +1,4 @@
-"""What passes between a run and its worker, and all that a worker's task may touch."""
+"""What a Dagster run sends to its worker process, and what the worker sends back."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,33 +10,29 @@ from modelyard.core.formats import Stored
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.core.schema import Section
 
-# All that a worker's task may touch. It never opens the registry or the settings.
-
-
-@dataclass(frozen=True)
-class Job:
-    inputs: Mapping[str, Path]
-    """Read-only folders, by name."""
-    output: Path
-    """An empty folder. What it holds when the task returns becomes the artifact."""
-    resume: Path
-    """Kept between tries of the same work, and deleted once that succeeds."""
-    reporter: Reporter = SILENT
-
-
-# What passes between a run and its worker.
-
-
 TaskKind = Literal["train", "convert", "measure"]
-Fault = Literal["input", "work", "transient"]
-ERRORS: dict[Fault, type[ModelyardError]] = {
+_Fault = Literal["input", "work", "transient"]
+ERRORS: dict[_Fault, type[ModelyardError]] = {
     "input": InputError,
     "work": ModelyardError,
     "transient": TransientError,
 }
 
 
-def fault_of(error: Exception) -> Fault:
+@dataclass(frozen=True)
+class Job:
+    """Everything that a worker's task may touch. A task never opens the registry or the settings."""
+
+    inputs: Mapping[str, Path]
+    """Read-only folders, by name."""
+    output: Path
+    """An empty folder. Its contents when the task returns become the artifact."""
+    resume: Path
+    """Kept between tries of the same work, and deleted once that succeeds."""
+    reporter: Reporter = SILENT
+
+
+def fault_of(error: Exception) -> _Fault:
     return "input" if isinstance(error, InputError) else "transient" if is_transient(error) else "work"
 
 
@@ -53,7 +49,7 @@ class Assignment(Stored):
     parent_pid: int | None = None
     """The worker ends when this process does."""
     abandon_seconds: float | None = None
-    """The worker ends if the assignment's file, which a watcher keeps touching, is untouched for this long."""
+    """The worker ends if its watcher stops touching the assignment's file for this long."""
 
 
 class Progress(Section):
@@ -65,5 +61,5 @@ class Progress(Section):
 
 class Outcome(Section):
     summary: dict[str, Any] | None = None
-    fault: Fault | None = None
+    fault: _Fault | None = None
     message: str = ""

@@ -1,1 +1,1 @@
-"""From the files that people have to rows that a trainer can use."""
+"""Turns users' data files into rows that a trainer can use."""

@@ -23,7 +23,7 @@ Layout = Literal[
     "message_tree",
 ]
 _Name = Annotated[str, Field(min_length=1)]
-_OTHER_WORDS = {
+_SYNONYMS = {
     "instruction": "prompt",
     "question": "prompt",
     "output": "completion",
@@ -52,7 +52,7 @@ class Columns(Section):
     completion: _Name | None = None
     """The reply, or a list of them with the best first. `output`, `response` and `answer` mean the same."""
     text: _Name | None = None
-    """Plain text, trained on as a whole. Beside a named `label`, it is the text to classify."""
+    """Plain text, all of which is trained on. If `label` is also given, it is the text to classify."""
     chosen: _Name | None = None
     """The better reply."""
     rejected: _Name | None = None
@@ -72,10 +72,10 @@ class Columns(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _accept_other_words(cls, data: object) -> object:
+    def _accept_synonyms(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
-        renamed = {_OTHER_WORDS.get(field, field): column for field, column in data.items()}
+        renamed = {_SYNONYMS.get(field, field): column for field, column in data.items()}
         if len(renamed) < len(data):
             raise ValueError("two of these mean the same. Name one prompt, one completion, one conversation.")
         return renamed
@@ -85,9 +85,9 @@ class DatasetConfig(Section):
     dataset: _Name | Annotated[list[_Name], Field(min_length=1)] | None = None
     """A file, a folder, an `s3://`, `hf://` or `modelscope://` address, or a list of these."""
     layout: Literal["auto", Layout] = "auto"
-    """How a record is arranged. `auto` tells from the columns of each file."""
+    """How a record is arranged. `auto` detects it from the columns of each file."""
     columns: Columns = Field(default_factory=Columns)
-    """Which column holds what, where the usual names do not say."""
+    """Which column holds what, if the columns do not have the usual names."""
     encoding: _Name | None = "auto"
     """The text encoding, such as `cp1252`; a byte-order mark overrides it. `auto` reads UTF-8 and UTF-16, and
     refuses anything else. `null` accepts a guess, which may garble the text."""
@@ -96,7 +96,7 @@ class DatasetConfig(Section):
     max_held_out_rows: int = Field(default=500, ge=1, le=1_000_000)
     """The most rows to hold out, however large the dataset."""
     split_seed: int = Field(default=0, ge=0, lt=2**32)
-    """Chooses the held-out rows."""
+    """The seed for choosing the held-out rows."""
     skip_bad_rows: bool = False
     """Count bad rows and keep them in a rejects file, instead of stopping."""
 
@@ -123,9 +123,9 @@ class DatasetSummary(Section):
     leaks: int
     """Held-out rows whose prompt is also a training row's, ignoring case and spacing. The split allows none."""
     reasoning_rows: int = 0
-    """Rows in which a trained turn has reasoning. Older summaries lack this."""
+    """Rows in which a trained turn has reasoning."""
     exact_share: float = 0
-    """The share of rows that teach a label, JSON or a tool call, where sampling can only spoil a reply."""
+    """The share of rows that teach a label, JSON or a tool call. Sampling can only make such a reply worse."""
     preview: list[dict[str, str]]
     """The first training rows as a table: column name to shortened text."""
     files: list[str]
@@ -142,7 +142,7 @@ class LengthSummary(Section):
     percentiles: dict[str, int]
     """`p50`, `p90`, `p95`, `p99` and `max`."""
     longest_example: int | None = None
-    """What memory is planned for. It counts the largest rows even if the sample missed them."""
+    """The length that memory is planned for. It includes the largest rows, even if the sample missed them."""
     truncated_rows: int
     truncated_share: float
     """The share of rows that are longer than `max_length`."""

@@ -1,4 +1,4 @@
-"""Reads a turn's text, parts, tools and calls as each service writes them, into OpenAI's shape."""
+"""Converts a turn's content, tool definitions and tool calls from each service's format to OpenAI's."""
 
 import json
 import re
@@ -19,9 +19,6 @@ from modelyard.datasets.values import (
     text_of,
 )
 
-# Reads tool definitions and calls, as each service writes them, into OpenAI's shape.
-
-
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _ID_KEYS = ("call_id", "id", "toolUseId")
 _SCHEMA_KEYS = ("input_schema", "inputSchema", "parametersJsonSchema")
@@ -34,6 +31,26 @@ _JSON_TYPES = {
     "dict": "object",
     **dict.fromkeys(("list", "tuple", "set"), "array"),
 }
+
+MEDIA_KEY = re.compile("(image|video|audio)s?")
+_ON, _OFF = ("1", "1.0", "true", "yes"), ("0", "0.0", "false", "no")
+_TRAINED_KEYS = (
+    *("weight", "loss_weight", "loss", "loss_mask", "step_loss_mask", "loss_scale"),
+    *("train", "training", "trainable", "train_on_turn", "label"),
+)
+_MASKED_KEYS = ("mask", "masked")
+_LOSS_FLAGS = frozenset((*_TRAINED_KEYS, *_MASKED_KEYS))
+# Bedrock and Vertex name a part by its key, and the others by its `type`.
+_PART_KINDS = {
+    **dict.fromkeys(("text", "input_text", "output_text"), "text"),
+    **dict.fromkeys(("reasoning", "thinking", "reasoningContent"), "reasoning"),
+    **dict.fromkeys(("tool_call", "tool_use", "toolUse", "functionCall", "function_call"), "call"),
+    **dict.fromkeys(("tool_result", "toolResult", "functionResponse", "function_response"), "result"),
+    "tools": "tools",
+}
+
+
+# Tool definitions and calls
 
 
 def tools_of(value: Any, what: str) -> list[Tool]:
@@ -132,25 +149,7 @@ def _object_text(arguments: str) -> str:
     return arguments
 
 
-# Reads a turn's content: text, or a list of parts as OpenAI, Bedrock, Vertex and LLaMA-Factory write them.
-
-
-MEDIA_KEY = re.compile("(image|video|audio)s?")
-_ON, _OFF = ("1", "1.0", "true", "yes"), ("0", "0.0", "false", "no")
-_TRAINED_KEYS = (
-    *("weight", "loss_weight", "loss", "loss_mask", "step_loss_mask", "loss_scale"),
-    *("train", "training", "trainable", "train_on_turn", "label"),
-)
-_MASKED_KEYS = ("mask", "masked")
-_MARKS = frozenset((*_TRAINED_KEYS, *_MASKED_KEYS))
-# Bedrock and Vertex name a part by its key, and the others by its `type`.
-_PART_KINDS = {
-    **dict.fromkeys(("text", "input_text", "output_text"), "text"),
-    **dict.fromkeys(("reasoning", "thinking", "reasoningContent"), "reasoning"),
-    **dict.fromkeys(("tool_call", "tool_use", "toolUse", "functionCall", "function_call"), "call"),
-    **dict.fromkeys(("tool_result", "toolResult", "functionResponse", "function_response"), "result"),
-    "tools": "tools",
-}
+# A turn's content: text, or a list of parts as OpenAI, Bedrock, Vertex and LLaMA-Factory write them
 
 
 @dataclass
@@ -161,7 +160,7 @@ class Content:
     results: list[Message] = field(default_factory=list)
     """The tools' answers, which some services put in the user's turn."""
     trained: list[bool] = field(default_factory=list)
-    """What each of the marks on the parts says."""
+    """For each part that has a loss flag, such as `weight`, whether it is to be trained."""
 
 
 def content_of(value: Any, extras: Extras) -> Content:
@@ -182,22 +181,22 @@ def result_of(value: Any, extras: Extras) -> str:
     return as_json(value) if isinstance(value, dict | list) else text_of(value, "its content")
 
 
-def take_marks(fields: dict[str, Any]) -> list[bool]:
-    """Remove the keys that say whether a turn or a part is trained, and return what each says."""
-    marks = []
-    for key in sorted(_MARKS.intersection(fields)):
+def take_loss_flags(fields: dict[str, Any]) -> list[bool]:
+    """Remove keys such as `weight` and `mask` from a turn or a part, and return whether each says to train it."""
+    flags = []
+    for key in sorted(_LOSS_FLAGS.intersection(fields)):
         word = str(fields[key]).strip().lower()
         if word in _ON or word in _OFF:
-            marks.append((word in _ON) != (key in _MASKED_KEYS))
+            flags.append((word in _ON) != (key in _MASKED_KEYS))
             del fields[key]
         elif key != "label" and fields[key] is not None:  # a label may also be a topic
             raise BadRecordError(
                 f"its {key!r} is {word[:40]}, but a turn is either trained or context only. Write 1 or 0."
             )
-    return marks
+    return flags
 
 
-def refuse_media(key: str) -> BadRecordError:
+def media_error(key: str) -> BadRecordError:
     return BadRecordError(
         f"it has {key[:40]!r}, but images, video, audio and files are not supported. Only text can be trained."
     )
@@ -215,10 +214,10 @@ def _add_part(content: Content, part: dict[str, Any], extras: Extras) -> None:
     )
     kind = "reasoning" if part.pop("thought", False) else _PART_KINDS.get(name)
     if kind is None:
-        raise refuse_media(name)
-    content.trained += take_marks(part)
+        raise media_error(name)
+    content.trained += take_loss_flags(part)
     key = next((key for key in (name, "value", "text") if key in part), None)
-    if key is None and kind in ("call", "result"):  # its fields stand in the part itself
+    if key is None and kind in ("call", "result"):  # its fields are in the part itself
         value, part = part, {}
     else:
         value = part.pop(key or "content", None)
@@ -254,7 +253,7 @@ def _tool_turn(result: Any, extras: Extras) -> Message:
         if all(key in ("text", "json") for key, _ in blocks):  # Bedrock's blocks
             returned = join_parts(result_of(value, extras) for _, value in blocks)
         elif media := [key for key, _ in blocks if MEDIA_KEY.fullmatch(key)]:
-            raise refuse_media(media[0])
+            raise media_error(media[0])
     turn: Message = {"role": "tool", "content": result_of(returned, extras)}
     if name := fields.pop("name", None):
         turn["name"] = text_of(name, "its name")

@@ -1,4 +1,8 @@
-"""Makes training rows of one record, from its prompt, its replies and their labels."""
+"""Converts one record into training rows.
+
+`Features` reads the record's prompt, replies and labels from its columns, and `rows_of` arranges them as the
+layout requires.
+"""
 
 import itertools
 import json
@@ -10,7 +14,7 @@ from typing import Any
 
 from modelyard.chat.messages import Message, Role, Tool, message_text
 from modelyard.datasets.config import Layout
-from modelyard.datasets.content import MEDIA_KEY, refuse_media, tools_of
+from modelyard.datasets.content import MEDIA_KEY, media_error, tools_of
 from modelyard.datasets.layouts import BAD_LABELS, GOOD_LABELS
 from modelyard.datasets.records import column_key
 from modelyard.datasets.rows import Row
@@ -40,9 +44,6 @@ from modelyard.datasets.values import (
     with_input,
 )
 
-# A record's values by feature: prompt, completion, label and so on.
-
-
 _REQUEST_IN_A_CELL = re.compile(r"""\s*\{.*?["'](messages|contents)["']\s*:\s*\[\s*\{""", re.DOTALL)
 _MESSAGE_KEYS = {
     "role",
@@ -58,9 +59,15 @@ _MESSAGE_KEYS = {
 _PART_TYPES = ("text", "output_text", "function_call", "tool_call", "tool_use")
 _TEXT_KEYS = {"text", "value", "output"}
 
+_MAX_RANKED_REPLIES = 32
+_TIES = re.compile(r"tie.*|draw|equal|same|both.*|neither")
+_SCORE_SIGNS = {"score": 1, "overall_score": 1, "rating": 1, "reward": 1, "rank": -1}
+_SAME_REPLIES = "its chosen and rejected replies are the same. Change or remove one."
+_Ranking = list[tuple[float, list[Message]]]
+
 
 class Features:
-    """Reads a record's features, and remembers which columns it has read."""
+    """Reads a record's values by feature (prompt, completion, label and so on), and tracks which columns it used."""
 
     def __init__(self, fields: Mapping[str, Any], columns: Mapping[str, str], extras: Extras) -> None:
         self._fields, self.columns, self.extras = fields, columns, extras
@@ -80,9 +87,11 @@ class Features:
         }
 
     def what(self, feature: str) -> str:
+        """The name of a feature's column, quoted for an error message."""
         return repr(self.columns.get(feature, feature))
 
     def need(self, feature: str) -> Any:
+        """A feature's value. Raises if the column is missing or empty."""
         if feature not in self.columns:
             has = ", ".join(list(self._fields)[:20])[:200] or "nothing"
             raise BadRecordError(f"it has no {feature}, only: {has}. Add it, or name it under `columns`.")
@@ -157,7 +166,7 @@ class Features:
         return messages
 
     def with_reasoning(self, turns: list[Message]) -> list[Message]:
-        """Give the last reply the reasoning from a column of its own, if that is text."""
+        """Attach the record's reasoning column to the last reply, if that column holds text."""
         column = self.columns.get("reasoning")
         if column and isinstance(self._fields[column], str) and turns and turns[-1]["role"] == "assistant":
             turns[-1] = add_reasoning(turns[-1], self.get("reasoning"))
@@ -171,12 +180,12 @@ class Features:
         return list({json.dumps(tool, sort_keys=True): tool for tool in tools + self.extras.tools}.values())
 
     def refuse_media(self) -> None:
-        """Refuse a record with media. One address that no text refers to is only another column."""
+        """Refuse a record with media. A single address that no text refers to counts as an ordinary unused column."""
         for key, value in self.unused().items():
             if (media := MEDIA_KEY.fullmatch(key)) and value and value != "[]":
                 is_address = isinstance(value, str) and not looks_like_list(value)
                 if not is_address or f"<{media[1]}>" in str(self._fields):
-                    raise refuse_media(key)
+                    raise media_error(key)
 
     def _prompt(self) -> list[Message]:
         prompt, extra, what = self.get("prompt"), self.get("input"), self.what("prompt")
@@ -219,14 +228,7 @@ def _is_error(body: dict[str, Any]) -> bool:
     return isinstance(body.get("error"), dict) and "message" in body["error"]
 
 
-# Makes training rows of one record.
-
-
-MAX_RANKED_REPLIES = 32
-_TIES = re.compile(r"tie.*|draw|equal|same|both.*|neither")
-_SIGNS = {"score": 1, "overall_score": 1, "rating": 1, "reward": 1, "rank": -1}
-_SAME_REPLIES = "its chosen and rejected replies are the same. Change or remove one."
-_Ranking = list[tuple[float, list[Message]]]
+# Building the rows
 
 
 def rows_of(layout: Layout, record: Features) -> list[Row]:
@@ -367,14 +369,15 @@ def _ranking(record: Features) -> _Ranking:
     what = record.what("completion")
     listed = structured(record.need("completion"), what)
     if not isinstance(listed, list) or len(listed) < 2:
-        raise BadRecordError(f"{what} should list 2 to {MAX_RANKED_REPLIES} replies, the best first.")
+        raise BadRecordError(f"{what} should list 2 to {_MAX_RANKED_REPLIES} replies, the best first.")
     key = next(
-        (key for key in _SIGNS if all(isinstance(reply, dict) and key in reply for reply in listed)), None
+        (key for key in _SCORE_SIGNS if all(isinstance(reply, dict) and key in reply for reply in listed)),
+        None,
     )
     if key is None or "scores" in record.columns or "ranks" in record.columns:
         scores = _scores(record, len(listed))
     else:
-        scores = [_SIGNS[key] * number for number in _numbers([reply[key] for reply in listed])]
+        scores = [_SCORE_SIGNS[key] * number for number in _numbers([reply[key] for reply in listed])]
         if not scores or not all(map(math.isfinite, scores)):
             raise BadRecordError(f"each reply in {what} should have a number for its {key!r}.")
         listed = [_scored_reply(reply | {key: None}, record) for reply in listed]
@@ -392,10 +395,11 @@ def _scored_reply(reply: dict[str, Any], record: Features) -> Any:
 
 
 def _pairs(context: list[Message], ranking: _Ranking) -> list[Row | None]:
-    if len(ranking) > MAX_RANKED_REPLIES:
-        raise BadRecordError(f"it ranks more than the limit of {MAX_RANKED_REPLIES} replies. Remove some.")
+    if len(ranking) > _MAX_RANKED_REPLIES:
+        raise BadRecordError(f"it ranks more than the limit of {_MAX_RANKED_REPLIES} replies. Remove some.")
     ranking = sorted(ranking, key=lambda entry: -entry[0])
-    # A reply listed twice keeps its better place; otherwise it would both beat and lose to those between.
+    # A reply that is listed twice keeps its better place. Otherwise it would both beat and lose to the replies
+    # between the two.
     ranking = [entry for place, entry in enumerate(ranking) if all(entry[1] != e[1] for e in ranking[:place])]
     return [
         _pair(context, better, worse)
@@ -436,7 +440,7 @@ def _numbers(value: Any) -> list[float]:
 
 def _compared(record: Features) -> list[Row | None]:
     first, second = record.reply("reply_a"), record.reply("reply_b")
-    winner = column_key(_word(record, "winner"))
+    winner = column_key(_normalized(record, "winner"))
     if _TIES.fullmatch(winner):
         return []
     a, b = column_key(record.columns["reply_a"]), column_key(record.columns["reply_b"])
@@ -454,7 +458,7 @@ def _compared(record: Features) -> list[Row | None]:
 
 
 def _labelled(record: Features) -> Row:
-    label = _word(record, "label").replace(" ", "_")
+    label = _normalized(record, "label").replace(" ", "_")
     if label not in GOOD_LABELS and label not in BAD_LABELS:
         raise BadRecordError(
             f"{record.what('label')} is {label[:40]!r}, which is neither good nor bad. Write true or false, "
@@ -469,6 +473,6 @@ def _labelled(record: Features) -> Row:
     return {"prompt": prompt, "completion": record.with_reasoning(completion), "label": label in GOOD_LABELS}
 
 
-def _word(record: Features, feature: str) -> str:
+def _normalized(record: Features, feature: str) -> str:
     word = text_of(record.need(feature), record.what(feature)).strip().lower()
     return re.sub(r"\.0*$", "", word)

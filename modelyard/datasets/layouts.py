@@ -1,4 +1,4 @@
-"""Tells from a record's columns which layout it is in, and which column holds which feature."""
+"""Detects a record's layout from its columns, and finds which column holds which feature."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -11,8 +11,8 @@ from modelyard.datasets.services import is_tree
 from modelyard.datasets.values import BadRecordError, is_blank, looks_like_list
 
 _LISTS_OF_REPLIES = ("responses", "replies", "outputs", "completions")
-_SINGULAR_MARKS = ("score", "rating", "reward", "rank")
-# A label's name comes before its number, and either before a column that may only describe the row.
+_SINGULAR_SCORE_NAMES = ("score", "rating", "reward", "rank")
+# In order of preference: a label's name, then its number, then a column that may only describe the row.
 _CLASS_TIERS = (
     ("label_text", "label_name"),
     ("label", "labels"),
@@ -95,7 +95,7 @@ def kind_of(layout: Layout) -> Kind:
 
 
 def is_metadata(column: str) -> bool:
-    """Whether a column's name says that it only describes its row, and is nothing to learn."""
+    """Whether a column's name shows that it only describes its row, and holds nothing to train on."""
     return len(column) < 200 and _METADATA.fullmatch(column_key(column)) is not None
 
 
@@ -120,13 +120,15 @@ class ColumnFinder:
         found = self._found[keys]
         for feature in ("scores", "ranks"):
             if feature in found and feature not in self.named:
-                # One number is about the whole row, and orders no replies.
+                # A single number rates the whole row, and does not rank its replies.
                 lists = [
-                    key for key in found[feature] if key not in _SINGULAR_MARKS or not _is_number(fields[key])
+                    key
+                    for key in found[feature]
+                    if key not in _SINGULAR_SCORE_NAMES or not _is_number(fields[key])
                 ]
                 found = {name: columns for name, columns in (found | {feature: lists}).items() if columns}
         if "thumb" in found and "label" not in found:
-            # Only its value tells a thumb from a count of votes, a number of stars or a comment.
+            # Only the value shows whether this is a thumb, or a count of votes, a star rating or a comment.
             thumbs = [key for key in found["thumb"] if _is_thumb(key, fields[key])]
             found = found | {"label": thumbs} if thumbs else found
         return found
@@ -150,12 +152,12 @@ class ColumnFinder:
             found["expected"] = []
         elif not found["completion"]:
             found["completion"], found["expected"] = found["expected"], []
-        # With a `c`, they are the options of a quiz.
+        # Columns `a` and `b` are two replies. If there is also a `c`, they are multiple-choice options.
         if found["winner"] and not found["reply_b"] and free.keys() & {"a", "b", "c"} == {"a", "b"}:
             found["reply_a"], found["reply_b"] = ["a"], ["b"]
         if "prompt" not in self.named and "input" not in self.named:
             inputs = sorted(found["input"], key=lambda key: free[key] != "input")
-            # Beside `input`, `user` may be who asked, so both are candidates.
+            # If there is an `input` column, `user` may hold the asker's name, so either could be the prompt.
             if not found["prompt"] or ("input" in inputs and set(found["prompt"]) <= {"user", "human"}):
                 found["prompt"], found["input"] = inputs[:1] + found["prompt"], inputs[1:]
         # A text that has a reply is a prompt, unless the spec names it as plain text and names no reply.
@@ -167,7 +169,7 @@ class ColumnFinder:
     def layout_of(self, fields: Mapping[str, Any]) -> Layout | None:
         found = self.find(fields)
         if self.named:
-            # What the spec names outranks whatever else the file holds.
+            # The columns that the spec names take priority over any others in the file.
             named = {
                 "prompt" if feature == "text" and "text" not in found else feature for feature in self.named
             }
@@ -188,7 +190,7 @@ class ColumnFinder:
             if layout == "classification" and feature == "label":
                 columns = found.get("class") or found.get("completion")
             elif feature == "completion" and "expected" in found and _FEATURES[layout] is _EXCHANGE:
-                # Beside what was expected, the reply may be an old model's mistake.
+                # If there is also an expected answer, the reply may be an old model's mistake.
                 columns = found[feature] + found["expected"]
             if columns and len(columns) > 1:
                 columns = [column for column in columns if not is_blank(fields[column])] or columns[:1]
@@ -219,9 +221,11 @@ def _layouts_of(
         # Under another name, such as `answer`, a list is as likely to hold several right answers.
         listed = fields[column] if column == "output" or "completion" in named else None
         is_list = isinstance(listed, list) and len(listed) > 1 and isinstance(listed[0], str)
-        marks = (*found.get("scores", ()), *found.get("ranks", ()))
-        is_marked = any(key not in _SINGULAR_MARKS or looks_like_list(fields[key]) for key in marks)
-        if is_list or column in _LISTS_OF_REPLIES or (is_marked and looks_like_list(fields[column])):
+        score_columns = (*found.get("scores", ()), *found.get("ranks", ()))
+        has_scores = any(
+            key not in _SINGULAR_SCORE_NAMES or looks_like_list(fields[key]) for key in score_columns
+        )
+        if is_list or column in _LISTS_OF_REPLIES or (has_scores and looks_like_list(fields[column])):
             layouts.append("ranked")
     if "label" in found and (exchange or "messages" in found):
         layouts.append("labelled")
@@ -246,7 +250,7 @@ def _is_classified(found: dict[str, list[str]], fields: Mapping[str, Any], named
         return "text" in found or "prompt" in found
     if "text" in found:  # the text may be the prompt's reply, and the label a verdict on it
         return "text" in named
-    # So may any column of an unknown name.
+    # A column with an unknown name may also be the reply, so all columns must be known.
     known = {
         key for feature in ("system", "prompt", "input", "class", "label") for key in found.get(feature, ())
     }

@@ -53,14 +53,15 @@ def _batches(file: IO[bytes], table: Any, name: str) -> Iterator[Any]:
     allowance = max_unpacked_bytes(file) - sum(_stated_bytes(group, table.schema) for group in groups)
     if allowance < 0:
         raise InputError(f"{name} {UNPACKS_TOO_FAR}")
-    # A dictionary lets one long text stand in any number of places, which the stated sizes leave out.
+    # Dictionary encoding can repeat one long text any number of times, which the stated sizes do not count.
     packed = ParquetFile(file, metadata=metadata, read_dictionary=range(metadata.num_columns))
     rows_read = 0
     for index, group in enumerate(groups):
         sizes, batch_rows = np.zeros(group.num_rows), _BATCH_ROWS
         for column in range(group.num_columns):
             chunk = group.column(column)
-            if "DELTA_BYTE_ARRAY" in chunk.encodings:  # it repeats texts too, and Arrow cannot keep it packed
+            # This also repeats text, and Arrow cannot keep it packed.
+            if "DELTA_BYTE_ARRAY" in chunk.encodings:
                 batch_rows = 1
             elif _is_measurable_text(chunk) and chunk.total_uncompressed_size <= _MAX_MEASURED_BYTES:
                 texts = packed.reader.read_row_group(index, [column], use_threads=False).column(0)

@@ -1,4 +1,4 @@
-"""Splits a user's files into `train.jsonl`, `held_out.jsonl` and `rejects.jsonl`."""
+"""Reads and checks a user's files, and splits them into `train.jsonl`, `held_out.jsonl` and `rejects.jsonl`."""
 
 import hashlib
 import json
@@ -30,18 +30,32 @@ from modelyard.datasets.rows import (
 )
 from modelyard.datasets.turns import is_trained
 
-# Chooses the held-out rows. It keeps a few numbers for each row and user turn, and none of the text.
+_PROBLEMS_SHOWN = 10
+_PREVIEW_ROWS = 5
+_PREVIEW_CHARACTERS = 300
+_REPORT_EVERY = 2000
+_JSON_OR_LABEL = re.compile(
+    r"(?s:(?:```json\s*)?[\[{].*[\]}](?:\s*```)?)"
+    r"|\S{1,60}+(?: \S{1,60}+){0,4}(?<![.!?\u3002\uff01\uff1f])|\w{1,30}\."
+)
+
+
+# Choosing the held-out rows
 
 
 @dataclass(frozen=True)
-class Split:
+class _Split:
     held_out: NDArray[np.bool_]
     duplicates: int
     leaks: int
 
 
-class Splitter:
-    """Rows that share a prompt stay on one side: a prompt that was trained on flatters the held-out loss."""
+class _Splitter:
+    """Chooses the held-out rows. It keeps a few numbers for each row and user turn, and none of the text.
+
+    Rows that share a prompt stay on one side, since a prompt that was trained on would make the held-out loss
+    look better than it is.
+    """
 
     def __init__(self, config: DatasetConfig) -> None:
         self._config = config
@@ -50,9 +64,9 @@ class Splitter:
         self._openings = array("Q")
         """For each user turn of each row, a digest of the user's turns up to that one."""
         self._ends = array("q")
-        """Where each row's openings end."""
+        """For each row, the index in `_openings` at which its digests end."""
         self._prompts = array("Q")
-        """For each row, a digest of all that is not the assistant's, including system and tool turns."""
+        """For each row, a digest of every turn but the assistant's, including system and tool turns."""
 
     def add(self, row: Any, line: bytes, record: int) -> None:
         turns = (
@@ -72,33 +86,34 @@ class Splitter:
         self._contents.append(self._digest(line))
         self._records.append(record)
 
-    def split(self) -> Split:
+    def split(self) -> _Split:
         contents, prompts = np.asarray(self._contents), np.asarray(self._prompts)
         questions = self._questions()
-        if (
-            questions == questions[0]
-        ).all():  # the user always says the same, so the task is in the other turns
+        # If the user always says the same, the task must be in the system or tool turns.
+        if (questions == questions[0]).all():
             questions = prompts
         _, first, inverse = np.unique(questions, return_index=True, return_inverse=True)
         groups = _groups(np.asarray(self._records), first[inverse])
         held_out = np.isin(groups, self._choose(groups, contents))
         leaks = np.isin(prompts[held_out], prompts[~held_out]).sum()
-        return Split(held_out, duplicates=len(contents) - len(np.unique(contents)), leaks=int(leaks))
+        return _Split(held_out, duplicates=len(contents) - len(np.unique(contents)), leaks=int(leaks))
 
     def _questions(self) -> NDArray[np.uint64]:
-        """What each row asks: its first user turn, so that a chat that was logged at each turn stays together.
+        """A digest of each row's question, which is usually its first user turn.
 
-        An opening that most rows go on from is a greeting or a worked example, and the next turn counts too.
+        That keeps a chat together if it was logged again at each turn. If most rows continue from the same
+        opening, that is a greeting or a worked example, so the next user turn is included too.
         """
         openings, ends = np.asarray(self._openings), np.asarray(self._ends)
-        goes_on = np.ones(len(openings), dtype=bool)
-        goes_on[ends - 1] = False
-        values, counts = np.unique(openings[goes_on], return_counts=True)
-        asking = np.flatnonzero(~(goes_on & np.isin(openings, values[2 * counts > len(ends)])))
-        return openings[asking[np.searchsorted(asking, np.append(0, ends[:-1]))]]
+        is_continued = np.ones(len(openings), dtype=bool)
+        is_continued[ends - 1] = False
+        values, counts = np.unique(openings[is_continued], return_counts=True)
+        questions_at = np.flatnonzero(~(is_continued & np.isin(openings, values[2 * counts > len(ends)])))
+        return openings[questions_at[np.searchsorted(questions_at, np.append(0, ends[:-1]))]]
 
     def _choose(self, groups: NDArray[np.int64], contents: NDArray[np.uint64]) -> list[int]:
-        # By seeded content, not position: adding, removing or moving a row leaves the others on their side.
+        # Order by a seeded hash of the content, so that adding, removing or moving a row leaves the others on
+        # their side.
         names, first, sizes = np.unique(groups[np.argsort(contents)], return_index=True, return_counts=True)
         most = self._config.max_held_out_rows
         if self._config.held_out == 0 or len(names) < 2 or sizes.min() > most:
@@ -120,7 +135,7 @@ class Splitter:
 
 
 def _groups(records: NDArray[np.int64], originals: NDArray[np.intp]) -> NDArray[np.int64]:
-    """Give each row a group, shared by the rows of one record, by those of one prompt, and by all that these link."""
+    """Assign each row to a group, by union-find. Rows are linked if they share a record or a prompt."""
     parent = np.arange(records[-1] + 1)
 
     def root(record: int) -> int:
@@ -138,21 +153,11 @@ def _groups(records: NDArray[np.int64], originals: NDArray[np.intp]) -> NDArray[
 
 
 def _folded(text: str) -> bytes:
-    """A text without its case, its spacing, or the several ways that Unicode has to write a letter."""
+    """Normalize a text so that case, spacing and equivalent Unicode forms do not matter."""
     return "".join(unicodedata.normalize("NFKC", text).casefold().split()).encode()
 
 
-# Turns a user's files into `train.jsonl`, `held_out.jsonl` and `rejects.jsonl`.
-
-
-_PROBLEMS_SHOWN = 10
-_PREVIEW_ROWS = 5
-_PREVIEW_CHARACTERS = 300
-_REPORT_EVERY = 2000
-_JSON_OR_LABEL = re.compile(
-    r"(?s:(?:```json\s*)?[\[{].*[\]}](?:\s*```)?)"
-    r"|\S{1,60}+(?: \S{1,60}+){0,4}(?<![.!?\u3002\uff01\uff1f])|\w{1,30}\."
-)
+# Writing the prepared dataset
 
 
 def prepare(
@@ -160,7 +165,7 @@ def prepare(
 ) -> DatasetSummary:
     """Read, check and split a dataset into `output`. `files` is keyed by the names to show in messages."""
     output.mkdir(parents=True, exist_ok=True)
-    reader, splitter = DatasetReader(files, config), Splitter(config)
+    reader, splitter = DatasetReader(files, config), _Splitter(config)
     with tempfile.TemporaryFile(dir=output) as spool:
         with (output / REJECTS_FILE).open("w", encoding="utf-8", errors="backslashreplace") as rejects:
             problems, counts = _read(reader, splitter, spool, rejects, reporter)
@@ -202,7 +207,7 @@ def prepare(
 
 
 def _read(
-    reader: DatasetReader, splitter: Splitter, spool: IO[bytes], rejects: IO[str], reporter: Reporter
+    reader: DatasetReader, splitter: _Splitter, spool: IO[bytes], rejects: IO[str], reporter: Reporter
 ) -> tuple[list[Problem], Counter[str]]:
     """Spool the rows. Returns the first problems, and counts of the rejected, reasoning and exact rows."""
     problems, counts = [], Counter[str]()
@@ -230,12 +235,12 @@ def _trains_reasoning(row: Mapping[str, Any]) -> bool:
 
 
 def _is_exact(row: Mapping[str, Any]) -> bool:
-    """Whether a trained turn is a tool call, JSON or a label: a few words that are no sentence."""
+    """Whether a trained turn is a tool call, JSON or a label, meaning a few words that are not a sentence."""
     turns = filter(is_trained, row.get("messages") or row.get("chosen") or row.get("completion", ()))
     return any("tool_calls" in turn or _JSON_OR_LABEL.fullmatch(message_text(turn).strip()) for turn in turns)
 
 
-def _write_sides(spool: IO[bytes], split: Split, output: Path, reporter: Reporter) -> None:
+def _write_sides(spool: IO[bytes], split: _Split, output: Path, reporter: Reporter) -> None:
     spool.seek(0)
     with (output / TRAIN_FILE).open("wb") as train, (output / HELD_OUT_FILE).open("wb") as held_out:
         for number, (line, is_held_out) in enumerate(zip(spool, split.held_out, strict=True), start=1):

@@ -1,4 +1,7 @@
-"""Reads a dataset's files into rows, and reports what it met."""
+"""Reads a dataset's files into rows, and reports bad records and anything that is not trained on.
+
+`check` reads a dataset in the same way as a submission does, without writing anything.
+"""
 
 import itertools
 import re
@@ -27,14 +30,13 @@ from modelyard.datasets.turns import is_message
 from modelyard.datasets.values import BadRecordError, Extras, LeftOutError, RawRecord, is_blank, parsed
 from modelyard.store.sources.datasets import data_files, is_test_split
 
-# Reads a dataset's files into rows, and keeps count of what it met.
-
-
-_RECORDS_THAT_DECIDE = 50
+_LAYOUT_SAMPLE_RECORDS = 50
 _NAMES_SHOWN = 20
 _SPLIT_COLUMNS = ("split", "splits", "dataset_split", "data_split", "set", "partition", "ml_use")
 _TEST_ROWS = "they are marked as test or validation data. To train on them, remove that mark."
 _LIST_OF_TEXTS = re.compile(r"""\s*\[\s*["']""")
+
+_MAX_PROBLEMS = 1000
 
 
 class Problem(Section):
@@ -62,8 +64,8 @@ class _Reshaped(NamedTuple):
     fault: str | None
 
 
-class _Losses:
-    """What a file holds that is not trained on. A misspelt `system` would otherwise be dropped in silence."""
+class _Omissions:
+    """Collects what a file holds that is not trained on, so that a misspelt `system` is not silently dropped."""
 
     def __init__(self) -> None:
         self._columns: dict[str, None] = {}
@@ -100,7 +102,7 @@ def _listed(names: list[str]) -> str:
 
 
 class DatasetReader:
-    """Yields each record's rows, or its rejection. Iterate once; the attributes fill in along the way."""
+    """Yields each record's rows, or its rejection. Iterate over it only once, which also fills in its attributes."""
 
     def __init__(self, files: Mapping[str, Path], config: DatasetConfig) -> None:
         self._files, self._config = files, config
@@ -128,10 +130,10 @@ class DatasetReader:
 
     def _read(self, name: str, path: Path) -> Iterator[list[Row] | Rejected]:
         records = map(self._reshaped, self._scan(name, path))
-        first = list(itertools.islice(records, _RECORDS_THAT_DECIDE))
+        first = list(itertools.islice(records, _LAYOUT_SAMPLE_RECORDS))
         if not first:
             raise InputError(f"{name} has no rows. Add some, or leave the file out.")
-        layout, losses = None, _Losses()
+        layout, omissions = None, _Omissions()
         for row, record in enumerate(itertools.chain(first, records), start=1):
             self.records += 1
             try:
@@ -140,16 +142,16 @@ class DatasetReader:
                 if record.fault:
                     raise BadRecordError(record.fault)
                 layout = layout or self._decide_layout(name, first if row <= len(first) else [record])
-                rows = self._convert(layout, record, losses)
+                rows = self._convert(layout, record, omissions)
             except LeftOutError as why:
-                losses.left_out[str(why)] += 1
+                omissions.left_out[str(why)] += 1
                 yield []
             except BadRecordError as fault:
                 problem = Problem(file=name, row=row, line=record.raw.line, message=str(fault))
                 yield Rejected(problem, record.raw.value)
             else:
                 yield rows
-        self.notes += losses.notes(name, layout)
+        self.notes += omissions.notes(name, layout)
 
     @cached_property
     def _has_training_rows(self) -> bool:
@@ -194,10 +196,10 @@ class DatasetReader:
         return _Reshaped(raw, fields, layout, extras, None)
 
     def _may_guess(self) -> bool:
-        """Whether the spec leaves it open that a file with a `text` column is more than plain text."""
+        """Whether a file with a `text` column may be more than plain text, since the spec does not say."""
         return self._config.layout != "text" and "text" not in self._finder.named
 
-    def _convert(self, layout: Layout, record: _Reshaped, losses: _Losses) -> list[Row]:
+    def _convert(self, layout: Layout, record: _Reshaped, omissions: _Omissions) -> list[Row]:
         fields, own = record.fields, record.layout
         if self._config.layout == "auto":
             if own and own != "text" and kind_of(own) != kind_of(layout):
@@ -210,7 +212,7 @@ class DatasetReader:
         rows = rows_of(layout, features)
         if (unused := features.unused()) and layout != "text":
             features.refuse_media()
-        losses.add(unused if rows else {}, record.extras, is_tie=not rows)
+        omissions.add(unused if rows else {}, record.extras, is_tie=not rows)
         return rows
 
     def _decide_layout(self, name: str, records: Sequence[_Reshaped]) -> Layout:
@@ -275,7 +277,7 @@ class DatasetReader:
         ]
         if replies and all(isinstance(reply, str) and _LIST_OF_TEXTS.match(reply) for reply in replies):
             self.notes.append(
-                f"{name}: each reply is text that spells a list, and is trained as that text. If they are "
+                f"{name}: each reply is text that looks like a list, and is trained as that text. If they are "
                 "ranked replies, set `layout: ranked`; to train on the first, name `COLUMN.0` as the completion."
             )
 
@@ -295,10 +297,7 @@ def _is_test_row(record: RawRecord) -> bool:
     return False
 
 
-# Reads a dataset as a submission would, and reports on it without writing anything.
-
-
-_MAX_PROBLEMS = 1000
+# Checking a dataset
 
 
 class CheckReport(Section):

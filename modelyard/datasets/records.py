@@ -1,4 +1,7 @@
-"""Reads the records of any file that a user may bring; its content decides the format and the encoding."""
+"""Reads the records of a data file in any supported format.
+
+The file's content decides its format and encoding. Its name only breaks ties.
+"""
 
 import gzip
 import io
@@ -24,17 +27,29 @@ from modelyard.datasets.values import (
     parsed,
 )
 
-# Tells which encoding a text file is in.
-
-
 GUESS = "guess"
-"""Stands for an encoding, to accept whichever one chardet finds likeliest."""
+"""Pass this as the encoding to accept whichever one chardet finds likeliest."""
 _BLOCK_BYTES = 2**16
 _WITH_BYTE_ORDER_MARK = ("utf-8-sig", "utf-16", "utf-32")
 
+_USUAL_COLUMNS = (
+    *("text", "prompt", "completion", "question", "answer", "messages", "turns", "label"),
+    *("model_a", "model_b", "left", "right", "winner"),
+)
+_OTHER_FORMATS = {
+    b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file. Save it as xlsx or CSV",
+    b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
+    b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip",
+    b"BZh91AY": "compressed with bzip2. Unpack it, or use gzip",
+    b"\xff\xff\xff\xff": "an Arrow file. Write it with `Dataset.to_parquet`",
+    b"%PDF": "a PDF. Save the data as CSV or JSON Lines",
+    b"<!DOCTYPE": "a web page, not the data. Download the raw file",
+}
+
 
 def detect_encoding(file: IO[bytes], name: str, stated: str | None, notes: list[str]) -> str:
-    # Plain ASCII says nothing of the encoding, so the sample starts where that ends.
+    # ASCII reveals nothing about the encoding, so the sample starts at the first block that has anything else.
     blocks = iter(lambda: file.read(_BLOCK_BYTES), b"")
     sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
     encoding = chardet.detect(
@@ -52,7 +67,7 @@ def detect_encoding(file: IO[bytes], name: str, stated: str | None, notes: list[
     if sample.isascii():
         return "utf-8"
     if not stated:
-        # UTF-8 with one damaged byte gets a guess as confident as a real Windows-1252 file does.
+        # chardet is as confident about UTF-8 with one damaged byte as about a real Windows-1252 file.
         raise InputError(
             f"{name} is not valid UTF-8: it has a damaged byte, or is in another encoding, perhaps {encoding}. "
             'Save it as UTF-8 (in Excel, "CSV UTF-8"). For a dataset you can also name its encoding, as in '
@@ -60,25 +75,6 @@ def detect_encoding(file: IO[bytes], name: str, stated: str | None, notes: list[
         )
     notes.append(f"{name} is not UTF-8 and was read as {encoding}. If the text looks wrong, set `encoding`.")
     return encoding
-
-
-# Reads any table that a user may bring. The content decides the format; the name only breaks ties.
-
-
-_USUAL_COLUMNS = (
-    *("text", "prompt", "completion", "question", "answer", "messages", "turns", "label"),
-    *("model_a", "model_b", "left", "right", "winner"),
-)
-_OTHER_FORMATS = {
-    b"\xd0\xcf\x11\xe0": "an old or password-protected Excel file. Save it as xlsx or CSV",
-    b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
-    b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip",
-    b"BZh91AY": "compressed with bzip2. Unpack it, or use gzip",
-    b"\xff\xff\xff\xff": "an Arrow file. Write it with `Dataset.to_parquet`",
-    b"%PDF": "a PDF. Save the data as CSV or JSON Lines",
-    b"<!DOCTYPE": "a web page, not the data. Download the raw file",
-}
 
 
 def read_records(

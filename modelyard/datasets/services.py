@@ -1,5 +1,6 @@
-"""Rewrites the records of particular services and trainers, OpenAssistant's trees among them, with the usual column
-names.
+"""Rewrites the records that particular services and trainers export, so that they have the usual column names.
+
+It also reads multiple-choice questions and OpenAssistant's message trees.
 """
 
 import itertools
@@ -23,12 +24,9 @@ from modelyard.datasets.values import (
     with_input,
 )
 
-# Rewrites the records of particular services and trainers with the usual column names.
-
-
 _Fields = dict[str, Any]
-_ALWAYS = {"systeminstruction": "system", "system_instruction": "system"}
-# These count only where no layout fits otherwise: `summary` beside `output` is just another column.
+_SYSTEM_NAMES = {"systeminstruction": "system", "system_instruction": "system"}
+# These apply only if no layout fits otherwise: in a record with `output`, `summary` is just another column.
 _OTHER_NAMES = {
     **dict.fromkeys(("contents", "thread", "prompt_messages"), "messages"),
     **dict.fromkeys(("input_text", "text_input", "message_1", "article", "request"), "input"),
@@ -41,16 +39,19 @@ _OTHER_NAMES = {
     "candidate_1": "response_1",
 }
 _ONE_HOT = {"winner_model_a": "a", "winner_model_b": "b", "winner_tie": "tie"}
-_CLUES = frozenset(
-    (*_ALWAYS, *_ONE_HOT, "toolconfig", "messages", "segments", "labels", "article", "answers")
+_SERVICE_COLUMNS = frozenset(
+    (*_SYSTEM_NAMES, *_ONE_HOT, "toolconfig", "messages", "segments", "labels", "article", "answers")
 )
 _ENVELOPES = ("inputs", "outputs", "data")
 _QUESTIONS = ("question", "prompt", "query", "instruction", "input")
 _ANSWERS = ("answer", "answerkey", "label", "correct_answer", "expected", "reference", "output")
 
+_FLAT_COLUMNS = {"message_tree_id", "message_id", "role", "text"}
+_PARENT_NOT_ABOVE = "a message's parent is not above it. Keep each tree's rows together, with parents first."
+
 
 def unwrapped(fields: _Fields, keep: Collection[str] = ()) -> _Fields:
-    """Make columns of what LangSmith and Label Studio nest, except in the columns to `keep`."""
+    """Turn the fields that LangSmith and Label Studio nest into columns, except within the columns in `keep`."""
     for key in _ENVELOPES:
         if key in fields and key not in keep and isinstance(inner := parsed(fields[key]), dict):
             lifted = {name.strip().lower(): value for name, value in inner.items()}
@@ -62,7 +63,7 @@ def unwrapped(fields: _Fields, keep: Collection[str] = ()) -> _Fields:
 
 
 def _annotated(annotations: list[_Fields]) -> _Fields:
-    """What Label Studio's annotators chose or wrote. One field is the label or reply; several keep their names."""
+    """Read Label Studio's annotations. A single field becomes the label or reply, and several keep their names."""
     found: dict[str, tuple[str, Any]] = {}
     for annotation in (each for each in annotations if not each.get("was_cancelled")):
         for result in annotation["result"] if isinstance(annotation["result"], list) else []:
@@ -98,7 +99,7 @@ def with_choices(fields: _Fields, question: str | None = None, answer: str | Non
     answer = answer or next((key for key in _ANSWERS if key in fields), "")
     if not isinstance(asked := fields.get(question), str) or is_blank(asked):
         return fields
-    if (place := _place_of(fields.get(answer), choices)) is None:
+    if (place := _choice_index(fields.get(answer), choices)) is None:
         return _without(fields, *columns) | {question: _with_listed(asked, choices.values())}
     changes = {question: asking_with(asked, choices.values()), answer: string.ascii_uppercase[place]}
     return _without(fields, *columns) | changes
@@ -122,7 +123,7 @@ def _choices(fields: _Fields) -> tuple[dict[str, str], list[str]]:
     return (choices, columns) if 2 <= len(choices) <= len(string.ascii_uppercase) else ({}, [])
 
 
-def _place_of(answer: Any, choices: dict[str, str]) -> int | None:
+def _choice_index(answer: Any, choices: dict[str, str]) -> int | None:
     """Which choice an answer names, by its label, its text or its index."""
     given, texts = str(answer).strip(), list(choices.values())
     if given in choices:
@@ -156,9 +157,10 @@ def _lettered(choices: Any) -> dict[str, str]:
 
 
 def in_usual_shape(fields: _Fields, extras: Extras) -> _Fields:
-    if _CLUES.isdisjoint(fields):
+    """Rewrite a record that is recognizably in one service's format. Any other is returned unchanged."""
+    if _SERVICE_COLUMNS.isdisjoint(fields):
         return fields
-    fields = _renamed(fields, _ALWAYS)
+    fields = _renamed(fields, _SYSTEM_NAMES)
     if isinstance(config := fields.get("toolconfig"), dict) and "tools" in config and "tools" not in fields:
         extras.ignore(config | {"tools": None})
         fields = _without(fields, "toolconfig") | {"tools": config["tools"]}
@@ -283,12 +285,7 @@ def _segments(fields: _Fields, extras: Extras) -> _Fields:
     }
 
 
-# OpenAssistant's message trees, in which each message lists its replies and each reply has a rank.
-
-
-_Node = dict[str, Any]
-_FLAT_COLUMNS = {"message_tree_id", "message_id", "role", "text"}
-_SCATTERED = "a message's parent is not above it. Keep each tree's rows together, with parents first."
+# OpenAssistant's message trees, in which each message lists its replies and each reply has a rank
 
 
 def is_tree(value: object) -> bool:
@@ -305,7 +302,7 @@ def with_trees_joined(records: Iterator[RawRecord]) -> Iterator[RawRecord]:
 
 
 def ranked_replies(
-    root: _Node, before: tuple[Message, ...] = ()
+    root: _Fields, before: tuple[Message, ...] = ()
 ) -> Iterator[tuple[list[Message], list[tuple[float, list[Message]]]]]:
     """Yield each conversation that ends with the user, and its ranked replies with their scores."""
     context, replies = [*before, *_turn(root)], _replies(root)
@@ -315,8 +312,8 @@ def ranked_replies(
         yield from ranked_replies(reply, tuple(context))
 
 
-def best_thread(root: _Node) -> list[Message]:
-    """The conversation that follows the best-ranked reply at each turn, through its last answer."""
+def best_thread(root: _Fields) -> list[Message]:
+    """Follow the best-ranked reply at each turn, and return that conversation up to its last answer."""
     thread, node = _turn(root), root
     while replies := _replies(node):
         node = min(
@@ -326,13 +323,13 @@ def best_thread(root: _Node) -> list[Message]:
     return thread[:-1] if len(thread) > 1 and thread[-1]["role"] == "user" else thread
 
 
-def _turn(node: _Node) -> list[Message]:
+def _turn(node: _Fields) -> list[Message]:
     return messages_of(
         [{"role": node.get("role"), "content": node.get("text", node.get("content"))}], "the tree"
     )
 
 
-def _replies(node: _Node) -> list[_Node]:
+def _replies(node: _Fields) -> list[_Fields]:
     """A message's replies, without those that were deleted or failed their review."""
     replies = node.get("replies") or []
     if not isinstance(replies, list) or not all(isinstance(reply, dict) for reply in replies):
@@ -344,7 +341,7 @@ def _replies(node: _Node) -> list[_Node]:
     ]
 
 
-def _rank(node: _Node) -> float | None:
+def _rank(node: _Fields) -> float | None:
     try:
         return None if is_blank(node.get("rank")) else float(node["rank"])
     except (TypeError, ValueError, OverflowError):
@@ -369,11 +366,11 @@ def _joined(messages: list[RawRecord]) -> RawRecord:
             fault = (
                 f"its tree is deeper than the limit of {MAX_NESTING} messages. Cut it."
                 if parent
-                else _SCATTERED
+                else _PARENT_NOT_ABOVE
             )
             break
         parent["replies"].append(node)
         found[str(node["message_id"])] = node, depth + 1
     return RawRecord(
-        messages[0].line, {"prompt": root}, fault if is_blank(root.get("parent_id")) else _SCATTERED
+        messages[0].line, {"prompt": root}, fault if is_blank(root.get("parent_id")) else _PARENT_NOT_ABOVE
     )

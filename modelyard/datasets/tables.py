@@ -1,4 +1,4 @@
-"""Reads rows of cells, CSV and TSV files and plain prose, and finds a table's header."""
+"""Reads tables and plain text: finds a table's header, and parses CSV, TSV and files of prose."""
 
 import csv
 import io
@@ -12,12 +12,21 @@ from typing import IO
 from modelyard.core.errors import InputError
 from modelyard.datasets.values import MAX_RECORD_CHARACTERS, TOO_LONG, RawRecord, lines_of
 
-# Turns rows of cells into records: finds the header, and passes over titles and blank rows.
-
-
 IsKnown = Callable[[str], bool]
 """Whether a cell is a column name that the caller looks for."""
 HEADER_WITHIN = 50
+
+_SEPARATORS = ",\t;|"
+_SEPARATOR_LINE = re.compile(r'"?sep=([^\w"\n])"?[ ]*\n', re.IGNORECASE)
+_BAD_QUOTES = (
+    "its quotes do not pair up, and the text through line {last} was taken as one row. Put the whole cell "
+    "in quotes, and double each quote inside it."
+)
+
+_HEADERS_OF_ONE_COLUMN = ("text", "Text", "content")
+
+
+# Turning rows of cells into records, skipping titles and blank rows
 
 
 def trim(cell: str) -> str:
@@ -33,10 +42,11 @@ def find_header(rows: Sequence[RawRecord], is_known: IsKnown) -> tuple[int, int]
     usual = max(statistics.multimode(widths[-10:]))
     for index, count in enumerate(known):
         if count > 1 or (count and widths[index] >= usual):
-            # A line of export details, such as "Text, draft 2", may stand above a header with more.
+            # A line of export details, such as "Text, draft 2", may come before a header that has more known
+            # names.
             best = next((later for later in range(index, len(rows))[:5] if known[later] > 1), index)
             return best, known[best]
-    if known[0]:  # one column, whose rows hold the separator
+    if known[0]:  # a single column, whose cells contain the separator
         return 0, 1
     return next(index for index, width in enumerate(widths) if width >= usual), 0
 
@@ -61,7 +71,7 @@ def table_records(
         raise InputError(f"{name} has two columns named {repeated[0][:80]!r}. Rename or remove one.")
     width = _width(header)
     header = header[:width]
-    if start and width == 1:  # nothing tells a title from a row of data
+    if start and width == 1:  # with one column, a title looks just like a row of data
         notes.append(
             f"{name}: line {first[start].line} is taken for the header, and the lines above it are left out."
         )
@@ -77,21 +87,13 @@ def table_records(
                 f"it has more cells than the header's {width}. Put quotes around text that holds the "
                 "separator, or name the extra column.",
             )
-        elif cells[:width] != header:  # files joined end to end repeat it
+        elif cells[:width] != header:  # concatenated files repeat the header
             fields = dict(itertools.zip_longest(header, cells[:width], fillvalue=""))
             fields.pop("", None)
             yield RawRecord(row.line, fields)
 
 
-# Reads CSV and TSV files, whatever the separator.
-
-
-_SEPARATORS = ",\t;|"
-_SEPARATOR_LINE = re.compile(r'"?sep=([^\w"\n])"?[ ]*\n', re.IGNORECASE)
-_BAD_QUOTES = (
-    "its quotes do not pair up, and the text through line {last} was taken as one row. Put the whole cell "
-    "in quotes, and double each quote inside it."
-)
+# CSV and TSV files, with any separator
 
 
 def delimited_records(text: IO[str], name: str, is_known: IsKnown, notes: list[str]) -> Iterator[RawRecord]:
@@ -106,6 +108,7 @@ def delimited_records(text: IO[str], name: str, is_known: IsKnown, notes: list[s
 
 
 def _fit(head: str, separator: str, name: str, is_known: IsKnown) -> tuple[int, bool, int]:
+    """Score a separator by the header's known names, whether it has several columns, and the rows that match it."""
     rows = list(itertools.islice(_rows(io.StringIO(head), separator, name), HEADER_WITHIN))
     if not rows:
         return 0, False, 0
@@ -115,7 +118,7 @@ def _fit(head: str, separator: str, name: str, is_known: IsKnown) -> tuple[int, 
 
 
 def _rows(text: IO[str], separator: str, name: str) -> Iterator[RawRecord]:
-    """Read the rows that are not blank. Quoting is checked here, since `csv` drops stray quotes in silence."""
+    """Read the rows that are not blank. Quoting is checked here, since `csv` silently drops stray quotes."""
     between = re.escape(separator)
     cell = rf'[ ]*+(?:"(?:[^"]++|"")*+"[ ]*+|(?!")[^{between}]*+)'
     well_quoted = re.compile(rf"{cell}(?:{between}{cell})*+\n?")
@@ -162,10 +165,7 @@ def _with_literal_quotes(line: str, separator: str) -> list[str] | None:
     return cells
 
 
-# Reads plain text, a line to a record.
-
-
-_HEADERS_OF_ONE_COLUMN = ("text", "Text", "content")
+# Plain text, with each line as a record
 
 
 def is_prose(head: str, is_known: IsKnown) -> bool:
@@ -178,7 +178,7 @@ def is_prose(head: str, is_known: IsKnown) -> bool:
         known = [sum(len(cell) < 200 and is_known(cell) for cell in set(row)) for row in rows]
         if max(known) > 1:
             return False
-        # With one known name or none, only tabs or a header without spaces tell a table from a sentence.
+        # With at most one known name, only tabs or a header without spaces distinguish a table from a sentence.
         has_columns = len(rows) > 1 and min(len(row) for row in rows[:2]) > 1
         if has_columns and ((known[0] and " " not in lines[0]) or (separator == "\t" and all(rows[0]))):
             return False

@@ -1,4 +1,4 @@
-"""Turns the many ways to write a conversation into messages."""
+"""Converts conversations, in the many forms that datasets store them in, to messages."""
 
 import re
 from collections.abc import Mapping
@@ -10,10 +10,10 @@ from modelyard.datasets.content import (
     Content,
     are_calls,
     content_of,
+    media_error,
     reasoning_of,
-    refuse_media,
     result_of,
-    take_marks,
+    take_loss_flags,
     tool_calls_of,
     tools_of,
 )
@@ -28,14 +28,14 @@ from modelyard.datasets.values import (
 )
 
 UNFINISHED = "their logged reply failed, or did not end by itself."
-_CALLERS = ("function_call", "tool_call")
+_CALL_ROLES = ("function_call", "tool_call")
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(
         ("assistant", "gpt", "chatgpt", "bot", "chatbot", "model", "ai", "bing", "bard"), "assistant"
     ),
-    **dict.fromkeys(_CALLERS, "assistant"),
+    **dict.fromkeys(_CALL_ROLES, "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
     **dict.fromkeys(("function_response", "tool_response", "function_call_output"), "tool"),
 }
@@ -54,7 +54,7 @@ _TAGGED = {
     for tag in ("tools", "tool_call", "tool_response")
 }
 _RESPONSE_IN_A_CELL = re.compile(r"""\s*\{.*?["'](choices|candidates|stop_reason|object)["']""", re.DOTALL)
-_NATURAL_ENDS = (
+_NORMAL_FINISH_REASONS = (
     "stop",
     "tool_calls",
     "function_call",
@@ -111,7 +111,7 @@ def reply_in(value: Any) -> Any:
             end = choice.get("finishReason")
         case _:
             return None
-    if end and str(end).lower() not in _NATURAL_ENDS:
+    if end and str(end).lower() not in _NORMAL_FINISH_REASONS:
         raise LeftOutError(UNFINISHED)
     return reply
 
@@ -162,10 +162,10 @@ def messages_of(value: Any, what: str, extras: Extras | None = None) -> list[Mes
 
 
 def with_native_calls(messages: list[Message], tools: list[Tool]) -> tuple[list[Message], list[Tool]]:
-    """Read the tools, calls and results that the turns spell out in tags or as JSON.
+    """Convert tools, calls and results that are written in tags or as JSON text into structured ones.
 
-    The model's chat template writes these in its own way. Left as text, they would be trained twice over, or
-    in a form that the endpoint does not take for a call.
+    The model's chat template writes these in its own way. If they were left as text, they would be trained
+    twice, or in a form that the endpoint does not recognize as a call.
     """
     native: list[Message] = []
     for turn in messages:
@@ -222,7 +222,7 @@ def _tagged_results(text: str) -> list[str]:
 
 
 def _with_calls_joined(messages: list[Message]) -> list[Message]:
-    """Join a call to the assistant's turn before it. Apart, they would teach the model to stop between them."""
+    """Merge a call into the assistant's turn before it. As two turns, they would teach the model to stop early."""
     joined = messages[:1]
     for turn in messages[1:]:
         last = joined[-1]
@@ -240,7 +240,7 @@ def _with_calls_joined(messages: list[Message]) -> list[Message]:
 
 
 def add_reasoning(turn: Message, reasoning: Any) -> Message:
-    """Give a reply the reasoning that stands in a column of its own."""
+    """Attach reasoning that comes from a separate column to a reply."""
     return _with_reasoning(turn, [reasoning_of(reasoning), turn.get("reasoning_content", "")])
 
 
@@ -262,7 +262,7 @@ def _messages_of_turn(turn: object, extras: Extras) -> list[Message]:
         raise BadRecordError(f"it should have a role and content, but is {str(turn)[:60]!r}.")
     role, text = turn.get("role"), turn.get("content")
     if len(turn) == 2 and role in ("user", "assistant") and isinstance(text, str) and not is_blank(text):
-        return [_with_reasoning({"role": role, "content": text}, [])]  # the usual turn, read quickly
+        return [_with_reasoning({"role": role, "content": text}, [])]  # a fast path for the most common turn
     # Each key is taken out as it is read, so that those left over can be reported.
     fields = {key.strip().lower(): value for key, value in turn.items() if value is not None}
     if "assistant" in fields and not fields.get("role") and not fields.get("from"):
@@ -273,7 +273,7 @@ def _messages_of_turn(turn: object, extras: Extras) -> list[Message]:
     if speaker not in _ROLES:
         found = f"the role {speaker[:40]!r} is not known" if speaker else "it has no role"
         raise BadRecordError(f"{found}. Use system, user, assistant or tool.")
-    role, marks = _ROLES[speaker], take_marks(fields)
+    role, flags = _ROLES[speaker], take_loss_flags(fields)
     content = _take_content(fields, speaker, extras)
     if content.calls and role != "assistant":
         raise BadRecordError(f"a {role} turn cannot call a tool.")
@@ -288,9 +288,9 @@ def _messages_of_turn(turn: object, extras: Extras) -> list[Message]:
     if role == "assistant":
         content.reasoning += [reasoning_of(fields.pop(key)) for key in _REASONING_KEYS if key in fields]
         message = _with_reasoning(message, content.reasoning)
-        if not all(marks) or not _is_trained_throughout(content.trained, extras):
+        if not all(flags) or not _is_trained_throughout(content.trained, extras):
             message["weight"] = 0
-    elif any(marks) or any(content.trained) or any(content.reasoning):
+    elif any(flags) or any(content.trained) or any(content.reasoning):
         extras.notes.add(
             f"a {role} turn is marked for training or has reasoning. Only the assistant's turns are trained."
         )
@@ -324,11 +324,11 @@ def _take(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
 
 def _take_content(fields: dict[str, Any], speaker: str, extras: Extras) -> Content:
     if media := [key for key, value in fields.items() if value and MEDIA_KEY.fullmatch(key)]:
-        raise refuse_media(media[0])
+        raise media_error(media[0])
     value = next((fields.pop(key) for key in _CONTENT_KEYS if key in fields), None)
-    if speaker in _CALLERS:
+    if speaker in _CALL_ROLES:
         reasoning, call = _split_reasoning(value) if isinstance(value, str) else ("", value)
-        if call is None:  # the call's fields stand in the turn itself
+        if call is None:  # the call's fields are in the turn itself
             call = {key: fields.pop(key) for key in ("name", "arguments", "call_id") if key in fields}
         content = Content(reasoning=[reasoning], calls=tool_calls_of(call, extras))
     elif _ROLES[speaker] == "tool" and not _holds_results(value):
@@ -340,7 +340,9 @@ def _take_content(fields: dict[str, Any], speaker: str, extras: Extras) -> Conte
     if isinstance(spans := fields.get("train_detail"), list) and all(
         isinstance(span, dict) for span in spans
     ):
-        content.trained += [mark for span in fields.pop("train_detail") for mark in take_marks(dict(span))]
+        content.trained += [
+            flag for span in fields.pop("train_detail") for flag in take_loss_flags(dict(span))
+        ]
     return content
 
 
@@ -349,10 +351,10 @@ def _holds_results(value: object) -> bool:
     return isinstance(value, list) and any(isinstance(part, dict) and results & part.keys() for part in value)
 
 
-def _is_trained_throughout(marks: list[bool], extras: Extras) -> bool:
-    if any(marks) and not all(marks):
+def _is_trained_throughout(flags: list[bool], extras: Extras) -> bool:
+    if any(flags) and not all(flags):
         extras.notes.add("only some of a turn is marked for training, so all of that turn is context only.")
-    return all(marks)
+    return all(flags)
 
 
 def _with_reasoning(turn: Message, given: list[str]) -> Message:
@@ -361,7 +363,7 @@ def _with_reasoning(turn: Message, given: list[str]) -> Message:
         return turn
     inline, reply = _split_reasoning(message_text(turn))
     if is_blank(reply) and "tool_calls" not in turn:
-        inline, reply = "", message_text(turn)  # the block is all that the turn says
+        inline, reply = "", message_text(turn)  # the turn has nothing but the <think> block
     turn["content"] = reply
     if pieces := dict.fromkeys(piece.strip() for piece in (*given, inline) if piece.strip()):
         turn["reasoning_content"] = join_parts(pieces)

@@ -1,5 +1,5 @@
-"""A record and its values: the limits that every format shares, JSON of any size, and cells that hold lists or
-objects.
+"""Records and their values: the limits that apply to every file format, a streaming reader of JSON files, and the
+parsing of cells that hold lists or objects.
 """
 
 import ast
@@ -15,13 +15,10 @@ from typing import IO, Any, NamedTuple, Self
 from modelyard.chat.messages import Tool
 from modelyard.core.errors import InputError
 
-# One record as a reader found it, and the limits that every format shares.
-
-
 MAX_RECORD_CHARACTERS = 4_000_000
 MAX_NESTING = 32
 TOO_LONG = f"it is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters. Split or shorten it."
-TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels. Flatten it."
+_TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels. Flatten it."
 UNPACKS_TOO_FAR = (
     "unpacks to more than the limit of 64 MB and 100 times its size. Save it as JSON Lines or CSV."
 )
@@ -29,13 +26,23 @@ UNPACKS_TOO_FAR = (
 _BOOKKEEPING = ("id", "type", "index", "cache_control")
 _BROKEN_CHARACTER = re.compile("[\0\ud800-\udfff]")
 
+_GAP = re.compile(r"(?:[\s\ufeff]++|(?://|#|```)[^\n]*+)*+")
+"""White space, and the comment lines and code fences that come along when JSON is pasted."""
+_WRAPPER = re.compile(
+    r'\{(?:\s*"[^"]*+"\s*:\s*(?:"[^"]*+"|[\w.+-]++|\{[^{}]*+\})\s*,)*?'
+    r'\s*"(?:data|rows|records|train|examples|instances|items|samples)"\s*:\s*(?=\[\s*\{(?!\s*"(?:role|from)"))'
+)
+
+_MAX_PYTHON_LITERAL = 200_000
+_OPENING = re.compile(r"\s*[\[{]")
+
 
 class BadRecordError(Exception):
-    """This record cannot be used, though the next may. The message gives the cause and the fix."""
+    """This record cannot be used, but reading can continue. The message gives the cause and the fix."""
 
 
 class LeftOutError(BadRecordError):
-    """This record is sound, but is not to be trained on. The message completes "3 rows are left out, since"."""
+    """This record is valid but should not be trained on. The message completes "3 rows are left out, since"."""
 
 
 class RawRecord(NamedTuple):
@@ -47,14 +54,14 @@ class RawRecord(NamedTuple):
 
 
 class Extras:
-    """What a record holds besides its rows' turns."""
+    """Collects what is found in a record apart from its turns: tools, unused keys and warnings."""
 
     def __init__(self) -> None:
         self.tools: list[Tool] = []
         """The tools that its turns define."""
         self.ignored_keys: set[str] = set()
         self.notes: set[str] = set()
-        """Each completes "In 3 rows, ...", and tells the user of something that is not trained as written."""
+        """Warnings that something is not trained as written. Each completes "In 3 rows, ..."."""
 
     def ignore(self, fields: Mapping[str, Any]) -> None:
         """Take note of the keys of a turn, a part or a call that nothing has read."""
@@ -66,7 +73,7 @@ class Extras:
 
 
 def lines_of(text: IO[str]) -> Iterator[RawRecord]:
-    """Yield each line as a record. An overlong one has a fault, and is never held whole."""
+    """Yield each line as a record. An overlong line gets a fault, and is never read into memory whole."""
     number = 0
     while line := text.readline(MAX_RECORD_CHARACTERS + 1):
         number += 1
@@ -79,7 +86,7 @@ def lines_of(text: IO[str]) -> Iterator[RawRecord]:
 
 
 def size_on_disk(file: IO[bytes]) -> int:
-    """The size of an open file. That of a gzip file is its packed size."""
+    """The size of an open file. For a gzip file, this is the compressed size."""
     return os.fstat(file.fileno()).st_size
 
 
@@ -89,7 +96,7 @@ def max_unpacked_bytes(file: IO[bytes]) -> int:
 
 
 def check_value(value: object, depth: int = 0) -> int:
-    """Count the characters of text in `value`. Raises for what no tokenizer or file could take."""
+    """Count the characters of text in `value`. Raises if it has invalid characters, or is too long or too deep."""
     if isinstance(value, str):
         if ("\0" in value or not value.isascii()) and (found := _BROKEN_CHARACTER.search(value)):
             near = value[max(0, found.start() - 15) : found.end() + 15]
@@ -99,7 +106,7 @@ def check_value(value: object, depth: int = 0) -> int:
     if not isinstance(value, dict | list):
         return 0
     if depth >= MAX_NESTING:
-        raise BadRecordError(TOO_DEEP)
+        raise BadRecordError(_TOO_DEEP)
     size = check_value("".join(value)) if isinstance(value, dict) else 0
     for item in value.values() if isinstance(value, dict) else value:
         size += check_value(item, depth + 1)
@@ -108,15 +115,7 @@ def check_value(value: object, depth: int = 0) -> int:
     return size
 
 
-# Streams the records of a JSON file: an array, one per line, or an array under a key such as `data`.
-
-
-_GAP = re.compile(r"(?:[\s\ufeff]++|(?://|#|```)[^\n]*+)*+")
-"""White space, and the comment lines and code fences that come along when JSON is pasted."""
-_WRAPPER = re.compile(
-    r'\{(?:\s*"[^"]*+"\s*:\s*(?:"[^"]*+"|[\w.+-]++|\{[^{}]*+\})\s*,)*?'
-    r'\s*"(?:data|rows|records|train|examples|instances|items|samples)"\s*:\s*(?=\[\s*\{(?!\s*"(?:role|from)"))'
-)
+# Reading a JSON file: an array, one record on each line, or an array under a key such as `data`
 
 
 class _Decimal(float):
@@ -153,7 +152,7 @@ def parse_json(text: str) -> Any:
     except json.JSONDecodeError as error:
         raise BadRecordError(f"it is not valid JSON: {_cause(error)} at column {error.colno}.") from None
     except RecursionError:
-        raise BadRecordError(TOO_DEEP) from None
+        raise BadRecordError(_TOO_DEEP) from None
     except ValueError:
         raise BadRecordError("it has a number with thousands of digits. Put it in quotes.") from None
 
@@ -179,7 +178,7 @@ def _is_one_per_line(head: str) -> bool:
         return first[-1] == "]"
     if _WRAPPER.match(head, _skip_gap(head, 0)) and not first.endswith("}"):
         return False
-    # The first line may be a bad record, so the next ones have a say.
+    # The first line may be a bad record, so the second one is considered too.
     return first[0] != "{" or first.rstrip(",")[-1] == "}" or re.match(r'\{".*\}\s*$', lines[1]) is not None
 
 
@@ -195,7 +194,7 @@ def _by_line(text: IO[str]) -> Iterator[RawRecord]:
 
 
 class _Stream:
-    """Reads a JSON file of any size. It buffers at least a record's worth, so that none is seen in part."""
+    """Reads a JSON file of any size. The buffer always has room for a whole record of the maximum length."""
 
     def __init__(self, text: IO[str], name: str) -> None:
         self._text, self._name = text, name
@@ -239,7 +238,7 @@ class _Stream:
             self._advance(error.pos)
             raise self._broken(f"it is not valid JSON: {_cause(error)} at column {error.colno}.") from None
         except RecursionError:
-            raise self._broken(TOO_DEEP) from None
+            raise self._broken(_TOO_DEEP) from None
         except ValueError:
             raise self._broken("it has a number with thousands of digits. Put it in quotes.") from None
         self._advance(end)
@@ -277,7 +276,7 @@ class _Stream:
         self._at = end
 
     def _broken(self, cause: str) -> InputError:
-        """An error for the whole file: past a syntax error, there is no telling where the next record starts."""
+        """An error for the whole file, since the next record cannot be found after a syntax error."""
         return InputError(f"{self._name}, row {self._count + 1} (line {self._line}): {cause}")
 
 
@@ -290,11 +289,7 @@ def _cause(error: json.JSONDecodeError) -> str:
     return error.msg[0].lower() + error.msg[1:].removesuffix(" at")
 
 
-# Reads the values in a record, which a table holds as text and JSON as they are.
-
-
-_MAX_PYTHON_LITERAL = 200_000
-_OPENING = re.compile(r"\s*[\[{]")
+# Reading a record's values. A table stores lists and objects as text, whereas JSON has them already parsed.
 
 
 def is_blank(value: object) -> bool:
@@ -343,7 +338,7 @@ def structured(value: Any, what: str) -> Any:
 
 
 def parsed(value: Any) -> Any:
-    """The list or object that a text spells. Any other value comes back as it is."""
+    """Parse a text that holds a list or an object. Any other value is returned unchanged."""
     if isinstance(value, str) and _OPENING.match(value):
         with suppress(BadRecordError):
             return structured(value, "it")

@@ -33,7 +33,7 @@ _SHEET_ENTRY = re.compile(rb"<(?:\w{1,20}:)?sheet\s")
 _NEVER_READ = re.compile(r"xl/(calcChain|media|embeddings|drawings|pivotCache|externalLinks|comments)")
 
 
-class _Allowance:
+class _MarkupBudget:
     """How much markup a workbook may make openpyxl parse, given its size."""
 
     def __init__(self, file: IO[bytes], name: str) -> None:
@@ -49,9 +49,9 @@ class _Allowance:
             )
 
 
-def _check_size(file: IO[bytes], allowance: _Allowance) -> None:
+def _check_size(file: IO[bytes], budget: _MarkupBudget) -> None:
     """Measure a workbook before it is opened, since openpyxl builds each row in memory however large it is."""
-    name = allowance.name
+    name = budget.name
     with zipfile.ZipFile(file) as archive:
         sizes = {member.filename: member.file_size for member in archive.infolist()}
         if not any(member.startswith("xl/") for member in sizes):
@@ -63,46 +63,46 @@ def _check_size(file: IO[bytes], allowance: _Allowance) -> None:
             raise InputError(f"{name} holds more than the limit of 256 MB of text. Save it as CSV.")
         for member in itertools.filterfalse(_NEVER_READ.match, sizes):
             with archive.open(member) as markup:
-                _check_markup(markup, allowance)
+                _check_markup(markup, budget)
 
 
-def _check_markup(markup: IO[bytes], allowance: _Allowance) -> None:
+def _check_markup(markup: IO[bytes], budget: _MarkupBudget) -> None:
     row_bytes = row_tags = sheets = 0
     while block := markup.read(2**18):
-        allowance.spend(math.inf if b"<!ENTITY" in block else 3 * block.count(b"<"))  # entities multiply text
+        budget.spend(math.inf if b"<!ENTITY" in block else 3 * block.count(b"<"))  # entities multiply text
         sheets += len(_SHEET_ENTRY.findall(block))
         if sheets > _MAX_SHEETS:
             raise InputError(
-                f"{allowance.name} has more than the limit of {_MAX_SHEETS} sheets. Save it as CSV."
+                f"{budget.name} has more than the limit of {_MAX_SHEETS} sheets. Save it as CSV."
             )
         if ended := _END_OF_ROW.match(block):
             row_bytes, row_tags, block = 0, 0, block[ended.end() :]
         row_bytes, row_tags = row_bytes + len(block), row_tags + block.count(b"<")
         if row_bytes > _MAX_ROW_BYTES:
-            raise InputError(f"{allowance.name} has a row that cannot be read: {TOO_LONG}")
+            raise InputError(f"{budget.name} has a row that cannot be read: {TOO_LONG}")
         if row_tags > _MAX_ROW_TAGS:
-            allowance.spend(math.inf)
+            budget.spend(math.inf)
 
 
 def workbook_records(file: IO[bytes], name: str, is_known: IsKnown, notes: list[str]) -> Iterator[RawRecord]:
     try:
-        _check_size(file, allowance := _Allowance(file, name))
+        _check_size(file, budget := _MarkupBudget(file, name))
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which are not read
             workbook = load_workbook(file, read_only=True, data_only=True, keep_links=False)
-        sheet = _data_sheet(workbook, allowance, is_known, notes)
-        yield from table_records(_rows(sheet, allowance), name, is_known, notes)
+        sheet = _data_sheet(workbook, budget, is_known, notes)
+        yield from table_records(_rows(sheet, budget), name, is_known, notes)
     except InputError:
         raise
-    except Exception as error:  # openpyxl lets out whatever its zip and XML parsers raise
+    except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise
         raise InputError(f"{name} is a damaged workbook ({type(error).__name__}). Save it again.") from None
 
 
-def _data_sheet(workbook: Any, allowance: _Allowance, is_known: IsKnown, notes: list[str]) -> Any:
-    name, known_columns = allowance.name, {}
+def _data_sheet(workbook: Any, budget: _MarkupBudget, is_known: IsKnown, notes: list[str]) -> Any:
+    name, known_columns = budget.name, {}
     for sheet in workbook.worksheets:
         sheet.reset_dimensions()  # some writers state a wrong size, and rows beyond it would be dropped
         if sheet.sheet_state == "visible" and (
-            rows := list(itertools.islice(_rows(sheet, allowance), HEADER_WITHIN))
+            rows := list(itertools.islice(_rows(sheet, budget), HEADER_WITHIN))
         ):
             known_columns[sheet.title] = min(find_header(rows, is_known)[1], 2)
     if not known_columns:
@@ -115,21 +115,18 @@ def _data_sheet(workbook: Any, allowance: _Allowance, is_known: IsKnown, notes: 
     return workbook[best[0]]
 
 
-def _rows(sheet: Any, allowance: _Allowance) -> Iterator[RawRecord]:
+def _rows(sheet: Any, budget: _MarkupBudget) -> Iterator[RawRecord]:
     for number, row in enumerate(sheet.iter_rows(), start=1):
         if number > _MAX_ROWS:
-            raise InputError(
-                f"{allowance.name} has a row past the limit of {_MAX_ROWS:,} rows. Save it as CSV."
-            )
+            raise InputError(f"{budget.name} has a row past the limit of {_MAX_ROWS:,} rows. Save it as CSV.")
         filled = [cell for cell in row if cell.value is not None]
         width = filled[-1].column if filled else 0
-        allowance.spend(
-            width + (len(row) + 2) / 8
-        )  # openpyxl fills in the rows and cells that the file skips
+        # openpyxl fills in the rows and cells that the file skips, so those count too.
+        budget.spend(width + (len(row) + 2) / 8)
         if not filled:
             continue
         if sum(len(cell.value) for cell in filled if cell.data_type == "s") > MAX_RECORD_CHARACTERS:
-            raise InputError(f"{allowance.name}, line {number}: {TOO_LONG}")
+            raise InputError(f"{budget.name}, line {number}: {TOO_LONG}")
         cells = [_shown(cell) for cell in row[:width]]
         if errors := [cell for cell in filled if cell.data_type == "e"]:
             fault = f"cell {errors[0].coordinate} shows the error {errors[0].value}. Type it as text."

@@ -1,1 +1,1 @@
-"""Immutable artifacts, each under a key that hashes what it was made from."""
+"""Stores immutable artifacts, each under a key that is a hash of its inputs."""

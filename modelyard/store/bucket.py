@@ -1,5 +1,6 @@
-"""The objects under one prefix of an S3 bucket, moved in parallel; every failure becomes an error that names its
-fix.
+"""Reads and writes the objects under one prefix of an S3 bucket.
+
+Files are transferred in parallel, and every failure becomes an error that says how to fix it.
 """
 
 import hashlib
@@ -24,16 +25,30 @@ from modelyard.core.s3_client import GIVEN_S3_CLIENT
 from modelyard.store.config import StoreSettings
 from modelyard.store.credentials import KEYS_FIX, credentials_fault
 
-# Moves many files to or from S3 in parallel, and reports their progress on the calling thread.
-
-
 Advance = Callable[[int], None]
 """A progress callback, given the bytes moved so far. It may raise to stop the transfers."""
 PART_BYTES = 16 * 2**20
 
+_ADDRESS_FIX = "Check store.url, store.endpoint_url and store.region in the settings."
+_CHECKSUM_FIX = "If the server lacks Amazon's checksums, set AWS_REQUEST_CHECKSUM_CALCULATION=when_required."
+_ABSENT = {"NoSuchKey", "NoSuchBucket", "NoSuchUpload", "404"}
+_LOST_RACE = {"PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"}
+_TRANSIENT = {"BadDigest", "IncompleteBody", "NoSuchUpload", "RequestTimeout", "SlowDown"}
+_WRITES = {"PutObject", "CreateMultipartUpload", "UploadPart"}
+_UNKNOWN_CHECKSUM = {
+    "SignatureDoesNotMatch",
+    "XAmzContentSHA256Mismatch",
+    "InvalidArgument",
+    "NotImplemented",
+}
+_DELETES_PER_REQUEST = 1000
 
-class Batch:
-    """A set of transfers to wait for. Their threads call `on_progress` and `on_done`."""
+
+class _Batch:
+    """A set of parallel transfers.
+
+    Their threads call `on_progress` and `on_done`, and `wait` reports the progress on the calling thread.
+    """
 
     def __init__(self, manager: TransferManager, advance: Advance) -> None:
         self._manager = manager
@@ -69,7 +84,7 @@ class Batch:
 
 
 @contextmanager
-def transfers(client: Any, connections: int, advance: Advance) -> Iterator[Batch]:
+def _transfers(client: Any, connections: int, advance: Advance) -> Iterator[_Batch]:
     """Open a batch. An error in the block cancels its transfers, and aborts their multipart uploads."""
     config = TransferConfig(
         multipart_threshold=PART_BYTES,
@@ -80,35 +95,17 @@ def transfers(client: Any, connections: int, advance: Advance) -> Iterator[Batch
         max_io_queue_size=64,
     )
     with TransferManager(client, config) as manager:
-        yield Batch(manager, advance)
-
-
-# The objects under one prefix of an S3 bucket. Every failure becomes an error that names its fix.
-
-
-_ADDRESS_FIX = "Check store.url, store.endpoint_url and store.region in the settings."
-_CHECKSUM_FIX = "If the server lacks Amazon's checksums, set AWS_REQUEST_CHECKSUM_CALCULATION=when_required."
-_ABSENT = {"NoSuchKey", "NoSuchBucket", "NoSuchUpload", "404"}
-_LOST_RACE = {"PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"}
-_TRANSIENT = {"BadDigest", "IncompleteBody", "NoSuchUpload", "RequestTimeout", "SlowDown"}
-_WRITES = {"PutObject", "CreateMultipartUpload", "UploadPart"}
-_UNKNOWN_CHECKSUM = {
-    "SignatureDoesNotMatch",
-    "XAmzContentSHA256Mismatch",
-    "InvalidArgument",
-    "NotImplemented",
-}
-_DELETES_PER_REQUEST = 1000
+        yield _Batch(manager, advance)
 
 
 @dataclass(frozen=True)
-class Listed:
+class _ListedObject:
     size: int
     etag: str
 
 
 class Bucket:
-    """Objects by their names under the prefix. A missing bucket reads as empty, and `put` or `swap` makes it."""
+    """The objects under one prefix, by name. A missing bucket reads as empty, and `put` or `swap` creates it."""
 
     def __init__(self, settings: StoreSettings, area: str) -> None:
         self._settings = settings
@@ -121,15 +118,15 @@ class Bucket:
 
     def get(self, name: str) -> tuple[bytes, str] | None:
         """A small object's content and ETag."""
-        with self._explained(), _ignoring(_ABSENT):
+        with self._translating_errors(), _ignoring(_ABSENT):
             response = self._client.get_object(**self._object(name))
             with closing(response["Body"]) as body:
                 return body.read(), response["ETag"]
         return None
 
     def sha256(self, name: str) -> str | None:
-        """An object's SHA-256, for which all of it is read. None if it is missing or damaged."""
-        with self._explained(), _ignoring(_ABSENT), suppress(exceptions.FlexibleChecksumError):
+        """Download an object and return its SHA-256, or None if it is missing or damaged."""
+        with self._translating_errors(), _ignoring(_ABSENT), suppress(exceptions.FlexibleChecksumError):
             digest = hashlib.sha256()
             with closing(self._client.get_object(**self._object(name))["Body"]) as body:
                 for chunk in body.iter_chunks(2**20):
@@ -138,34 +135,40 @@ class Bucket:
         return None
 
     def put(self, name: str, content: bytes) -> None:
-        with self._explained():
+        with self._translating_errors():
             self._put(name, content)
 
     def swap(self, name: str, content: bytes, etag: str | None) -> bool:
         """Write only if the object still has this ETag, or with None, if there is no such object."""
         condition = {"IfMatch": etag} if etag else {"IfNoneMatch": "*"}
-        with self._explained(), _ignoring(_LOST_RACE):
+        with self._translating_errors(), _ignoring(_LOST_RACE):
             self._put(name, content, **condition)
             return True
         return False
 
     def upload(self, files: Mapping[str, Path], advance: Advance) -> None:
-        with self._explained(), transfers(self._client, self._settings.connections, advance) as batch:
+        with (
+            self._translating_errors(),
+            _transfers(self._client, self._settings.connections, advance) as batch,
+        ):
             for name, path in files.items():
                 batch.upload(path, self._name, self._prefix + name)
             batch.wait()
 
     def download(self, files: Mapping[str, Path], advance: Advance) -> None:
-        with self._explained(), transfers(self._client, self._settings.connections, advance) as batch:
+        with (
+            self._translating_errors(),
+            _transfers(self._client, self._settings.connections, advance) as batch,
+        ):
             for name, path in files.items():
                 batch.download(self._name, self._prefix + name, path)
             batch.wait()
 
-    def objects(self, folder: str) -> dict[str, Listed]:
+    def objects(self, folder: str) -> dict[str, _ListedObject]:
         """List the objects under `folder/`, by their names there."""
         prefix = self._folder(folder)
         return {
-            entry["Key"].removeprefix(prefix): Listed(entry["Size"], entry["ETag"])
+            entry["Key"].removeprefix(prefix): _ListedObject(entry["Size"], entry["ETag"])
             for page in self._pages("list_objects_v2", Prefix=prefix)
             for entry in page.get("Contents", [])
         }
@@ -178,7 +181,7 @@ class Bucket:
         ]
 
     def delete(self, names: Sequence[str]) -> None:
-        with self._explained(), _ignoring(_ABSENT):
+        with self._translating_errors(), _ignoring(_ABSENT):
             for start in range(0, len(names), _DELETES_PER_REQUEST):
                 keys = [{"Key": self._prefix + name} for name in names[start : start + _DELETES_PER_REQUEST]]
                 answer = self._client.delete_objects(
@@ -188,10 +191,10 @@ class Bucket:
                     raise exceptions.ClientError({"Error": refusal}, "DeleteObjects")
 
     def abort_uploads(self, folder: str) -> None:
-        """Abort unfinished multipart uploads, which are in no listing of objects but are paid for."""
+        """Abort unfinished multipart uploads. They appear in no listing of objects, but their storage is billed."""
         for page in self._pages("list_multipart_uploads", Prefix=self._folder(folder)):
             for upload in page.get("Uploads", []):
-                with self._explained(), _ignoring(_ABSENT):
+                with self._translating_errors(), _ignoring(_ABSENT):
                     self._client.abort_multipart_upload(
                         Bucket=self._name, Key=upload["Key"], UploadId=upload["UploadId"]
                     )
@@ -200,10 +203,10 @@ class Bucket:
         return {"Bucket": self._name, "Key": self._prefix + name}
 
     def _folder(self, name: str) -> str:
-        return f"{self._prefix}{name}/"  # without the slash, `v1` would take in `v10`
+        return f"{self._prefix}{name}/"  # without the slash, `v1` would also match `v10`
 
     def _pages(self, operation: str, **arguments: str) -> list[dict[str, Any]]:
-        with self._explained(), _ignoring(_ABSENT):
+        with self._translating_errors(), _ignoring(_ABSENT):
             return list(self._client.get_paginator(operation).paginate(Bucket=self._name, **arguments))
         return []
 
@@ -216,7 +219,8 @@ class Bucket:
 
     def _create(self) -> None:
         region = self._client.meta.region_name
-        is_default = region in (None, "us-east-1", "aws-global")  # S3 refuses to be told of its default
+        # S3 rejects a location constraint for its default region.
+        is_default = region in (None, "us-east-1", "aws-global")
         placement = {} if is_default else {"CreateBucketConfiguration": {"LocationConstraint": region}}
         with _ignoring({"BucketAlreadyOwnedByYou", "OperationAborted"}):  # another writer was first
             self._client.create_bucket(Bucket=self._name, **placement)
@@ -227,8 +231,8 @@ class Bucket:
             connect_timeout=10,
             read_timeout=60,
             retries={"mode": "standard"},
-            # The server checks each part's CRC, and readers our SHA-256. Over plain HTTP, a signed body
-            # would have both ends hash everything once more.
+            # The server checks each part's CRC, and readers check our SHA-256. Signing the body, as boto3 does
+            # over plain HTTP, would make both ends hash everything once more.
             s3={"payload_signing_enabled": False},
             max_pool_connections=self._settings.connections + 2,
         )
@@ -237,7 +241,7 @@ class Bucket:
         )
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except (exceptions.ClientError, exceptions.BotoCoreError, RetriesExceededError) as error:
@@ -264,7 +268,7 @@ class Bucket:
         what = f"{error.operation_name} failed in {self._subject} ({code}: {error.response['Error'].get('Message')})."
         if error.operation_name in _WRITES and code in _UNKNOWN_CHECKSUM:
             return ModelyardError(f"{what} {_CHECKSUM_FIX} It must also support conditional writes.")
-        if code == "400":  # an answer to HEAD names no cause, and the same address has worked for GET
+        if code == "400":  # a response to HEAD gives no cause, but GET has already worked at this address
             return ModelyardError(f"{what} The credentials may have expired. {KEYS_FIX}")
         if status in (401, 403) or code == "AccessDenied":
             return ModelyardError(

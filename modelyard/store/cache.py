@@ -14,11 +14,15 @@ from modelyard.core.reporting import SILENT, Reporter
 from modelyard.store.manifest import FileEntry, Manifest, files_in
 
 RECENT_SECONDS = 3600
-"""For this long after it was opened, a copy counts as in use even if no user was named."""
+"""A copy counts as in use for this long after it was opened, even if the caller gave no `user`."""
 
 
 class Cache:
-    """Keeps each copy in `KEY.BUILD/files`. Beside it, `users` links to each path that the copy must outlast."""
+    """Keeps each copy in `KEY.BUILD/files`.
+
+    `KEY.BUILD/users` holds links to the paths that use the copy, such as a job's folder. The copy is not
+    evicted while any of them exists.
+    """
 
     def __init__(self, root: Path, limit_bytes: int) -> None:
         self._root = root
@@ -31,19 +35,21 @@ class Cache:
         reporter: Reporter = SILENT,
         user: Path | None = None,
     ) -> Path:
-        """Return an artifact's copy. `fetch(names, folder)` must put the missing files, checked, in the folder."""
+        """Return an artifact's copy. `fetch(names, folder)` must download and verify the files that are missing."""
         copy = self._copy(manifest.key, manifest.build)
         with self._locked(copy, reporter):
             for name in ("files", "users"):
                 (copy / name).mkdir(parents=True, exist_ok=True)
-            if missing := [name for name in manifest.files if not _untouched(copy / "files", manifest, name)]:
+            if missing := [
+                name for name in manifest.files if not _is_unchanged(copy / "files", manifest, name)
+            ]:
                 arrivals = copy / "arrivals"
                 shutil.rmtree(arrivals, ignore_errors=True)
                 self._evict(sum(manifest.files[name].size for name in missing))
                 try:
                     fetch(missing, arrivals)
                     for name in missing:
-                        _admit(arrivals / name, copy / "files" / name, manifest)
+                        _move_in(arrivals / name, copy / "files" / name, manifest)
                 finally:
                     shutil.rmtree(arrivals, ignore_errors=True)
             if user:
@@ -53,16 +59,16 @@ class Cache:
         return copy / "files"
 
     def adopt(self, manifest: Manifest, folder: Path) -> None:
-        """Take over a folder that was just uploaded. A file that is on another disk is not worth a copy."""
+        """Move a folder that was just uploaded into the cache. Files on another disk are not worth copying."""
         copy = self._copy(manifest.key, manifest.build)
         with self._locked(copy), suppress(OSError):
             self._evict(manifest.size_bytes)
             for name, path in files_in(folder).items():
                 if not path.is_symlink():
-                    _admit(path, copy / "files" / name, manifest)
+                    _move_in(path, copy / "files" / name, manifest)
 
     def drop_damaged(self, manifest: Manifest) -> None:
-        """Delete a copy's damaged files. This reads every byte, where `open` trusts a file's size and time."""
+        """Delete a copy's damaged files. This reads every byte, whereas `open` trusts a file's size and mtime."""
         folder = self._copy(manifest.key, manifest.build) / "files"
         for name, entry in manifest.files.items():
             with suppress(FileNotFoundError):
@@ -109,14 +115,14 @@ class Cache:
             lock.release()
 
 
-def _admit(source: Path, target: Path, manifest: Manifest) -> None:
-    """Move a checked file into the cache, dated to its manifest so that any later write shows."""
+def _move_in(source: Path, target: Path, manifest: Manifest) -> None:
+    """Move a verified file into the cache. Its mtime is set from the manifest, so that a later write shows."""
     target.parent.mkdir(parents=True, exist_ok=True)
     os.utime(source, (time.time(), int(manifest.created_at) - 1))
     source.replace(target)
 
 
-def _untouched(folder: Path, manifest: Manifest, name: str) -> bool:
+def _is_unchanged(folder: Path, manifest: Manifest, name: str) -> bool:
     with suppress(FileNotFoundError):
         found = (folder / name).stat()
         return (found.st_size, found.st_mtime) == (manifest.files[name].size, int(manifest.created_at) - 1)

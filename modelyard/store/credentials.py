@@ -1,4 +1,4 @@
-"""The failures of the AWS SDK whose cause is the credentials, for the store and for `s3://` sources alike."""
+"""Recognizes the AWS SDK's failures that are caused by credentials, for both the store and `s3://` sources."""
 
 from botocore import exceptions
 
@@ -7,14 +7,14 @@ from modelyard.core.redaction import describe
 KEYS_FIX = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
 _RENEWAL_FIX = "Log in again, as with `aws sso login`, or renew the keys and AWS_SESSION_TOKEN."
 _MISSING = (exceptions.NoCredentialsError, exceptions.PartialCredentialsError, exceptions.ProfileNotFound)
-_LAPSED = (
+_EXPIRED = (
     exceptions.SSOError,
     exceptions.LoginError,
     exceptions.TokenRetrievalError,
     exceptions.CredentialRetrievalError,
 )
 # S3 sends these with HTTP 400. The last two come from STS, when a role is assumed.
-_LAPSED_CODES = {
+_EXPIRED_CODES = {
     *("ExpiredToken", "InvalidToken", "TokenRefreshRequired"),
     *("ExpiredTokenException", "InvalidIdentityToken"),
 }
@@ -25,7 +25,7 @@ def credentials_fault(error: Exception, subject: str) -> str | None:
     if isinstance(error, _MISSING):
         return f"There are no credentials for {subject}. {KEYS_FIX}"
     code = error.response["Error"].get("Code") if isinstance(error, exceptions.ClientError) else None
-    if isinstance(error, _LAPSED) or code in _LAPSED_CODES:
+    if isinstance(error, _EXPIRED) or code in _EXPIRED_CODES:
         cause = code or describe(error)
         return f"The credentials for {subject} have expired or are not valid ({cause}). {_RENEWAL_FIX}"
     return None

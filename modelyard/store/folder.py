@@ -1,4 +1,4 @@
-"""The embedded store: `KEY/manifest.json` beside `KEY/BUILD/files`."""
+"""The default store, in a local folder. An artifact has `KEY/manifest.json`, and its files in `KEY/BUILD/`."""
 
 import os
 import shutil
@@ -59,10 +59,10 @@ class FolderStore:
                     draft.replace(self._manifest_path(key))
         finally:
             draft.unlink(missing_ok=True)
-            standing = self.find(key)
-            if standing is None or standing.build != manifest.build:
+            published = self.find(key)
+            if published is None or published.build != manifest.build:
                 shutil.rmtree(build, ignore_errors=True)
-        return standing or manifest
+        return published or manifest
 
     def open(self, manifest: Manifest, reporter: Reporter = SILENT, user: Path | None = None) -> Path:
         return self._root / manifest.key / manifest.build

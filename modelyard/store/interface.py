@@ -1,4 +1,4 @@
-"""What every artifact store offers, and how one is copied into another."""
+"""The interface of an artifact store, and a function that copies artifacts from one store to another."""
 
 import os
 import shutil
@@ -10,19 +10,17 @@ from typing import Any, Protocol
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.store.manifest import Manifest
 
-# What every artifact store offers.
-
 
 class Store(Protocol):
     def claim(self, installation: str) -> None:
-        """Raises unless the store can be reached and is this installation's. A new store becomes so."""
+        """Raise unless the store is reachable and belongs to this installation. A new store is assigned to it."""
 
     def find(self, key: str) -> Manifest | None: ...
 
     def publish(
         self, key: str, folder: Path, summary: dict[str, Any], reporter: Reporter = SILENT
     ) -> Manifest:
-        """Take `folder` as the artifact. If another build was first, that one stands and is returned."""
+        """Move `folder` into the store. If another build was published first, keep and return that one."""
 
     def open(self, manifest: Manifest, reporter: Reporter = SILENT, user: Path | None = None) -> Path:
         """Return a local folder with the artifact's files, which must not be changed.
@@ -34,7 +32,7 @@ class Store(Protocol):
         """Read one small file of an artifact."""
 
     def location(self, manifest: Manifest) -> str:
-        """Where a person finds the files."""
+        """The path or address of the files, to show to a user."""
 
     def damaged_files(self, manifest: Manifest) -> list[str]:
         """List the files that are missing, or differ from their SHA-256 sums."""
@@ -49,13 +47,13 @@ class Store(Protocol):
         """List every key, including those of builds that never finished."""
 
 
-# Copies artifacts from one store into another.
-
-
 def copy_artifacts(
     source: Store, target: Store, keys: Iterable[str], scratch: Path, reporter: Reporter, *, link: bool = True
 ) -> int:
-    """Copy the artifacts that `target` lacks, and count them. To `link`, `scratch` must be on the source's disk."""
+    """Copy the artifacts that `target` lacks, and return how many there were.
+
+    With `link`, files are hard-linked on the way, so `scratch` must be on the same disk as the source.
+    """
     copied = 0
     for key in sorted(keys):
         manifest = source.find(key)
@@ -66,7 +64,7 @@ def copy_artifacts(
             continue
         reporter.info(f"Copying {key} ({manifest.size_bytes / 1e6:,.1f} MB)")
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
-            # `publish` takes its folder away, so it is given links or copies.
+            # `publish` consumes its folder, so it is given links or copies.
             links = shutil.copytree(
                 source.open(manifest), Path(folder, key), copy_function=os.link if link else shutil.copyfile
             )

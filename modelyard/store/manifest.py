@@ -1,4 +1,4 @@
-"""Keys, manifests, and the mark that says which registry a store belongs to."""
+"""Artifact keys, manifests, and the file that records which registry a store belongs to."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ from modelyard.core.errors import ConflictError
 from modelyard.core.formats import Stored
 from modelyard.core.schema import Section
 
-# Keys and manifests.
+OWNER_FILE = "owner.json"
 
 
 class FileEntry(Section):
@@ -27,7 +27,7 @@ class FileEntry(Section):
 
 
 class Manifest(Stored):
-    """The list of an artifact's files. It is published last, and the artifact exists exactly while it does."""
+    """The list of an artifact's files. It is written last, and an artifact exists only if its manifest does."""
 
     key: str
     build: str
@@ -55,19 +55,16 @@ def entries_of(files: Mapping[str, Path]) -> dict[str, FileEntry]:
         return dict(zip(files, pool.map(FileEntry.of, files.values()), strict=True))
 
 
-# A store belongs to one registry. To any other, all of it would look like garbage that nobody holds.
-
-
-OWNER_FILE = "owner.json"
-
-
 class Owner(Stored):
+    """A store belongs to one registry. Any other would find no holds on its artifacts, and treat them as garbage."""
+
     installation: str
 
 
 def require_owner(content: bytes, place: str, installation: str) -> None:
     if Owner.from_bytes(content, place).installation != installation:
         raise ConflictError(
-            f"The store belongs to another registry, says {place}. Name that registry in registry.url, or give "
-            "this one a store of its own in store.url. If the other is gone for good, delete that file."
+            f"The store belongs to another registry, according to {place}. Name that registry in "
+            "registry.url, or give this one a store of its own in store.url. If the other is gone for good, "
+            "delete that file."
         )

@@ -1,4 +1,4 @@
-"""The store in S3: `KEY/manifest.json` beside `KEY/BUILD/files` and their receipt, `KEY/BUILD.json`."""
+"""The store in S3. An artifact has `KEY/manifest.json`, files in `KEY/BUILD/`, and a receipt, `KEY/BUILD.json`."""
 
 import hashlib
 import shutil
@@ -29,7 +29,7 @@ _MANIFEST = "manifest.json"
 
 
 class Receipt(Stored):
-    """Each file's ETag when it was last known to be whole. Any write changes an ETag, and a listing shows it."""
+    """Each file's ETag when it was last verified. Any write changes an ETag, so one listing reveals changes."""
 
     etags: dict[str, str]
 
@@ -52,14 +52,14 @@ class S3Store:
         self, key: str, folder: Path, summary: dict[str, Any], reporter: Reporter = SILENT
     ) -> Manifest:
         staged = self.stage(key, folder, summary, reporter)
-        standing = self.seal(staged)
-        if standing.build == staged.build:
+        published = self.seal(staged)
+        if published.build == staged.build:
             self._cache.adopt(staged, folder)
         shutil.rmtree(folder, ignore_errors=True)
-        return standing
+        return published
 
     def stage(self, key: str, folder: Path, summary: dict[str, Any], reporter: Reporter = SILENT) -> Manifest:
-        """Upload a build that nobody finds until it is sealed, which another machine may do."""
+        """Upload a build without publishing it. `seal` publishes it, and may be called on another machine."""
         build = uuid.uuid4().hex[:12]
         # Written first, so that `all_keys` shows an upload that was killed before its first file arrived.
         self._write_receipt(f"{key}/{build}", {})
@@ -71,10 +71,10 @@ class S3Store:
         return Manifest(key=key, build=build, files=files, summary=summary, created_at=time.time())
 
     def seal(self, staged: Manifest) -> Manifest:
-        standing = self._commit(staged)  # if this fails, the manifest may still have arrived
-        if standing.build != staged.build:
+        published = self._commit(staged)  # no cleanup on an error, since the manifest may have been written
+        if published.build != staged.build:
             self._abandon(staged.key, staged.build)
-        return standing
+        return published
 
     def open(self, manifest: Manifest, reporter: Reporter = SILENT, user: Path | None = None) -> Path:
         return self._cache.open(manifest, partial(self._download, manifest, reporter), reporter, user)
@@ -101,7 +101,7 @@ class S3Store:
             if listed[name].etag == known.get(name) or self._bucket.sha256(f"{folder}/{name}") == entry.sha256
         }
         if not whole.items() <= known.items():
-            with suppress(ModelyardError):  # keys that may only read pay for the check each time
+            with suppress(ModelyardError):  # with read-only credentials, the check is repeated each time
                 self._write_receipt(folder, whole)
         return [name for name in manifest.files if name not in whole]
 
@@ -136,28 +136,31 @@ class S3Store:
         if {name: each.size for name, each in listed.items()} != {
             name: each.size for name, each in entries.items()
         }:
-            raise TransientError(f"Not all that was sent is in {self._bucket.address(folder)}. Try again.")
+            raise TransientError(
+                f"Some uploaded files are missing from {self._bucket.address(folder)}. Try again."
+            )
         self._write_receipt(folder, {name: each.etag for name, each in listed.items()})
         return entries
 
     def _commit(self, manifest: Manifest) -> Manifest:
-        """Write the manifest, and return the one that stands: the first, unless it is damaged."""
+        """Write the manifest unless an undamaged one is there already, and return the one that is published."""
         name, etag = f"{manifest.key}/{_MANIFEST}", None
         for _ in range(5):
             if self._bucket.swap(name, manifest.model_dump_json(indent=2).encode(), etag):
                 return manifest
-            standing, etag = self._load(Manifest, name)
-            if standing:
-                return standing
+            published, etag = self._load(Manifest, name)
+            if published:
+                return published
         raise TransientError(f"Other writers keep changing {self._bucket.address(name)}. Try again.")
 
     def _abandon(self, key: str, build: str) -> None:
-        with suppress(ModelyardError):  # it would hide the first error, and `gc` finds what is left
+        # An error here would hide the first one, and `gc` removes what is left.
+        with suppress(ModelyardError):
             self.erase(key, [build])
 
     def _download(self, manifest: Manifest, reporter: Reporter, names: list[str], target: Path) -> None:
         folder, total = _folder(manifest), sum(manifest.files[name].size for name in names)
-        for _ in range(2):  # the first copy may have been damaged on its way
+        for _ in range(2):  # the first download may have been damaged in transit
             self._bucket.download(
                 {f"{folder}/{name}": target / name for name in names},
                 lambda done: reporter.progress("downloading", done, total),
@@ -169,7 +172,7 @@ class S3Store:
         raise self._damage(manifest, names)
 
     def _damage(self, manifest: Manifest, names: list[str]) -> DamagedError:
-        with suppress(ModelyardError):  # it vouches for files that are not whole
+        with suppress(ModelyardError):  # delete the receipt, which lists damaged files as verified
             self._bucket.delete([f"{_folder(manifest)}.json"])
         return DamagedError(
             f"In {self.location(manifest)}, {', '.join(names)} is not what was written. Try again, to build it anew."
@@ -179,7 +182,7 @@ class S3Store:
         self._bucket.put(f"{folder}.json", Receipt(etags=etags).model_dump_json().encode())
 
     def _load(self, kind: type[StoredT], name: str) -> tuple[StoredT | None, str | None]:
-        """The document, unless it is missing or damaged, and the object's ETag."""
+        """Return the document, or None if it is missing or damaged, and the object's ETag."""
         content, etag = self._bucket.get(name) or (b"", None)
         try:
             return kind.from_bytes(content, self._bucket.address(name)), etag

@@ -66,7 +66,7 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n
         pytest.param("a: " + "[" * 100_000, "limit of 32 levels", id="deep"),
         pytest.param("a: 1" + ":1" * 999, "limit of 100 digits", id="base 60"),
         ("a: &a [*a]", "limit of 32 levels"),
-        ('a: "\\ud83d"', "line 1: .* no character"),
+        ('a: "\\ud83d"', "line 1: .* not a valid text character"),
         ("a: !!bool maybe", "not valid YAML"),
         ("a: !!timestamp soon", "not valid YAML"),
         ("name: !!python/object/apply:os.getcwd []", "not valid YAML"),

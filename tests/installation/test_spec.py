@@ -30,7 +30,7 @@ def read(text):
             "reward_model.trainng: no such field. Did you mean 'training'?",
         ),
         ("arena: my arena", "Try 'my-arena'."),
-        ("resubmit: {cron: weekly}", "is no cron schedule"),
+        ("resubmit: {cron: weekly}", "is not a cron schedule"),
         ("sweep: {training.epochs: 3}", "needs a list of values"),
     ],
 )

@@ -161,6 +161,6 @@ def test_a_newer_manifest_is_refused_and_kept(place):
 def test_a_store_belongs_to_the_first_to_claim_it(place):
     place.store.claim("first")
     place.another_process().claim("first")
-    with pytest.raises(ConflictError, match=r"belongs to another registry, says .*owner\.json"):
+    with pytest.raises(ConflictError, match=r"belongs to another registry, according to .*owner\.json"):
         place.another_process().claim("second")
     assert place.store.all_keys() == []

@@ -1,1 +1,1 @@
-"""Models and datasets that live elsewhere: pinned to what they are now, then fetched."""
+"""Remote models and datasets, which are first pinned to their current revision and then fetched."""

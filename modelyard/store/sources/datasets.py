@@ -18,7 +18,7 @@ _REPOSITORY = re.compile(
 )
 _DATA_FILE = re.compile(r"\.(json|jsonl|ndjson|csv|tsv|xlsx|parquet)(\.gz)?$", re.IGNORECASE)
 _PROSE_FILE = re.compile(r"(^|/)(?!(readme|licen[sc]e|requirements)[^/]*$)[^/]*\.txt(\.gz)?$", re.IGNORECASE)
-_ABOUT_THE_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_METADATA_FILES = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(set)?(?![a-z])", re.IGNORECASE)
 _OTHER_SPLIT = re.compile(
     r"(?<![a-z])(test(ing)?|val(id(ate|ation)?)?|dev|eval(uation)?|h[eo]ld[-_ ]?out)(set)?(?![a-z])",
@@ -84,11 +84,11 @@ def _selected(names: list[str], selector: str, address: str) -> list[str]:
 
 
 def _data_among(names: Iterable[str]) -> list[str]:
-    """Choose the data files. Beside any other data, a .txt file is taken for a note."""
+    """Choose the data files. A .txt file counts as data only if there is nothing else, since it may be a note."""
     visible = sorted(
         name
         for name in names
-        if PurePosixPath(name).name not in _ABOUT_THE_DATA
+        if PurePosixPath(name).name not in _METADATA_FILES
         and not any(segment.startswith((".", "~$", "__MACOSX")) for segment in name.split("/"))
     )
     return list(filter(_DATA_FILE.search, visible)) or list(filter(_PROSE_FILE.search, visible))
@@ -99,7 +99,8 @@ def _training_data(names: Iterable[str], source: str) -> list[str]:
     splits = {name: _split_of(name) for name in _data_among(names)}
     others = {name for name, split in splits.items() if split is _OTHER_SPLIT}
     if _TRAIN not in splits.values():
-        # Nothing says that the names are those of splits, so `blood_test.csv` stays and only `test.csv` goes.
+        # With no `train` file the names may not be splits at all, so `test.csv` is left out but `blood_test.csv`
+        # is kept.
         others = {name for name in others if any(map(_ONLY_A_SPLIT.fullmatch, name.split("/")))}
     if not others or len(others) == len(splits):
         return list(splits)
@@ -113,7 +114,7 @@ def _split_of(name: str) -> re.Pattern[str] | None:
     return next((split for each in segments for split in (_TRAIN, _OTHER_SPLIT) if split.search(each)), None)
 
 
-@lru_cache(maxsize=256)  # said once, though a submission lists its folder several times
+@lru_cache(maxsize=256)  # warn only once, although a submission lists its folder several times
 def _warn_left_out(source: str, names: tuple[str, ...]) -> None:
     more = f" and {len(names) - 10:,} more" if len(names) > 10 else ""
     _log.warning(

@@ -48,7 +48,8 @@ class Hub(Remote):
         try:
             return self.guarded(self._ask_hub, self.address)
         except TransientError as outage:
-            # Nothing tells a cached dataset that is whole from one that is not.
+            # Only a model falls back to the cache, since there is no way to tell whether a cached dataset is
+            # complete.
             snapshot = self._cached_snapshot() if self._kind == "model" else None
             if snapshot is None:
                 raise
@@ -66,7 +67,8 @@ class Hub(Remote):
             tqdm_class=_bar_for(advance),
         )
         cached = self.guarded(fetch, f"{name} of {self.address}", _hub_cache())
-        # The cache names a blob by its sum, which is how a file is checked when the listing gave none.
+        # The cache names a blob by its checksum. Linking to the blob lets us verify a file whose listing has
+        # none.
         pointer = Path(cached)
         target.symlink_to(pointer.parent / pointer.readlink() if pointer.is_symlink() else pointer)
 
@@ -109,7 +111,7 @@ class Hub(Remote):
         info = ask(self._repository, revision=self._revision, files_metadata=True, timeout=TIMEOUT_SECONDS)
         if not re.fullmatch("[0-9a-f]{40}", commit := info.sha or ""):
             raise TransientError(f"The Hub named no commit for {self.address}. Check HF_ENDPOINT.")
-        # Downloading by commit leaves no note of the branch in the cache, which pinning offline needs.
+        # Pinning offline needs the branch's commit in the cache, and a download by commit does not record it.
         HfApi().resolve_revision(self._repository, repo_type=self._kind, revision=self._revision)
         return commit, {
             file.rfilename: RemoteFile(size=file.size, sha256=file.lfs.sha256)
@@ -149,7 +151,7 @@ def _bar_for(advance: Advance) -> Any:
             advance(int(self.n), self.total)
 
         def update_transfer(self, n: float) -> None:
-            """Having this stops Xet downloads from opening a second bar."""
+            """Defining this method stops Xet downloads from opening a second progress bar."""
 
         def set_transfer_postfix_str(self, text: str, refresh: bool = True) -> None:
             pass

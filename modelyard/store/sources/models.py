@@ -1,4 +1,8 @@
-"""Chooses and fetches the files of a model on the Hub, in S3 or in the store."""
+"""Chooses and fetches the files of a model on the Hub, in S3 or in the store.
+
+It can also fetch just an outline: the model's folder with only the headers of its weights. That takes a few
+small downloads, and is enough to inspect the model and to tokenize.
+"""
 
 import hashlib
 import json
@@ -18,17 +22,30 @@ from modelyard.store.interface import Store
 from modelyard.store.manifest import Manifest
 from modelyard.store.sources.remote import PinnedSource, Remote, fetch_files
 
-# Which of a repository's files make up the model, and whether they may be loaded.
-
-
-_SUPPORT = (
+_SUPPORT_FILES = (
     *("*config.json", "*token*.json", "tekken.json", "vocab.json", "vocab.txt", "merges.txt", "*.model"),
     *("*.tiktoken", "*.jinja", "chat_*.json"),
 )
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<count>\d{1,6})(?P<suffix>\.\w+)")
-# The nearest to the unquantized model that is still quick, then downwards, then the large ones.
+# In order of preference: Q8_0, which is closest to the original while still fast, then smaller quantizations down
+# to 4 bits, then the unquantized files, and last those with the fewest bits.
 _GGUF_ORDER = ("q8_0", "q6_k", "q5_k_m", "q5", "q4_k_m", "q4", "f16", "f32", "q3", "q2")
+
+_LONGEST_HEADER_BYTES = 100 * 10**6  # safetensors refuses more
+_GGUF_HEADER_BYTES = 32 * 2**20  # GGUF states no header length; the largest vocabularies take half of this
+
+_HUB_ID = re.compile(
+    r"(?:hf://)?(?P<repository>\w[\w.-]*(?:/\w[\w.-]*)?)"
+    r"(?:/(?P<file>[^@:]+\.gguf)|:(?P<quantization>[\w.-]+))?"
+    r"(?:@(?!.*\.\.)(?P<revision>\w[\w./+-]*))?"
+)
+
+FolderReference = Manifest | PinnedSource
+"""An artifact in the store, or a model that is downloaded from where it lives."""
+
+
+# Choosing a model's files
 
 
 def choose_files(names: Iterable[str], trust: Trust, origin: str, gguf: str = "") -> list[str]:
@@ -39,7 +56,7 @@ def choose_files(names: Iterable[str], trust: Trust, origin: str, gguf: str = ""
     """
     names = sorted(names)
     top = [name for name in names if "/" not in name and not name.startswith(".")]
-    support = [name for name in top if any(fnmatchcase(name, pattern) for pattern in _SUPPORT)]
+    support = [name for name in top if any(fnmatchcase(name, pattern) for pattern in _SUPPORT_FILES)]
     support += [name for name in names if fnmatchcase(name, "additional_chat_templates/*.jinja")]
     if trust.allow_remote_code:
         support += [name for name in top if name.endswith(".py")]
@@ -57,7 +74,7 @@ def choose_files(names: Iterable[str], trust: Trust, origin: str, gguf: str = ""
     return support + weights
 
 
-def check_index(folder: Path, origin: str) -> None:
+def _check_index(folder: Path, origin: str) -> None:
     """Refuse a model that lacks a shard which its index names."""
     for index in folder.glob("*.index.json"):
         try:
@@ -139,62 +156,53 @@ def _without_weights(top: list[str], trust: Trust, origin: str) -> str:
     return f"{origin} has no weights that can be loaded: no model.safetensors, shards of it, or GGUF file."
 
 
-# A model's folder without its weights: enough to inspect it and to tokenize, from a few small downloads.
-
-
-_LONGEST_HEADER_BYTES = 100 * 10**6  # safetensors refuses more
-_GGUF_HEADER_BYTES = 32 * 2**20  # it states no length; the largest vocabularies take half of this
+# Outlines
 
 
 def is_weights(name: str) -> bool:
     return name.endswith((".safetensors", ".gguf", ".bin"))
 
 
-def write_outline(remote: Remote, pinned: PinnedSource, kept: Path, folder: Path, reporter: Reporter) -> None:
-    """Fill `folder`, giving each weights file its real header and size but no data. `kept` caches downloads."""
+def _write_outline(
+    remote: Remote, pinned: PinnedSource, cached: Path, folder: Path, reporter: Reporter
+) -> None:
+    """Fill `folder`, giving each weights file its real header and size but no data. Downloads go to `cached`."""
     small = {name: file for name, file in pinned.files.items() if not is_weights(name)}
-    fetch_files(remote, pinned.model_copy(update={"files": small}), kept, reporter, links=True)
+    fetch_files(remote, pinned.model_copy(update={"files": small}), cached, reporter, links=True)
     for done, name in enumerate(pinned.files):
         reporter.progress(f"Reading the headers of {pinned.address}", done, len(pinned.files))
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         if name in small:
-            (folder / name).symlink_to((kept / name).absolute())
+            (folder / name).symlink_to((cached / name).absolute())
             continue
-        size, header = _size_and_header(remote, pinned, name, kept / f"{name}.header")
+        size, header = _size_and_header(remote, pinned, name, cached / f"{name}.header")
         with (folder / name).open("wb") as file:
             file.write(header)
             file.truncate(size)
 
 
-def read_start(remote: Remote, pinned: PinnedSource, name: str, count: int) -> tuple[int, bytes]:
+def _read_start(remote: Remote, pinned: PinnedSource, name: str, count: int) -> tuple[int, bytes]:
     read = partial(remote.read_start, name, pinned.files[name], pinned.revision, count)
     return remote.guarded(read, f"{name} of {pinned.address}")
 
 
-def _size_and_header(remote: Remote, pinned: PinnedSource, name: str, kept: Path) -> tuple[int, bytes]:
-    if kept.is_file():
-        stored = kept.read_bytes()
+def _size_and_header(remote: Remote, pinned: PinnedSource, name: str, cached: Path) -> tuple[int, bytes]:
+    if cached.is_file():
+        stored = cached.read_bytes()
         return int.from_bytes(stored[:8]), stored[8:]
-    size, header = read_start(remote, pinned, name, _GGUF_HEADER_BYTES if name.endswith(".gguf") else 8)
+    size, header = _read_start(remote, pinned, name, _GGUF_HEADER_BYTES if name.endswith(".gguf") else 8)
     if name.endswith(".safetensors"):
         if (length := 8 + int.from_bytes(header, "little")) > min(size, _LONGEST_HEADER_BYTES):
             raise InputError(f"{name} of {pinned.address} is not a safetensors file. Use another revision.")
-        size, header = read_start(remote, pinned, name, length)
-    kept.parent.mkdir(parents=True, exist_ok=True)
-    draft = kept.with_name(f".{uuid.uuid4().hex}.partial")
+        size, header = _read_start(remote, pinned, name, length)
+    cached.parent.mkdir(parents=True, exist_ok=True)
+    draft = cached.with_name(f".{uuid.uuid4().hex}.partial")
     draft.write_bytes(size.to_bytes(8) + header)
-    draft.replace(kept)
+    draft.replace(cached)
     return size, header
 
 
-# Models on the Hub or in S3.
-
-
-_HUB_ID = re.compile(
-    r"(?:hf://)?(?P<repository>\w[\w.-]*(?:/\w[\w.-]*)?)"
-    r"(?:/(?P<file>[^@:]+\.gguf)|:(?P<quantization>[\w.-]+))?"
-    r"(?:@(?!.*\.\.)(?P<revision>\w[\w./+-]*))?"
-)
+# Pinning and fetching
 
 
 def pin_model(address: str, trust: Trust) -> PinnedSource:
@@ -204,7 +212,7 @@ def pin_model(address: str, trust: Trust) -> PinnedSource:
     try:
         needed = choose_files(files, trust, address, gguf=remote.selector)
     except InputError:
-        if remote.outage:  # what is incomplete is the cache, not the model
+        if remote.outage:  # the listing came from an incomplete cache, so the model is not at fault
             raise remote.outage from None
         raise
     return PinnedSource(address=address, revision=revision, files={name: files[name] for name in needed})
@@ -214,22 +222,22 @@ def fetch_model(pinned: PinnedSource, cache: Path, reporter: Reporter) -> Path:
     """Fetch the pinned files into a folder under `cache`. A Hub model's files are links into the Hub cache."""
     folder = cache / _folder_name(pinned)
     fetch_files(_remote(pinned.address), pinned, folder, reporter, links=True)
-    check_index(folder, pinned.address)
+    _check_index(folder, pinned.address)
     return folder
 
 
 def outline_model(pinned: PinnedSource, cache: Path, folder: Path, reporter: Reporter) -> None:
     """Fill `folder` as `fetch_model` would, but download no more of the weights than their headers."""
-    write_outline(
+    _write_outline(
         _remote(pinned.address), pinned, cache / f"{_folder_name(pinned)}-outline", folder, reporter
     )
-    check_index(folder, pinned.address)
+    _check_index(folder, pinned.address)
 
 
 def check_access(pinned: PinnedSource) -> None:
-    """Refuses weights that these credentials may not read. An outage is no refusal."""
+    """Raise if these credentials may not read the weights. An outage does not count as a refusal."""
     with suppress(TransientError):
-        read_start(_remote(pinned.address), pinned, [*pinned.files][-1], 1)
+        _read_start(_remote(pinned.address), pinned, [*pinned.files][-1], 1)
 
 
 def _folder_name(pinned: PinnedSource) -> str:
@@ -254,11 +262,7 @@ def _remote(address: str) -> Remote:
     return Hub(address, "model", match["repository"], match["revision"], selector)
 
 
-# Opens references to folders, which any machine can fetch for itself from the store or from a source.
-
-
-FolderReference = Manifest | PinnedSource
-"""An artifact in the store, or a model that is downloaded from where it lives."""
+# Folders that any machine can fetch for itself, from the store or from their source
 
 
 class Folders:

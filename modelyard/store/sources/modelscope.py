@@ -1,4 +1,4 @@
-"""Datasets on ModelScope, over the two routes that its own client uses for their files."""
+"""Datasets on ModelScope, fetched through the two HTTP routes that ModelScope's own client uses."""
 
 import hashlib
 import itertools

@@ -1,4 +1,8 @@
-"""What every remote source can do: be pinned as it is now, and bring those very files into a folder."""
+"""The interface of a remote source, and the download of its files.
+
+A source is first pinned, which records its files as they are now, so that a later fetch gets the same bytes or
+fails. Failures become errors that are safe to show.
+"""
 
 import contextlib
 import errno
@@ -20,17 +24,25 @@ from modelyard.core.redaction import describe, redact
 from modelyard.core.reporting import Reporter
 from modelyard.core.schema import Section
 
-# A remote source as it was at one moment, so that a later fetch gets the same bytes or fails.
+_T = TypeVar("_T")
+Advance = Callable[[int, int | None], None]
+"""A progress callback: the bytes of a file that have arrived, and its size where that is known."""
+CHUNK_BYTES = 2**20
+TIMEOUT_SECONDS = 30
+_FULL = {errno.ENOSPC, errno.EDQUOT}
+_DENIED = {errno.EACCES, errno.EPERM, errno.EROFS}
+
+_ABANDONED_AFTER_SECONDS = 3600
 
 
 class RemoteFile(Section):
-    """What the source says about a file. Mirrors say little, so all of it is optional."""
+    """A file's metadata at the source. Mirrors give very little, so every field is optional."""
 
     size: int | None = None
     sha256: str | None = None
     git_sha1: str | None = None
     version: str | None = None
-    """The source's own name for these bytes: an S3 ETag, or the commit that wrote them."""
+    """The source's id for this version of the file: an S3 ETag, or the commit that wrote it."""
     key: str | None = None
     """The object's key, for a file in S3."""
 
@@ -41,18 +53,6 @@ class PinnedSource(Section):
     """A commit, or a fingerprint of the content where the source has no commits."""
     files: dict[str, RemoteFile]
     """The files to fetch, by relative path."""
-
-
-# What every remote source can do, and how its failures become errors that are safe to show.
-
-
-T = TypeVar("T")
-Advance = Callable[[int, int | None], None]
-"""A progress callback: the bytes of a file that have arrived, and its size where that is known."""
-CHUNK_BYTES = 2**20
-TIMEOUT_SECONDS = 30
-_FULL = {errno.ENOSPC, errno.EDQUOT}
-_DENIED = {errno.EACCES, errno.EPERM, errno.EROFS}
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Destination:
         if number in _FULL:
             cause, fix = f"The disk is full: {self.folder} has no room for {subject}", self.disk_full_fix
         elif number in _DENIED:
-            cause, fix = f"{self.folder} may not be written, so {subject} has no place", self.rights_fix
+            cause, fix = f"{self.folder} may not be written, so {subject} cannot be saved", self.rights_fix
         else:
             return None
         return ModelyardError(f"{cause} ({redact(str(error))}). {fix}, and retry.")
@@ -81,7 +81,7 @@ class Remote(ABC):
     """The part of the address that chooses among the files."""
     access_fix: str
     outage: TransientError | None = None
-    """Set when the source could not be reached, and the listing is that of a cache."""
+    """Set if the source could not be reached and the listing came from a cache."""
 
     @abstractmethod
     def listing(self) -> tuple[str, dict[str, RemoteFile]]:
@@ -107,7 +107,7 @@ class Remote(ABC):
         revision, files = self.guarded(self.listing, self.address)
         return revision, {name: file for name, file in files.items() if _stays_inside(name)}
 
-    def guarded(self, work: Callable[[], T], subject: str, destination: Destination | None = None) -> T:
+    def guarded(self, work: Callable[[], _T], subject: str, destination: Destination | None = None) -> _T:
         try:
             return work()
         except ModelyardError:
@@ -156,20 +156,20 @@ def _stays_inside(name: str) -> bool:
     return bool(path.parts) and not path.is_absolute() and ".." not in path.parts and "\\" not in name
 
 
-# Brings pinned files into a folder. A file gets its name only once it is whole and checked.
-
-
-_ABANDONED_AFTER_SECONDS = 3600
+# Fetching
 
 
 def fetch_files(
     remote: Remote, pinned: PinnedSource, folder: Path, reporter: Reporter, *, links: bool
 ) -> None:
-    """Fetch what `folder` lacks. With `links`, a file may be a link into the source's own cache."""
-    _sweep(folder)
+    """Fetch the files that `folder` lacks. Each gets its final name only once it is complete and verified.
+
+    With `links`, a file may be a link into the source's own cache.
+    """
+    _remove_stale_drafts(folder)
     for number, (name, file) in enumerate(pinned.files.items(), start=1):
         target = folder / name
-        if target.is_file() and file.size in (None, target.stat().st_size) and not _changed_behind(target):
+        if target.is_file() and file.size in (None, target.stat().st_size) and not _target_changed(target):
             continue
         target.parent.mkdir(parents=True, exist_ok=True)
         subject = f"{name} of {pinned.address}"
@@ -178,10 +178,10 @@ def fetch_files(
         advance = partial(reporter.progress, f"Fetching {step}")
         download = partial(remote.download, name, file, pinned.revision, draft, advance)
         try:
-            # The first may be a damaged copy from a cache, or have been damaged on the way.
+            # Try twice, since the first copy may come from a damaged cache or be damaged in transit.
             for _ in range(2):
                 remote.guarded(download, subject, Destination(folder))
-                fault = _fault(draft, file, partial(reporter.progress, f"Checking {step}"))
+                fault = _mismatch(draft, file, partial(reporter.progress, f"Checking {step}"))
                 if fault is None:
                     break
                 remote.discard(draft)
@@ -196,20 +196,21 @@ def fetch_files(
             draft.unlink(missing_ok=True)
 
 
-def _sweep(folder: Path) -> None:
-    """Remove what killed fetches left. A recent draft may belong to one that still runs."""
+def _remove_stale_drafts(folder: Path) -> None:
+    """Remove partial files that killed downloads left. A recent one may belong to a download that still runs."""
     for draft in folder.rglob(".*.partial"):
         with contextlib.suppress(FileNotFoundError):
             if time.time() - draft.lstat().st_mtime > _ABANDONED_AFTER_SECONDS:
                 draft.unlink()
 
 
-def _changed_behind(link: Path) -> bool:
-    """Whether a cache's file was written after the link to it was made and checked."""
+def _target_changed(link: Path) -> bool:
+    """Whether the cached file that a link points to was modified after it was verified and linked."""
     return link.stat().st_mtime_ns > link.lstat().st_mtime_ns
 
 
-def _fault(path: Path, file: RemoteFile, advance: Advance) -> str | None:
+def _mismatch(path: Path, file: RemoteFile, advance: Advance) -> str | None:
+    """Say how a downloaded file differs from the source's listing, or return None if it matches."""
     size = path.stat().st_size
     if file.size not in (None, size):
         return f"has {size:,} bytes where the source lists {file.size:,}"
@@ -220,12 +221,12 @@ def _fault(path: Path, file: RemoteFile, advance: Advance) -> str | None:
         digest = hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False)
     else:
         return None
-    _feed(digest.update, path, size, advance)
+    _hash_file(digest.update, path, size, advance)
     found = digest.hexdigest()
     return None if found == expected else f"has the wrong checksum: {found[:12]}, not {expected[:12]}"
 
 
-def _feed(update: Callable[[bytes], None], path: Path, size: int, advance: Advance) -> None:
+def _hash_file(update: Callable[[bytes], None], path: Path, size: int, advance: Advance) -> None:
     with path.open("rb") as file:
         while chunk := file.read(16 * CHUNK_BYTES):
             update(chunk)

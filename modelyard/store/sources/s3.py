@@ -62,13 +62,13 @@ class S3(Remote):
         return None
 
     def _one_object(self) -> dict[str, RemoteFile]:
-        """The listing if the address names one object, which needs no right to list the bucket."""
+        """The listing, if the address names a single object. This needs no permission to list the bucket."""
         name = self._key.rpartition("/")[2]
         try:
             head = name and self._client.head_object(Bucket=self._bucket, Key=self._key)
         except exceptions.ClientError as error:
             if error.response["ResponseMetadata"]["HTTPStatusCode"] in (400, 403, 404):
-                return {}  # an answer to HEAD names no cause, where that to a listing does
+                return {}  # a response to HEAD gives no cause, but the listing that follows will
             raise
         if not head or not head["ContentLength"]:  # some tools mark a folder with an empty object
             return {}
