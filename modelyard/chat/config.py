@@ -10,18 +10,26 @@ from pydantic import AfterValidator, Field, JsonValue, ValidationInfo, field_val
 
 from modelyard.core.schema import Section, suggest
 
-# How each family of models sets its reasoning apart from its answer.
-
-
 THINKING_SWITCH = "enable_thinking"
 """The template variable that turns reasoning on and off, in the templates that have a switch."""
+
+TEMPLATE_NAMES = ("auto", "chatml", "alpaca")
+_SHARED_FIELDS = ("bot_name", "user_name", "memory", "prompt")
+_LONGEST_TEXT = 200_000
+_RESERVED_VARIABLES = (
+    *("messages", "tools", "documents", "add_generation_prompt"),
+    *("raise_exception", "strftime_now", "namespace", "dict", "range"),
+)
+
+
+# How each family of models separates its reasoning from its answer
 
 
 @dataclass(frozen=True)
 class ReasoningTags:
     opening: str
     closing: str
-    """With the white space that the family's templates write. Reading allows any."""
+    """Both tags include the white space that the family's templates write. Parsing accepts any white space."""
 
     def are_open_after(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self.opening.strip())
@@ -30,7 +38,7 @@ class ReasoningTags:
         return prompt.rstrip().endswith(self.closing.strip())
 
     def left_by(self, prompt: str) -> str:
-        """The tags that `prompt` has written for the reply: none, the opening one, or both."""
+        """The tags that `prompt` already ends with: none, the opening one, or both."""
         if self.are_closed_after(prompt):
             return self.opening + self.closing
         return self.opening if self.are_open_after(prompt) else ""
@@ -60,7 +68,7 @@ class ReasoningTags:
 
     @property
     def tokens(self) -> list[str]:
-        """The control tokens that a reader of replies must be shown."""
+        """The control tokens that must be kept in the decoded text for reasoning to be parsed."""
         headers = "<|start|><|constrain|>" if self is HARMONY else ""
         return re.findall(r"<[^<>]+>|\[.+?\]", self.opening + self.closing + headers)
 
@@ -69,7 +77,7 @@ THINK = ReasoningTags("<think>\n", "\n</think>\n\n")
 HARMONY = ReasoningTags("<|channel|>analysis<|message|>", "<|end|>")
 _GEMMA = ReasoningTags("<|channel>thought\n", "\n<channel|>")
 _MISTRAL = ReasoningTags("[THINK]", "[/THINK]")
-_BY_SIGN = {
+_TAGS_BY_MARKER = {
     "<|channel|>": HARMONY,
     "<channel|>": _GEMMA,
     "[THINK]": _MISTRAL,
@@ -79,27 +87,18 @@ _BY_SIGN = {
 
 
 def reasoning_tags(template: str) -> ReasoningTags | None:
-    """The tags that a template's source knows, if any."""
-    return next((tags for sign, tags in _BY_SIGN.items() if sign in template), None)
+    """The reasoning tags that appear in a template's source, if any."""
+    return next((tags for marker, tags in _TAGS_BY_MARKER.items() if marker in template), None)
 
 
-# The spec's choice of how a conversation is written out for the model.
-
-
-TEMPLATE_NAMES = ("auto", "chatml", "alpaca")
-_SHARED_FIELDS = ("bot_name", "user_name", "memory", "prompt")
-_LONGEST_TEXT = 200_000
-_GIVEN_TO_TEMPLATES = (
-    *("messages", "tools", "documents", "add_generation_prompt"),
-    *("raise_exception", "strftime_now", "namespace", "dict", "range"),
-)
+# The spec's chat format
 
 
 def _check_variables(variables: dict[str, JsonValue]) -> dict[str, JsonValue]:
     for name in variables:
         if not (name.isidentifier() and name.isascii()):
             raise ValueError(f"{name[:80]!r} cannot name a variable. Use letters, digits and underscores.")
-        if name in _GIVEN_TO_TEMPLATES or name.endswith("_token"):
+        if name in _RESERVED_VARIABLES or name.endswith("_token"):
             raise ValueError(f"'{name[:80]}' is given to every template, and cannot be set. Remove it.")
     if not isinstance(variables.get(THINKING_SWITCH, False), bool):
         raise ValueError(f"{THINKING_SWITCH} must be true or false.")
@@ -158,7 +157,7 @@ class ChatFormat(Section):
     formatter: Formatter | None = None
     """Plain templates to use in place of a chat template."""
     template_variables: TemplateVariables = Field(default_factory=dict)
-    """Passed to the template. They come before those that were saved with an adapter or a checkpoint."""
+    """Passed to the template. They override those that were saved with an adapter or a checkpoint."""
 
     @field_validator("template")
     @classmethod

@@ -15,9 +15,6 @@ from modelyard.chat.sandbox import ChatTemplate, TemplateLimitError
 from modelyard.chat.vocabulary import ControlTokenizer
 from modelyard.core.errors import InputError
 
-# Finds out what a template drops or refuses, and rewrites conversations so that nothing is lost.
-
-
 Turn = dict[str, Any]
 """A message as a template takes it."""
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -35,6 +32,13 @@ _PROBE_TOOL: Tool = {
         },
     },
 }
+
+_QUESTION: Turn = {"role": "user", "content": "probe0question"}
+_ANSWER = "probe0answer"
+_REPLY: Turn = {"role": "assistant", "content": _ANSWER}
+
+
+# Finding out what a template drops or refuses, and rewriting conversations so that nothing is lost
 
 
 class Dialect:
@@ -59,12 +63,12 @@ class Dialect:
     ) -> tuple[list[Turn], list[Tool] | None]:
         turns = [self._turn(message) for message in messages]
         if any("name" in turn and turn["role"] != "tool" for turn in turns) and not self._keeps_names:
-            self._say(
+            self._warn(
                 "has no place for a speaker's name, so names are left out. Put them in the text to keep them"
             )
         if tools or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
             if self._tool_style is None:
-                self._say("has no place for tools, so tools, calls and results are written as tagged JSON")
+                self._warn("has no place for tools, so tools, calls and results are written as tagged JSON")
                 turns, tools = _tools_as_text(turns, tools), None
             else:
                 turns = _native_calls(turns, *self._tool_style)
@@ -72,7 +76,7 @@ class Dialect:
                     any(turn["content"] and "tool_calls" in turn for turn in turns)
                     and not self._keeps_call_text
                 ):
-                    self._say("leaves out text that the assistant writes beside a tool call")
+                    self._warn("leaves out text that the assistant writes beside a tool call")
                 if any(len(turn.get("tool_calls", ())) > 1 for turn in turns) and self._drops_second_call:
                     raise InputError(
                         f"{self._template.origin} writes only the first of a message's tool calls. "
@@ -85,7 +89,7 @@ class Dialect:
             roles.insert(0, "user")
         pairs = zip(["assistant", *roles], roles, strict=False)
         if any(first == second != "tool" for first, second in pairs) and not self._takes_any_order:
-            self._say("needs user and assistant to take turns, so messages in a row from one are joined")
+            self._warn("needs user and assistant to take turns, so messages in a row from one are joined")
             turns = _alternating(turns)
         return turns, tools
 
@@ -98,7 +102,8 @@ class Dialect:
             return turn
         if self.reasoning_tags and not reasoning:
             reasoning, turn["content"] = THINK.split(turn["content"])
-        if reasoning and self._own_tags is HARMONY and "tool_calls" in turn:  # it has one place for both
+        # Harmony has a single place for the reasoning and the text before a call.
+        if reasoning and self._own_tags is HARMONY and "tool_calls" in turn:
             reasoning, turn["content"] = f"{reasoning}\n\n{turn['content']}".strip(), ""
         return turn | dict.fromkeys(REASONING_KEYS, reasoning) if reasoning else turn
 
@@ -109,7 +114,7 @@ class Dialect:
         leading = sum(index == place for index, place in enumerate(places)) if self._keeps_system else 0
         if leading < len(places):
             which = "a system message after the first" if self._keeps_system else "a system prompt"
-            self._say(f"has no place for {which}, so it is put at the top of the user's next message")
+            self._warn(f"has no place for {which}, so it is put at the top of the user's next message")
         placed = [{"role": "system", "content": _joined(turns[:leading])}] if leading else []
         waiting: list[Turn] = []
         for turn in turns[leading:]:
@@ -124,12 +129,12 @@ class Dialect:
             waiting = []
         return [*placed, {"role": "user", "content": _joined(waiting)}] if waiting else placed
 
-    def _say(self, limit: str) -> None:
+    def _warn(self, limit: str) -> None:
         self._note(f"{self._template.origin} {limit}.")
 
     @cached_property
     def _keeps_system(self) -> bool:
-        later = self._try(_probe("system", "user", "assistant", "user"))
+        later = self._try_render(_probe("system", "user", "assistant", "user"))
         return self._keeps("system", "user") and "probe0" in later
 
     @cached_property
@@ -146,9 +151,12 @@ class Dialect:
 
     @cached_property
     def _tool_style(self) -> tuple[bool, bool] | None:
-        """Whether arguments are objects and whether ids must be short. None if tools get lost either way."""
+        """Whether the template wants arguments as objects, and whether it wants short call ids.
+
+        None if it loses part of a tool call in every style.
+        """
         for style in ((True, False), (False, False), (True, True), (False, True)):
-            text = self._try(_native_calls(_tool_probe(""), *style), [_PROBE_TOOL])
+            text = self._try_render(_native_calls(_tool_probe(""), *style), [_PROBE_TOOL])
             if all(f"probe0{part}" in text for part in ("description", "argument", "result")):
                 return style
         return None
@@ -156,7 +164,7 @@ class Dialect:
     @cached_property
     def _keeps_call_text(self) -> bool:
         turns = _native_calls(_tool_probe("probe0text"), *(self._tool_style or (True, False)))
-        return "probe0text" in self._try(turns, [_PROBE_TOOL])
+        return "probe0text" in self._try_render(turns, [_PROBE_TOOL])
 
     @cached_property
     def _drops_second_call(self) -> bool:
@@ -164,19 +172,19 @@ class Dialect:
         (call,) = turns[1]["tool_calls"]
         function = {"name": "look_up", "arguments": '{"word": "probe0second"}'}
         turns[1]["tool_calls"].append(call | {"id": "another_call", "function": function})
-        text = self._try(_native_calls(turns, *(self._tool_style or (True, False))), [_PROBE_TOOL])
+        text = self._try_render(_native_calls(turns, *(self._tool_style or (True, False))), [_PROBE_TOOL])
         return bool(text) and "probe0second" not in text
 
     @cached_property
     def _keeps_names(self) -> bool:
-        return "probe0name" in self._try([turn | {"name": "probe0name"} for turn in _probe("user")])
+        return "probe0name" in self._try_render([turn | {"name": "probe0name"} for turn in _probe("user")])
 
     def _keeps(self, *roles: str) -> bool:
         turns = _probe(*roles)
-        text = self._try(turns)
+        text = self._try_render(turns)
         return all(turn["content"] in text for turn in turns)
 
-    def _try(self, turns: list[Turn], tools: list[Tool] | None = None) -> str:
+    def _try_render(self, turns: list[Turn], tools: list[Tool] | None = None) -> str:
         try:
             return self._template.render(turns, tools, open_reply=True)
         except TemplateLimitError:
@@ -200,7 +208,7 @@ def _tool_probe(text: str) -> list[Turn]:
 
 
 def _native_calls(turns: list[Turn], as_objects: bool, short_ids: bool) -> list[Turn]:
-    """Gives every call an id, and every result its call's id and name: templates take these for granted."""
+    """Gives every call an id, and every result its call's id and name, since templates assume that they exist."""
 
     def fitting(id: str) -> str:  # Mistral wants nine letters or digits
         return hashlib.sha256(id.encode(errors="replace")).hexdigest()[:9] if short_ids else id
@@ -267,23 +275,18 @@ def _parsed(arguments: str) -> Any:
         return arguments
 
 
-# Where a template ends the assistant's turn, and the text that the model must write for one.
-
-
-_QUESTION: Turn = {"role": "user", "content": "probe0question"}
-_ANSWER = "probe0answer"
-_REPLY: Turn = {"role": "assistant", "content": _ANSWER}
+# Finding where a template ends the assistant's turn, and the text that the model must write for a reply
 
 
 @dataclass(frozen=True)
-class Ending:
+class _Ending:
     token_id: int | None
     """The control token that follows a reply, if the template writes one."""
     stop_texts: list[str]
     """Plain text which shows that the model has gone past its reply."""
 
 
-def find_ending(template: ChatTemplate, tokenizer: ControlTokenizer, declared: Sequence[int]) -> Ending:
+def find_ending(template: ChatTemplate, tokenizer: ControlTokenizer, declared: Sequence[int]) -> _Ending:
     exchange = [_QUESTION, _REPLY]
     closing = template.render(exchange, open_reply=False).partition(_ANSWER)[2]
     onward = template.render([*exchange, _QUESTION], open_reply=True).partition(_ANSWER)[2]
@@ -302,9 +305,9 @@ def find_ending(template: ChatTemplate, tokenizer: ControlTokenizer, declared: S
         text = gap.partition(tokenizer.controls[ends[0]])[2].rstrip()
     else:
         text = ""
-    # After a control token, a bare role name such as "user" would also match within a reply.
-    telling = text.strip() and not text.strip().isalnum()
-    return Ending(ends[0] if ends else None, [text] if telling else [])
+    # A bare role name such as "user" cannot be a stop text, because it would also match within a reply.
+    is_distinctive = text.strip() and not text.strip().isalnum()
+    return _Ending(ends[0] if ends else None, [text] if is_distinctive else [])
 
 
 def reply_text(
@@ -315,19 +318,19 @@ def reply_text(
     stops: Sequence[str],
     tags: ReasoningTags | None,
 ) -> str:
-    """What follows `prompt` when the model writes the last of `turns`, through the first of `stops`."""
+    """The text that follows `prompt` when the model writes the last of `turns`, up to and including a stop."""
     reply = turns[-1]
     names = [call["function"]["name"] for call in reply.get("tool_calls", ())]
     calls_alone = None
-    for text in _ways_to_write(template, prompt, turns, tools):
+    for text in _candidate_texts(template, prompt, turns, tools):
         text = text[: min((text.find(stop) + len(stop) for stop in stops if stop in text), default=None)]
         if not all(name in text for name in names):
             continue
-        if _squeezed(reply["content"]) in _squeezed(text):
+        if _without_whitespace(reply["content"]) in _without_whitespace(text):
             return _with_reasoning(text, reply.get("reasoning_content", ""), prompt, tags)
         if names and calls_alone is None:
             calls_alone = text
-    if calls_alone is not None:  # the dialect has warned of this
+    if calls_alone is not None:  # `Dialect.adapt` has warned that the text is left out
         return _with_reasoning(calls_alone, reply.get("reasoning_content", ""), prompt, tags)
     raise InputError(
         f"{template.origin} does not write all of the assistant's reply, so the model cannot learn it. "
@@ -336,13 +339,13 @@ def reply_text(
 
 
 def _with_reasoning(text: str, reasoning: str, prompt: str, tags: ReasoningTags | None) -> str:
-    """Puts in what the template left out: the reasoning, or the end of the reasoning that `prompt` opened."""
+    """Adds what the template left out: the reasoning, or the closing tag for reasoning that `prompt` opened."""
     tags = tags or THINK
     opened = tags.are_open_after(prompt)
     if opened:
         text = text.removeprefix(tags.opening)
     written, closed, rest = text.partition(tags.closing.strip())
-    if closed and _squeezed(reasoning) in _squeezed(written):
+    if closed and _without_whitespace(reasoning) in _without_whitespace(written):
         return text
     if closed and not written.replace(tags.opening.strip(), "").strip():  # an empty block in its place
         text = rest
@@ -351,32 +354,32 @@ def _with_reasoning(text: str, reasoning: str, prompt: str, tags: ReasoningTags 
     return f"{'' if opened else tags.opening}{reasoning}{tags.closing}{text.lstrip()}"
 
 
-def _ways_to_write(
+def _candidate_texts(
     template: ChatTemplate, prompt: str, turns: list[Turn], tools: list[Tool] | None
 ) -> Iterator[str]:
-    """Yields texts that the template may mean the model to write for a reply, the most faithful first."""
+    """Yields candidates for the text that the model should write for a reply, the most faithful first."""
     reply = turns[-1]
     whole = template.render(turns, tools, open_reply=False)
     if whole.startswith(prompt):
         yield whole[len(prompt) :]
 
-    # Mistral moves the system prompt and the tools about. Without them, its replies can be told apart.
+    # Mistral's templates move the system prompt and the tools to the last turn, so try again without them.
     opening = template.render([_QUESTION], open_reply=True)
     whole = template.render([_QUESTION, reply], open_reply=False)
     if whole.startswith(opening):
         yield whole[len(opening) :]
 
-    # The template writes a past reply otherwise than it asks for a new one, as when it hides reasoning.
+    # Some templates write a past reply differently from how they prompt for a new one, as when they hide reasoning.
     marked = template.render([_QUESTION, reply | {"content": _ANSWER}], open_reply=False)
     if _ANSWER in marked:
         yield reply["content"] + marked.partition(_ANSWER)[2]
 
-    # And it writes tool calls before the reply's text.
+    # Some of those also write tool calls before the reply's text.
     header = template.render([_QUESTION, _REPLY], open_reply=False).partition(_ANSWER)[0]
     if whole.startswith(header):
         yield whole[len(header) :]
 
 
-def _squeezed(text: str) -> str:
-    """The text without white space, which templates tidy."""
+def _without_whitespace(text: str) -> str:
+    """The text without any white space, for comparisons, since templates may trim or change it."""
     return "".join(text.split())

@@ -20,17 +20,15 @@ from modelyard.core.errors import InputError
 _USUAL_TOKEN_CHARACTERS = 6
 _MOST_TOKEN_CHARACTERS = 128
 _QUESTION: list[Message] = [{"role": "user", "content": "Hello"}]
-_CALL_ENDS = (
-    "<|call|>",
-    "<|tool_response>",
-)  # gpt-oss and Gemma 4 end a turn with these when they call a tool
+# gpt-oss and Gemma 4 end a turn with these tokens when they call a tool.
+_CALL_ENDS = ("<|call|>", "<|tool_response>")
 
 
 @dataclass(frozen=True)
 class Example:
     ids: list[int]
     trained: list[bool]
-    """For each id, whether the model is to learn to write it."""
+    """For each id, whether it counts in the loss."""
 
 
 class ChatEncoder:
@@ -68,7 +66,7 @@ class ChatEncoder:
             )
 
         self._shield = Shield(self._tokens.controls.values())
-        # The assistant may write what a served reply can hold, such as Qwen's <think>.
+        # The assistant's turns may contain any control token that a served reply can, such as Qwen's <think>.
         self._reply_shield = Shield({*self._tokens.special, *self._stops})
 
     @classmethod
@@ -77,7 +75,7 @@ class ChatEncoder:
     ) -> "ChatEncoder":
         """Reads a Hugging Face model folder. `auto` picks the format that `save` wrote there, if any.
 
-        An adapter's tokenizer and template come before the model's, since it may have added tokens.
+        An adapter's tokenizer and template take precedence over the model's, since it may have added tokens.
         """
         model = Path(folder)
         folders = [adapter, model] if adapter and (adapter / "tokenizer.json").exists() else [model]
@@ -89,7 +87,7 @@ class ChatEncoder:
         (Path(folder) / TEMPLATE_FILE).write_text(self.template, encoding="utf-8")
 
     def with_tokens(self, tokens: list[str]) -> "ChatEncoder":
-        """A copy with more tokens. One that the template writes is a control token; any other is a word."""
+        """A copy with added tokens. Those that the template writes are control tokens, and the rest are ordinary."""
         return ChatEncoder(self._vocabulary.with_tokens(tokens), self._template, self._given_notes)
 
     @property
@@ -163,10 +161,10 @@ class ChatEncoder:
         tools: list[Tool] | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The rendered prompt. A control token that someone typed still has its mark in it."""
+        """The rendered prompt. Control tokens that were typed in a message are still escaped with `MARK`."""
         turns, tools = self._prepare(messages, tools)
         given = self._shield(dict(variables or {}))
-        return self._noting_marks(self._template.render(turns, tools, open_reply=True, variables=given))
+        return self._warn_if_marked(self._template.render(turns, tools, open_reply=True, variables=given))
 
     def reply(
         self, messages: Sequence[Message], reply: Sequence[Message], tools: list[Tool] | None = None
@@ -192,16 +190,18 @@ class ChatEncoder:
         """The text that the model writes for a reply, whatever the prompt."""
         turns, offered = self._prepare([*_QUESTION, reply], tools)
         before = self.prompt_text(_QUESTION, tools, variables)
-        return reply_text(self._given(variables), before, turns, offered, self._stops, self.reasoning_tags)
+        return reply_text(
+            self._template_with(variables), before, turns, offered, self._stops, self.reasoning_tags
+        )
 
     def reply_ids(self, text: str, variables: Mapping[str, Any]) -> list[int]:
         """The ids of `reply_text`, or of its beginning, as they follow a prompt."""
         before = self.prompt_text(_QUESTION, None, variables)
-        return self._written(before, self._encode(before, {}), text, {})
+        return self._encode_reply(before, self._encode(before, {}), text, {})
 
     def may_reason(self, variables: Mapping[str, Any]) -> bool:
         """Whether a reply may open with reasoning, given a request's variables."""
-        if not self.reasoning_tags or self._given(variables).variables.get(THINKING_SWITCH) is False:
+        if not self.reasoning_tags or self._template_with(variables).variables.get(THINKING_SWITCH) is False:
             return False
         return not self.reasoning_tags.are_closed_after(self.prompt_text(_QUESTION, None, variables))
 
@@ -209,17 +209,17 @@ class ChatEncoder:
         return variable in self._template.names_read
 
     def stop_texts_given(self, variables: Mapping[str, Any]) -> list[str]:
-        """`stop_texts`, which a request's variables can change, as by naming the user."""
+        """`stop_texts` under a request's variables, which can change them, for example by renaming the user."""
         if not (variables and self.stop_texts):
             return self.stop_texts
-        ending = find_ending(self._given(variables), self._tokens, self._vocabulary.stop_ids)
+        ending = find_ending(self._template_with(variables), self._tokens, self._vocabulary.stop_ids)
         return [text.replace(MARK, "") for text in ending.stop_texts]
 
     def examples(self, messages: Sequence[Message], tools: list[Tool] | None = None) -> list[Example]:
-        """Trains each assistant turn after exactly the ids that `prompt` serves for it.
+        """Training examples, in which each assistant turn follows exactly the ids that `prompt` gives for it.
 
-        Turns share an example for as long as each prompt carries on from the turn before. A greeting that
-        opens the chat answers nothing, and is only context. So is a turn whose `weight` is 0.
+        Turns share an example for as long as each prompt extends the turn before. A greeting that opens the chat
+        answers nothing, and is only context. So is a turn whose `weight` is 0.
         """
         examples: list[Example] = []
         for prompt, written in self._turns(messages, tools, first=1):
@@ -231,7 +231,7 @@ class ChatEncoder:
 
     def text(self, text: str, *, end: bool = False) -> list[int]:
         """The ids of plain text, after the start token if the model uses one."""
-        ids = self._tokens.encode(self._noting_marks(self._reply_shield(text)))
+        ids = self._tokens.encode(self._warn_if_marked(self._reply_shield(text)))
         start = self._tokens.encode(self._vocabulary.start)
         return start + ids + ([self._vocabulary.stop_ids[0]] if end else [])
 
@@ -261,10 +261,10 @@ class ChatEncoder:
             text = reply_text(self._template, before, turns, offered, self._stops, self.reasoning_tags)
             prompt = self._encode(before, seen)
             ended = text.endswith(tuple(self._stops))
-            written = self._written(before, prompt, text if ended else text.rstrip(), seen)
+            written = self._encode_reply(before, prompt, text if ended else text.rstrip(), seen)
             yield prompt, written if written and written[-1] in self.stop_ids else [*written, self._end_id]
 
-    def _given(self, variables: Mapping[str, Any]) -> ChatTemplate:
+    def _template_with(self, variables: Mapping[str, Any]) -> ChatTemplate:
         template = copy(self._template)
         template.variables = template.variables | self._shield(dict(variables))
         return template
@@ -273,7 +273,8 @@ class ChatEncoder:
         closed = self.reasoning_tags and self.reasoning_tags.are_closed_after(prompt)
         return not closed and self._template.variables.get(THINKING_SWITCH) is not False
 
-    def _written(self, before: str, prompt: list[int], text: str, seen: Pieces) -> list[int]:
+    def _encode_reply(self, before: str, prompt: list[int], text: str, seen: Pieces) -> list[int]:
+        """The ids of the reply `text`, as it follows the prompt whose text is `before` and whose ids are `prompt`."""
         whole = self._encode(before + text, seen)
         if whole[: len(prompt)] == prompt:
             return whole[len(prompt) :]
@@ -292,7 +293,7 @@ class ChatEncoder:
     def _encode(self, text: str, seen: Pieces) -> list[int]:
         return self._tokens.encode_in_pieces(text, self._end, seen)
 
-    def _noting_marks(self, text: str) -> str:
+    def _warn_if_marked(self, text: str) -> str:
         if MARK in text:
             self._note(f"Some text holds a control token, such as {self._end}. It is taken as plain text.")
         return text
@@ -301,15 +302,15 @@ class ChatEncoder:
         self._notes[note] = None
 
 
-# Cuts examples to a length without leaving them nothing to learn.
+# Truncating examples, so that they still have tokens to learn from
 
 
 def fit_together(examples: Sequence[Example], max_length: int) -> list[Example]:
-    """Cuts the end of the replies to one prompt, such as a chosen and a rejected one. All keep the same prompt.
+    """Truncates examples that share a prompt, such as a chosen and a rejected reply. All keep the same prompt.
 
-    A reply that is cut gets no end token, which would teach the model to stop mid-sentence. Only a prompt that
-    leaves its reply less than a quarter of the length is cut too. It loses its middle: its start has the start
-    token and the system prompt, and its end has the question.
+    A reply loses its end, and then gets no end token, which would teach the model to stop mid-sentence. The prompt is
+    cut only if it leaves its reply less than a quarter of the length. It loses its middle, because its start has the
+    start token and the system prompt, and its end has the question.
     """
     if max_length < 2:
         raise ValueError(f"max_length must leave room for a token and its label, got {max_length}")
@@ -326,7 +327,7 @@ def fit_together(examples: Sequence[Example], max_length: int) -> list[Example]:
     for example in examples:
         ids = (example.ids[:head] + example.ids[resume:])[:max_length]
         trained = (example.trained[:head] + example.trained[resume:])[:max_length]
-        # What follows the last label is computed for nothing.
+        # Tokens after the last trained one would cost compute and teach nothing.
         end = len(trained) - (trained[::-1].index(True) if any(trained) else 0)
         fitted.append(Example(ids[:end], trained[:end]))
     return fitted

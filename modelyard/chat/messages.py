@@ -26,7 +26,7 @@ class TextPart(TypedDict):
 
 
 Part = TextPart
-"""A piece of a message's content. Each kind of part is told by its `type`."""
+"""A part of a message's content. Its `type` says which kind of part it is."""
 
 
 class Message(TypedDict):
@@ -44,9 +44,9 @@ class Message(TypedDict):
 
 
 def message_text(message: Mapping[str, Any]) -> str:
-    """The text that a message says, or refuses with, but not its reasoning, its calls or parts of any other kind.
+    """A message's text or refusal, without its reasoning, its tool calls or parts that are not text.
 
-    It also takes a message that nothing has checked yet, such as a caller's or a hosted model's.
+    It also accepts a message that has not been validated, such as a caller's or a hosted model's.
     """
     content = message.get("content") or message.get("refusal")
     if isinstance(content, list):
@@ -56,7 +56,7 @@ def message_text(message: Mapping[str, Any]) -> str:
 
 
 def join_parts(texts: Iterable[str]) -> str:
-    """Join the text parts of a message's content, alike for a dataset and for a request."""
+    """Join the text parts of a message's content, in the same way for datasets and requests."""
     return "\n".join(texts)
 
 

@@ -1,4 +1,9 @@
-"""Runs a chat template in Jinja's sandbox, with limits on its work."""
+"""Runs a chat template as transformers does, in Jinja's sandbox and with limits on its time and memory.
+
+A template is untrusted code, and Jinja's sandbox bounds neither time nor memory. So every loop, call, filter and
+operator is charged to a budget for the render. One that can multiply its input, such as `*` or `replace`, is charged
+before it runs.
+"""
 
 import json
 import re
@@ -24,19 +29,15 @@ from jinja2.visitor import NodeTransformer
 from modelyard.chat.messages import Tool
 from modelyard.core.errors import InputError
 
-# Bounds the time and the memory that a template may take. Jinja's sandbox bounds neither.
-# Every loop, call, filter and operator is charged to the render's budget. One that can multiply its input,
-# such as `*` or `replace`, is charged before it runs.
-
-
 _SECONDS, _SECONDS_PER_MESSAGE = 0.5, 0.005
 _SECONDS_PER_PAIR = 0.00002  # Gemma 4's template looks at every other message for each one
 _ONE_VALUE, _ALL_VALUES = 1_000_000, 40_000_000
-"""Characters, to which a multiple of the conversation's own size is added."""
-_ITEM = 32  # what an item of a list counts for
+"""The limits in characters on one value and on all values. A multiple of the conversation's size is added to each."""
+_ITEM = 32  # the characters that each item of a list is charged as
 _DEEPEST = 50
 _WIDEST_INTEGER = 4096  # bits
 
+# Operations whose result or running time can be far larger than their input, grouped by how that is estimated.
 _PADS = {"center", "ljust", "rjust", "zfill", "batch", "slice", "round", "to_bytes"}
 _FORMATS = {"%", "format", "format_map", "strftime_now"}
 _PER_ITEM = {"join", "expandtabs", "translate", "wordwrap"}
@@ -45,8 +46,14 @@ _STRIPS = {"strip", "lstrip", "rstrip", "trim"}
 _OTHERS = {"*", "**", "replace", "indent", "tojson", "list", "sort"}
 _MULTIPLYING = _PADS | _FORMATS | _PER_ITEM | _QUADRATIC | _STRIPS | _OTHERS
 
+_MOST_TOKENS = 12_000  # compiling takes time too; the longest of TRL's templates has 3,000
+_LONGEST_SOURCE = 201_000  # the longest that a spec allows, plus room for a start token before it
 
-class OverBudgetError(Exception):
+
+# The budget of a render
+
+
+class _OverBudgetError(Exception):
     """A render has passed one of its limits, which the message names."""
 
 
@@ -62,21 +69,21 @@ class _Budget:
     def charge(self, characters: int) -> None:
         self._left -= characters
         if self._left < 0:
-            raise OverBudgetError(f"makes more than its limit of {self._all_values:,} characters")
+            raise _OverBudgetError(f"makes more than its limit of {self._all_values:,} characters")
         self._steps += 1
         if self._steps % 16 == 0 or characters > 10_000:
             now = time.thread_time()
-            # One pause is forgiven: in a process with torch, a garbage collection can take that long.
+            # The longest pause is not counted: in a process with torch, one garbage collection can exceed the limit.
             self._longest_pause, self._checked = max(self._longest_pause, now - self._checked), now
             if now - self._began - self._longest_pause > self._seconds:
-                raise OverBudgetError(f"runs for more than its limit of {self._seconds:.1f} s of CPU time")
+                raise _OverBudgetError(f"runs for more than its limit of {self._seconds:.1f} s of CPU time")
 
 
 _budget: ContextVar[_Budget] = ContextVar("budget")
 
 
 @contextmanager
-def budget_for(messages: Sequence[Any], *other_inputs: Any) -> Iterator[None]:
+def _budget_for(messages: Sequence[Any], *other_inputs: Any) -> Iterator[None]:
     """Opens the budget of one render. It grows with the conversation."""
     token = _budget.set(_Budget(len(messages), _size([messages, *other_inputs], _ALL_VALUES)))
     try:
@@ -85,15 +92,17 @@ def budget_for(messages: Sequence[Any], *other_inputs: Any) -> Iterator[None]:
         _budget.reset(token)
 
 
-class BoundedEnvironment(ImmutableSandboxedEnvironment):
-    """A sandbox whose templates must be compiled by `bounded` and rendered inside `budget_for`."""
+class _BoundedEnvironment(ImmutableSandboxedEnvironment):
+    """A sandbox whose templates must be compiled by `bounded` and rendered inside `_budget_for`."""
 
     intercepted_binops = frozenset(("+", "-", "*", "//", "**", "%"))
 
     def __init__(self, filters: Mapping[str, Callable[..., Any]], **options: Any) -> None:
         super().__init__(optimized=False, **options)  # the optimizer would run filters while compiling
         del self.globals["lipsum"]
-        self.filters = {name: _charging(name, each) for name, each in {**self.filters, **filters}.items()}
+        self.filters = {
+            name: _charged_filter(name, each) for name, each in {**self.filters, **filters}.items()
+        }
         self.filters["made"] = pass_context(lambda _, value: _made(value))
         self.filters["copied"] = pass_context(lambda _, value: _copied(value))
 
@@ -125,28 +134,30 @@ class _Charges(NodeTransformer):
         node = super().generic_visit(node)
         match node:
             case nodes.For():
-                node.body.insert(0, nodes.ExprStmt(_through("copied", nodes.Const(None))))
-                node.test = node.test and _through("copied", node.test)
+                node.body.insert(0, nodes.ExprStmt(_with_filter("copied", nodes.Const(None))))
+                node.test = node.test and _with_filter("copied", node.test)
             case nodes.Output() | nodes.Concat():
-                node.nodes = [_through("made", each) for each in node.nodes]
+                node.nodes = [_with_filter("made", each) for each in node.nodes]
             case (
                 nodes.Test(args=[], kwargs=[], dyn_args=None)
                 | nodes.Compare(ops=[nodes.Operand(op="eq" | "ne", expr=nodes.Const())])
             ):
                 return node  # these are most of a template, and quick whatever they are given
             case nodes.List() | nodes.Dict() | nodes.Tuple(ctx="load"):
-                return _through("made", node)
+                return _with_filter("made", node)
         if isinstance(node, nodes.Concat):
-            return _through("made", node)
+            return _with_filter("made", node)
         is_slice = isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
-        return _through("copied", node) if is_slice or isinstance(node, nodes.Compare | nodes.Test) else node
+        return (
+            _with_filter("copied", node) if is_slice or isinstance(node, nodes.Compare | nodes.Test) else node
+        )
 
 
-def _through(name: str, node: nodes.Node) -> nodes.Filter:
+def _with_filter(name: str, node: nodes.Node) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno or 1)
 
 
-def _charging(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _charged_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     at = int(hasattr(function, "jinja_pass_arg"))  # such a filter gets Jinja's context before its value
 
     @wraps(function)
@@ -160,7 +171,7 @@ def _charging(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _charge_ahead(name: str, subject: Any, arguments: list[Any]) -> None:
-    """Charges the most that an operation could make, for those that can make far more than they are given."""
+    """Charges in advance for the largest possible result of an operation that can multiply its input."""
     if name not in _MULTIPLYING:
         return
     budget = _budget.get()
@@ -205,10 +216,11 @@ def _charge_ahead(name: str, subject: Any, arguments: list[Any]) -> None:
 
 
 def _made(value: Any) -> Any:
+    """Charges the size of a newly built value, and returns the value."""
     budget = _budget.get()
     size = len(value) if type(value) is str else _size(value, budget.one_value)
     if size > budget.one_value:
-        raise OverBudgetError(f"makes a value larger than its limit of {budget.one_value:,} characters")
+        raise _OverBudgetError(f"makes a value larger than its limit of {budget.one_value:,} characters")
     budget.charge(size)
     return value
 
@@ -224,11 +236,11 @@ def _size(value: Any, enough: int, depth: int = 0) -> int:
     if isinstance(value, str | bytes):
         return len(value)
     if isinstance(value, int) and value.bit_length() > _WIDEST_INTEGER:
-        raise OverBudgetError(f"makes a number larger than its limit of {_WIDEST_INTEGER} bits")
+        raise _OverBudgetError(f"makes a number larger than its limit of {_WIDEST_INTEGER} bits")
     if not isinstance(value, list | tuple | dict | set | ItemsView | KeysView | ValuesView):
         return 0
     if depth > _DEEPEST:
-        raise OverBudgetError(f"meets a value nested deeper than its limit of {_DEEPEST} levels")
+        raise _OverBudgetError(f"meets a value nested deeper than its limit of {_DEEPEST} levels")
     total = 0
     for item in (*value, *value.values()) if isinstance(value, dict) else value:
         total += _ITEM + _size(item, enough - total, depth + 1)
@@ -237,15 +249,11 @@ def _size(value: Any, enough: int, depth: int = 0) -> int:
     return total
 
 
-# Runs a chat template as transformers does. A template is a stranger's code, so it runs in a sandbox.
-
-
-_MOST_TOKENS = 12_000  # compiling takes time too; the longest of TRL's templates has 3,000
-_LONGEST_SOURCE = 201_000  # a spec's longest, and the start token that may be put before it
+# Compiling and rendering a template
 
 
 class TemplateLimitError(InputError):
-    """A template has passed a limit on its work. Unlike a refusal, that says nothing about the chat."""
+    """A template has exceeded a limit on its work. Unlike a refusal, this does not mean that the chat is invalid."""
 
 
 class ChatTemplate:
@@ -264,7 +272,7 @@ class ChatTemplate:
             problem = f"is not valid Jinja, at its line {error.lineno}: {error.message}"
         except (RecursionError, SyntaxError, MemoryError):
             problem = "is nested deeper than Python's limit."
-        except (OverBudgetError, ValueError) as error:
+        except (_OverBudgetError, ValueError) as error:
             problem = f"{str(error)[:200]}."
         else:
             return
@@ -278,10 +286,10 @@ class ChatTemplate:
         open_reply: bool,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The text of a conversation. `variables` are a request's, and come before the template's own."""
+        """The text of a conversation. `variables` are a request's, and override the template's own."""
         given = {**self.variables, **(variables or {})}
         try:
-            with budget_for(messages, tools, given):
+            with _budget_for(messages, tools, given):
                 return self._template.render(
                     {**given, **self._tokens},
                     messages=messages,
@@ -289,7 +297,7 @@ class ChatTemplate:
                     documents=None,
                     add_generation_prompt=open_reply,
                 )
-        except OverBudgetError as error:
+        except _OverBudgetError as error:
             raise TemplateLimitError(
                 f"{self.origin} {error} on this conversation. Simplify the one or the other."
             ) from None
@@ -304,11 +312,11 @@ class ChatTemplate:
 def _compile(source: str) -> tuple[jinja2.Template, frozenset[str]]:
     """The template, and the names of the variables that it reads."""
     if len(source) > _LONGEST_SOURCE:
-        raise OverBudgetError("is over the limit of 200,000 characters")
+        raise _OverBudgetError("is over the limit of 200,000 characters")
     environment = _environment()
     tokens = (kind for _, kind, _ in environment.lex(source) if kind != "whitespace")
     if any(islice(tokens, _MOST_TOKENS, None)):
-        raise OverBudgetError(f"is over the limit of {_MOST_TOKENS:,} Jinja tokens")
+        raise _OverBudgetError(f"is over the limit of {_MOST_TOKENS:,} Jinja tokens")
     tree = environment.parse(source)
     names = frozenset(node.name for node in tree.find_all(nodes.Name) if node.ctx == "load")
     return environment.from_string(environment.bounded(tree)), names
@@ -351,8 +359,8 @@ class _Dict:
         return dict.fromkeys(*args)
 
 
-def _environment() -> BoundedEnvironment:
-    environment = BoundedEnvironment(
+def _environment() -> _BoundedEnvironment:
+    environment = _BoundedEnvironment(
         {"tojson": _to_json},
         trim_blocks=True,
         lstrip_blocks=True,

@@ -33,7 +33,7 @@ _BUILT_IN = {
     {%- endif %}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '### Response:\n' }}{% endif %}""",
-    # For a model with no template: words that it already knows, and the end token that it already has.
+    # This is for a model with no template. It uses only words that the model knows, and its existing end token.
     "plain": r"""
 {%- for message in messages %}
     {{- message.role | capitalize + ': ' + message.content }}
@@ -69,9 +69,10 @@ def resolve_template(
     for name in sorted(chat_format.template_variables.keys() - template.names_read - {THINKING_SWITCH}):
         notes.append(f"{origin} never reads '{name}', so that entry of template_variables has no effect.")
 
-    # A model was trained with just the start token that its own template writes, even if that is none.
+    # A model's own template is left alone, because the model was trained with whatever start token that writes, even
+    # if none. Any other template gets the start token if it lacks it.
     if not is_own and not template.render(_HELLO, open_reply=True).lstrip().startswith(vocabulary.start):
-        # The empty comment leaves the source's first line to be trimmed as it was.
+        # The Jinja comment makes the source's first line get trimmed as it would be without the start token.
         start = f"{{{{ {_literal(vocabulary.start)} }}}}{{# start token #}}\n"
         template = ChatTemplate(start + source, vocabulary.named, origin, template.variables)
     return template, notes
@@ -85,7 +86,8 @@ def check_template(chat_format: ChatFormat) -> None:
         try:
             template.render(_HELLO, open_reply=True, variables=chat_format.template_variables)
         except InputError as error:
-            if isinstance(error, TemplateLimitError):  # any other may be for want of the model's tokens
+            # Any other error may only be due to the model's real tokens being missing here.
+            if isinstance(error, TemplateLimitError):
                 raise
 
 
@@ -164,7 +166,7 @@ def _from_formatter(formatter: Formatter) -> str:
 
 
 def _literal(value: object) -> str:
-    """A JSON value as Jinja writes it."""
+    """A JSON value as a Jinja literal."""
     if isinstance(value, dict):
         return "{ " + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
     if isinstance(value, list):

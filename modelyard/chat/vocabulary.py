@@ -1,4 +1,9 @@
-"""A model's tokenizer, the roles of its special tokens, and how typed text is kept from becoming one."""
+"""Loads a model's tokenizer and special tokens, and keeps typed text from being encoded as a control token.
+
+Only the template may write a control token. One that someone typed gets a mark after its first character, so the
+tokenizer does not recognise it. The tokenizer's normalizer, which runs next, removes the mark, and what is left is
+split like any other text.
+"""
 
 import json
 import re
@@ -15,21 +20,31 @@ from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
 from modelyard.core.errors import InputError
 from modelyard.core.formats import Stored
 
-# Keeps a control token that someone typed apart from one that the template wrote.
-# A typed one gets a mark after its first character, so the tokenizer does not recognise it. The tokenizer's
-# normalizer, which runs next, removes the mark. What is left is split like any other text.
-
-
 MARK = "\ufdd0"  # a noncharacter, which Unicode sets aside for a program's internal use
 _UNUSABLE = re.compile(f"[{MARK}\ud800-\udfff]")
 _MARKUP = re.compile(r"[<\[]\S.*[>\]]")
 
 Pieces = dict[str, list[int]]
-"""The ids of text already seen, for callers that encode many beginnings of one conversation."""
+"""A cache of the ids of encoded text, for callers that encode many prefixes of one conversation."""
+
+_SAVED_FILE = "chat_format.json"
+# Older folders name no special tokens, and rely on the defaults of their tokenizer's class.
+_USUAL_NAMES = {
+    "eos_token": ("<|endoftext|>", "</s>", "<eos>", "<|end_of_text|>", "[SEP]"),
+    "pad_token": ("<pad>", "[PAD]"),
+    "unk_token": ("<unk>", "[UNK]"),
+}
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+# Escaping control tokens
 
 
 class Shield:
-    """Marks the given tokens wherever they stand in a value."""
+    """Escapes the given tokens with `MARK`, wherever they appear in a string, a list or a dict."""
 
     def __init__(self, tokens: Iterable[str]) -> None:
         # A model can have thousands of these, which is too slow as one pattern.
@@ -63,7 +78,7 @@ class ControlTokenizer:
         self._unknown = unknown
         added = tokenizer.get_added_tokens_decoder()
         self.special = {token.content for token in added.values() if token.special}
-        # Qwen's <tool_call> is not marked special, yet steers the model. Gemma's <table> is a mere word.
+        # Qwen's <tool_call> is not marked special, yet it steers the model. Gemma's <table> is an ordinary word.
         self.controls: dict[int, str] = {
             id: token.content
             for id, token in added.items()
@@ -88,7 +103,10 @@ class ControlTokenizer:
         return ids
 
     def encode_in_pieces(self, text: str, cut: str, seen: Pieces) -> list[int]:
-        """Encodes piece by piece, reusing `seen`. No token reaches across an added one such as `cut`."""
+        """Splits the text before each `cut` and encodes the pieces, reusing those in `seen`.
+
+        This gives the same ids as `encode`, because no token spans an added token such as `cut`.
+        """
         if cut not in self._cuts:
             return self.encode(text)
         first, *rest = text.split(cut)
@@ -118,20 +136,7 @@ class ControlTokenizer:
         return Tokenizer.from_str(json.dumps(layout))
 
 
-# A model's tokenizer and the roles of its special tokens, read from a Hugging Face folder.
-
-
-_SAVED_FILE = "chat_format.json"
-# Older folders name no special tokens, and rely on the defaults of their tokenizer's class.
-_USUAL_NAMES = {
-    "eos_token": ("<|endoftext|>", "</s>", "<eos>", "<|end_of_text|>", "[SEP]"),
-    "pad_token": ("<pad>", "[PAD]"),
-    "unk_token": ("<unk>", "[UNK]"),
-}
-_QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+# Reading and saving the tokenizer of a Hugging Face folder
 
 
 class _SavedFormat(Stored):
@@ -146,13 +151,13 @@ class _SavedFormat(Stored):
 class Vocabulary:
     tokenizer: Tokenizer
     named: dict[str, str]
-    """`eos_token`, `pad_token` and so on, as templates know them. Those two are always there."""
+    """The special tokens by the names that templates use. `eos_token` and `pad_token` are always present."""
     start: str
     """What the tokenizer puts before any text, if anything."""
     stop_ids: tuple[int, ...]
     settings: dict[str, Any]
     template_variables: dict[str, Any] | None
-    """Those that it was saved with. None in a folder that modelyard did not write."""
+    """The variables that the tokenizer was saved with, or None in a folder that modelyard did not write."""
 
     @classmethod
     def load(cls, folder: Path, model: Path) -> "Vocabulary":
