@@ -16,13 +16,15 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("bundle", type=Path, help="the bundle's JSON file")
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: loopback)")
     parser.add_argument("--port", type=int, default=0, help="the port to listen on (default: any free one)")
-    parser.add_argument("--address-file", type=Path, help="gets the endpoint's URL once it is ready")
+    parser.add_argument(
+        "--address-file", type=Path, help="a file to write the endpoint's URL to once it is ready"
+    )
     arguments = parser.parse_args(argv)
-    where = arguments.host, arguments.port, arguments.address_file
-    code = run_server(lambda: asyncio.run(serve(arguments.bundle, *where)))
-    if code == InputError.exit_code and arguments.address_file:
+    host, port, address_file = arguments.host, arguments.port, arguments.address_file
+    code = run_server(lambda: asyncio.run(serve(arguments.bundle, host, port, address_file)))
+    if code == InputError.exit_code and address_file:
         with suppress(OSError):
-            refusal_file(arguments.address_file).touch()
+            refusal_file(address_file).touch()
     return code
 
 

@@ -38,7 +38,7 @@ class ApiError(ModelyardError):
 
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        # A message may quote the request, and JSON lets that hold lone surrogates.
+        # A message may quote the request, whose JSON may contain lone surrogates that UTF-8 cannot encode.
         message = str(self).encode(errors="replace").decode()
         param = self.param and self.param.encode(errors="replace").decode()
         return {"error": {"message": message, "type": kind, "param": param, "code": self.code}}
@@ -48,7 +48,7 @@ class ApiError(ModelyardError):
 
 
 def as_api_error(error: BaseException) -> ApiError:
-    """What a client may be told. Of an unforeseen error, only the log gets the details."""
+    """Converts any exception to an error that is safe to send. The details of an unexpected one are only logged."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, HTTPException):

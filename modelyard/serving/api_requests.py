@@ -1,4 +1,7 @@
-"""The bodies of OpenAI's requests, and what a chat request demands of its reply."""
+"""Validates the bodies of OpenAI's requests, and checks a reply against what its chat request demands.
+
+A parameter that an endpoint cannot honour is refused with an error that names it.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -25,21 +28,20 @@ from modelyard.serving import config
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.config import JsonSchema, check_schema, violation
 
-# The bodies of OpenAI's requests. What an endpoint cannot honour is refused by name.
-
-
 MAX_PROMPTS = 64
 
-BodyT = TypeVar("BodyT", bound=BaseModel)
+_BodyT = TypeVar("_BodyT", bound=BaseModel)
 _TokenId = Annotated[int, Field(ge=0)]
 _TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 
-_HARMLESS = {
+_IGNORED = {
     *("model", "user", "metadata", "safety_identifier", "store", "service_tier"),
     *("prompt_cache_key", "prompt_cache_retention", "prediction", "reasoning_effort", "verbosity"),
 }
-"""Labels and hints, which bind no reply. An endpoint has one model, whatever a client calls it."""
-_ONLY_IF_OFF: Mapping[str, tuple[object, ...]] = {
+"""Parameters that are accepted and ignored, since they are only labels or hints. That includes `model`: an endpoint
+has one model, whatever a client calls it.
+"""
+_UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     "audio": (),
     "echo": (False,),
     "function_call": ("none",),
@@ -49,7 +51,15 @@ _ONLY_IF_OFF: Mapping[str, tuple[object, ...]] = {
     "suffix": ("",),
     "web_search_options": (),
 }
-"""Parameters that are not supported, with the values that ask for nothing."""
+"""Unsupported parameters, each with the values that turn it off and are therefore accepted."""
+
+INVALID_REPLY = "invalid_reply"
+"""The error code that is returned in place of a reply that fails its request's `Demands`."""
+_ANY_OBJECT: Mapping[str, Any] = {"type": "object"}
+
+_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+
+Schema = Mapping[str, Any]
 
 
 class Body(BaseModel):
@@ -96,7 +106,7 @@ class GenerationRequest(Body):
 
     @property
     def alternatives(self) -> int | None:
-        """How many other tokens to report with each one's log probability. None if those are not asked for."""
+        """How many alternative tokens to report with each log probability, or None if logprobs were not requested."""
         return None
 
     @field_validator("stop", mode="before")
@@ -105,12 +115,13 @@ class GenerationRequest(Body):
         return [stop] if isinstance(stop, str) else stop
 
     def output_limit(self) -> tuple[str, int] | None:
-        """The limit that was given, under whichever of its three names. The smallest binds."""
+        """The name and value of the smallest output limit in the request, which has three names for that limit."""
         names = ("max_tokens", "max_completion_tokens", "max_output_tokens")
         given = [(name, getattr(self, name)) for name in names if getattr(self, name)]
         return min(given, key=lambda limit: limit[1], default=None)
 
     def over(self, defaults: config.GenerationConfig) -> config.GenerationConfig:
+        """The model's default settings, overridden by those that this request sets."""
         names = self.model_fields_set & config.GenerationConfig.model_fields.keys()
         changes = {name: getattr(self, name) for name in names}
         if limit := self.output_limit():
@@ -142,8 +153,8 @@ class _Message(Body):
     name: str | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
-    prefix: bool = Field(False, exclude=True)  # how Mistral and DeepSeek say continue_final_message
-    # Clients send a reply back whole.
+    prefix: bool = Field(False, exclude=True)  # Mistral's and DeepSeek's name for continue_final_message
+    # Clients send a previous reply back unchanged, with these fields in it.
     annotations: list[Any] = Field(default_factory=list, exclude=True)
     parsed: Any = Field(None, exclude=True)
 
@@ -163,7 +174,7 @@ class _Message(Body):
         return [{"type": "text", "text": part["text"]} for part in content]
 
     @model_validator(mode="after")
-    def _says_something(self) -> "_Message":
+    def _has_content(self) -> "_Message":
         if self.content is None and not (self.tool_calls or self.reasoning_content):
             raise ValueError("a message needs 'content'.")
         return self
@@ -179,7 +190,7 @@ class _NamedSchema(Body):
     name: str = ""
     description: str = ""
     strict: bool = False
-    """Every schema is enforced."""
+    """Has no effect, because every schema is enforced."""
     schema_: JsonSchema | None = Field(None, alias="schema")
 
 
@@ -268,7 +279,7 @@ class CompletionRequest(GenerationRequest):
     prompt: list[str | list[_TokenId]] = Field(min_length=1, max_length=MAX_PROMPTS)
     logprobs: _TopLogprobs | None = None
 
-    # These two belong to chats, and ask for nothing here.
+    # These are chat parameters, so only the values that turn them off are accepted.
     response_format: dict[Literal["type"], Literal["text"]] | None = None
     top_logprobs: Literal[0] = 0
 
@@ -298,69 +309,65 @@ def json_object(body: bytes) -> dict[str, Any]:
     return data
 
 
-def read_request(kind: type[BodyT], data: Mapping[str, Any]) -> BodyT:
-    for name, off in _ONLY_IF_OFF.items():
+def read_request(kind: type[_BodyT], data: Mapping[str, Any]) -> _BodyT:
+    for name, off in _UNSUPPORTED.items():
         value = data.get(name)
         if value is not None and value not in off:
             message = f"The parameter '{name}' is not supported. Leave it out."
             raise ApiError(400, message, param=name, code="unsupported_parameter")
-    ignored = _HARMLESS | _ONLY_IF_OFF.keys()
+    ignored = _IGNORED | _UNSUPPORTED.keys()
     fields = {name: value for name, value in data.items() if name not in ignored}
     try:
         return parse(kind, fields, "request")
     except InputError as error:
-        first = _first_mistake(error.__context__)
+        first = _first_invalid_field(error.__context__)
         message = "\n".join(line.removeprefix("request: ") for line in str(error).splitlines()[:5])
         raise ApiError(400, message, param=first, code="invalid_parameter") from None
 
 
-def _first_mistake(error: BaseException | None) -> str | None:
+def _first_invalid_field(error: BaseException | None) -> str | None:
     place = error.errors()[0]["loc"] if isinstance(error, ValidationError) else ()
     return str(place[0]) if place else None
 
 
-# What a chat request demands of its reply: a format, a call to a tool, or arguments that fit a strict tool.
-
-
-INVALID_REPLY = "invalid_reply"
-"""The code of the error that takes the place of a reply which fails these demands."""
-ANY_OBJECT: Mapping[str, Any] = {"type": "object"}
-
-_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
-
-Schema = Mapping[str, Any]
+# Checking a reply against its request
 
 
 def reply_problem(request: Mapping[str, Any], message: Mapping[str, Any]) -> str | None:
-    """How a reply's message fails what the body of its chat request demands, or None."""
+    """Why a reply does not meet the demands of the chat request with this body, or None if it does."""
     return Demands.of(request).problem(message)
 
 
 @dataclass(frozen=True)
 class Demands:
+    """What a chat request demands of its reply: a format, a tool call, or arguments that fit a strict tool."""
+
     schema: Schema | None = None
-    """What the answer must fit, unless the reply calls a tool."""
+    """The schema that the answer must fit, unless the reply calls a tool."""
     parameters: Mapping[str, Schema] = field(default_factory=dict)
     """The schema of each tool's arguments."""
     strict: frozenset[str] = frozenset()
     must_call: tuple[str, ...] = ()
-    """The tools of which the reply must call one."""
+    """The reply must call one of these tools, if there are any."""
 
     @classmethod
     def of(cls, request: Mapping[str, Any]) -> "Demands":
-        """Read a request's body. What is malformed in it demands nothing."""
+        """Reads the demands from a request's body. Malformed parts of the body are ignored."""
         schema: Schema | None = None
         match request.get("response_format"):
             case {"type": "json_schema", "json_schema": {"schema": dict(given)}}:
                 schema = given
             case {"type": "json_schema" | "json_object"}:
-                schema = ANY_OBJECT
+                schema = _ANY_OBJECT
         parameters, strict = {}, set()
         for tool in tools if isinstance(tools := request.get("tools"), list) else ():
             match tool:
                 case {"function": {"name": str(name)} as function}:
                     given = function.get("parameters")
-                    parameters[name] = {**ANY_OBJECT, **(given if isinstance(given, dict) else _NO_ARGUMENTS)}
+                    parameters[name] = {
+                        **_ANY_OBJECT,
+                        **(given if isinstance(given, dict) else _NO_ARGUMENTS),
+                    }
                     strict |= {name} if function.get("strict") else set()
         must_call: tuple[str, ...] = ()
         match request.get("tool_choice"):
@@ -374,7 +381,10 @@ class Demands:
         return self.schema is not None or bool(self.strict or self.must_call)
 
     def of_draft(self) -> "Demands":
-        """What a draft must meet to be kept: a forced call also fits its parameters, if those are a valid schema."""
+        """The stricter demands that an unconstrained draft must meet to be kept.
+
+        The arguments of a forced call must also fit the tool's parameters, if those are a valid schema.
+        """
         forced = set()
         for name in self.must_call:
             with suppress(ValueError):
@@ -396,6 +406,6 @@ class Demands:
             case {"function": {"name": str(name), "arguments": str(arguments)}}:
                 if self.must_call and name not in self.must_call:
                     return f"The reply calls {name!r:.80}, which tool_choice does not allow."
-                wrong = violation(self.parameters[name] if name in self.strict else ANY_OBJECT, arguments)
+                wrong = violation(self.parameters[name] if name in self.strict else _ANY_OBJECT, arguments)
                 return wrong and f"The arguments for {name!r:.80} do not fit its parameters: {wrong}"
         return "The reply calls a tool without a name or without arguments." if self.parameters else None

@@ -35,44 +35,56 @@ from modelyard.serving.prompts import Planner, ReplyPlan
 from modelyard.serving.responses_api import ResponsesAdapter
 from modelyard.serving.traffic import Events, GenerationRoute, Handler, Json, Metrics
 
-# Log probabilities in OpenAI's two shapes: that of chats, and the older one of completions.
+_LOWEST_LOGPROB = -9999.0  # what OpenAI reports for a probability of 0, since JSON has no infinity
+
+# `:predict` accepts these parameters only with the values that turn them off.
+_NEEDS_OPENAI_ROUTES = {"n": 1, "stream": False, "tools": [], "logprobs": False, "top_logprobs": 0}
+
+_MAX_BODY_BYTES = 2 * 2**20
 
 
-_IMPOSSIBLE = -9999.0  # OpenAI's number for it, as JSON has no infinity
+# OpenAI's routes
 
 
-def of_chat(tokens: Sequence[Logprob]) -> dict[str, Any]:
-    content = [_entry(token) | {"top_logprobs": list(map(_entry, token.top))} for token in tokens]
+def _chat_logprobs(tokens: Sequence[Logprob]) -> dict[str, Any]:
+    """Log probabilities in the format of chat completions."""
+    content = [
+        _logprob_entry(token) | {"top_logprobs": list(map(_logprob_entry, token.top))} for token in tokens
+    ]
     return {"content": content, "refusal": None}
 
 
-def of_completion(tokens: Sequence[Logprob], offset: int = 0) -> dict[str, Any]:
-    """`offset` is the number of characters that the reply had before these tokens."""
-    texts = [_text(token) for token in tokens]
+def _completion_logprobs(tokens: Sequence[Logprob], offset: int = 0) -> dict[str, Any]:
+    """Log probabilities in the older format of text completions.
+
+    `offset` is the number of characters that the reply had before these tokens.
+    """
+    texts = [_token_text(token) for token in tokens]
     return {
         "tokens": texts,
-        "token_logprobs": [_finite(token) for token in tokens],
-        "top_logprobs": [{_text(each): _finite(each) for each in (*token.top, token)} for token in tokens],
+        "token_logprobs": [_finite_logprob(token) for token in tokens],
+        "top_logprobs": [
+            {_token_text(each): _finite_logprob(each) for each in (*token.top, token)} for token in tokens
+        ],
         "text_offset": list(accumulate(map(len, texts), initial=offset))[:-1],
     }
 
 
-def _entry(token: Logprob) -> dict[str, Any]:
-    return {"token": _text(token), "logprob": _finite(token), "bytes": list(token.token)}
+def _logprob_entry(token: Logprob) -> dict[str, Any]:
+    return {"token": _token_text(token), "logprob": _finite_logprob(token), "bytes": list(token.token)}
 
 
-def _text(token: Logprob) -> str:
+def _token_text(token: Logprob) -> str:
     return token.token.decode(errors="replace")
 
 
-def _finite(token: Logprob) -> float:
-    return max(token.logprob, _IMPOSSIBLE)
+def _finite_logprob(token: Logprob) -> float:
+    return max(token.logprob, _LOWEST_LOGPROB)
 
 
-# OpenAI's chat completions and completions, whole or streamed.
+class _OpenAiApi:
+    """OpenAI's chat completions and text completions, whole or streamed."""
 
-
-class OpenAiApi:
     def __init__(self, model: str, planner: Planner, endpoint: Endpoint) -> None:
         self._model = model
         self._planner = planner
@@ -88,7 +100,7 @@ class OpenAiApi:
         choices = []
         for draft in replies:
             reply = await conform(draft, plan, self._endpoint, usage)
-            said, finish = _ending(reply, request)
+            said, finish = _message_and_finish(reply, request)
             message = {"role": "assistant", "content": ""} | said
             choices.append(_choice(reply.index, finish, _logprobs(reply.logprobs, request), message=message))
         head = self._head("chatcmpl", "chat.completion") | _dropped(plan)
@@ -107,10 +119,8 @@ class OpenAiApi:
         return self._head("cmpl", "text_completion") | {"choices": choices, "usage": _usage(usage)}
 
     async def _chat_events(self, request: ChatRequest, plan: ReplyPlan) -> Events:
-        head, usage = (
-            self._stream_head(request, "chatcmpl", "chat.completion.chunk") | _dropped(plan),
-            Usage(),
-        )
+        head = self._stream_head(request, "chatcmpl", "chat.completion.chunk") | _dropped(plan)
+        usage = Usage()
         unopened = list(range(plan.keep))
         async with aclosing(self._chat_deltas(request, plan, usage)) as choices:
             async for choice in choices:
@@ -123,7 +133,10 @@ class OpenAiApi:
             yield head | {"choices": [], "usage": _usage(usage)}
 
     async def _chat_deltas(self, request: ChatRequest, plan: ReplyPlan, usage: Usage) -> Events:
-        """The choices of a chat's chunks. Calls, and the answer of a draft, are sent once they are whole."""
+        """Yields the choice of each chunk of a streamed chat.
+
+        Tool calls are sent only once they are complete, and so is an answer that may have to be decoded again.
+        """
         replies = [ChatReply(index) for index in range(plan.keep)]
         readers = [plan.reader() for _ in replies]
         is_draft = bool(plan.demands)
@@ -134,9 +147,10 @@ class OpenAiApi:
                 replies[piece.index].add(piece, delta)
                 tokens = _logprobs(piece.logprobs, request) if piece.logprobs and not is_draft else None
                 yield _choice(piece.index, None, tokens, delta={k: delta[k] for k in live if k in delta})
-        for draft in replies:  # once the slots are free, since decoding again needs one
+        # This comes after the stream has freed its slots, because decoding again needs one.
+        for draft in replies:
             reply = await conform(draft, plan, self._endpoint, usage)
-            said, finish = _ending(reply, request)
+            said, finish = _message_and_finish(reply, request)
             rest = {name: part for name, part in said.items() if name not in live}
             for position, call in enumerate(rest.get("tool_calls", ())):
                 call["index"] = position
@@ -153,7 +167,7 @@ class OpenAiApi:
                 async for piece in pieces:
                     index = position * request.n + piece.index
                     yield head | {"choices": [_text_choice(index, piece, request, sent[index])]}
-                    sent[index] += sum(len(token.token.decode(errors="replace")) for token in piece.logprobs)
+                    sent[index] += sum(len(_token_text(token)) for token in piece.logprobs)
         if request.stream_options.include_usage:
             yield head | {"choices": [], "usage": _usage(usage)}
 
@@ -169,7 +183,7 @@ def _dropped(plan: ReplyPlan) -> Json:
     return {"dropped_messages": plan.dropped_messages} if plan.dropped_messages else {}
 
 
-def _ending(reply: ChatReply, request: ChatRequest) -> tuple[Json, str]:
+def _message_and_finish(reply: ChatReply, request: ChatRequest) -> tuple[Json, str]:
     """A whole reply's message and its finish reason."""
     if not (calls := reply.message.get("tool_calls")):
         return reply.message, reply.finish
@@ -182,11 +196,11 @@ def _ending(reply: ChatReply, request: ChatRequest) -> tuple[Json, str]:
 
 
 def _logprobs(tokens: Sequence[Logprob], request: ChatRequest) -> Json | None:
-    return None if request.alternatives is None else of_chat(tokens)
+    return None if request.alternatives is None else _chat_logprobs(tokens)
 
 
 def _text_choice(index: int, piece: Piece, request: CompletionRequest, offset: int = 0) -> Json:
-    tokens = None if request.alternatives is None else of_completion(piece.logprobs, offset)
+    tokens = None if request.alternatives is None else _completion_logprobs(piece.logprobs, offset)
     return _choice(index, piece.finish, tokens, text=piece.text)
 
 
@@ -203,10 +217,7 @@ def _usage(usage: Usage) -> Json:
     }
 
 
-# KServe's V1 `:predict`: one reply for each instance.
-
-
-_NEEDS_OPENAI_ROUTES = {"n": 1, "stream": False, "tools": [], "logprobs": False, "top_logprobs": 0}
+# KServe's V1 `:predict` route, which returns one reply for each instance
 
 
 class _PredictRequest(Body):
@@ -214,7 +225,7 @@ class _PredictRequest(Body):
     parameters: dict[str, Any] = Field(default_factory=dict)
 
 
-async def predictions(body: Json, planner: Planner, endpoint: Endpoint) -> Json:
+async def _predictions(body: Json, planner: Planner, endpoint: Endpoint) -> Json:
     request = read_request(_PredictRequest, body)
     plans = await asyncio.to_thread(_plans, request, planner)
     replies = await endpoint.replies_to_each(plans, Usage())
@@ -262,16 +273,13 @@ def _plan(fields: Json, planner: Planner) -> ReplyPlan:
     return planner.completion(request, request.prompt[0])
 
 
-# The routes of an endpoint.
-
-
-_MAX_BODY_BYTES = 2 * 2**20
+# The application
 
 
 def create_app(
     bundle: Bundle, planner: Planner, endpoint: Endpoint, metrics: Metrics, *, on_loopback: bool
 ) -> Starlette:
-    openai = OpenAiApi(bundle.model, planner, endpoint)
+    openai = _OpenAiApi(bundle.model, planner, endpoint)
     card = {"id": bundle.model, "object": "model", "created": int(time.time()), "owned_by": "modelyard"}
     alias = re.sub(r"-v\d+$", "", bundle.model)
     limit = TokenLimit.default(bundle.generation, has_weights=True, at_least=bundle.max_request_tokens)
@@ -311,7 +319,7 @@ def create_app(
     async def predict(request: Request, body: Json) -> Json:
         check_name(request)
         limit.check_instances(body)
-        return await predictions(body, planner, endpoint)
+        return await _predictions(body, planner, endpoint)
 
     def generation(path: str, name: str, handler: Handler) -> Route:
         async def limited(request: Request, body: Json) -> Json | Events:

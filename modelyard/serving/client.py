@@ -1,7 +1,7 @@
-"""The one client of models: it asks our endpoints and other people's APIs, whole or streamed.
+"""The client through which all models are called, our own endpoints and third-party APIs alike, whole or streamed.
 
-It is asynchronous and built on aiohttp, because the gateway forwards every stream through it, and httpx costs five
-to ten times the CPU for that. `Model.ask` and `Model.stream` are for code that has no event loop.
+It is asynchronous and built on aiohttp, because the gateway forwards every stream through it, and httpx costs five to
+ten times the CPU for that. `Model.ask` and `Model.stream` are for code that has no event loop.
 """
 
 import asyncio
@@ -35,31 +35,34 @@ Chunks = AsyncGenerator[Json, None]
 
 CHAT, COMPLETIONS = "chat/completions", "completions"
 
-_CALLERS_MISTAKES = (400, 413, 422)
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504, 529)
+_BAD_REQUEST_STATUSES = (400, 413, 422)
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504, 529)
 _STOPPING = 503
-_GROWING_WAIT = tenacity.wait_exponential(0.5) + tenacity.wait_random(0, 0.5)
+_EXPONENTIAL_WAIT = tenacity.wait_exponential(0.5) + tenacity.wait_random(0, 0.5)
 _LONGEST_WAIT_SECONDS = 30.0
-# Shorter than an endpoint's own, so that no request is sent down a connection which it is closing.
+# This is shorter than an endpoint's own keep-alive, so no request is sent on a connection that it is closing.
 _KEEP_ALIVE_SECONDS = 4
-_IN_FLIGHT_SECONDS = 0.25  # an endpoint that has nothing to do may just have sent its reply
+# A grace period before timing out, since an endpoint that reports no open requests may just have sent its reply.
+_IN_FLIGHT_SECONDS = 0.25
 
 
 class Cause(Enum):
+    """Why a model gave no reply."""
+
     GONE = auto()
-    """Nobody listens, or the connection dropped. Starting the endpoint may help."""
+    """Nothing is listening, or the connection dropped. Starting the endpoint may help."""
     SILENT = auto()
     BROKEN = auto()
     BUSY = auto()
     UNFIT = auto()
-    """It cannot take this request, through no fault of its own, and another model may."""
+    """The model is healthy but cannot handle this request. Another model may be able to."""
 
 
 class ModelError(ModelyardError):
-    """A model gave no reply, and another might.
+    """A model failed to reply, so the request may be worth sending to another model.
 
-    `problem` completes "The model ...", and may be shown to any caller. `detail` is what the server or the
-    function said, which only the installation's owner may see.
+    `problem` completes the sentence "The model ...", and may be shown to any caller. `detail` is the error text of
+    the server or the function, which only the installation's owner may see.
     """
 
     def __init__(
@@ -81,14 +84,14 @@ class RefusedError(ApiError, InputError):
 
 @dataclass(frozen=True)
 class Reply:
-    """What a model said in its first choice."""
+    """The first choice of a completion."""
 
     message: Json
     """An assistant's message, with text for `content`, and any `reasoning_content` and `tool_calls`."""
     finished: bool = True
     """False if the limit on tokens cut it short."""
     reasoned: bool = False
-    """Whether it reasoned first, even if its API does not show how."""
+    """Whether the model reasoned first, even if its API hides the reasoning."""
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     logprobs: list[Json] = field(default_factory=list)
@@ -99,7 +102,7 @@ class Reply:
         return str(self.message["content"])
 
     def problem(self, request: Json) -> str | None:
-        """Why the client that sent `request` could not use it, if so."""
+        """Why the client that sent `request` could not use this reply, or None if it could."""
         has_calls = "tool_calls" in self.message
         if not self.text.strip() and not has_calls:
             return "it is empty"
@@ -111,7 +114,7 @@ class Reply:
     @classmethod
     def of(cls, chunks: Sequence[Json]) -> Self:
         choices = [choice for chunk in chunks for choice in chunk["choices"] if choice.get("index", 0) == 0]
-        parts = [message_of(choice) or {"content": choice.get("text")} for choice in choices]
+        parts = [_message_of(choice) or {"content": choice.get("text")} for choice in choices]
         message: Json = {"role": "assistant", "content": "".join(map(message_text, parts))}
         if reasoning := "".join(map(_reasoning_of, parts)):
             message["reasoning_content"] = reasoning
@@ -119,7 +122,8 @@ class Reply:
             message["tool_calls"] = calls
         finished = all(choice.get("finish_reason") != "length" for choice in choices)
         usage = _object(next((chunk["usage"] for chunk in reversed(chunks) if chunk.get("usage")), None))
-        # An API that hides its reasoning may count those tokens, or only return nothing at the limit.
+        # An API that hides its reasoning may still count those tokens. If not, the only sign of reasoning is an empty
+        # reply that reached the token limit.
         counted = _object(usage.get("completion_tokens_details")).get("reasoning_tokens")
         is_hidden = bool(counted) or not (finished or message["content"] or calls)
         reasoned = bool(reasoning) or is_hidden or message["content"].lstrip().startswith("<think>")
@@ -154,7 +158,7 @@ class Model(ABC):
         timeout: float | None = None,
         **parameters: Any,
     ) -> Reply:
-        """Wait for a chat's reply. Transient errors are tried again, with backoff, up to `attempts` in all."""
+        """Send a chat and wait for the reply. Transient errors are retried with backoff, up to `attempts` in all."""
         given = {name: value for name, value in parameters.items() if value is not None}
 
         async def attempt() -> Json:
@@ -183,9 +187,8 @@ class Model(ABC):
             while (chunk := _wait_for(lambda: anext(chunks, None))) is not None:
                 yield chunk
         finally:
-            with suppress(
-                RuntimeError
-            ):  # after Ctrl-C it may still be running, until its cancellation arrives
+            # After Ctrl-C the generator may still be running, until its cancellation arrives.
+            with suppress(RuntimeError):
                 _wait_for(chunks.aclose)
 
 
@@ -208,12 +211,12 @@ class Server(Model):
     async def chunks(self, route: str, request: Json, hops: int = 0) -> Chunks:
         async with self._post(route, request | {"model": self._model}) as response:
             if request.get("stream") is not True:
-                async with self._unless_silent():
+                async with self._silence_timeout():
                     content = await response.read()
                 yield self._completion(content)
                 return
             is_whole = False
-            # Read on after [DONE], since only a response that is read to its end frees its connection.
+            # Keep reading after [DONE], since a connection is freed only once its response is read to the end.
             async with aclosing(sent_events(self._received(response))) as events:
                 async for data in events:
                     if data == b"[DONE]":
@@ -228,7 +231,7 @@ class Server(Model):
     async def _post(self, route: str, request: Json) -> AsyncIterator[aiohttp.ClientResponse]:
         authorization = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         try:
-            async with self._unless_silent():
+            async with self._silence_timeout():
                 response = await _session().post(
                     f"{self._url}/{route}",
                     data=to_json(request),
@@ -244,19 +247,21 @@ class Server(Model):
         except TimeoutError:
             raise TransientModelError(Cause.SILENT, self.name, "timed out") from None
         except aiohttp.ClientConnectorError as error:
-            raise TransientModelError(Cause.GONE, self.name, "cannot be reached", self._safe(error)) from None
+            raise TransientModelError(
+                Cause.GONE, self.name, "cannot be reached", self._redacted(error)
+            ) from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError):
             raise TransientModelError(Cause.GONE, self.name, "dropped the connection") from None
 
     async def _received(self, response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
         while not response.content.at_eof():
-            async with self._unless_silent():
+            async with self._silence_timeout():
                 received = await response.content.readany()
             yield received
 
     @asynccontextmanager
-    async def _unless_silent(self) -> AsyncIterator[None]:
-        """Time the block out once the server has sent nothing for too long, and does not say that it is at work."""
+    async def _silence_timeout(self) -> AsyncIterator[None]:
+        """Time out if the server sends nothing for too long, unless it reports that it is still working."""
 
         async def watch() -> None:
             await asyncio.sleep(self._silence_seconds)
@@ -279,7 +284,7 @@ class Server(Model):
         return any(choice.get("finish_reason") for choice in chunk["choices"])
 
     def _proxy(self) -> str | None:
-        """The proxy that the environment names. aiohttp's own way to read that would also send `.netrc` logins."""
+        """The proxy from the environment. aiohttp's `trust_env` is avoided because it also sends `.netrc` logins."""
         address = urlsplit(self._url)
         if is_loopback(address.hostname or "") or urllib.request.proxy_bypass(address.netloc):
             return None
@@ -291,7 +296,7 @@ class Server(Model):
             case {"choices": list(choices)} if all(isinstance(choice, dict) for choice in choices):
                 return dict(completion)
             case {"error": error}:
-                detail = self._safe(_object(error).get("message", error))
+                detail = self._redacted(_object(error).get("message", error))
                 raise TransientModelError(Cause.BROKEN, self.name, "failed while it replied", detail)
         raise ModelError(Cause.BROKEN, self.name, "sent something that is not in OpenAI's format")
 
@@ -299,24 +304,27 @@ class Server(Model):
         status, said = response.status, {}
         match _json(body):
             case {"error": dict(found)} | [{"error": dict(found)}] | dict(found):
-                said = {name: self._safe(value) for name, value in found.items() if value}
+                said = {name: self._redacted(value) for name, value in found.items() if value}
         detail = said.get("message") or said.get("error") or response.reason or ""
-        if status in _CALLERS_MISTAKES:
+        if status in _BAD_REQUEST_STATUSES:
             return RefusedError(status, detail, param=said.get("param"), code=said.get("code"))
         if status in (401, 403):
-            detail = self._about_key(detail)
+            detail = self._auth_error_detail(detail)
         cause = {429: Cause.BUSY, _STOPPING: Cause.GONE}.get(status, Cause.BROKEN)
-        kind = TransientModelError if status in _PASSING_STATUSES else ModelError
+        kind = TransientModelError if status in _TRANSIENT_STATUSES else ModelError
         failure = kind(cause, self.name, "is busy" if status == 429 else f"answered {status}", detail, status)
         if (seconds := response.headers.get("retry-after", "")).isdecimal():
             failure.retry_after = float(seconds)
         return failure
 
-    def _about_key(self, detail: str) -> str:
-        """Such answers quote a part of the key, which redaction would not recognise."""
+    def _auth_error_detail(self, detail: str) -> str:
+        """The detail to report for a 401 or 403.
+
+        The server's own text is dropped, because it may quote part of the key, which redaction would not recognise.
+        """
         return "It does not accept its key."
 
-    def _safe(self, said: object) -> str:
+    def _redacted(self, said: object) -> str:
         return redact(str(said).replace(self._key, "[redacted]") if self._key else str(said))[:1000].strip()
 
 
@@ -328,7 +336,7 @@ class OwnServer(Server):
         self._health_url = f"{url}/health"
 
     async def _is_working(self) -> bool:
-        """Whether it is generating or queueing. An endpoint whose engine hangs answers 503."""
+        """Whether the server has requests running or queued. An endpoint whose engine hangs answers 503."""
         timeout = aiohttp.ClientTimeout(self._connect_seconds)
         with suppress(aiohttp.ClientError, TimeoutError):
             async with _session().get(self._health_url, timeout=timeout, allow_redirects=False) as response:
@@ -341,15 +349,18 @@ class OwnServer(Server):
         return False
 
     def _proxy(self) -> str | None:
-        """A proxy is for the outside world, which a gateway behind TLS is part of, and an endpoint is not."""
+        """Only a gateway behind TLS counts as an outside address that needs the proxy. Endpoints never do."""
         return super()._proxy() if self._url.startswith("https://") else None
 
-    def _about_key(self, detail: str) -> str:
+    def _auth_error_detail(self, detail: str) -> str:
         return detail
 
 
 async def sent_events(received: AsyncIterator[bytes]) -> AsyncGenerator[bytes, None]:
-    """The data of each server-sent event. Only a line feed ends a line: a reply may hold Unicode's other breaks."""
+    """Yields the data of each server-sent event.
+
+    Lines are split only at line feeds, because a reply may contain Unicode's other line breaks.
+    """
     unfinished = b""
     async for piece in received:
         *lines, unfinished = (unfinished + piece).split(b"\n")
@@ -362,13 +373,13 @@ def length_of(completion: Json) -> int:
     """How many characters the model wrote in all choices, with its reasoning and its tool calls."""
     length = 0
     for choice in completion["choices"]:
-        message = message_of(choice)
+        message = _message_of(choice)
         written = choice.get("text"), *map(message.get, ("content", "reasoning_content", "tool_calls"))
         length += sum(len(str(part)) for part in written if part)
     return length
 
 
-def message_of(choice: Json) -> Json:
+def _message_of(choice: Json) -> Json:
     return _object(choice.get("message") or choice.get("delta"))
 
 
@@ -421,9 +432,9 @@ def _json(data: bytes) -> Any:
 
 
 def _backoff(state: tenacity.RetryCallState) -> float:
-    """As long as the server asked for, or else twice as long each time."""
+    """The seconds to wait before a retry: the server's Retry-After, or else an exponential backoff."""
     asked = getattr(state.outcome and state.outcome.exception(), "retry_after", None)
-    seconds = _GROWING_WAIT(state) if asked is None else asked
+    seconds = _EXPONENTIAL_WAIT(state) if asked is None else asked
     return min(seconds, _LONGEST_WAIT_SECONDS)
 
 
@@ -439,7 +450,7 @@ def _session() -> aiohttp.ClientSession:
 
 
 async def close_connections() -> None:
-    """Call this before an event loop that has asked models ends."""
+    """Call this before closing an event loop in which models were called."""
     if session := _sessions.pop(asyncio.get_running_loop(), None):
         await session.close()
 
@@ -449,7 +460,10 @@ _starting = threading.Lock()
 
 
 def _wait_for(work: Callable[[], Awaitable[T]]) -> T:
-    """Run `work` in a thread's event loop, so that callers need none, and may have one already, as a notebook does."""
+    """Run `work` on a background thread's event loop, and wait for its result.
+
+    Callers therefore need no event loop, and may also have one running already, as a notebook does.
+    """
 
     async def run() -> T:
         return await work()
@@ -463,4 +477,4 @@ def _wait_for(work: Callable[[], Awaitable[T]]) -> T:
     try:
         return future.result()
     finally:
-        future.cancel()  # after Ctrl-C, this hangs up, which stops the model's work
+        future.cancel()  # after Ctrl-C, this disconnects, which stops the model's work

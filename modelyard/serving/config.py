@@ -1,4 +1,4 @@
-"""What an endpoint is configured with: its generation defaults, the limits that follow from them, and its bundle."""
+"""An endpoint's configuration: JSON schemas, generation defaults, the token limits that follow, and the bundle."""
 
 import hashlib
 from collections.abc import Mapping
@@ -14,11 +14,28 @@ from modelyard.checkpoints.config import Programs
 from modelyard.core.formats import Stored
 from modelyard.core.schema import Section, Trust
 
-# JSON schemas, as requests and specs give them, and the check of a text against one.
-
-
 _LONGEST_SCHEMA = 100_000
-_LONGEST_BLANK = 256
+_MAX_TRAILING_WHITESPACE = 256
+
+MAX_REPLIES = 16
+_DEFAULT_TEMPERATURE = 0.7
+
+Temperature = Annotated[float, Field(ge=0, le=2)]
+TopP = Annotated[float, Field(ge=0, le=1)]
+TopK = Annotated[int, Field(ge=0, le=1_000_000)]
+MinP = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+StopWords = Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=16)]
+TokenCount = Annotated[int, Field(ge=1, le=2**20)]
+ReplyCount = Annotated[int, Field(ge=1, le=MAX_REPLIES)]
+
+_SMALLEST_WINDOW = 4096  # lets a request ask for more than the spec's defaults
+_MIN_INPUT_TOKENS = 2048
+_SPARE_TOKENS = 1  # llama.cpp ends a reply one token before its context is full
+
+
+# JSON schemas, from requests and specs
 
 
 def check_schema(schema: dict[str, Any]) -> dict[str, Any]:
@@ -35,7 +52,7 @@ JsonSchema = Annotated[dict[str, Any], AfterValidator(check_schema)]
 
 
 def violation(schema: Mapping[str, Any], text: str) -> str | None:
-    """How the text fails to be JSON that fits the schema, or None."""
+    """Why the text is not JSON that fits the schema, or None if it is."""
     try:
         value = from_json(text, allow_inf_nan=False)
     except ValueError as error:
@@ -48,11 +65,11 @@ def violation(schema: Mapping[str, Any], text: str) -> str | None:
 
 
 def may_become_json(text: str) -> bool:
-    """Whether the text is JSON, or the beginning of JSON, that has not run away into white space."""
+    """Whether the text is valid JSON or a prefix of it, and does not end in a long run of white space."""
     try:
         from_json(text, allow_inf_nan=False)
     except ValueError as error:
-        return str(error).startswith("EOF") and len(text) - len(text.rstrip()) < _LONGEST_BLANK
+        return str(error).startswith("EOF") and len(text) - len(text.rstrip()) < _MAX_TRAILING_WHITESPACE
     return True
 
 
@@ -65,21 +82,7 @@ def _explained(error: ValueError, root: str) -> str:
     return f"at {place[:100]}, {getattr(error, 'message', str(error))[:300]}."
 
 
-# The `generation` block of a spec: the defaults of an endpoint, which a request may override.
-
-
-MAX_REPLIES = 16
-_USUAL_TEMPERATURE = 0.7
-
-Temperature = Annotated[float, Field(ge=0, le=2)]
-TopP = Annotated[float, Field(ge=0, le=1)]
-TopK = Annotated[int, Field(ge=0, le=1_000_000)]
-MinP = Annotated[float, Field(ge=0, le=1)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-Seed = Annotated[int, Field(ge=-(2**63), lt=2**63)]
-StopWords = Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=16)]
-TokenCount = Annotated[int, Field(ge=1, le=2**20)]
-ReplyCount = Annotated[int, Field(ge=1, le=MAX_REPLIES)]
+# The `generation` block of a spec. It holds an endpoint's defaults, which a request may override.
 
 
 class GenerationConfig(Section):
@@ -110,55 +113,50 @@ class GenerationConfig(Section):
 
     @property
     def effective_temperature(self) -> float:
-        return _USUAL_TEMPERATURE if self.temperature is None else self.temperature
+        return _DEFAULT_TEMPERATURE if self.temperature is None else self.temperature
 
     def fitted_to(self, exact_share: float) -> Self:
-        """These settings with a temperature: greedy if most rows teach a label, JSON or a tool call.
+        """Fills in a temperature if none is set: 0 if most training rows teach a label, JSON or a tool call.
 
-        Such a reply is right or wrong, so sampling can only spoil it. A spec that sets `best_of` or a filter
-        has asked for sampling.
+        `exact_share` is the share of such rows. Such a reply is right or wrong, so sampling can only make it worse. A
+        spec that sets `best_of`, `top_k`, `top_p` or `min_p` is taken to want sampling.
         """
         if self.temperature is not None:
             return self
         sampling = {"best_of", "top_k", "top_p", "min_p"}
         asks_to_sample = self.model_dump(include=sampling, exclude_defaults=True)
         is_greedy = not asks_to_sample and (self.json_schema or exact_share >= 0.5)
-        return self.model_copy(update={"temperature": 0.0 if is_greedy else _USUAL_TEMPERATURE})
+        return self.model_copy(update={"temperature": 0.0 if is_greedy else _DEFAULT_TEMPERATURE})
 
 
-# Shares a model's context between a prompt and its reply.
-
-
-_SMALLEST_WINDOW = 4096  # lets a request ask for more than the spec's defaults
-_LEAST_INPUT = 2048
-_SPARE_TOKENS = 1  # llama.cpp ends a reply one token before its context is full
+# Token limits. The window is the part of a model's context that a prompt and its reply share.
 
 
 def window_for(defaults: GenerationConfig, context_length: int) -> int:
-    """The tokens that an endpoint must hold for a prompt and its reply, however little memory it has."""
-    wanted = (defaults.max_input_tokens or _LEAST_INPUT) + defaults.max_output_tokens + _SPARE_TOKENS
+    """The smallest window that an endpoint may have, however little memory there is."""
+    wanted = (defaults.max_input_tokens or _MIN_INPUT_TOKENS) + defaults.max_output_tokens + _SPARE_TOKENS
     return min(context_length, max(wanted, _SMALLEST_WINDOW))
 
 
 def input_limit(settings: GenerationConfig, window: int) -> int:
-    """The longest prompt. Where both limits do not fit, the reply is still sure of a quarter."""
+    """The longest prompt. If the two limits conflict, up to a quarter of the window is reserved for the reply."""
     for_reply = max(1, min(settings.max_output_tokens, window // 4))
     return min(settings.max_input_tokens or window, window - _SPARE_TOKENS - for_reply)
 
 
 def output_limit(settings: GenerationConfig, window: int, prompt_tokens: int) -> int:
-    """The longest reply: it may have all that the prompt leaves."""
+    """The longest reply, which may use all of the window that the prompt leaves free."""
     return min(settings.max_output_tokens, window - _SPARE_TOKENS - prompt_tokens)
 
 
-# All that an endpoint needs to start. It never opens the registry or the settings.
+# The bundle holds everything that an endpoint needs to start, so it never opens the registry or the settings.
 
 
 class Bundle(Stored):
     model: str = Field(min_length=1)
     """The submission's id."""
     attempt: int = Field(default=1, ge=0)
-    """Tells a redeployed endpoint from the one before it."""
+    """Distinguishes a redeployed endpoint from the one before it."""
     checkpoint: str
     """The checkpoint's folder. A relative path is relative to the bundle."""
     reward_model: str | None = None
@@ -204,11 +202,11 @@ class Bundle(Stored):
 
     @property
     def revision(self) -> str:
-        """Changes whenever its members do."""
+        """A hash that changes whenever the members do."""
         return hashlib.sha256(self.model_dump_json(include={"members"}).encode()).hexdigest()[:16]
 
     def within(self, folder: Path) -> "Bundle":
-        """This bundle with absolute folders, so that none is ever taken for a Hub id or for an option."""
+        """This bundle with absolute folders, so that none can be mistaken for a Hub id or a command-line option."""
         folders = {
             name: str((folder / path).resolve(strict=True))
             for name in ("checkpoint", "reward_model")
@@ -218,5 +216,5 @@ class Bundle(Stored):
 
 
 def member_path(model: str, attempt: int) -> str:
-    """Where a member's routes are, below the address of the engine that it shares."""
+    """The path prefix of a member's routes, under the address of the engine that it shares."""
     return f"/members/{model}.{attempt}"

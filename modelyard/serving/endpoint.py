@@ -1,5 +1,8 @@
-"""Answers a plan: samples replies freely, keeps the best, and decodes again under a schema only what fails the
-request's demands.
+"""Carries out a `ReplyPlan`: waits for slots on the engine, samples the replies and keeps the best.
+
+Every reply is first drafted without constraints, and a draft that meets the request's demands is returned as it is. A
+grammar would change it, since it fixes the order of keys, the spacing and even how the text is split into tokens.
+Only a draft that fails the demands is decoded again under its schema.
 """
 
 import asyncio
@@ -17,14 +20,12 @@ from modelyard.serving.api_errors import ApiError
 from modelyard.serving.api_requests import INVALID_REPLY, Schema
 from modelyard.serving.config import may_become_json
 from modelyard.serving.engines.interface import Capacity, Finish, Generator, Logprob, Piece
-from modelyard.serving.prompts import Openings, ReplyPlan
+from modelyard.serving.prompts import Prefills, ReplyPlan
 from modelyard.serving.reply_format import new_call
 from modelyard.serving.traffic import Admission, Json, Metrics
 
 if TYPE_CHECKING:
     from modelyard.serving.reward import RewardScorer
-
-# Answers a plan: waits for slots on the engine, samples the replies and keeps the best.
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Usage:
     completion_tokens: int = 0
 
     def add_attempt(self, other: "Usage") -> None:
-        """Count more work on the same prompt, which counts once."""
+        """Add the cost of another attempt at the same prompt. The prompt's tokens are counted only once."""
         if not self.prompt_tokens:
             self.prompt_tokens, self.cached_tokens = other.prompt_tokens, other.cached_tokens
         self.completion_tokens += other.completion_tokens
@@ -53,20 +54,26 @@ class Endpoint:
         self._scoring_thread = ThreadPoolExecutor(1, "reward")
 
     async def stream(self, plan: ReplyPlan, usage: Usage) -> AsyncGenerator[Piece, None]:
-        """Yields pieces as they are sampled. Replies that must be ranked first come whole."""
+        """Yields pieces as they are sampled. Replies that must be ranked first are yielded whole."""
         if plan.engine_request.replies > plan.keep:
             for reply in await self.replies(plan, usage):
                 yield reply
             return
-        async with self._admission.hold(self._need(plan)), aclosing(self._sample(plan, usage)) as pieces:
+        async with (
+            self._admission.hold(self._capacity_needed(plan)),
+            aclosing(self._sample(plan, usage)) as pieces,
+        ):
             async for piece in pieces:
                 yield piece
 
     async def replies(self, plan: ReplyPlan, usage: Usage) -> list[Piece]:
         """The whole replies to one prompt, best first."""
         replies = [Piece(index, "") for index in range(plan.engine_request.replies)]
-        # Scoring is inside the hold, so that work waiting for the reward model also counts as load.
-        async with self._admission.hold(self._need(plan)), aclosing(self._sample(plan, usage)) as pieces:
+        # The slots are held during scoring, so that work waiting for the reward model also counts as load.
+        async with (
+            self._admission.hold(self._capacity_needed(plan)),
+            aclosing(self._sample(plan, usage)) as pieces,
+        ):
             async for piece in pieces:
                 so_far = replies[piece.index]
                 logprobs = [*so_far.logprobs, *piece.logprobs]
@@ -77,8 +84,8 @@ class Endpoint:
         return [replace(reply, index=rank) for rank, reply in enumerate(replies[: plan.keep])]
 
     async def replies_to_each(self, plans: Sequence[ReplyPlan], usage: Usage) -> list[list[Piece]]:
-        """Answers the plans side by side, but only as many as fit: one request must not fill the queue."""
-        capacity, needs = self.engine.capacity, [self._need(plan) for plan in plans]
+        """Answers the plans concurrently, but only as many at once as fit, so one request cannot fill the queue."""
+        capacity, needs = self.engine.capacity, [self._capacity_needed(plan) for plan in plans]
         fit = min(min(capacity.slots // need.slots, capacity.tokens // need.tokens) for need in needs)
         turn = asyncio.Semaphore(fit)
 
@@ -93,7 +100,7 @@ class Endpoint:
             raise failures.exceptions[0] from None
         return [task.result() for task in tasks]
 
-    def _need(self, plan: ReplyPlan) -> Capacity:
+    def _capacity_needed(self, plan: ReplyPlan) -> Capacity:
         """The capacity for as many of the replies as the engine can decode at once."""
         request, capacity = plan.engine_request, self.engine.capacity
         slots = min(
@@ -102,7 +109,7 @@ class Endpoint:
         return Capacity(slots, len(request.prompt) + slots * request.max_tokens)
 
     async def _sample(self, plan: ReplyPlan, usage: Usage) -> AsyncGenerator[Piece, None]:
-        request, at_once = plan.engine_request, self._need(plan).slots
+        request, at_once = plan.engine_request, self._capacity_needed(plan).slots
         started: float | None = time.perf_counter()
         unopened = set(range(request.replies)) if plan.reply_format and not plan.continues else set()
         finished: list[Piece] = []
@@ -110,7 +117,7 @@ class Endpoint:
             batch = replace(request, replies=min(at_once, request.replies - first), seed=request.seed + first)
             pieces = self.engine.generate(batch)
             if plan.answers_in_json:
-                pieces = _while_json(pieces, batch.replies)
+                pieces = _stop_unless_json(pieces, batch.replies)
             async with aclosing(pieces):
                 async for piece in pieces:
                     if started is not None:
@@ -119,7 +126,7 @@ class Endpoint:
                     index, text = first + piece.index, piece.text
                     if text and index in unopened:
                         unopened.remove(index)
-                        text = text.removeprefix(" ")  # it belongs to the template, as in "Assistant: "
+                        text = text.removeprefix(" ")  # the space is the template's, as in "Assistant: "
                     if piece.finish:
                         finished.append(piece)
                     yield replace(piece, index=index, text=text)
@@ -149,8 +156,8 @@ class Endpoint:
             )
 
 
-async def _while_json(pieces: AsyncGenerator[Piece, None], replies: int) -> AsyncGenerator[Piece, None]:
-    """Ends each draft once it cannot become JSON, so that a model that writes prose costs only a token."""
+async def _stop_unless_json(pieces: AsyncGenerator[Piece, None], replies: int) -> AsyncGenerator[Piece, None]:
+    """Ends each draft as soon as it cannot become JSON, so that a model that writes prose wastes only one token."""
     unfinished = dict.fromkeys(range(replies), "")
     async with aclosing(pieces):
         async for piece in pieces:
@@ -166,10 +173,7 @@ async def _while_json(pieces: AsyncGenerator[Piece, None], replies: int) -> Asyn
                 return
 
 
-# Brings a whole reply into line with its request's demands.
-# Every reply is first drafted freely, and a draft that meets the demands is returned as it is. A grammar
-# would change it, since it fixes the order of keys, the spacing and even how the text is cut into tokens.
-# Only what fails the demands is decoded again under its schema.
+# Making a complete reply meet its request's demands
 
 
 @dataclass
@@ -196,7 +200,10 @@ def read_whole(reply: Piece, plan: ReplyPlan) -> ChatReply:
 
 
 async def conform(reply: ChatReply, plan: ReplyPlan, endpoint: Endpoint, usage: Usage) -> ChatReply:
-    """The reply, fixed if need be. One that the token limit cut is left for the client to notice."""
+    """Returns the reply, decoded again if it fails the demands.
+
+    A reply that the token limit cut short is not an error, since the client can see that in its finish reason.
+    """
     if not plan.demands:
         return reply
     still_reasoning = reply.finish == "length" and reply.message.keys() == {"reasoning_content"}
@@ -208,14 +215,16 @@ async def conform(reply: ChatReply, plan: ReplyPlan, endpoint: Endpoint, usage: 
 
 
 class _Redecoding:
+    """Decodes the failing parts of one draft again under their schemas, and keeps the draft's reasoning."""
+
     def __init__(self, draft: ChatReply, plan: ReplyPlan, endpoint: Endpoint, usage: Usage) -> None:
-        assert plan.openings is not None
+        assert plan.prefills is not None
         self._draft = draft
         self._plan = plan
         self._endpoint = endpoint
         self._usage = usage
-        self._openings: Openings = replace(
-            plan.openings, reasoning=draft.message.get("reasoning_content", "")
+        self._prefills: Prefills = replace(
+            plan.prefills, reasoning=draft.message.get("reasoning_content", "")
         )
         self._pieces: list[Piece] = []
 
@@ -234,12 +243,12 @@ class _Redecoding:
             assert demands.schema is not None
             # With `best_of`, the reward model chooses again, since the drafts that it ranked are gone.
             candidates = self._plan.engine_request.replies // self._plan.keep
-            opening = await asyncio.to_thread(self._openings.answer)
-            message["content"] = await self._decode(opening, demands.schema, candidates)
+            prefill = await asyncio.to_thread(self._prefills.answer)
+            message["content"] = await self._decode(prefill, demands.schema, candidates)
         cut = any(piece.finish == "length" for piece in self._pieces)
         logprobs = [token for piece in self._pieces for token in piece.logprobs]
-        said = {name: part for name, part in message.items() if part}
-        return ChatReply(self._draft.index, said, "length" if cut else "stop", logprobs)
+        fields = {name: part for name, part in message.items() if part}
+        return ChatReply(self._draft.index, fields, "length" if cut else "stop", logprobs)
 
     def _is_allowed(self, call: ToolCall) -> bool:
         return not self._plan.demands.must_call or call["function"]["name"] in self._plan.demands.must_call
@@ -247,21 +256,21 @@ class _Redecoding:
     async def _choose_tool(self, names: Sequence[str]) -> str | None:
         if len(names) == 1:
             return names[0]
-        text = await self._decode(await asyncio.to_thread(self._openings.tool_name), {"enum": list(names)})
+        text = await self._decode(await asyncio.to_thread(self._prefills.tool_name), {"enum": list(names)})
         return next((name for name in names if json.dumps(name, ensure_ascii=False) == text), None)
 
     async def _call(self, name: str) -> ToolCall:
-        opening = await asyncio.to_thread(self._openings.arguments, name)
-        return new_call(name, await self._decode(opening, self._plan.demands.parameters[name]))
+        prefill = await asyncio.to_thread(self._prefills.arguments, name)
+        return new_call(name, await self._decode(prefill, self._plan.demands.parameters[name]))
 
-    async def _decode(self, opening: list[int], schema: Schema, candidates: int = 1) -> str:
-        held = self._plan.held_to(schema, opening)
-        request = held.engine_request
+    async def _decode(self, prefill: list[int], schema: Schema, candidates: int = 1) -> str:
+        constrained = self._plan.constrained_to(schema, prefill)
+        request = constrained.engine_request
         piece = Piece(0, "", "length")
         if request.max_tokens > 0:  # the reasoning may have filled the context
-            own = replace(request, replies=candidates, seed=request.seed + self._draft.index * candidates)
+            seeded = replace(request, replies=candidates, seed=request.seed + self._draft.index * candidates)
             cost = Usage()
-            (piece,) = await self._endpoint.replies(replace(held, engine_request=own, keep=1), cost)
+            (piece,) = await self._endpoint.replies(replace(constrained, engine_request=seeded, keep=1), cost)
             self._usage.add_attempt(cost)
         self._pieces.append(piece)
         return piece.text.strip()

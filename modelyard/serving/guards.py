@@ -1,4 +1,4 @@
-"""Keeps pages of other origins, strangers, oversized bodies and excessive requests away from a server."""
+"""Guards for a server, against cross-origin pages, callers without the key, huge bodies and costly requests."""
 
 import hashlib
 import hmac
@@ -38,10 +38,10 @@ def is_loopback(host: str) -> bool:
 
 
 def came_through_proxy(headers: Headers) -> bool:
-    """Whether a request to a server on loopback was passed on, and so may have come from anywhere.
+    """Whether a request to a server on loopback was forwarded by a proxy, and so may have come from anywhere.
 
-    The addresses in a proxy's headers are not believed, since a caller can write them. A proxy that adds no
-    header still shows if it passes on the Host that it was asked for.
+    The addresses in a proxy's headers are not trusted, since a caller can forge them. A proxy that adds no header is
+    still detected if it forwards the original Host.
     """
     try:
         host = urlsplit(f"//{headers.get('host', '')}").hostname or ""
@@ -51,11 +51,11 @@ def came_through_proxy(headers: Headers) -> bool:
 
 
 class OriginGuard:
-    """Refuses what a page from another origin could make a browser send.
+    """Refuses requests that a page from another origin could make a browser send.
 
-    Such a page either names itself in Origin, or points its own DNS name at this server, which shows in
-    Host. So a host must be an IP address, localhost or one of `allowed_hosts`. With `any_host`, for a
-    server that is reached over a network by names it cannot know, that binds only browsers.
+    Such a page either names itself in Origin, or points its own DNS name at this server (DNS rebinding), which shows
+    in Host. So the host must be an IP address, localhost or one of `allowed_hosts`. A server on a network cannot know
+    all of its names, and sets `any_host`; the host is then checked only for requests that have an Origin.
     """
 
     def __init__(self, app: ASGIApp, allowed_hosts: Collection[str] = (), any_host: bool = False) -> None:
@@ -70,7 +70,7 @@ class OriginGuard:
 
     def _refusal(self, method: str, headers: Headers) -> ApiError | None:
         host, origin = headers.get("host", "").lower(), headers.get("origin")
-        if not self._knows(host) and (origin is not None or not self._any_host):
+        if not self._is_allowed_host(host) and (origin is not None or not self._any_host):
             message = f"This server does not answer to the host {host[:100]!r}. Add it to allowed_hosts."
             return ApiError(403, message, code="host_not_allowed")
         foreign = origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}")
@@ -79,7 +79,7 @@ class OriginGuard:
             return ApiError(403, "Pages from other origins may not use this server.", code="cross_origin")
         return None
 
-    def _knows(self, host: str) -> bool:
+    def _is_allowed_host(self, host: str) -> bool:
         try:
             name = urlsplit(f"//{host}").hostname or ""
             return name in self._allowed_hosts or ipaddress.ip_address(name) is not None
@@ -92,10 +92,10 @@ def key_digest(key: str) -> str:
 
 
 class KeyGuard:
-    """Answers 401 to a request without the key whose SHA-256 is given. Probes need none for /health.
+    """Answers 401 to a request without the key whose SHA-256 is given. /health needs no key, so that probes work.
 
-    Callers on this machine need none either until the file `keyless_until` exists. That file lets the first
-    gateway key close an endpoint that is running, at once and with no restart.
+    Callers on this machine need no key either until the file `keyless_until` exists. Through that file, creating the
+    first gateway key locks a running endpoint at once, with no restart.
     """
 
     def __init__(self, app: ASGIApp, key_sha256: str, keyless_until: str | None = None) -> None:
@@ -168,8 +168,11 @@ class TokenLimit:
         return cls(tokens, defaults, cuts_single_reply=True)
 
     def apply(self, request: dict[str, Any]) -> dict[str, Any]:
-        """The request to answer, or a 400. What is malformed is left for its route to refuse."""
-        replies, length = self._work(request)
+        """Returns the request, with its token limits lowered if need be, or raises a 400.
+
+        Malformed fields are left for the route to refuse.
+        """
+        replies, length = self._replies_and_length(request)
         if self.cuts_single_reply and replies <= self.defaults.best_of:
             longest = self.tokens // replies
             return request | {name: longest for name in OUTPUT_LIMITS if _count(request, name) > longest}
@@ -180,15 +183,18 @@ class TokenLimit:
         """Check a KServe request, whose instances each override its `parameters`."""
         instances, shared = request.get("instances"), request.get("parameters") or {}
         if isinstance(instances, list) and isinstance(shared, dict):
-            work = (self._work(shared | each if isinstance(each, dict) else shared) for each in instances)
+            work = (
+                self._replies_and_length(shared | each if isinstance(each, dict) else shared)
+                for each in instances
+            )
             self._check(sum(replies * length for replies, length in work))
 
-    def _work(self, request: dict[str, Any]) -> tuple[int, int]:
-        """How many replies it takes, and how long each may be."""
+    def _replies_and_length(self, request: dict[str, Any]) -> tuple[int, int]:
+        """How many replies the request needs, and how long each may be."""
         prompt = request.get("prompt")
         prompts = len(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else 1
         samples = max(_count(request, "n"), _count(request, "best_of") or self.defaults.best_of)
-        # The largest counts, since servers differ on which of several limits binds.
+        # Take the largest limit, since servers differ on which one applies when several are given.
         length = max(_count(request, name) for name in OUTPUT_LIMITS) or self.defaults.max_output_tokens
         return prompts * samples, length
 

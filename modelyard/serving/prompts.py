@@ -14,15 +14,17 @@ from modelyard.serving.config import GenerationConfig, input_limit, output_limit
 from modelyard.serving.engines.interface import EngineRequest
 from modelyard.serving.reply_format import ReplyFormat, ReplyReader
 
-# The beginnings of a reply, as the model's template writes them, from which an engine can carry on.
+_PLACEHOLDER = "probe0here"  # marks where a rendered reply is to be cut
 
-
-_HERE = "probe0here"
+_SEEDS = 2**31
 
 
 @dataclass(frozen=True)
-class Openings:
-    """Each method gives the ids that follow a prompt, up to the point that it names."""
+class Prefills:
+    """Beginnings of a reply, as the model's template writes them, from which an engine can continue.
+
+    Each public method returns the ids that follow the prompt, up to the part of the reply that it is named after.
+    """
 
     encoder: ChatEncoder
     tools: list[Tool]
@@ -30,33 +32,31 @@ class Openings:
     reasoning: str = ""
 
     def answer(self, begun: str = "") -> list[int]:
-        """Through any reasoning, and through the words with which the answer begins."""
+        """The ids of any reasoning, followed by `begun`, the first words of the answer."""
         return self._ids(
-            self._before({"role": "assistant", "content": begun + _HERE}), keep_space=bool(begun)
+            self._text_before_placeholder({"role": "assistant", "content": begun + _PLACEHOLDER}),
+            keep_space=bool(begun),
         )
 
     def tool_name(self) -> list[int]:
-        return self._ids(self._before(_call(_HERE, "{}")).removesuffix('"'))
+        return self._ids(self._text_before_placeholder(_call(_PLACEHOLDER, "{}")).removesuffix('"'))
 
     def arguments(self, name: str) -> list[int]:
-        text = self._before(_call(name, f'{{"{_HERE}": 0}}'))
+        text = self._text_before_placeholder(_call(name, f'{{"{_PLACEHOLDER}": 0}}'))
         return self._ids(text[: max(text.rfind("{"), text.rfind("<"), 0)])
 
-    def _before(self, reply: Message) -> str:
+    def _text_before_placeholder(self, reply: Message) -> str:
         reply["reasoning_content"] = self.reasoning
-        return self.encoder.reply_text(reply, self.tools or None, self.variables).rpartition(_HERE)[0]
+        return self.encoder.reply_text(reply, self.tools or None, self.variables).rpartition(_PLACEHOLDER)[0]
 
     def _ids(self, text: str, *, keep_space: bool = False) -> list[int]:
-        # A space belongs to the token after it, so a model has never seen one end a prompt.
+        # A space is part of the token after it, so a model has never seen a prompt that ends in one.
         return self.encoder.reply_ids(text if keep_space else text.rstrip(" "), self.variables)
 
 
 def _call(name: str, arguments: str) -> Message:
     call: Any = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return {"role": "assistant", "content": "", "tool_calls": [call]}
-
-
-_SEEDS = 2**31
 
 
 @dataclass(frozen=True)
@@ -73,17 +73,17 @@ class ReplyPlan:
     continues: bool = False
     """Whether the prompt ends inside the assistant's message."""
     demands: Demands = field(default_factory=Demands)
-    openings: Openings | None = None
+    prefills: Prefills | None = None
     window: int = 0
     answers_in_json: bool = False
     """Whether the whole reply must be JSON, with no reasoning and no call, so that a draft can fail early."""
     dropped_messages: int = 0
     """How many of the chat's oldest messages the prompt had no room for."""
 
-    def held_to(self, schema: Schema, opening: list[int]) -> "ReplyPlan":
-        """This plan, for a reply that carries on from `opening` with JSON. Only the schema ends it."""
-        request, prompt = self.engine_request, [*self.engine_request.prompt, *opening]
-        held = replace(
+    def constrained_to(self, schema: Schema, prefill: list[int]) -> "ReplyPlan":
+        """This plan, changed to continue from `prefill` with JSON that fits the schema, and without stop words."""
+        request, prompt = self.engine_request, [*self.engine_request.prompt, *prefill]
+        constrained = replace(
             request,
             prompt=prompt,
             max_tokens=output_limit(request.sampling, self.window, len(prompt)),
@@ -92,7 +92,7 @@ class ReplyPlan:
             shown_tokens={},
             ignore_eos=False,
         )
-        return replace(self, engine_request=held, tools=[], answers_in_json=False)
+        return replace(self, engine_request=constrained, tools=[], answers_in_json=False)
 
     def reader(self) -> ReplyReader:
         assert self.reply_format is not None
@@ -123,10 +123,10 @@ class Planner:
             message = "'tools' is not supported: this model's chat template writes calls in an unknown form."
             raise ApiError(400, message, param="tools", code="unsupported_parameter")
         variables, demands = self._variables(request), self._demands(request, tools)
-        openings = Openings(self._encoder, tools, variables)
+        prefills = Prefills(self._encoder, tools, variables)
         limit = input_limit(request.over(self._defaults), self._window)
         try:
-            begun = _begun(messages, openings, demands) if request.continues else []
+            begun = _continuation_ids(messages, prefills, demands) if request.continues else []
             if request.continues:
                 messages.pop()
             room = max(limit - len(begun), 0)
@@ -150,7 +150,7 @@ class Planner:
             self._format,
             request.continues,
             demands,
-            openings,
+            prefills,
             self._window,
             answers_in_json=must_answer and not self._encoder.may_reason(variables),
             dropped_messages=dropped,
@@ -223,8 +223,8 @@ class Planner:
             raise ApiError(400, message, param=param, code="invalid_parameter")
 
 
-def _begun(messages: list[Message], openings: Openings, demands: Demands) -> list[int]:
-    """The ids of a last message that is to be continued."""
+def _continuation_ids(messages: list[Message], prefills: Prefills, demands: Demands) -> list[int]:
+    """The prefill for a request that continues the assistant's last message."""
     last = messages[-1]
     if last["role"] != "assistant" or "tool_calls" in last or len(messages) == 1:
         raise InputError("Only a reply of the assistant, with text and no calls, can be continued.")
@@ -232,4 +232,4 @@ def _begun(messages: list[Message], openings: Openings, demands: Demands) -> lis
         raise InputError("A message cannot be continued under a response format, or a strict or forced tool.")
     if not (message_text(last) or last.get("reasoning_content")):
         return []
-    return replace(openings, reasoning=last.get("reasoning_content", "")).answer(message_text(last))
+    return replace(prefills, reasoning=last.get("reasoning_content", "")).answer(message_text(last))

@@ -1,4 +1,7 @@
-"""Reads a reply's text as a message: its reasoning, its answer and its tool calls."""
+"""Parses a reply's text into a message: its reasoning, its answer and its tool calls.
+
+Tool calls are read in whichever form the model's chat template writes them.
+"""
 
 import json
 import re
@@ -12,29 +15,30 @@ from modelyard.chat.encoder import ChatEncoder
 from modelyard.chat.messages import Message, Tool, ToolCall
 from modelyard.core.errors import InputError
 
-# Finds tool calls in a reply, in whichever form the model's chat template writes them.
-
-
 _OBJECT_START = re.compile(r'\{\s*"(?:name|arguments|parameters|type)"')
 _WRAPPING = re.compile(r"</?tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|```(?:json)?")
 
 _Found = tuple[str, list[tuple[str, Any]]]
 """The text beside the calls, and each call's name and arguments."""
 
+_PROMPT_END_TOKENS = 40  # enough for an opening tag that is spelt out in bytes
+
 
 @dataclass(frozen=True)
 class CallForm:
+    """The syntax in which one family of models writes tool calls."""
+
     name: str
     field: Mapping[str, Any] | None = None
-    """A call, as a field of a transformers response template. None for a JSON object wherever it stands."""
+    """The call's syntax, as a field of a transformers response template. None means a JSON object anywhere."""
     tokens: Sequence[str] = ()
-    """The control tokens that a reader of calls must be shown."""
+    """The control tokens that must be kept in the decoded text for calls to be parsed."""
 
     def read(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[ToolCall]]:
-        """The text beside the calls, and the calls. Anything but whole calls to `tools` stays text."""
+        """Splits the text into its calls and the rest. Anything but complete calls to `tools` remains text."""
         names = [tool["function"]["name"] for tool in tools]
         try:
-            rest, found = _parsed(text, self.field, tools) if self.field else _json_objects(text, names)
+            rest, found = _template_calls(text, self.field, tools) if self.field else _json_calls(text, names)
             if found and all(name in names and isinstance(arguments, dict) for name, arguments in found):
                 return rest, [new_call(name, _encoded(arguments)) for name, arguments in found]
         except (ValueError, KeyError, TypeError, RecursionError):  # malformed, or cut short
@@ -43,7 +47,10 @@ class CallForm:
 
 
 def _tagged(opening: str, argument: str) -> dict[str, Any]:
-    """Arguments as plain text between tags. Only the tool's schema says which of them are numbers."""
+    """The syntax of a call whose arguments are plain text between tags.
+
+    Only the tool's schema says which of the arguments are numbers.
+    """
     return {
         "open_pattern": opening,
         "close_pattern": r"(?P<end></tool_call>)",
@@ -54,7 +61,7 @@ def _tagged(opening: str, argument: str) -> dict[str, Any]:
     }
 
 
-CALL_FORMS = (
+_CALL_FORMS = (
     CallForm("JSON"),
     CallForm(
         "XML",
@@ -102,7 +109,7 @@ CALL_FORMS = (
 )
 
 
-def _parsed(text: str, field: Mapping[str, Any], tools: Sequence[Tool]) -> _Found:
+def _template_calls(text: str, field: Mapping[str, Any], tools: Sequence[Tool]) -> _Found:
     from transformers.utils.chat_parsing import parse_response
 
     call = {
@@ -118,7 +125,7 @@ def _parsed(text: str, field: Mapping[str, Any], tools: Sequence[Tool]) -> _Foun
 
 
 def _with_plain_types(tool: Tool) -> Any:
-    """transformers follows no `$ref`, and would leave an argument of such a type as text."""
+    """Gives each `$ref` argument a type. transformers does not follow `$ref`, and would leave it as text."""
     parameters = tool["function"].get("parameters")
     properties = parameters.get("properties") if isinstance(parameters, dict) else None
     typed = {
@@ -128,7 +135,7 @@ def _with_plain_types(tool: Tool) -> Any:
     return {"name": tool["function"]["name"], "parameters": {"properties": typed}}
 
 
-def _json_objects(text: str, names: Sequence[str]) -> _Found:
+def _json_calls(text: str, names: Sequence[str]) -> _Found:
     found, between, done = [], [], 0
     for start in (match.start() for match in _OBJECT_START.finditer(text)):
         if start < done:
@@ -156,7 +163,7 @@ def new_call(name: str, arguments: str) -> ToolCall:
     return {"id": identifier, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-_PROMPT_END_TOKENS = 40  # enough for an opening tag that is spelt out in bytes
+# Reading whole replies
 
 
 class ReplyFormat:
@@ -167,7 +174,7 @@ class ReplyFormat:
         self._tags = encoder.reasoning_tags
         self._template = None
         if self._tags:
-            # This takes a second, so it is done at the start, and only for a model that can reason.
+            # This import takes a second, so it is done at startup, and only for a model that can reason.
             from transformers.utils.chat_parsing.response_templates import load_response_template
 
             fields = self._tags.response_fields()
@@ -175,7 +182,10 @@ class ReplyFormat:
 
     @cached_property
     def call_form(self) -> CallForm | None:
-        """The form in which a call, written as this model is trained to write it, reads back as that call."""
+        """The model's form of tool calls, or None if it is not a known one.
+
+        It is found by writing a sample call as in training, and trying each form until one parses it back.
+        """
         parameters = {"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}}
         function = {"name": "get_weather", "description": "The weather.", "parameters": parameters}
         tools: list[Tool] = [{"type": "function", "function": function}]
@@ -188,7 +198,7 @@ class ReplyFormat:
         except InputError:
             return None
         start = example.trained.index(True)
-        for form in CALL_FORMS:
+        for form in _CALL_FORMS:
             text = self._encoder.decode(example.ids[start:-1], self._shown(form))
             found = self._reader(example.ids[:start], tools, form).read(text, last=True).get("tool_calls", [])
             if [json.loads(each["function"]["arguments"]) for each in found] == [{"city": "Oslo"}]:
@@ -196,7 +206,7 @@ class ReplyFormat:
         return None
 
     def shown_tokens(self, tools: Sequence[Tool]) -> dict[int, str]:
-        """The special tokens that an engine must write out, since reasoning and calls are known by them."""
+        """The special tokens that an engine must keep in its text, because they delimit reasoning and calls."""
         return self._shown(self.call_form if tools else None)
 
     def reader(self, prompt: Sequence[int], tools: Sequence[Tool]) -> "ReplyReader":
@@ -217,7 +227,7 @@ class ReplyFormat:
 
 
 class ReplyReader:
-    """Reads one reply as it arrives. An answer that may hold calls is kept back until it is whole."""
+    """Parses one reply as it arrives. An answer that may contain calls is buffered until it is complete."""
 
     def __init__(self, parser: Any, form: CallForm | None, tools: Sequence[Tool], shown: list[str]) -> None:
         self._parser = parser
@@ -233,7 +243,7 @@ class ReplyReader:
         if self._form:
             self._held += answer
             answer, calls = self._form.read(self._held, self._tools) if last else ("", [])
-        for token in self._shown:  # one that the model wrote out of place
+        for token in self._shown:  # remove any that the model wrote out of place
             reasoning, answer = reasoning.replace(token, ""), answer.replace(token, "")
         added = {"reasoning_content": reasoning, "content": answer, "tool_calls": calls}
         return {name: value for name, value in added.items() if value}

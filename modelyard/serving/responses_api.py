@@ -17,29 +17,42 @@ from modelyard.serving.api_errors import ApiError, as_api_error
 from modelyard.serving.api_requests import json_object
 from modelyard.serving.traffic import Json
 
-# Rewrites the body of a request for a response as that of a chat.
-
-
 _STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
 _REWRITTEN = {
     *("input", "instructions", "tools", "tool_choice", "text", "include", "max_output_tokens"),
     *("stream_options", "reasoning", "truncation", "max_tool_calls", *_STATEFUL),
 }
 
+_ECHOED: Json = {
+    "instructions": None,
+    "max_output_tokens": None,
+    "metadata": None,
+    "parallel_tool_calls": True,
+    "temperature": None,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+    "top_p": None,
+}
+_PARTS = {"reasoning": "reasoning_text", "message": "output_text"}
 
-def as_chat(body: Json) -> Json:
-    """Fields that both APIs share are passed on, so the chat's own rules refuse what is wrong with them."""
+
+# Translating a request into a chat request
+
+
+def _as_chat(body: Json) -> Json:
+    """The body of the equivalent chat request. Shared fields are passed on, for the chat route to validate."""
     for name in filter(body.get, _STATEFUL):
         message = f"'{name}' needs stored state, and none is kept. Send the whole conversation in 'input'."
         raise ApiError(400, message, param=name, code="unsupported_parameter")
     system = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
     chat = {
         "messages": system + _messages(body.get("input")),
-        "tools": [_nested(tool, "function", "tools") for tool in _listed(body, "tools")] or None,
-        "tool_choice": _nested(body.get("tool_choice"), "function", "tool_choice"),
+        "tools": [_as_nested(tool, "function", "tools") for tool in _list_field(body, "tools")] or None,
+        "tool_choice": _as_nested(body.get("tool_choice"), "function", "tool_choice"),
         "response_format": _response_format(body.get("text")),
         "max_tokens": body.get("max_output_tokens"),
-        "logprobs": "message.output_text.logprobs" in _listed(body, "include") or None,
+        "logprobs": "message.output_text.logprobs" in _list_field(body, "include") or None,
         "stream_options": {"include_usage": True} if body.get("stream") else None,
     }
     shared = {name: value for name, value in body.items() if name not in _REWRITTEN}
@@ -50,7 +63,10 @@ def _messages(items: Any) -> list[Json]:
     messages: list[Json] = []
 
     def reply(lacking: str) -> Json:
-        """The assistant's message that the next item adds to: its reasoning, text and calls come as items."""
+        """The assistant's message to add the next item to. Its reasoning, text and calls are separate items.
+
+        A new message is started if the last one already has the field `lacking`.
+        """
         if not messages or messages[-1]["role"] != "assistant" or messages[-1].get(lacking):
             messages.append({"role": "assistant", "content": ""})
         return messages[-1]
@@ -71,7 +87,9 @@ def _messages(items: Any) -> list[Json]:
             case {"role": role, "content": content}:
                 messages.append({"role": role, "content": _text(content)})
             case _:
-                raise _refusal("input", f"item {place} is no message, function call, output or reasoning.")
+                raise _invalid_field(
+                    "input", f"item {place} is no message, function call, output or reasoning."
+                )
     return messages
 
 
@@ -82,59 +100,48 @@ def _text(content: Any) -> str:
         texts = [part.get("text", part.get("refusal")) for part in content]
         if all(isinstance(text, str) for text in texts):
             return join_parts(texts)
-    raise _refusal("input", "must be text, or a list of items whose content is text.")
+    raise _invalid_field("input", "must be text, or a list of items whose content is text.")
 
 
 def _response_format(text: Any) -> Any:
     match text:
         case {"format": {"type": "json_schema"} as given}:
-            return _nested(given, "json_schema", "text")
+            return _as_nested(given, "json_schema", "text")
         case {"format": given}:
             return given
     return None
 
 
-def _nested(value: Any, kind: str, field: str) -> Any:
-    """Chats have `{"type": KIND, KIND: {...}}` where responses have it all in one object."""
+def _as_nested(value: Any, kind: str, field: str) -> Any:
+    """Converts the Responses API's flat object to the chat API's `{"type": KIND, KIND: {...}}`."""
     if not isinstance(value, dict):
         return value
     if value.get("type") != kind:
-        raise _refusal(field, f"only the type '{kind}' is supported, got {value.get('type')!r:.40}.")
+        raise _invalid_field(field, f"only the type '{kind}' is supported, got {value.get('type')!r:.40}.")
     return {
         "type": kind,
         kind: {name: part for name, part in value.items() if name != "type" and part is not None},
     }
 
 
-def _listed(body: Json, field: str) -> list[Any]:
+def _list_field(body: Json, field: str) -> list[Any]:
     if not isinstance(value := body.get(field) or [], list):
-        raise _refusal(field, "must be a list.")
+        raise _invalid_field(field, "must be a list.")
     return value
 
 
-def _refusal(field: str, problem: str) -> ApiError:
+def _invalid_field(field: str, problem: str) -> ApiError:
     return ApiError(400, f"{field}: {problem}", param=field, code="invalid_parameter")
 
 
-# Builds a response, and the events of its stream, from the chunks of a chat. A whole reply is one chunk.
+# Translating a chat's reply into a response
 
 
-_ECHOED: Json = {
-    "instructions": None,
-    "max_output_tokens": None,
-    "metadata": None,
-    "parallel_tool_calls": True,
-    "temperature": None,
-    "text": {"format": {"type": "text"}},
-    "tool_choice": "auto",
-    "tools": [],
-    "top_p": None,
-}
-_PARTS = {"reasoning": "reasoning_text", "message": "output_text"}
+class _Output:
+    """Builds a response, and the events of its stream, from the chunks of a chat. A whole reply is one chunk.
 
-
-class Output:
-    """An event shows the response as it is at that moment, so each is to be sent before the next is taken."""
+    Events refer to objects that keep changing, so each must be serialized before the next one is generated.
+    """
 
     def __init__(self, request: Json) -> None:
         self.response: Json = {
@@ -153,7 +160,7 @@ class Output:
         self._items: list[Json] = self.response["output"]
 
     def add(self, chunk: Json) -> Iterator[Json]:
-        if "id" not in self.response:  # the chat's id, by which the reply can get a thumb
+        if "id" not in self.response:  # the chat's id is kept, since feedback refers to a reply by it
             self.response |= {"id": chunk.get("id"), "model": chunk.get("model")}
             if "dropped_messages" in chunk:
                 self.response["dropped_messages"] = chunk["dropped_messages"]
@@ -162,14 +169,14 @@ class Output:
         if chunk.get("usage"):
             self.response["usage"] = _usage(chunk["usage"])
         for choice in chunk.get("choices", [])[:1]:
-            said = choice.get("delta") or choice.get("message") or {}
-            if said.get("reasoning_content"):
-                yield from self._write("reasoning", said["reasoning_content"], [])
-            if said.get("content"):
+            message_fields = choice.get("delta") or choice.get("message") or {}
+            if message_fields.get("reasoning_content"):
+                yield from self._write("reasoning", message_fields["reasoning_content"], [])
+            if message_fields.get("content"):
                 yield from self._write(
-                    "message", said["content"], (choice.get("logprobs") or {}).get("content") or []
+                    "message", message_fields["content"], (choice.get("logprobs") or {}).get("content") or []
                 )
-            for call in said.get("tool_calls") or ():
+            for call in message_fields.get("tool_calls") or ():
                 yield from self._call(call)
             if choice.get("finish_reason") == "length":
                 self.response["incomplete_details"] = {"reason": "max_output_tokens"}
@@ -249,10 +256,12 @@ def _usage(usage: Json) -> Json:
     }
 
 
-# ASGI middleware that answers `/v1/responses` through the chat route of the app behind it.
+# The middleware
 
 
 class ResponsesAdapter:
+    """ASGI middleware that answers `/v1/responses` through the chat route of the app behind it."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
@@ -261,7 +270,7 @@ class ResponsesAdapter:
             return await self._app(scope, receive, send)
         try:
             request = json_object(await Request(scope, receive).body())
-            unread: list[Message] = [{"type": "http.request", "body": to_json(as_chat(request))}]
+            unread: list[Message] = [{"type": "http.request", "body": to_json(_as_chat(request))}]
         except (ApiError, HTTPException, ClientDisconnect) as error:
             return await as_api_error(error).response()(scope, receive, send)
 
@@ -274,10 +283,13 @@ class ResponsesAdapter:
 
 
 class _Rewriter:
-    """Takes what the chat route sends. That writes a whole reply at once, and never a part of an event."""
+    """An ASGI `send` that translates the chat route's output.
+
+    It relies on that route sending a whole reply in one message, and never splitting an event of a stream.
+    """
 
     def __init__(self, request: Json, send: Send) -> None:
-        self._output = Output(request)
+        self._output = _Output(request)
         self._streams = request.get("stream") is True
         self._send = send
         self._numbers = itertools.count()

@@ -1,4 +1,4 @@
-"""Scores the candidate replies to a chat with a reward model."""
+"""Scores the candidate replies to a chat with a reward model, which is a sequence classifier. Higher is better."""
 
 import logging
 import re
@@ -18,16 +18,29 @@ from modelyard.core.errors import InputError
 from modelyard.core.schema import Trust
 from modelyard.serving.engines.transformers import can_share_prefix
 
-# What a reward model reads: a conversation and its candidate replies, cut to the model's context.
-
-
 _MOST_TOKEN_CHARACTERS = 16
 
+_GOOD = (
+    "pos(itive)?|good|chosen|preferred|helpful|useful|relevant|harmless|safe|ok|correct|clean|acceptable"
+    "|appropriate"
+)
+_BAD = (
+    "neg(ative)?|bad|rejected|wrong|nsfw|spam|toxic(ity)?|hate(ful|speech)?|offensive|harmful|abusive|obscene"
+    "|threat|insult|attack|explicit"
+)
+_GOOD_OR_BAD_WORD = re.compile(
+    rf"(?<![a-z])(?P<negated>(non?|not)[-_ ]?|un|in)?((?P<good>{_GOOD})|{_BAD})(?![a-z])", re.IGNORECASE
+)
+_log = logging.getLogger(__name__)
 
-def chat_inputs(
+
+# The reward model's input: a conversation and its candidate replies, truncated to the model's context
+
+
+def _chat_inputs(
     encoder: ChatEncoder, messages: Sequence[Message], replies: list[str], context: int, max_prompt: int
 ) -> tuple[list[int], list[list[int]]]:
-    """The ids that all replies share, and each reply's own through its end of turn."""
+    """The ids of the prompt, which all replies share, and those of each reply, including its end of turn."""
     last_user = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=0)
     question = messages[last_user:]
     asked = encoder.prompt(question)
@@ -44,7 +57,7 @@ def chat_inputs(
         return asked[-budget:], written
 
 
-def pair_inputs(
+def _pair_inputs(
     tokenizer: Any, messages: Sequence[Message], replies: list[str], context: int, max_prompt: int
 ) -> Any:
     """A padded batch of sentence pairs, as cross-encoders are trained."""
@@ -64,21 +77,7 @@ def pair_inputs(
     return tokenizer(*pairs, truncation=True, max_length=context, padding=True, return_tensors="pt")
 
 
-# Scores replies with a sequence-classification model. Higher is better.
-
-
-_GOOD = (
-    "pos(itive)?|good|chosen|preferred|helpful|useful|relevant|harmless|safe|ok|correct|clean|acceptable"
-    "|appropriate"
-)
-_BAD = (
-    "neg(ative)?|bad|rejected|wrong|nsfw|spam|toxic(ity)?|hate(ful|speech)?|offensive|harmful|abusive|obscene"
-    "|threat|insult|attack|explicit"
-)
-_TELLING_WORD = re.compile(
-    rf"(?<![a-z])(?P<negated>(non?|not)[-_ ]?|un|in)?((?P<good>{_GOOD})|{_BAD})(?![a-z])", re.IGNORECASE
-)
-_log = logging.getLogger(__name__)
+# Scoring
 
 
 class RewardScorer:
@@ -100,7 +99,7 @@ class RewardScorer:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             folder, trust_remote_code=info.remote_code, local_files_only=True, split_special_tokens=True
         )
-        # RoBERTa and its kin keep two positions for themselves.
+        # RoBERTa and related models reserve two positions.
         reserved = 2 if hasattr(getattr(model.base_model, "embeddings", None), "padding_idx") else 0
         return cls(model, tokenizer, min(info.context_length - reserved, tokenizer.model_max_length))
 
@@ -114,16 +113,16 @@ class RewardScorer:
         limits = (self._context_length, max_prompt_tokens or self._context_length)
         with torch.inference_mode():
             if isinstance(self._reader, ChatEncoder):
-                logits = self._chat_logits(*chat_inputs(self._reader, messages, distinct, *limits))
+                logits = self._chat_logits(*_chat_inputs(self._reader, messages, distinct, *limits))
             else:
-                inputs = pair_inputs(self._reader, messages, distinct, *limits)
+                inputs = _pair_inputs(self._reader, messages, distinct, *limits)
                 logits = self._model(**inputs.to(self._model.device)).logits
         scores = dict(zip(distinct, self._scores(logits.float()).tolist(), strict=True))
         return [scores[reply] for reply in replies]
 
     def _chat_logits(self, prompt: list[int], replies: list[list[int]]) -> torch.Tensor:
         model, device = self._model, self._model.device
-        if not hasattr(model, "score"):  # only its own forward pass knows which token it pools
+        if not hasattr(model, "score"):  # Only the model's own forward pass knows which token it pools.
             return torch.cat(
                 [model(torch.tensor([prompt + reply], device=device)).logits for reply in replies]
             )
@@ -134,14 +133,14 @@ class RewardScorer:
         if prompt and len(replies) > 1 and self._shares_prefix:
             cache = model.base_model(torch.tensor([prompt], device=device), use_cache=True).get("cache")
         if cache is None:
-            rows, carry_on = [prompt + reply for reply in replies], {"use_cache": False}
+            rows, cache_arguments = [prompt + reply for reply in replies], {"use_cache": False}
         else:
             cache.reorder_cache(torch.zeros(len(replies), dtype=torch.long))
-            rows, carry_on = replies, {"cache": cache, "use_cache": True}
+            rows, cache_arguments = replies, {"cache": cache, "use_cache": True}
         # Padding on the right needs no mask, since no token sees what follows it.
         width = max(map(len, rows))
         ids = torch.tensor([row + [0] * (width - len(row)) for row in rows], device=device)
-        hidden = model.base_model(ids, **carry_on).last_hidden_state
+        hidden = model.base_model(ids, **cache_arguments).last_hidden_state
         logits: torch.Tensor = model.score(hidden[list(range(len(rows))), [len(row) - 1 for row in rows]])
         return logits
 
@@ -157,7 +156,10 @@ class RewardScorer:
 
 
 def preferred_label(names: Mapping[int, str]) -> int | None:
-    """The label whose name is good, or else the last whose name is not bad. None if all are bad."""
+    """The label to rank by: one whose name means good, or else the last whose name does not mean bad.
+
+    None if every name means bad.
+    """
     verdicts = {label: _is_good(name) for label, name in names.items()}
     if good := [label for label, verdict in verdicts.items() if verdict]:
         return max(good)
@@ -171,7 +173,7 @@ def preferred_label(names: Mapping[int, str]) -> int | None:
 
 
 def _is_good(name: str) -> bool | None:
-    word = _TELLING_WORD.search(name)
+    word = _GOOD_OR_BAD_WORD.search(name)
     return bool(word["good"]) != bool(word["negated"]) if word else None
 
 

@@ -1,5 +1,6 @@
-"""The life of an endpoint's process, for one model or for several that share an engine: load, announce, serve,
-drain.
+"""An endpoint's process: it loads the bundle, announces its address, serves, and drains when told to stop.
+
+The process serves either one model, or several adapters that share an engine.
 """
 
 import asyncio
@@ -37,16 +38,21 @@ from modelyard.serving.traffic import Admission, Metrics
 if TYPE_CHECKING:
     from modelyard.serving.reward import RewardScorer
 
-# Reads a bundle, and all that a reply needs besides the engine.
-
-
 _log = logging.getLogger(__name__)
 
+_WATCH_SECONDS = 0.2
 
-def read_bundle(bundle_file: Path) -> tuple[Bundle, Checkpoint]:
+# This is longer than clients keep an idle connection, so they never reuse one that is being closed.
+_KEEP_ALIVE_SECONDS = 75
+
+
+# Loading a bundle
+
+
+def _read_bundle(bundle_file: Path) -> tuple[Bundle, Checkpoint]:
     try:
         bundle = Bundle.read(bundle_file).within(bundle_file.parent)
-        checkpoint = checkpoint_of(bundle)
+        checkpoint = _checkpoint_of(bundle)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
     except ModelyardError as error:
@@ -56,7 +62,7 @@ def read_bundle(bundle_file: Path) -> tuple[Bundle, Checkpoint]:
     return bundle, checkpoint
 
 
-def checkpoint_of(bundle: Bundle) -> Checkpoint:
+def _checkpoint_of(bundle: Bundle) -> Checkpoint:
     return Checkpoint.read(Path(bundle.checkpoint) / CHECKPOINT_FILE)
 
 
@@ -69,7 +75,7 @@ def load_app(
     *,
     on_loopback: bool,
 ) -> Starlette:
-    """One model's routes. The engine need not have started yet."""
+    """Loads one model's tokenizer and reward model, and builds its routes. The engine need not have started yet."""
     slots = engine.capacity.slots
     encoder = ChatEncoder.load(bundle.checkpoint, bundle.chat_format)
     scorer = _load_scorer(bundle) if bundle.reward_model else None
@@ -94,13 +100,12 @@ def _load_scorer(bundle: Bundle) -> "RewardScorer":
     return RewardScorer.load(Path(str(bundle.reward_model)), bundle.trust)
 
 
-# Serves the members of a bundle from one engine, each at a path of its own, and follows the bundle's changes.
+# Several adapters on one engine
 
 
-_WATCH_SECONDS = 0.2
+class _MemberHost:
+    """Serves a bundle's members from one engine, each at its own path, and reloads when the bundle's file changes."""
 
-
-class MemberHost:
     def __init__(self, file: Path, bundle: Bundle, checkpoint: Checkpoint, *, on_loopback: bool) -> None:
         self._file, self._bundle, self._on_loopback = file, bundle, on_loopback
         self._checkpoint = checkpoint
@@ -108,21 +113,21 @@ class MemberHost:
         self._admission = Admission(Capacity(0, 0), bundle.max_waiting)
         self._members: dict[str, tuple[Bundle, ASGIApp]] = {}
         self._state = {"revision": "", "refused": ""}
-        self._following: asyncio.Task[None] | None = None
+        self._watching: asyncio.Task[None] | None = None
 
     async def load(self) -> ASGIApp:
         content = self._file.read_bytes()
         await self._serve(Bundle.from_bytes(content, str(self._file)))
-        self._following = asyncio.create_task(self._follow(content))
+        self._watching = asyncio.create_task(self._watch_bundle(content))
         return self
 
     async def died(self) -> str:
         return await self._engine.died()
 
     async def close(self) -> None:
-        if self._following:
-            self._following.cancel()
-            await asyncio.wait([self._following])
+        if self._watching:
+            self._watching.cancel()
+            await asyncio.wait([self._watching])
         await self._engine.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -136,7 +141,7 @@ class MemberHost:
             app = JSONResponse(identity | self._state | {"members": list(self._members)}, status)
         await app(scope, receive, send)
 
-    async def _follow(self, content: bytes) -> None:
+    async def _watch_bundle(self, content: bytes) -> None:
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             if content == (content := self._file.read_bytes()):
@@ -144,14 +149,14 @@ class MemberHost:
             wanted = Bundle.from_bytes(content, str(self._file))
             try:
                 await self._serve(wanted)
-            except Exception as error:  # one member's fault must not end the others
+            except Exception as error:  # one member that fails to load must not stop the others
                 _log.error(describe(error))
                 self._state["refused"] = wanted.revision
 
     async def _serve(self, wanted: Bundle) -> None:
-        """Change the members. Open requests end where they began, even those of a member that leaves."""
+        """Switch to these members. Open requests finish on the engine they began on, even if their member leaves."""
         group = wanted.within(self._file.parent)
-        members = [(each, checkpoint_of(each)) for each in group.members]
+        members = [(each, _checkpoint_of(each)) for each in group.members]
         adapters = [Path(each.checkpoint) / checkpoint.weights for each, checkpoint in members]
         windows = [served_window(each.generation, group, self._checkpoint) for each in group.members]
         await self._engine.serve(list(dict.fromkeys(adapters)), max(windows))
@@ -174,10 +179,7 @@ class MemberHost:
         self._members, self._state = loaded, {"revision": wanted.revision, "refused": ""}
 
 
-# The life of an endpoint's process: load, announce, serve, drain.
-
-
-_KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so they never reuse a closing one
+# Running the server
 
 
 class _Server(uvicorn.Server):
@@ -193,18 +195,18 @@ async def serve(bundle_file: Path, host: str, port: int, address_file: Path | No
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
-    bundle, checkpoint = read_bundle(bundle_file)
+    bundle, checkpoint = _read_bundle(bundle_file)
     if not is_loopback(host) and not all(each.key_sha256 for each in bundle.members or [bundle]):
         raise InputError(
             f"{bundle_file}: has no key_sha256, so anyone who reaches {host} could use the model. "
             "Add the SHA-256 of a key of your choice, or leave out --host."
         )
     if GPUS_VARIABLE in os.environ and (warning := unused_gpu(checkpoint.engine, bundle.programs)):
-        _log.warning(warning)  # in a pod, where no deployer could look beforehand
+        _log.warning(warning)  # In a pod, the deployer had no way to check this beforehand.
     with _bind(host, port) as listener:
-        engine: Engine | MemberHost
+        engine: Engine | _MemberHost
         if bundle.members:
-            engine = MemberHost(bundle_file, bundle, checkpoint, on_loopback=is_loopback(host))
+            engine = _MemberHost(bundle_file, bundle, checkpoint, on_loopback=is_loopback(host))
             load = engine.load()
         else:
             window = served_window(bundle.generation, bundle, checkpoint)
@@ -237,7 +239,7 @@ async def serve(bundle_file: Path, host: str, port: int, address_file: Path | No
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Takes the port before the model loads, so that a clash shows at once. It does not listen yet."""
+    """Binds the port without listening yet. This comes before the model loads, so that a clash shows at once."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
@@ -253,7 +255,7 @@ def _bind(host: str, port: int) -> socket.socket:
 async def _load(
     bundle: Bundle, checkpoint: Checkpoint, engine: Engine, window: int, on_loopback: bool
 ) -> ASGIApp:
-    """The engine starts while the rest is read."""
+    """Starts the engine, and loads the rest of the app meanwhile."""
     admission = Admission(engine.capacity, bundle.max_waiting)
     reading = asyncio.create_task(
         asyncio.to_thread(load_app, bundle, checkpoint, engine, window, admission, on_loopback=on_loopback)

@@ -17,13 +17,25 @@ from modelyard.serving.api_errors import CLIENT_DISCONNECTED, ApiError, as_api_e
 from modelyard.serving.api_requests import json_object
 from modelyard.serving.engines.interface import Capacity
 
-# Decides when a request may use the engine: in order of arrival, and only when all of it fits.
-
-
 _RETRY_AFTER_SECONDS = 2
+
+_HISTOGRAM_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128)
+
+Json = dict[str, Any]
+Events = AsyncGenerator[Json, None]
+Handler = Callable[[Request, Json], Awaitable[Json | Events]]
+
+_STALL_SECONDS = 60  # a client that stops reading must not keep its slots
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
 
 
 class Admission:
+    """Decides when a request may use the engine: in order of arrival, and only when all that it needs is free."""
+
     def __init__(self, capacity: Capacity, max_waiting: int) -> None:
         self.capacity = capacity
         self._max_waiting = max_waiting
@@ -37,7 +49,7 @@ class Admission:
 
     @asynccontextmanager
     async def hold(self, need: Capacity) -> AsyncIterator[None]:
-        """Wait for `need`, which is at most the capacity. Raises a 429 if too many wait already."""
+        """Waits for `need`, which must not exceed the capacity, and holds it. Raises a 429 if the queue is full."""
         granted = asyncio.Event()
         self._queue.append((need, granted))
         try:
@@ -73,13 +85,9 @@ class Admission:
         )
 
 
-# An endpoint's Prometheus metrics.
-
-
-_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128)
-
-
 class Metrics:
+    """An endpoint's Prometheus metrics."""
+
     def __init__(self, model: str, engine: str, slots: int, admission: Admission) -> None:
         self.open_requests = 0
         self._last_ended = time.monotonic()
@@ -120,29 +128,19 @@ class Metrics:
         return Counter(f"modelyard_{name}", meaning, labels, registry=self.registry)
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
-        return Histogram(f"modelyard_{name}_seconds", meaning, buckets=_SECONDS, registry=self.registry)
+        return Histogram(
+            f"modelyard_{name}_seconds", meaning, buckets=_HISTOGRAM_BUCKETS, registry=self.registry
+        )
 
     def _gauge(self, name: str, meaning: str) -> Gauge:
         return Gauge(f"modelyard_{name}", meaning, registry=self.registry)
 
 
-# Ties a request's work to its connection: streamed events, disconnects and the count of outcomes.
-
-
-Json = dict[str, Any]
-Events = AsyncGenerator[Json, None]
-Handler = Callable[[Request, Json], Awaitable[Json | Events]]
-
-_STALL_SECONDS = 60  # a client that stops reading must not keep its slots
-_EVENT_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
-
-
 class GenerationRoute:
-    """Runs `handler` on a JSON body, and cancels it as soon as the client disconnects."""
+    """Runs `handler` on a JSON body, sends or streams its answer, and counts the outcome.
+
+    The work is cancelled as soon as the client disconnects.
+    """
 
     def __init__(self, name: str, handler: Handler, metrics: Metrics) -> None:
         self._name = name
@@ -187,7 +185,7 @@ async def _stream(events: Events, send: Send) -> int:
             )
 
     async with aclosing(events):
-        # Until the first event, a failure can still have its own status.
+        # The headers wait for the first event, so that an early failure still gets its own HTTP status.
         first = await anext(events)
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         try:

@@ -1,1 +1,1 @@
-"""What turns token ids into text: llama.cpp, transformers and vLLM behind one interface."""
+"""The inference engines: llama.cpp, transformers and vLLM behind one interface."""

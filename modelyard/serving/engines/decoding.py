@@ -1,4 +1,4 @@
-"""What engines share as they decode: stop words, whole characters, and the grammar of a JSON schema."""
+"""Decoding helpers that the engines share: stop words, incremental detokenizing, and JSON schema grammars."""
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
@@ -10,11 +10,19 @@ from llguidance import LLMatcher, LLTokenizer
 from modelyard.core.errors import InputError
 from modelyard.serving.engines.interface import EngineRequest
 
-# Turns a growing reply into text that is safe to send.
-
-
 _CONTEXT_TOKENS = 8
-_BROKEN = "\N{REPLACEMENT CHARACTER}"
+_PARTIAL_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+
+_GUIDANCE_OPTIONS = {
+    # With flexible white space, a model that wants to write prose writes white space until its tokens run out. The
+    # older llguidance in llama.cpp and vLLM cannot bound that, because it repeats a `whitespace_pattern`, so the
+    # spacing is fixed.
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    # A keyword that no grammar can express is left to the check of the whole reply.
+    "lenient": True,
+}
 
 
 class StopWords:
@@ -38,7 +46,7 @@ class StopWords:
 
 
 class ReplyText:
-    """Decodes a reply token by token, and holds back half a character."""
+    """Decodes a reply token by token, and holds back a character until all of its bytes have arrived."""
 
     def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
@@ -49,27 +57,16 @@ class ReplyText:
     def advance(self, tokens: list[int], *, last: bool) -> str:
         """The text that is new since the last call. `tokens` is the whole reply so far."""
         text = self._decode(self._context + tokens)
-        new = (text if last else text.rstrip(_BROKEN))[self._sent :]
+        new = (text if last else text.rstrip(_PARTIAL_CHARACTER))[self._sent :]
         self._sent += len(new)
         return new
 
 
-# Holds a reply to a JSON schema with llguidance, which the transformers engine and vLLM both use.
-
-
-_OPTIONS = {
-    # A model that wants to write prose writes white space until its tokens run out. The older llguidance in
-    # llama.cpp and vLLM cannot bound it, as it repeats a `whitespace_pattern`, so the spacing is fixed.
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-    # A keyword that no grammar can express is left to the check of the whole reply.
-    "lenient": True,
-}
+# Constraining a reply to a JSON schema with llguidance, which the transformers engine and vLLM both use
 
 
 class TokenBytes:
-    """The bytes of each of a checkpoint's tokens. Reading them takes a second, so it waits for a need."""
+    """llguidance's tokenizer, which knows each token's bytes. It takes a second to load, so it is loaded lazily."""
 
     def __init__(self, folder: Path) -> None:
         self._file = folder / "tokenizer.json"
@@ -92,7 +89,7 @@ class TokenBytes:
 
 
 def with_options(schema: Mapping[str, Any]) -> dict[str, Any]:
-    return {**schema, "x-guidance": _OPTIONS}
+    return {**schema, "x-guidance": _GUIDANCE_OPTIONS}
 
 
 def matcher_for(schema: Mapping[str, Any], tokenizer: LLTokenizer) -> LLMatcher:

@@ -18,18 +18,19 @@ from modelyard.serving.engines.interface import EngineHealth
 if TYPE_CHECKING:
     import aiohttp
 
-# Tells an engine's process that hangs from one that is only slow.
-
-
 _TICK_SECONDS = 1
 _STALLED_SECONDS = 10
 _WORK_SECONDS = 0.05  # of CPU time: more than the threads of a deadlocked server use in a minute
 
+_STOP_SECONDS = 15
+
 
 class Watchdog:
-    """An engine with work must send something or use the CPU: a long prompt can take minutes to read.
+    """Distinguishes an engine that hangs from one that is only slow.
 
-    An idle one must answer `ping`. Silence is counted in ticks, so a machine that slept has not been silent.
+    A busy engine must send something or use the CPU, which counts because a long prompt can take minutes to read. An
+    idle one must answer `ping`. Silence is counted in ticks and not by the clock, so time that the machine spends
+    asleep does not count.
     """
 
     def __init__(self, pid: int, ping: Callable[[], Awaitable[bool]]) -> None:
@@ -51,7 +52,7 @@ class Watchdog:
         """Returns once the engine has shown no sign of life for that long."""
         while self.silent_seconds < seconds:
             tick = asyncio.create_task(asyncio.sleep(_TICK_SECONDS))
-            alive = await (asyncio.to_thread(self._has_worked) if self.awaited else self._answers())
+            alive = await (asyncio.to_thread(self._has_used_cpu) if self.awaited else self._answers())
             self.silent_seconds = 0 if alive else self.silent_seconds + _TICK_SECONDS
             await tick
 
@@ -60,7 +61,7 @@ class Watchdog:
             return await asyncio.wait_for(self._ping(), _TICK_SECONDS)
         return False
 
-    def _has_worked(self) -> bool:
+    def _has_used_cpu(self) -> bool:
         with suppress(psutil.Error):
             engine = psutil.Process(self._pid)
             used = sum(sum(each.cpu_times()[:2]) for each in (engine, *engine.children(recursive=True)))
@@ -70,13 +71,9 @@ class Watchdog:
         return False
 
 
-# An engine's own HTTP server as a child process, on a Unix socket that only this user can open.
-
-
-_STOP_SECONDS = 15
-
-
 class InnerServer:
+    """An engine's own HTTP server as a child process, on a Unix socket that only this user can open."""
+
     def __init__(self, name: str, stall_seconds: float) -> None:
         self._name = name
         self._stall_seconds = stall_seconds
@@ -84,18 +81,18 @@ class InnerServer:
         self._watching: asyncio.Task[None] | None = None
         self._hung = False
         self.socket = private_socket()
-        self._sweeping: asyncio.Task[None] | None = None
+        self._orphan_killer: asyncio.Task[None] | None = None
         self._process: asyncio.subprocess.Process | None = None
         self._session: aiohttp.ClientSession | None = None
 
     async def start(self, command: Sequence[str]) -> None:
         """Runs a command that serves on `socket`, and that ends when its standard input closes."""
-        # Its own process group, so that a signal to ours leaves it running while requests drain.
+        # The child gets its own process group, so that a signal to ours leaves it running while requests drain.
         self._process = await asyncio.create_subprocess_exec(
             *command, stdin=asyncio.subprocess.PIPE, process_group=0, env=os.environ | sharing_cores()
         )
-        self._sweeping = asyncio.create_task(_kill_what_outlives(self._process))
-        import aiohttp  # while the model loads
+        self._orphan_killer = asyncio.create_task(_kill_orphans(self._process))
+        import aiohttp  # imported here so that the time overlaps with loading the model
 
         self._session = aiohttp.ClientSession(
             "http://localhost",
@@ -175,8 +172,8 @@ class InnerServer:
                 await asyncio.wait_for(self._process.wait(), _STOP_SECONDS)
             except TimeoutError:
                 self._kill()
-        if self._sweeping:
-            await self._sweeping
+        if self._orphan_killer:
+            await self._orphan_killer
         shutil.rmtree(self.socket.parent, ignore_errors=True)
 
     async def _answers(self) -> bool:
@@ -211,7 +208,7 @@ class InnerServer:
         return kind(f"The {self._name} engine refused the request: {body[:500]}")
 
 
-async def _kill_what_outlives(leader: asyncio.subprocess.Process) -> None:
-    """Workers that their engine has left behind would hold its memory for ever."""
+async def _kill_orphans(leader: asyncio.subprocess.Process) -> None:
+    """Kills any workers that outlive the engine's main process, since they would hold its memory for ever."""
     await leader.wait()
     kill_group(leader.pid)

@@ -25,7 +25,7 @@ class EngineRequest:
     stop_tokens: Mapping[int, str] = field(default_factory=dict)
     """The ids that end a turn, with their text."""
     shown_tokens: Mapping[int, str] = field(default_factory=dict)
-    """The special tokens to write out. Any other has no text."""
+    """The special tokens to keep in the text. All others are left out of it."""
     decode: Callable[[Sequence[int]], str] = lambda ids: ""
     """The tokenizer's text for ids, without special tokens."""
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -36,7 +36,7 @@ class EngineRequest:
     top_logprobs: int | None = None
     """How many alternatives to report with each token's log probability. None reports nothing."""
     adapter: Path | None = None
-    """Which of its adapters answers. An engine that has any is always told."""
+    """The adapter to generate with. It is always set for an engine that has adapters."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Logprob:
 
 @dataclass(frozen=True)
 class Piece:
-    """More text of one reply, with its counts so far. A reply's last piece has `finish`."""
+    """The next part of one reply, with its token counts so far. Only a reply's last piece has `finish`."""
 
     index: int
     text: str
@@ -59,7 +59,7 @@ class Piece:
     tokens: int = 0
     cached_tokens: int = 0
     logprobs: Sequence[Logprob] = ()
-    """Those of the tokens sampled since the piece before. The token that ends the turn has none."""
+    """For the tokens sampled since the previous piece, except the token that ends the turn."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Capacity:
     slots: int
     """Replies that can be decoded at once."""
     tokens: int
-    """Tokens that they can hold together. Replies to one prompt share its tokens."""
+    """Tokens that all slots can hold together. Replies to one prompt share the prompt's tokens."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class EngineHealth:
 
 
 class Generator(Protocol):
-    """An engine that runs."""
+    """The part of an engine that an endpoint uses once the engine is running."""
 
     @property
     def capacity(self) -> Capacity: ...
@@ -94,7 +94,7 @@ class Engine(Generator, Protocol):
         """Return once it can generate."""
 
     async def adopt(self, adapters: Sequence[Path]) -> bool:
-        """Whether it now has all of these unmerged adapters. If not, it serves on as before."""
+        """Try to load these unmerged adapters, and return whether it has them all. If not, it serves as before."""
 
     async def died(self) -> str:
         """Wait until the engine can no longer work, and say why."""

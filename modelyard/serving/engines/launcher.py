@@ -1,4 +1,7 @@
-"""Runs the llama.cpp server of the xllamacpp wheel: `SOCKET SETTINGS`. It ends when its standard input closes."""
+"""Runs the llama.cpp server of the xllamacpp wheel, until standard input closes.
+
+The arguments are the path of a Unix socket, and the server's settings as JSON.
+"""
 
 import json
 import os

@@ -32,7 +32,7 @@ class LlamaCppEngine:
         if bundle.speculate:
             self._settings["ngrams"] = _NGRAMS
         if adapters:
-            # What it saves of a prompt does not say which adapter read it.
+            # A saved prompt does not record which adapter computed it, so saving prompts is turned off.
             self._settings |= {
                 "adapters": list(map(str, adapters)),
                 "cache_ram_mib": 0,
@@ -53,7 +53,7 @@ class LlamaCppEngine:
         await self._server.start(command)
 
     async def adopt(self, adapters: Sequence[Path]) -> bool:
-        return set(adapters) <= set(self._adapters)  # it takes adapters only at its start
+        return set(adapters) <= set(self._adapters)  # llama.cpp loads adapters only at startup
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[Piece, None]:
         # llama.cpp reports a logprob of 0 for a drafted token.
@@ -81,9 +81,10 @@ class LlamaCppEngine:
         await self._server.close()
 
     def _needs_warm_up(self, request: EngineRequest) -> bool:
-        """Whether to cache the prompt first, so that this request rounds as its repeats will.
+        """Whether to cache the prompt first, so that this request gets the same reply as its repeats will.
 
-        A prompt's last token rounds differently alone, after a cache hit, than in a batch.
+        After a cache hit, the prompt's last token is computed alone, which gives other floating-point rounding than
+        computing it in a batch with the rest of the prompt.
         """
         must_repeat = request.sampling.seed is not None or request.sampling.effective_temperature == 0
         cached = self._last_read == (request.adapter, request.prompt)
@@ -92,7 +93,7 @@ class LlamaCppEngine:
 
     async def _complete(self, request: EngineRequest) -> AsyncGenerator[Piece, None]:
         replies = [_Reply(request, index) for index in range(request.replies)]
-        body = _body(request) | self._choice(request)
+        body = _body(request) | self._adapter_fields(request)
         reading = replies
         while reading:
             async with aclosing(self._server.events("/completion", body)) as events:
@@ -106,8 +107,11 @@ class LlamaCppEngine:
             for reply in reading:
                 body |= reply.resume()
 
-    def _choice(self, request: EngineRequest) -> dict[str, Any]:
-        """Unless told one adapter, llama.cpp applies all; told one that it lacks, it applies none."""
+    def _adapter_fields(self, request: EngineRequest) -> dict[str, Any]:
+        """The fields that select the request's adapter.
+
+        llama.cpp applies all adapters if none is named, and applies none if it lacks the named one.
+        """
         if not self._adapters:
             return {}
         if request.adapter not in self._adapters:
@@ -118,16 +122,16 @@ class LlamaCppEngine:
 class _Reply:
     """Reads one reply from llama.cpp's events.
 
-    llama.cpp takes some ordinary tokens for control tokens by their spelling alone, such as the `</s>` of Qwen
-    and Gemma 3. It writes no text for them and may stop there, so they are spelt here and the reply is resumed.
+    llama.cpp mistakes some ordinary tokens for control tokens because of their spelling, such as the `</s>` of Qwen
+    and Gemma 3. It writes no text for them and may stop there, so they are decoded here and the reply is resumed.
     """
 
     def __init__(self, request: EngineRequest, index: int) -> None:
         self._request, self._index = request, index
-        # Stop words are ours to find: llama.cpp loses the start of one when the reply's limit cuts it.
+        # Stop words are matched here, because llama.cpp drops a partial one when the token limit ends the reply.
         self._stop_words = StopWords(request.stop_words)
         self._written: list[int | str] = []
-        """Its ids. For a character of several tokens llama.cpp sends only the last id, so that is kept as text."""
+        """The reply's ids. A character of several tokens is kept as text, since llama.cpp sends only its last id."""
         self._tokens = self._resumed_at = self._cached = 0
         self._last_was_spelt = False
         self.is_running, self.is_interrupted = True, False
@@ -160,7 +164,7 @@ class _Reply:
         return piece if text or logprobs or finish else None
 
     def resume(self) -> dict[str, Any]:
-        """The fields of a request that carries on from here."""
+        """The fields of a request that continues this reply."""
         request, self._resumed_at = self._request, self._tokens
         self.is_running, self.is_interrupted, self._last_was_spelt = True, False, False
         return {
@@ -193,7 +197,7 @@ def server_settings(weights: Path, capacity: Capacity, threads: int) -> dict[str
 
 
 def _flags(settings: Mapping[str, Any]) -> list[object]:
-    """`server_settings` as the command line of `llama-server` has them."""
+    """`server_settings` as command-line arguments for `llama-server`."""
     adapters = ",".join('"' + path.replace('"', '""') + '"' for path in settings.get("adapters", ()))
     ngrams = [
         word
@@ -252,7 +256,8 @@ def _body(request: EngineRequest) -> dict[str, Any]:
         # Always streamed: llama.cpp notices a disconnect when it next writes.
         "stream": True,
         "return_tokens": True,
-        "timings_per_token": True,  # they count the cached tokens, and a stop word can end a reply anywhere
+        # The timings hold the count of cached tokens, and a stop word can end a reply at any token.
+        "timings_per_token": True,
         "response_fields": [
             *("index", "content", "stop", "stop_type"),
             *("tokens", "tokens_predicted", "timings", "completion_probabilities"),

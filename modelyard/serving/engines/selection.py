@@ -15,13 +15,11 @@ from modelyard.serving.engines.interface import Capacity, Engine, EngineHealth, 
 from modelyard.serving.engines.llama_cpp import LlamaCppEngine
 from modelyard.serving.engines.sizing import Footprint
 
-# Chooses the engine of a checkpoint.
-
 
 def select_engine(
     bundle: Bundle, checkpoint: Checkpoint, window: int, adapters: Sequence[Path] = ()
 ) -> Engine:
-    """An engine that is yet to be started. `window` is the most that one prompt and its reply can take."""
+    """Creates the engine without starting it. `window` is the most tokens that a prompt and its reply can take."""
     folder = Path(bundle.checkpoint)
     weights = folder / checkpoint.weights
     if not weights.exists():
@@ -38,10 +36,12 @@ def select_engine(
     return TransformersEngine(folder, footprint.capacity(), bundle.threads or usable_cpus(), bundle.trust)
 
 
-# An engine whose adapters change while it serves. If it cannot take one, a successor starts and it drains.
-
-
 class RollingEngine:
+    """An engine whose adapters can change while it serves.
+
+    If the running engine cannot load an adapter, a successor is started, and the old engine drains and stops.
+    """
+
     def __init__(self, bundle: Bundle, checkpoint: Checkpoint) -> None:
         self._bundle, self._checkpoint = bundle, checkpoint
         self._engines: list[Engine] = []
@@ -60,7 +60,7 @@ class RollingEngine:
             return
         if self._draining:
             await self._draining  # there is memory for two engines, not for three
-        window = max(window, self._window)  # or a request that waits might never fit
+        window = max(window, self._window)  # never shrink it, or a waiting request might never fit
         successor = select_engine(self._bundle, self._checkpoint, window, adapters)
         try:
             await successor.start()

@@ -11,28 +11,39 @@ from modelyard.core.hardware import claimed_bytes, expected_gpus, usable_memory,
 from modelyard.serving.config import MAX_REPLIES, Bundle, GenerationConfig, window_for
 from modelyard.serving.engines.interface import Capacity
 
-# How much memory an endpoint takes, and how large a cache fits in it.
-
-
 TORCH_BYTES = 1_500_000_000
-"""What torch takes of a GPU besides weights: its CUDA context, and the activations of a batch."""
+"""The GPU memory that torch uses besides the weights: its CUDA context, and the activations of a batch."""
 _RUNTIME_BYTES = {"llama.cpp": 1_000_000_000, "transformers": TORCH_BYTES, "vllm": 3_000_000_000}
 _VLLM_SLOTS = 128
-_MOST_SLOTS = 256  # llama.cpp's limit, where the settings allow what vLLM takes
+_MOST_SLOTS = 256  # llama.cpp's limit; the settings allow more, because vLLM takes more
 _TOKENS_PER_SLOT = 1024
 _CACHE_SHARE = 0.25  # of the main memory that the weights leave
 _SMALL_CACHE_BYTES = 2**27
 _GPU_CACHE_SHARE = 0.1  # of a card: with it, three endpoints of 8B weights at 16 bits fit on 80 GB
-_WINDOW_SHARE = (
-    0.1  # of the main memory that the weights leave, since other models are served beside this one
-)
+# Of the main memory that the weights leave. It is small because other models are served beside this one.
+_WINDOW_SHARE = 0.1
 _USABLE_CARD_SHARE = 0.7  # the least of a card that vLLM is told to use
 _LONGEST_ON_TRANSFORMERS = 16_384  # it reads a prompt in one pass, which takes far more memory than the cache
+
+_WHEEL_DEVICES = """
+import xllamacpp
+for device in xllamacpp.get_device_info():
+    if "GPU" in device["type"].name:
+        print(device["name"])
+"""
+_VLLM_DEVICES = """
+import importlib.metadata, torch
+importlib.metadata.version("vllm")
+print(torch.cuda.device_count() if torch.cuda.is_available() else "")
+"""
+
+
+# Memory, and the size of the key-value cache that fits in it
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """What an endpoint's memory is made of. Bytes are those on each of its GPUs."""
+    """The parts of an endpoint's memory use. Sizes in bytes are per GPU."""
 
     slots: int
     window: int
@@ -45,7 +56,7 @@ class Footprint:
     wanted_window: int
     """The window if memory allows: the model's context, unless every spec sets `max_input_tokens`."""
     engines: int = 1
-    """How many run at once: llama.cpp takes a new adapter only by starting a successor."""
+    """How many engines run at once. To load a new adapter, llama.cpp must start a second one beside the first."""
 
     @classmethod
     def of(cls, bundle: Bundle, checkpoint: Checkpoint, window: int) -> "Footprint":
@@ -72,7 +83,7 @@ class Footprint:
         return self._bytes_with(self.window)
 
     def wanted_bytes(self, card_bytes: int) -> int:
-        """The GPU memory for a typical chat in every slot. Unless `slots` was set, the cache stays modest."""
+        """The GPU memory for a typical chat in every slot. Unless `slots` is set, the cache gets a capped share."""
         tokens, modest = self.slots * _TOKENS_PER_SLOT, int(card_bytes * _GPU_CACHE_SHARE) // self.token_bytes
         if not self.slots_are_set:
             tokens = min(tokens, modest)
@@ -91,11 +102,13 @@ class Footprint:
 
     def capacity(self) -> Capacity:
         """What fits in the GPU memory that was claimed for this process, or else in main memory."""
-        if (claimed := claimed_bytes() or 0) >= self.least_bytes:  # a smaller claim is the reward model's
+        # A claim that is too small for the model was made only for the reward model.
+        if (claimed := claimed_bytes() or 0) >= self.least_bytes:
             cache_bytes = (claimed - self._bytes_with(0)) // self.engines
         else:
             cache_bytes = int((usable_memory() - self.weight_bytes * self.gpus) * _CACHE_SHARE)
-            if not self.slots_are_set:  # it is all allocated at the start, so a small model keeps a small one
+            # The whole cache is allocated at startup, so a small model gets a small cache.
+            if not self.slots_are_set:
                 cache_bytes = min(cache_bytes, max(self.weight_bytes, _SMALL_CACHE_BYTES))
         tokens = min(self.slots * _TOKENS_PER_SLOT, cache_bytes // self.token_bytes)
         return Capacity(self.slots, max(self.window, tokens))
@@ -120,27 +133,17 @@ def reward_bytes(bundle: Bundle) -> int:
     return TORCH_BYTES + sum(path.stat().st_size for path in files)
 
 
-# Whether an engine can use this machine's GPUs, and what to do if it cannot.
-
-
-_WHEEL_DEVICES = """
-import xllamacpp
-for device in xllamacpp.get_device_info():
-    if "GPU" in device["type"].name:
-        print(device["name"])
-"""
-_VLLM_DEVICES = """
-import importlib.metadata, torch
-importlib.metadata.version("vllm")
-print(torch.cuda.device_count() if torch.cuda.is_available() else "")
-"""
+# Whether an engine can use this machine's GPUs
 
 
 def unused_gpu(engine: EngineName, programs: Programs) -> str | None:
-    """A warning with its fix, if there is a GPU that this engine cannot use. Raises if it is not installed."""
+    """A warning that says what to do, if there is a GPU that this engine cannot use.
+
+    Raises if the engine is not installed.
+    """
     program = {"llama.cpp": programs.find_llama_server, "vllm": programs.find_vllm}.get(engine, str)()
     if engine == "transformers" or not (gpus := expected_gpus()):
-        return None  # that engine refuses to start where torch misses a GPU
+        return None  # the transformers engine itself refuses to start if torch cannot see a GPU
     if engine == "vllm":
         if _output_of(str(program), "-I", "-c", _VLLM_DEVICES):
             return None

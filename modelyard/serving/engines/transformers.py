@@ -1,4 +1,4 @@
-"""The engine that runs transformers' `generate`, for the architectures that llama.cpp is not given."""
+"""The engine that runs transformers' `generate`, for the architectures that are not served by llama.cpp."""
 
 import asyncio
 import logging
@@ -29,13 +29,21 @@ from modelyard.core.schema import Trust
 from modelyard.serving.engines.decoding import ReplyText, StopWords, TokenBytes, matcher_for
 from modelyard.serving.engines.interface import Capacity, EngineHealth, EngineRequest, Finish, Logprob, Piece
 
-# Picks a token by one reply's own settings. `generate` has only one set for a whole batch.
-
-
 _GREEDY_BELOW = 1e-5  # dividing by less overflows
 
+_REGROUP_AFTER = 3
+"""Forming a new batch reads every prompt again, so a batch first runs this many times as long as its prompts took."""
 
-class Sampler:
+_log = logging.getLogger(__name__)
+_FAILURES_UNTIL_DEAD = 3
+
+
+# Decoding a batch in one call of `generate`, where each reply has its own prompt and settings
+
+
+class _Sampler:
+    """Picks tokens by one reply's own settings. `generate` takes only one set of settings for a whole batch."""
+
     def __init__(self, request: EngineRequest, index: int, matcher: LLMatcher | None) -> None:
         self._request = request
         self._matcher = matcher
@@ -74,15 +82,8 @@ class Sampler:
         return int(torch.multinomial(scores.softmax(-1), 1, generator=self._random))
 
 
-# One call of transformers' `generate` for replies that each have their own prompt and settings.
-
-
-_REGROUP_AFTER = 3
-"""Regrouping reads every prompt again, so a batch first runs for this many times as long as that took."""
-
-
-class Reply:
-    """One row of a batch. Its state outlives the batch, so it can carry on in the next."""
+class _Reply:
+    """One row of a batch. Its state outlives the batch, so it can continue in the next one."""
 
     def __init__(
         self,
@@ -91,15 +92,15 @@ class Reply:
         decode: Callable[[list[int]], str],
         emit: Callable[[Piece | Exception], None],
         matcher: LLMatcher | None = None,
-        spelling: LLTokenizer | None = None,
+        byte_tokenizer: LLTokenizer | None = None,
     ) -> None:
         self.request = request
         self.emit = emit
         self.tokens: list[int] = []
         self.done = False
         self._index = index
-        self._sampler = Sampler(request, index, matcher)
-        self._spelling = spelling
+        self._sampler = _Sampler(request, index, matcher)
+        self._byte_tokenizer = byte_tokenizer
         self._text = ReplyText(decode, request.prompt)
         self._stop_words = StopWords(request.stop_words)
 
@@ -129,14 +130,16 @@ class Reply:
         return token
 
     def _logprob(self, logits: torch.Tensor, token: int) -> Logprob:
-        assert self._spelling is not None
-        spell, scores = self._spelling.decode_bytes, logits.float().log_softmax(-1)
-        likeliest = scores[: self._spelling.vocab_size].topk(self.request.top_logprobs or 0).indices.tolist()
-        top = [Logprob(spell([other]), float(scores[other])) for other in likeliest]
-        return Logprob(spell([token]), float(scores[token]), top)
+        assert self._byte_tokenizer is not None
+        bytes_of, scores = self._byte_tokenizer.decode_bytes, logits.float().log_softmax(-1)
+        likeliest = (
+            scores[: self._byte_tokenizer.vocab_size].topk(self.request.top_logprobs or 0).indices.tolist()
+        )
+        top = [Logprob(bytes_of([other]), float(scores[other])) for other in likeliest]
+        return Logprob(bytes_of([token]), float(scores[token]), top)
 
 
-def run_batch(model: Any, replies: Sequence[Reply], others_wait: Callable[[], bool]) -> None:
+def _run_batch(model: Any, replies: Sequence[_Reply], others_wait: Callable[[], bool]) -> None:
     """Decodes until all replies are done, or stops earlier to let waiting ones join."""
     started = time.monotonic()
     regroup_at: float | None = None
@@ -193,11 +196,7 @@ def _left_padded(sequences: Sequence[tuple[int, ...]], device: torch.device) -> 
     }
 
 
-# transformers' `generate`, for the architectures that llama.cpp is not given.
-
-
-_log = logging.getLogger(__name__)
-_FAILURES_UNTIL_DEAD = 3
+# The engine
 
 
 class TransformersEngine:
@@ -212,7 +211,7 @@ class TransformersEngine:
         added = self._tokenizer.get_added_tokens_decoder()
         self._special = {id for id, token in added.items() if token.special}
         self._thread = ThreadPoolExecutor(1, "transformers")
-        self._open: list[Reply] = []
+        self._open: list[_Reply] = []
         self._arrived = asyncio.Event()
         self._working: asyncio.Task[str] | None = None
 
@@ -231,11 +230,11 @@ class TransformersEngine:
             kept = [id for id in ids if id in request.shown_tokens or id not in self._special]
             return str(self._tokenizer.decode(kept, skip_special_tokens=False))
 
-        spelling, matcher = await self._token_bytes.needed_by(request), None
-        if spelling and request.json_schema is not None:
-            matcher = await asyncio.to_thread(matcher_for, request.json_schema, spelling)
+        byte_tokenizer, matcher = await self._token_bytes.needed_by(request), None
+        if byte_tokenizer and request.json_schema is not None:
+            matcher = await asyncio.to_thread(matcher_for, request.json_schema, byte_tokenizer)
         replies = [
-            Reply(request, index, decode, emit, matcher and matcher.deep_copy(), spelling)
+            _Reply(request, index, decode, emit, matcher and matcher.deep_copy(), byte_tokenizer)
             for index in range(request.replies)
         ]
         self._open += replies
@@ -274,7 +273,8 @@ class TransformersEngine:
         device_map = {"cpu": None, "cuda": "auto", "mps": "mps"}[device]
         model = load_model(self._folder, self._info, exact=device == "cpu", device_map=device_map)
         torch.set_num_threads(self._threads)
-        model.generation_config = GenerationConfig(use_cache=True)  # its own would overrule each request's
+        # The model's own generation config would override each request's settings.
+        model.generation_config = GenerationConfig(use_cache=True)
         return model
 
     async def _work(self, model: Any) -> str:
@@ -286,7 +286,7 @@ class TransformersEngine:
                 await self._arrived.wait()
                 continue
             try:
-                await loop.run_in_executor(self._thread, run_batch, model, batch, self._arrived.is_set)
+                await loop.run_in_executor(self._thread, _run_batch, model, batch, self._arrived.is_set)
                 failures = 0
             except Exception as error:
                 _log.error("transformers failed on a batch: %s", describe(error))
@@ -297,10 +297,10 @@ class TransformersEngine:
                 if failures == _FAILURES_UNTIL_DEAD:
                     return f"The transformers engine failed {failures} times in a row: {describe(error)}"
 
-    def _next_batch(self) -> list[Reply]:
+    def _next_batch(self) -> list[_Reply]:
         """The oldest replies that fit together. Rows are padded to one width, which must fit the context."""
         self._open = [reply for reply in self._open if not reply.done]
-        batch: list[Reply] = []
+        batch: list[_Reply] = []
         for reply in self._open:
             rows = [*batch, reply]
             width = max(row.length for row in rows) + max(row.remaining for row in rows)

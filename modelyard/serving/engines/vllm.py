@@ -60,7 +60,7 @@ class VllmEngine:
 
     async def _load(self, adapters: Sequence[Path]) -> None:
         for folder in set(adapters) - self._adapters:
-            # Its prefix cache is keyed by this name. A stored folder's path never stands for other weights.
+            # vLLM keys its prefix cache by this name. The path is safe for that, since a stored folder never changes.
             await self._server.tell(
                 "/v1/load_lora_adapter", {"lora_name": str(folder), "lora_path": str(folder)}
             )
@@ -68,15 +68,20 @@ class VllmEngine:
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[Piece, None]:
         tokens: Counter[int] = Counter()
-        spelling = await self._token_bytes.needed_by(request)
-        if spelling and request.json_schema is not None:  # vLLM would fail only once it has begun to stream
-            await asyncio.to_thread(matcher_for, request.json_schema, spelling)
+        byte_tokenizer = await self._token_bytes.needed_by(request)
+        # Check the schema now, because vLLM would fail only once it has begun to stream.
+        if byte_tokenizer and request.json_schema is not None:
+            await asyncio.to_thread(matcher_for, request.json_schema, byte_tokenizer)
         async with aclosing(self._server.events("/v1/completions", _body(request))) as events:
             async for event in events:
                 for choice in event["choices"]:
                     index, text, reason = choice["index"], choice["text"], choice.get("finish_reason")
                     tokens[index] += len(choice.get("token_ids") or ())
-                    logprobs = _logprobs(choice, request, spelling) if spelling and choice["logprobs"] else []
+                    logprobs = (
+                        _logprobs(choice, request, byte_tokenizer)
+                        if byte_tokenizer and choice["logprobs"]
+                        else []
+                    )
                     if reason in ("stop", "length"):
                         yield Piece(index, text, reason, tokens[index], logprobs=logprobs)
                     elif text or logprobs:
@@ -92,12 +97,14 @@ class VllmEngine:
         await self._server.close()
 
 
-def _logprobs(choice: Mapping[str, Any], request: EngineRequest, spelling: LLTokenizer) -> list[Logprob]:
+def _logprobs(
+    choice: Mapping[str, Any], request: EngineRequest, byte_tokenizer: LLTokenizer
+) -> list[Logprob]:
     def read(token: int, scores: Mapping[str, float]) -> Logprob:
         by_id = {int(name.removeprefix("token_id:")): score for name, score in scores.items()}
         likeliest = sorted(by_id, key=lambda id: -by_id[id])[: request.top_logprobs]
-        top = [Logprob(spelling.decode_bytes([id]), by_id[id]) for id in likeliest]
-        return Logprob(spelling.decode_bytes([token]), by_id[token], top)
+        top = [Logprob(byte_tokenizer.decode_bytes([id]), by_id[id]) for id in likeliest]
+        return Logprob(byte_tokenizer.decode_bytes([token]), by_id[token], top)
 
     sampled = zip(choice["token_ids"], choice["logprobs"]["top_logprobs"], strict=True)
     return [read(token, scores) for token, scores in sampled if token not in request.stop_tokens]
@@ -128,12 +135,12 @@ def _body(request: EngineRequest) -> Mapping[str, Any]:
         "stream": True,
         "return_token_ids": True,
     }
-    if request.shown_tokens:  # it can only show all of them
+    if request.shown_tokens:  # vLLM can keep either all special tokens or none
         body |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
     if request.json_schema is not None:
         body["structured_outputs"] = {"json": with_options(request.json_schema)}
     if request.top_logprobs is not None:
         body |= {"logprobs": request.top_logprobs, "return_tokens_as_token_ids": True}
     if not request.cache_prompt:
-        body["cache_salt"] = secrets.token_hex(16)  # a cache of its own, which is empty
+        body["cache_salt"] = secrets.token_hex(16)  # a new salt matches nothing in the cache
     return body
