@@ -3,7 +3,7 @@ const keyButton = document.querySelector("#change-key");
 const KEY = "modelyard.key";
 let declined = false;
 
-/** Who the gateway takes this browser for: whether it is an `admin`, and then where `dagster` is. */
+/** Whether this browser has `admin` rights, and if it has, the address of the `dagster` UI. */
 export const session = {};
 
 /** Tells this browser from others that share its key, for an arena's voter cap. */
@@ -60,7 +60,7 @@ async function send(path, body, signal, method = body ? "POST" : "GET") {
   throw failure(answer?.error ?? { message: `The gateway answered ${response.status}.` });
 }
 
-/** What went wrong inside a model is for its owner. */
+/** Only an admin sees the details of a model's failure. */
 function failure({ message, type }) {
   return new Error(type === "server_error" && !session.admin ? "The model could not answer. Try again." : message);
 }

@@ -11,7 +11,7 @@ export const battle = new Conversation("battle", {
     return (await call("api/v1/arenas")).filter(({ models }) => models.length > 1).map(({ name }) => [name, name]);
   },
 
-  excuse(arena, hasOthers) {
+  whyUnavailable(arena, hasOthers) {
     if (!arena) return NEEDS_TWO;
     const next = hasOthers ? "Choose another arena, or see" : "See";
     return `The arena “${arena}” has fewer than two live models now. ${next} how it ended on the leaderboard.`;
@@ -40,7 +40,7 @@ function card({ battle: replies, receipt }, side) {
   return node;
 }
 
-/** After a failure the buttons stay, since a repeat is safe. */
+/** If this fails, the buttons stay, since it is safe to send a vote again. */
 async function vote(turn, winner) {
   turn.receipt = await call(`api/v1/battles/${turn.battle.id}/vote`, { winner, voter: voter() });
   turn.reply = turn.battle[keptSide(turn.receipt)].content;

@@ -12,7 +12,7 @@ export const chat = new Conversation("chat", {
     return data.map(({ id, kind }) => [id, kind === "model" || id.includes(":") ? id : `${id} (${kind})`]);
   },
 
-  excuse(model, hasOthers) {
+  whyUnavailable(model, hasOthers) {
     return model ? `“${model}” does not answer now.${hasOthers ? " Choose another to start over." : ""}` : "No model is deployed yet.";
   },
 

@@ -3,7 +3,7 @@
 import { address, button, element, offer, reporting } from "./dom.js";
 
 /**
- * A turn is plain data, so that a reload keeps it: its `question`, and `reply` once there is a text to go on from.
+ * A turn is plain data, so that a reload keeps it: its `question`, and `reply` once there is one to continue from.
  * `kind.answer(turn, messages, signal)` fills a turn in, and `kind.draw(turn)` gives its nodes.
  */
 export class Conversation {
@@ -33,7 +33,7 @@ export class Conversation {
     });
   }
 
-  /** Only the user changes who answers. If that one goes away, the conversation waits for it. */
+  /** Only the user changes the chosen model or arena. If it becomes unavailable, the conversation waits for it. */
   async show(wanted) {
     const choices = await this.kind.choices();
     if (wanted && wanted !== this.choice) {
@@ -42,7 +42,7 @@ export class Conversation {
     }
     this.choice ||= choices[0]?.[0] ?? "";
     this.#isAvailable = offer(this.select, choices, this.choice);
-    this.notice.textContent = this.#isAvailable ? "" : this.kind.excuse(this.choice, choices.length > 0);
+    this.notice.textContent = this.#isAvailable ? "" : this.kind.whyUnavailable(this.choice, choices.length > 0);
     address(this.name, this.choice);
     for (const turn of this.turns) if (!this.#nodes.has(turn)) this.redraw(turn);
     this.save();

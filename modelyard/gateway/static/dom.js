@@ -19,7 +19,7 @@ export function button(label, handler, className = "") {
 
 export const badge = (status) => element("span", `badge ${status}`, status);
 
-/** Each column is a heading, a class, and the cell of a row. One that is empty in every row is left out. */
+/** Each column is [heading, class, a function from a row to its cell]. Empty columns are left out. */
 export function table(columns, rows, classOf = () => "") {
   const used = columns.filter(([, , cell]) => rows.some((row) => cell(row) != null));
   const line = (row) =>
@@ -34,7 +34,7 @@ export function table(columns, rows, classOf = () => "") {
   return Object.assign(element("div", "board", element("table", "", head, body)), { tabIndex: 0 });
 }
 
-/** Fill a select with [value, label] pairs. A choice that is gone stays chosen, and then this returns false. */
+/** Fill a select with [value, label] pairs. If the chosen one is gone, it stays selected and this returns false. */
 export function offer(select, choices, chosen = select.value) {
   const isGone = Boolean(chosen) && !choices.some(([value]) => value === chosen);
   const all = isGone ? [[chosen, `${chosen} (unavailable)`], ...choices] : choices;
@@ -46,7 +46,7 @@ export function offer(select, choices, chosen = select.value) {
   return all.length > 0 && !isGone;
 }
 
-/** Put what a view shows into the address, without showing the view anew. */
+/** Put a view's current selection into the URL, without drawing the view again. */
 export function address(view, name) {
   if (!location.hash || location.hash.split("/")[0] === `#${view}`) {
     history.replaceState(null, "", name ? `#${view}/${encodeURIComponent(name)}` : `#${view}`);

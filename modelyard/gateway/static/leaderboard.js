@@ -34,7 +34,7 @@ export async function showLeaderboard(wanted) {
   view.querySelector(".content").replaceChildren(rows.length ? board : element("p", "empty", "No model is deployed here, and none has votes."));
 }
 
-/** From a rating to its place on the track. Models with hardly any votes must not squeeze the others. */
+/** A function from a rating to its position on the bar. Very wide intervals do not set the scale. */
 function scaleOf(rows) {
   const rated = rows.filter((row) => row.battles);
   const settled = rated.filter((row) => row.rating_high - row.rating_low < 800);

@@ -7,7 +7,7 @@ import { showForm } from "./finetune.js";
 import { showLeaderboard } from "./leaderboard.js";
 import { showModels } from "./models.js";
 
-// Each view is shown with what its address names, and again after so many seconds.
+// Each view's `show` gets the name in the URL, and is called again every `seconds` to refresh it.
 const VIEWS = {
   battle: { show: (arena) => battle.show(arena), seconds: 5 },
   chat: { show: (model) => chat.show(model), seconds: 5 },
@@ -33,7 +33,7 @@ async function show() {
   await VIEWS[current].show(current === wanted ? decodeURIComponent(name) : "");
 }
 
-/** A refresh that fails interrupts nobody: the next one may do better. */
+/** A failed refresh is not shown to the user, since the next one may succeed. */
 function refresh() {
   if (!document.hidden) show().catch(() => {});
 }

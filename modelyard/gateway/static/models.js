@@ -1,4 +1,4 @@
-// The owner's list of models, and each one's own page. Runs and lineage are Dagster's to show.
+// The admin's list of models, and each model's page. For runs and lineage, it links to Dagster.
 
 import { call, session } from "./api.js";
 import { badge, button, element, link, table } from "./dom.js";
