@@ -18,7 +18,7 @@ from modelyard.installation.yard import Yard
 from modelyard.registry.database import Database, Postgresql, metadata
 from modelyard.registry.keys import Keys, Role
 from modelyard.registry.moving import copy_registry
-from modelyard.registry.tables import authors, requests, shadow_calls, uploads
+from modelyard.registry.tables import authors, erasures, requests, shadow_calls, uploads
 from modelyard.registry.traffic import Call, Traffic
 from orchestration.instance import open_instance
 from orchestration.migration import migrate
@@ -49,6 +49,7 @@ def fill(yard):
         connection.execute(
             shadow_calls.insert().values((1, second.id, "reply", "f", None, 1, 1, True, None, 1))
         )
+        connection.execute(erasures.insert().values(at=1))
         connection.execute(uploads.insert().values(("id", "chats.jsonl", 2**40, "messages", 1, "test", 1)))
 
 

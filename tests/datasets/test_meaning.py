@@ -256,6 +256,12 @@ def test_test_rows_are_left_out_with_a_count_unless_there_are_no_others(tmp_path
     assert converted(tmp_path) == [QA]
 
 
+def test_a_value_that_only_mentions_a_test_marks_no_row(tmp_path):
+    values = ("cards", "blood test", "dev tools", "test set", "validation_matched")
+    rows = save(tmp_path, "a.jsonl", as_jsonl([chat(value, "Yes") | {"set": value} for value in values]))
+    assert converted(rows) == [chat(value, "Yes") for value in values[:3]]
+
+
 def test_a_file_named_test_is_left_out_though_none_is_named_train(tmp_path):
     for name, row in {"chats.jsonl": QA, "blood_test.jsonl": QA, "test.jsonl": BILLING}.items():
         save(tmp_path, name, as_jsonl([row]))

@@ -49,6 +49,28 @@ def test_long_rows_are_trained_whole_and_cut_only_if_the_spec_asks(installation,
     assert "are left out" in log_of(installation, "tiny-v4")
 
 
+def test_rows_that_share_a_prompt_are_held_out_together(installation, tmp_path):
+    rows = tmp_path / "rows.csv"
+    pairs = (
+        f"{ask} {number},Answer {turn}"
+        for number in range(20)
+        for turn, ask in enumerate(("Ask", "ask", "ASK "))
+    )
+    rows.write_text("\n".join(["question,answer", *pairs]))
+    installation.submit("--until", "adapter", dataset=rows, held_out=0.25, training=ONE_STEP)
+
+    yard = installation.yard
+    folder = yard.store.open(yard.store.find(yard.journal.stages("tiny-v1")["dataset"].key))
+    train, held_out = (
+        {
+            json.loads(line)["messages"][0]["content"].split()[-1]
+            for line in (folder / name).read_text().splitlines()
+        }
+        for name in ("train.jsonl", "held_out.jsonl")
+    )
+    assert (len(train), len(held_out), train & held_out) == (15, 5, set())
+
+
 def test_data_that_reasons_turns_thinking_on_for_training_and_serving(installation, tmp_path):
     model = tiny.write_model(tmp_path / "model", template=(TEMPLATES / "qwen3.jinja").read_text())
     rows = write_rows(tmp_path / "rows.jsonl", [1] * 4, reasoning_content="#" * 100)

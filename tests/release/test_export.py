@@ -10,6 +10,7 @@ import transformers
 from huggingface_hub import ModelCard
 
 from modelyard.chat.encoder import ChatEncoder
+from modelyard.checkpoints.conversion import Converter
 from modelyard.control.export import export
 from modelyard.core.errors import InputError
 from modelyard.core.libraries import import_libraries
@@ -58,6 +59,24 @@ def test_peft_loads_the_adapter_with_its_base_model(deployed, merged, tmp_path):
     export(deployed.installation.yard, deployed.id, tmp_path / "adapter", "adapter")
     model = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
     assert torch.allclose(logits(model), logits(load(merged)), atol=1e-3)
+
+
+def test_a_model_that_was_only_trained_is_calibrated_on_its_rows_for_iq4(deployed, tmp_path, monkeypatch):
+    yard, seen = deployed.installation.yard, []
+    sources = yard.submissions.get(deployed.id)
+    id = record(yard, "trained", base_model=sources.document["base_model"], quantization="iq4").id
+    for address, source in sources.sources.items():
+        yard.submissions.pin_source(id, address, source)
+    for name in ("base_model", "dataset", "adapter"):
+        yard.journal.record(replace(yard.journal.stages(deployed.id)[name], submission=id))
+    begin = Converter.__init__
+    monkeypatch.setattr(
+        Converter, "__init__", lambda *given, **named: seen.append(named) or begin(*given, **named)
+    )
+
+    export(yard, id, tmp_path / "out", "gguf")
+    assert (seen[0]["dataset"] / "train.jsonl").is_file()
+    assert (tmp_path / "out/model.gguf").is_file()
 
 
 def test_an_adapter_names_the_commit_of_a_base_model_on_the_hub(deployed, tmp_path):

@@ -157,7 +157,8 @@ async def give_thumb(id: str, body: Thumb, gateway: Gateway, caller: Caller) -> 
             # If a proposal could be replaced, an admin might read one text and accept another.
             if status == "proposed" and entry and entry.proposal not in (None, correction):
                 raise ConflictError("Another correction of this reply is waiting for an admin.")
-        text = (chat_of(exchange.request), exchange.reply["content"]) if exchange else (None, None)
+        kept = exchange if gateway.settings.keep_text else None
+        text = (chat_of(kept.request), kept.reply["content"]) if kept else (None, None)
         is_kept = yard.votes.thumb(id, reply.model, arena, body.up, body.comment, voter, *text)
         if exchange and correction:
             (yard.requests.correct if caller.is_admin else yard.requests.propose)(exchange, correction)

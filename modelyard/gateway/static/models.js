@@ -48,7 +48,7 @@ function list(models) {
 
 function page(model, log, losses, evaluation) {
   const names = [...ACTIONS[model.status].filter((name) => name !== "promote" || model.alias !== model.name)];
-  if (model.alias && !model.alias.includes("fallback")) names.push("rollback");
+  if (model.alias && !model.alias.endsWith("(fallback)")) names.push("rollback");
   if (model.status === "deployed" && !model.alias) names.push(model.pinned ? "unpin" : "pin");
   const runs = session.dagster && `${session.dagster}/runs?${new URLSearchParams({ "q[0]": `tag:dagster/partition=${model.id}` })}`;
   const lineage = session.dagster && `${session.dagster}/assets/endpoint?view=lineage`;

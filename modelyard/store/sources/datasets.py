@@ -35,7 +35,9 @@ def is_remote(address: str) -> bool:
 
 def is_test_split(name: str) -> bool:
     """Whether a split's name, such as `TEST` or `validation_matched`, says that it is not for training."""
-    return _split_of(name) is _OTHER_SPLIT
+    words = name.split()
+    # In a phrase such as "blood test" or "dev tools", the word is only part of a subject.
+    return bool(_OTHER_SPLIT.match(words[0]) if len(words) == 1 else _ONLY_A_SPLIT.fullmatch("_".join(words)))
 
 
 def data_files(path: Path) -> list[Path]:

@@ -40,6 +40,9 @@ def test_the_role_is_enough_for_dagsters_run_launcher(namespace):
         client.V1Job(metadata=client.V1ObjectMeta(name="run"), spec=job["spec"]), namespace.name
     )
     (pod,) = wait_until(lambda: dagster.get_pod_names_in_job("run", namespace.name))
+    wait_until(
+        lambda: dagster.get_job_status("run", namespace.name).start_time
+    )  # it is set after the pod exists
     assert not dagster.get_job_status("run", namespace.name).failed
     told = dagster.get_job_debug_info("run", namespace.name) + dagster.get_pod_debug_info(pod, namespace.name)
     assert "Pending" in told

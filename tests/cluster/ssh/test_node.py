@@ -1,5 +1,6 @@
 """Reaching a node, and what is said when that fails."""
 
+import re
 import shlex
 import venv
 
@@ -12,6 +13,7 @@ from modelyard.core.errors import ModelyardError, TransientError
 from tests.backends.compute_contract import PIPES, broken_work, outcome_of
 from tests.backends.local.stand_ins import write_program
 from tests.cluster.sshd import make_key
+from tests.homes import write_chats
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("ssh")]
 
@@ -61,14 +63,15 @@ def test_an_interpreter_that_lacks_packages_is_left_alone_and_the_fix_keeps_its_
     assert list(packages.iterdir()) == [torch]
 
 
-def test_a_library_of_an_untested_version_stops_new_jobs_and_nothing_else(sshd, context, tmp_path):
+def test_a_library_of_an_untested_version_stops_new_jobs_and_nothing_else(sshd, installation, tmp_path):
     (trl := tmp_path / "trl-0.9.6.dist-info").mkdir()
     (trl / "METADATA").write_text("Name: trl\nVersion: 0.9.6\n")
     write_program(tmp_path / "python", f'PYTHONPATH={tmp_path} exec {sshd.profile()["python"]} "$@"')
-    compute = SshCompute(SshComputeProfile(**sshd.profile(python=str(tmp_path / "python"))), context)
-    with pytest.raises(ModelyardError, match=r"has trl 0\.9\.6, .* pip install 'trl<.*' torch=="):
-        compute.start(broken_work(), PIPES)
-    assert compute.all_keys() == []
+    profile = sshd.profile(python=str(tmp_path / "python"))
+    installation.configure({"compute": {"default": "box", "profiles": {"box": profile}}})
+    failed = installation.submit(dataset=write_chats(tmp_path / "chats.jsonl"), expect=1)
+    assert re.search(r"has trl 0\.9\.6, .* pip install 'trl<.*' torch==", failed["reason"])
+    assert installation.yard.compute("box").all_keys() == []
 
 
 def test_a_node_that_never_answered_is_not_waited_for(sshd, context):

@@ -3,6 +3,7 @@ import pytest
 from modelyard.registry.keys import Keys, Role
 from modelyard.registry.tables import battles, thumbs, votes
 from tests.gateway.rig import HELLO
+from tests.homes import wait_until
 
 
 def vote(rig, battle, winner="a", **fields):
@@ -84,6 +85,13 @@ def test_a_third_model_stands_in_for_one_that_fails(rig, rivals):
     assert rig.battle("a").status_code == 502
     assert len(rig.rows(battles)) == 8
     assert rig.traffic(broken)[1] > 1
+
+
+def test_a_thumb_copies_no_text_from_the_request_log_if_the_setting_forbids_it(rig, rivals):
+    id = rig.serve(keep_text=False, log_requests_days=1).chat("a").json()["id"]
+    wait_until(lambda: rig.yard.requests.get(id))
+    stored = rig.http.post(f"/api/v1/replies/{id}/thumb", json={"up": True}).json()
+    assert stored["text_stored"] is False
 
 
 @pytest.mark.parametrize("keep_text", [True, False])
