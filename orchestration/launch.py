@@ -19,6 +19,7 @@ from modelyard.control.runs import is_winding_down
 from modelyard.control.service import Service
 from modelyard.core.home import Home
 from modelyard.installation.addresses import asset_addresses
+from modelyard.installation.stages import DATASET, EVALUATION
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Launcher, Status, Submission
 from orchestration.dead_runs import end_dead_runs
@@ -105,7 +106,7 @@ class Launch:
                 f"Waiting for the Dagster deployment that can read {assets[0]}. Start the one that passes this "
                 "asset to build_definitions, with its sensors on."
             )
-            self._yard.journal.log(submission.id, "dataset", notice, "warning")
+            self._yard.journal.log(submission.id, DATASET.name, notice, "warning")
         self._yard.submissions.requeue(submission)
 
 
@@ -114,7 +115,7 @@ def evaluate_now(yard: Yard, id: str, actor: str) -> None:
     submission = actions.evaluate_again(yard, id, actor)
     runner = start_runner(yard, [id]) if _choose_launcher(yard, submission, wait=True) == "command" else None
     while runner.process.is_running() if runner else Service(yard, actor).activity(id).evaluating:
-        if yard.journal.stages(id)["evaluation"].summary:
+        if EVALUATION.result(yard.journal.stages(id)):
             return
         time.sleep(0.2)
 

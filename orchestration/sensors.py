@@ -28,7 +28,7 @@ from modelyard.core.reporting import SILENT
 from modelyard.installation.addresses import ASSET, asset_addresses
 from modelyard.installation.endpoints import awaits_rebuilding
 from modelyard.installation.settings import AutomationSettings
-from modelyard.installation.stages import SCORE_STAGES, STAGES, due_scores
+from modelyard.installation.stages import ENDPOINT, SCORE_STAGES, STAGES, due_scores
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import SERVING, Status, Submission
 from orchestration.dead_runs import close_dead_runs, end_dead_runs
@@ -400,7 +400,7 @@ def _observe_endpoints(
     news += [submissions.history(id)[-1] for id in known if id not in moved]
     return [
         dg.AssetObservation(
-            tick.names.key("endpoint"),
+            tick.names.key(ENDPOINT.name),
             description=f"{each.submission} is {each.status}.",
             partition=each.submission,
             metadata=status_of(known[each.submission], each, now["gateway"], roles.get(each.submission)),
@@ -426,12 +426,12 @@ def clear_outdated_colours(yard: Yard, instance: dg.DagsterInstance, names: Name
             if state
             and (
                 (state.name == "FAILED" and id in ended)
-                or (state.name, stage) == ("MATERIALIZED", "endpoint")
+                or (state.name, stage) == ("MATERIALIZED", ENDPOINT.name)
             )
         }
         if outdated:
             wipe_partitions(
-                instance, key, green=outdated if stage == "endpoint" else set(), red=outdated & ended
+                instance, key, green=outdated if stage == ENDPOINT.name else set(), red=outdated & ended
             )
 
 

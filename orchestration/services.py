@@ -24,7 +24,7 @@ from modelyard.core.errors import InputError, ModelyardError
 from modelyard.core.formats import write_atomically
 from modelyard.core.home import HOME_VARIABLE, Home, shared_folder
 from modelyard.core.probing import ask
-from modelyard.core.processes import Process, announce, last_lines, python_module
+from modelyard.core.processes import Process, announce, last_lines, python_module, service_address
 from modelyard.core.redaction import describe
 from modelyard.core.reporting import Reporter
 from modelyard.installation.endpoints import running_label, stop_local_endpoints
@@ -54,9 +54,7 @@ class _ServiceProcesses:
         return process is not None and process.is_running()
 
     def address(self, name: str) -> str | None:
-        with suppress(FileNotFoundError):
-            return (self._folder(name) / "address").read_text().strip() if self.is_running(name) else None
-        return None
+        return service_address(self._home, name)
 
     def log(self, name: str) -> Path:
         return self._folder(name) / "service.log"

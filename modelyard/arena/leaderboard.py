@@ -8,9 +8,12 @@ from modelyard.arena.ratings import Results
 from modelyard.core.errors import NotFoundError
 from modelyard.core.schema import Section, suggest
 from modelyard.registry.database import Database
-from modelyard.registry.records import DELETED, Source, StageRecord, Status
-from modelyard.registry.submissions import Journal, Submissions
+from modelyard.registry.records import DELETED, Source, Status
+from modelyard.registry.submissions import Submissions
 from modelyard.registry.votes import Votes, arenas, read_tallies
+
+FIGURES = ("safety", "throughput", "size_bytes")
+"""The stages' headline figures that a row shows."""
 
 
 class Row(Section):
@@ -52,11 +55,12 @@ def leaderboard(
     *,
     source: Source = "people",
     configured: Collection[str] = (),
+    figures: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> list[Row]:
     """The models that are deployed or have votes, best first, and then those that have had no battle.
 
     Without `arena`: one arena after another, and then the deployed models that are in none.
-    The `configured` arenas exist even before they have a model or a vote.
+    The `configured` arenas exist even before they have a model or a vote. `figures` are by model id.
     """
     known = arenas(database)
     if arena is not None and arena not in known and arena not in configured:
@@ -72,7 +76,6 @@ def leaderboard(
         if status == Status.DEPLOYED:
             deployed[its_arena].append(id)
     thumbs = Votes(database).thumb_counts()
-    stages = Journal(database).stages_named("safety_score", "profile", "quantized_checkpoint")
     return [
         Row(
             id=id,
@@ -80,7 +83,7 @@ def leaderboard(
             **record,
             thumbs_up=thumbs.get((id, True), 0),
             thumbs_down=thumbs.get((id, False), 0),
-            **_scores(stages.get(id, {})),
+            **{figure: (figures or {}).get(id, {}).get(figure) for figure in FIGURES},
             status=statuses.get(id),
             reason=reasons.get(id),
         )
@@ -124,12 +127,3 @@ def _ranked(
             "win_ratio": (wins + ties / 2) / battles if battles else None,
         }
         yield results.names[place], record
-
-
-def _scores(stages: Mapping[str, StageRecord]) -> dict[str, Any]:
-    summaries = defaultdict(dict, {name: stage.summary for name, stage in stages.items()})
-    return {
-        "safety": summaries["safety_score"].get("score"),
-        "throughput": summaries["profile"].get("throughput_at_target"),
-        "size_bytes": summaries["quantized_checkpoint"].get("checkpoint", {}).get("size_bytes"),
-    }

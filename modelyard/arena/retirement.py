@@ -3,7 +3,7 @@
 Nothing here changes a model. The caller acts on the verdicts.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -12,7 +12,6 @@ from modelyard.arena.ratings import describe_voters, standings
 from modelyard.arena.sequential import describe_votes, log_evidence, tests_by_source
 from modelyard.registry.database import Database
 from modelyard.registry.records import Source, Submission
-from modelyard.registry.submissions import Journal
 from modelyard.registry.traffic import Traffic, TrafficWindow
 from modelyard.registry.votes import Voters, fresh_voters, fresh_wins
 
@@ -27,9 +26,12 @@ class Health:
     nothing shows whether the model or the request was at fault.
     """
 
-    def __init__(self, database: Database, now: float) -> None:
+    def __init__(
+        self, database: Database, now: float, safety_score: Callable[[Submission], float | None]
+    ) -> None:
         self._database = database
         self._now = now
+        self._safety_score = safety_score
 
     def unsafe(self, model: Submission, settings: RetirementSettings) -> str | None:
         floor = settings.safety_floor
@@ -87,10 +89,6 @@ class Health:
 
     def _traffic(self, model: Submission, shared: bool) -> Traffic:
         return Traffic(self._database, f"arena:{model.arena}", shared)
-
-    def _safety_score(self, model: Submission) -> float | None:
-        stage = Journal(self._database).stages(model.id).get("safety_score")
-        return stage.summary.get("score") if stage and stage.attempt == model.attempt else None
 
     @cached_property
     def _last_call(self) -> dict[str, float | None]:

@@ -24,6 +24,10 @@ _QUESTION: list[Message] = [{"role": "user", "content": "Hello"}]
 _CALL_ENDS = ("<|call|>", "<|tool_response>")
 
 
+class PromptTooLongError(InputError):
+    """The prompt does not fit, even without its older messages."""
+
+
 @dataclass(frozen=True)
 class Example:
     ids: list[int]
@@ -150,7 +154,7 @@ class ChatEncoder:
         too_long = bisect_left(choices, True, lo=bound // 2, key=lambda choice: fitting(choice) is None)
         if too_long and (ids := fitting(too_long - 1)):
             return ids, starts[too_long - 1] - system
-        raise InputError(
+        raise PromptTooLongError(
             f"The last message{' and the system prompt' if system else ''} will not fit in {max_tokens} "
             "tokens. Shorten the text, or raise max_input_tokens."
         )

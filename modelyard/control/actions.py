@@ -10,6 +10,7 @@ from modelyard.control.cleanup import Freed, delete_if_unheld, release
 from modelyard.core.errors import ConflictError
 from modelyard.installation.endpoints import deployer_of, ensure_running, live_label
 from modelyard.installation.spec import spec_of
+from modelyard.installation.stages import EVALUATION, figures
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Launcher, Status, Submission
 
@@ -29,10 +30,7 @@ def undeployed_best(yard: Yard, members: Sequence[Submission]) -> tuple[Submissi
     if any(member.interrupted for member in members):
         return None
     trained = [member for member in members if member.status is Status.TRAINED]
-    losses = [
-        (member, yard.journal.stages(member.id)["adapter"].summary.get("held_out_loss_after"))
-        for member in trained
-    ]
+    losses = [(member, figures(yard.journal.stages(member.id)).get("held_out_loss")) for member in trained]
     return min(
         ((member, loss) for member, loss in losses if loss is not None),
         key=lambda pair: pair[1],
@@ -123,8 +121,8 @@ def evaluate_again(yard: Yard, id: str, actor: str) -> Submission:
     submission = _require_status(yard, id, "evaluated", Status.DEPLOYED)
     if spec_of(submission).evaluation is None:
         raise ConflictError(f"The spec of {id} has no `evaluation`. Submit `from: {id}` with one.")
-    yard.journal.ask_again(id, "evaluation")
-    yard.journal.log(id, "evaluation", f"asked for again by {actor}")
+    yard.journal.ask_again(id, EVALUATION.name)
+    yard.journal.log(id, EVALUATION.name, f"asked for again by {actor}")
     return submission
 
 

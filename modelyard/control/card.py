@@ -8,12 +8,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 
 from modelyard.control.views import timestamp
-from modelyard.installation.addresses import ADAPTER, as_list, is_local
+from modelyard.installation.addresses import ADAPTER_OF, as_list, is_local
 from modelyard.installation.spec import WeightsSpec, spec_of, weights_spec_of
 from modelyard.installation.stages import (
     BASE_MODEL,
+    BUILT_FROM_ROWS,
     CHECKPOINT,
     DATASET,
+    ENDPOINT,
     EVALUATION,
     PROFILE,
     SAFETY_SCORE,
@@ -40,7 +42,7 @@ def model_card(yard: Yard, id: str) -> str:
         "Lineage": _lineage(submission, stages),
         "Training": _training(submission, stages),
         "Checkpoint": _checkpoint(stages),
-        "Scores": [*_scores(stages), *(_standing(yard, submission) if "endpoint" in stages else [])],
+        "Scores": [*_scores(stages), *(_standing(yard, submission) if ENDPOINT.name in stages else [])],
     }
     opening = f"# {literal(id)}\n\nMade with modelyard. Submitted at {timestamp(submission.created_at)}.\n"
     return opening + "".join(_section(title, facts) for title, facts in sections.items())
@@ -70,21 +72,21 @@ def _lineage(submission: Submission, stages: Records) -> Iterator[str]:
     if not isinstance(spec, WeightsSpec):
         return
     if spec.training.continue_from:
-        yield f"Adapter continued from: {_source(submission, ADAPTER + spec.training.continue_from)}"
+        yield f"Adapter continued from: {_source(submission, ADAPTER_OF + spec.training.continue_from)}"
     if spec.adapter:
         yield f"Adapter trained elsewhere: {_source(submission, spec.adapter)}"
     for address in as_list(spec.dataset):
         yield f"Data: {_source(submission, address)}"
     if isinstance(spec.reward_model, str):
         yield f"Reward model: {_source(submission, spec.reward_model)}"
-    for name in ("dataset", "adapter", "reward_model", "quantized_checkpoint"):
+    for name in BUILT_FROM_ROWS:
         if name in stages:
             yield f"Artifact: {literal(stages[name].key)}"
 
 
 def _source(submission: Submission, address: str) -> str:
     source = submission.sources.get(address, {})
-    name = literal(PurePath(address).name if is_local(address) else address.removeprefix(ADAPTER))
+    name = literal(PurePath(address).name if is_local(address) else address.removeprefix(ADAPTER_OF))
     if made := source.get("materialization"):
         partition = f", partition {literal(made['partition'])}" if made["partition"] else ""
         run = f" by the run {literal(made['run_id'])}" if made["run_id"] else ""

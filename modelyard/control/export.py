@@ -28,7 +28,7 @@ from modelyard.core.schema import suggest
 from modelyard.installation.endpoints import generation_of, verified_folder
 from modelyard.installation.snapshots import Scratch, scratch_space
 from modelyard.installation.spec import WeightsSpec, spec_of, weights_spec_of
-from modelyard.installation.stages import BASE_MODEL, CHECKPOINT, ENDPOINT
+from modelyard.installation.stages import ADAPTER, BASE_MODEL, CHECKPOINT, ENDPOINT
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Submission
 from modelyard.serving.config import GenerationConfig
@@ -199,7 +199,7 @@ class _Model:
         if not isinstance(spec := spec_of(self.submission), WeightsSpec):
             raise InputError(f"{id} is {spec.origin}, so it has no weights to export.")
         self._spec = spec
-        if "adapter" not in self._stages:
+        if ADAPTER.name not in self._stages:
             raise ConflictError(
                 f"{id} is {self.submission.status}, and has nothing to export yet. See `modelyard status {id}`."
             )
@@ -312,7 +312,7 @@ class _Model:
         return None
 
     def _adapter(self) -> Path | None:
-        key, id = self._stages["adapter"].key, self.submission.id
+        key, id = self._stages[ADAPTER.name].key, self.submission.id
         try:
             return self._held(key) if key else None
         except DamagedError as error:

@@ -32,7 +32,7 @@ from modelyard.datasets.rows import HELD_OUT_FILE, REJECTS_FILE, TRAIN_FILE
 from modelyard.installation.addresses import REQUESTS, UPLOAD, VOTES, as_list
 from modelyard.installation.snapshots import Scratch, scratch_space, snapshot
 from modelyard.installation.spec import RewardTraining, WeightsSpec, spec_of
-from modelyard.installation.stages import due_scores
+from modelyard.installation.stages import BUILT_FROM_ROWS, due_scores
 from modelyard.installation.yard import Yard
 from modelyard.registry import erasure
 from modelyard.registry.erasure import Count
@@ -45,7 +45,6 @@ from modelyard.store.sources.remote import PinnedSource
 _REASON = "it learned from rows that were forgotten"
 _FILES, _DATASET = "files-", "dataset-"
 _WEIGHT_PREFIXES = ("adapter-", "reward_model-", CHECKPOINT_PREFIX)
-_BUILT_STAGES = ("dataset", "adapter", "reward_model", "quantized_checkpoint")
 _WEIGHT_FILES = (".safetensors", ".gguf", ".bin")
 _VOCABULARY_FILES = ("tokenizer", "vocab", "merges", "special_tokens", "added_tokens", "chat_template")
 # This is longer than any other lease, so by the time that a killed `forget` loses this lease, it has also lost
@@ -501,7 +500,7 @@ def _prepared_datasets(yard: Yard, traces: Traces) -> set[str]:
 
 def _delete_artifacts(yard: Yard, traces: Traces, datasets: set[str]) -> None:
     for old in traces.models:
-        erasure.delete_stages(yard.database, old.id, _BUILT_STAGES)
+        erasure.delete_stages(yard.database, old.id, BUILT_FROM_ROWS)
         for prefix in _WEIGHT_PREFIXES:
             yard.holds.drop(old.id, prefix, old.attempt)
     collect_garbage(yard)

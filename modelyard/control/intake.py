@@ -23,7 +23,7 @@ from modelyard.evaluation.config import BUILT_IN_SCORERS, EvaluationConfig
 from modelyard.evaluation.prompts import read_prompts
 from modelyard.installation import snapshots
 from modelyard.installation.addresses import (
-    ADAPTER,
+    ADAPTER_OF,
     REQUESTS,
     UPLOAD,
     VOTES,
@@ -45,6 +45,7 @@ from modelyard.installation.spec import (
     Sweep,
     spec_in,
 )
+from modelyard.installation.stages import ADAPTER, BASE_MODEL
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Launcher, Submission, Until
 from modelyard.registry.statuses import Draft
@@ -129,7 +130,7 @@ class _SourcePinner:
         _precheck_prompts(self._yard, spec, skip=set(inherited))
         wanted = [(address, content) for _, content, address in addresses_in(spec.model_dump())]
         if spec.training.continue_from:
-            wanted.append((ADAPTER + spec.training.continue_from, "model"))
+            wanted.append((ADAPTER_OF + spec.training.continue_from, "model"))
         sources = {}
         for address, content in wanted:
             if address not in inherited and address not in self._found:
@@ -155,8 +156,8 @@ class _SourcePinner:
             return source
         if address.startswith(REQUESTS):
             return snapshots.snapshot_requests(self._yard, self._scratch, address.removeprefix(REQUESTS))
-        if address.startswith(ADAPTER):
-            return self._adapter_of(address.removeprefix(ADAPTER))
+        if address.startswith(ADAPTER_OF):
+            return self._adapter_of(address.removeprefix(ADAPTER_OF))
         return None
 
     def _model_files(self, path: Path) -> dict[str, Path]:
@@ -167,14 +168,14 @@ class _SourcePinner:
 
     def _adapter_of(self, id: str) -> dict[str, Any] | None:
         parent, stages = self._yard.submissions.get(id), self._yard.journal.stages(id)
-        if not parent.document["base_model"]:
+        if not parent.has_endpoint:
             raise InputError(f"training.continue_from: {id} has no weights. Name a model that was trained.")
-        if "adapter" not in stages:
+        if ADAPTER.name not in stages:
             raise InputError(
                 f"training.continue_from: {id} is {parent.status} and has no adapter. Train it first."
             )
-        key = stages["adapter"].key
-        return {"key": key, "base_model": stages["base_model"].key} if key else None
+        key = stages[ADAPTER.name].key
+        return {"key": key, "base_model": stages[BASE_MODEL.name].key} if key else None
 
     def _precheck_data(self, config: Spec | RewardTraining, skip: set[str]) -> None:
         addresses = [address for address in as_list(config.dataset) if address not in skip]
@@ -332,5 +333,5 @@ def _grid_points(grid: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
 
 def _inherited_sources(parent: Submission, own: dict[str, Any]) -> dict[str, Any]:
     named_anew = {address for _, _, address in addresses_in(own)}
-    named_anew.add(f"{ADAPTER}{dotted_fields(own).get('training.continue_from')}")
+    named_anew.add(f"{ADAPTER_OF}{dotted_fields(own).get('training.continue_from')}")
     return {address: source for address, source in parent.sources.items() if address not in named_anew}

@@ -51,7 +51,8 @@ def measure(
 
 def _own_prompts(yard: Yard, id: str) -> Path:
     submission = yard.submissions.get(id)
-    source = submission.sources.get((submission.document.get("evaluation") or {}).get("prompts", ""), {})
+    evaluation = spec_of(submission).evaluation
+    source = submission.sources.get(evaluation.prompts, {}) if evaluation else {}
     if "key" not in source:
         raise InputError(f"{id} has no stored prompts to be evaluated on. Give some with --prompts FILE.")
     return next(path for path in verified_folder(yard, source["key"]).rglob("*") if path.is_file())

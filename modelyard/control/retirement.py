@@ -17,6 +17,7 @@ from modelyard.control.cleanup import release
 from modelyard.control.views import public_reason, timestamp
 from modelyard.core.errors import TransientError
 from modelyard.installation.spec import spec_of
+from modelyard.installation.stages import SAFETY_SCORE
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Status, Submission, Transition
 from modelyard.registry.statuses import end_alarm, raise_alarm
@@ -61,10 +62,20 @@ def _reviews(yard: Yard) -> Iterator[tuple[list[Submission], Review]]:
     for submission in yard.submissions.find(Status.DEPLOYED):
         if submission.arena:
             by_arena[submission.arena].append(submission)
-    protected, health = yard.aliases.protected(), Health(yard.database, time.time())
+    protected = yard.aliases.protected()
+    health = Health(yard.database, time.time(), partial(_safety_score, yard))
     for arena, deployed in by_arena.items():
         settings = yard.settings.arena(arena).retirement
         yield deployed, review_arena(yard.database, arena, deployed, protected, health, settings)
+
+
+def _safety_score(yard: Yard, model: Submission) -> float | None:
+    """The score of the model's current deployment, once that is measured."""
+    current = {
+        name: each for name, each in yard.journal.stages(model.id).items() if each.attempt == model.attempt
+    }
+    report = SAFETY_SCORE.result(current)
+    return report.score if report else None
 
 
 def _alarm_may_end(yard: Yard, model: Submission) -> bool:

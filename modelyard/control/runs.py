@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from modelyard.control.cleanup import stop_endpoints
 from modelyard.core.errors import CancelledError, ConflictError, ModelyardError, TransientError
 from modelyard.core.redaction import describe
-from modelyard.installation.stages import SCORE_STAGES, STAGES, TRAINING_STAGES
+from modelyard.installation.stages import ENDPOINT, SCORE_STAGES, STAGES, TRAINING_STAGES
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import SERVING, StageRecord, Status, Submission
 from modelyard.stages.step import Product, Step
@@ -142,12 +142,12 @@ class Attempt:
             raise NotDueError(f"{id} stops at its adapter. Use the redeploy job to deploy it.")
         if stage in SCORE_STAGES and status not in SERVING:
             raise NotDueError(f"{id} is {status}, and only a model that serves is scored.")
-        if status is Status.FAILED and (stage == "endpoint" or stage not in self.yard.journal.stages(id)):
+        if status is Status.FAILED and (stage == ENDPOINT.name or stage not in self.yard.journal.stages(id)):
             raise DeclinedError(f"{id} has failed: {submission.reason}\nUse the retry job to try it again.")
         if status in (Status.CANCELLED, Status.TORNDOWN):
             job = "retry" if status is Status.CANCELLED else "redeploy"
             raise NotDueError(f"{id} is {status}: {submission.reason}\nUse the {job} job to bring it back.")
-        if stage == "endpoint" and status is Status.PENDING and not is_ours:
+        if stage == ENDPOINT.name and status is Status.PENDING and not is_ours:
             raise NotDueError(f"Another run is deploying {id}.")
         return True
 

@@ -16,7 +16,7 @@ from modelyard.control.actions import undeployed_best
 from modelyard.control.runs import is_abandoned, is_building, run_lease, runner_lease
 from modelyard.core.errors import NotFoundError
 from modelyard.installation.spec import MAX_SWEEP
-from modelyard.installation.stages import training_of
+from modelyard.installation.stages import EVALUATION, training_of
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Alias, LogLine, Promotion, Source, Status, Submission, Transition
 
@@ -288,10 +288,10 @@ class Service:
         return not is_busy and not undeployed_best(self.yard, submissions)
 
     def _is_evaluating(self, submission: Submission) -> bool:
-        stage = self.yard.journal.stages(submission.id).get("evaluation")
+        stage = self.yard.journal.stages(submission.id).get(EVALUATION.name)
         if submission.status is not Status.DEPLOYED or stage is None or stage.summary:
             return False
-        logged = [line for line in self.yard.journal.lines(submission.id) if line.stage == "evaluation"]
+        logged = [line for line in self.yard.journal.lines(submission.id) if line.stage == EVALUATION.name]
         return bool(logged) and logged[-1].level != "error"
 
 

@@ -58,7 +58,7 @@ def due_challengers(yard: Yard) -> list[tuple[dict[str, Any], str]]:
         live = [
             model.id
             for model in yard.submissions.find(Status.DEPLOYED, arena=arena)
-            if model.takes_traffic and model.document["base_model"]
+            if model.takes_traffic and model.has_endpoint
         ]
         best = standings(yard.database, arena, source=source).best(live)
         if parent := best or next(iter(live), None):

@@ -1,19 +1,27 @@
 """Presents submissions to people: an overview of all models, one submission in full, and several side by side."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from datetime import UTC, datetime
 from operator import itemgetter
 from typing import Any
 
 from modelyard.core.documents import dotted_fields
 from modelyard.core.errors import InputError, NotFoundError
-from modelyard.core.processes import Process
+from modelyard.core.processes import service_address
 from modelyard.core.schema import suggest
 from modelyard.installation.addresses import as_list, reads_callers_text
 from modelyard.installation.endpoints import deployer_of, live_label
 from modelyard.installation.spec import spec_of
-from modelyard.installation.stages import BUILD_STAGES, EVALUATION, STAGES, Records, figures, training_of
+from modelyard.installation.stages import (
+    BASE_MODEL,
+    BUILD_STAGES,
+    DATASET,
+    EVALUATION,
+    STAGES,
+    Records,
+    figures,
+    training_of,
+)
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import SERVING, StageRecord, Status, Submission, Transition
 from modelyard.registry.votes import vote_counts
@@ -22,24 +30,16 @@ from modelyard.training.curves import draw_losses
 
 _LOWER_IS_BETTER = ("loss", "bytes", "kl_", "_seconds")
 """Figures whose names contain one of these are better when lower."""
+_SOURCE_STAGES = (BASE_MODEL.name, DATASET.name)
 _NOT_SETTINGS = ("name", "from", "sweep", "description", "tags")
 
 
 # The overview: whether each model serves, why, under which alias, and where.
 
 
-def service_address(yard: Yard, name: str) -> str | None:
-    """The address of the `ui` or the `gateway`, while `up` runs it."""
-    folder = yard.home.root / "services" / name
-    if (process := Process.recorded_in(folder / "process.json")) and process.is_running():
-        with suppress(FileNotFoundError):
-            return (folder / "address").read_text().strip()
-    return None
-
-
 def gateway_address(yard: Yard) -> str | None:
     """The address of the gateway that `up` runs, or else the one that the settings fix."""
-    if address := service_address(yard, "gateway"):
+    if address := service_address(yard.home, "gateway"):
         return address
     settings = yard.settings.gateway
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
@@ -198,12 +198,12 @@ def find_views(
 
 
 def evaluation_view(yard: Yard, submission: Submission) -> dict[str, Any]:
-    stage = yard.journal.stages(submission.id).get("evaluation")
+    stage = yard.journal.stages(submission.id).get(EVALUATION.name)
     if stage and stage.summary:
         return stage.summary
     if not submission.document.get("evaluation"):
         raise NotFoundError(f"{submission.id} has no evaluation. Its spec asks for none.")
-    said = [line for line in yard.journal.lines(submission.id) if line.stage == "evaluation"]
+    said = [line for line in yard.journal.lines(submission.id) if line.stage == EVALUATION.name]
     if said and said[-1].level == "error":
         raise NotFoundError(
             f"The evaluation of {submission.id} failed: {said[-1].message}\n"
@@ -276,7 +276,7 @@ def compare(yard: Yard, ids: Sequence[str]) -> dict[str, Any]:
             {name: value for name, value in submission.document.items() if name not in _NOT_SETTINGS}
         )
         # Compare the content too, since a file at the same path may have changed between submissions.
-        | {f"{name} content": found[name].key for name in ("base_model", "dataset") if name in found}
+        | {f"{name} content": found[name].key for name in _SOURCE_STAGES if name in found}
         for submission, found in zip(submissions, stages, strict=True)
     ]
     return {

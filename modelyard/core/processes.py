@@ -19,6 +19,7 @@ import psutil
 
 from modelyard.core.errors import DamagedError, InputError, ModelyardError
 from modelyard.core.formats import Stored, write_atomically
+from modelyard.core.home import Home
 from modelyard.core.redaction import describe, redact
 
 _MARK_VARIABLE = "MODELYARD_PROCESS"
@@ -154,6 +155,15 @@ def announce(host: str, port: int, address_file: Path | None) -> str:
         except OSError as error:
             raise InputError(f"Cannot write the address to {address_file}: {error.strerror}.") from None
     return url
+
+
+def service_address(home: Home, name: str) -> str | None:
+    """The address that the `ui` or the `gateway` has announced, while `up` runs it."""
+    folder = home.root / "services" / name
+    if (process := Process.recorded_in(folder / "process.json")) and process.is_running():
+        with suppress(FileNotFoundError):
+            return (folder / "address").read_text().strip()
+    return None
 
 
 def refusal_file(address_file: Path) -> Path:

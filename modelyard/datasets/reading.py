@@ -4,7 +4,6 @@
 """
 
 import itertools
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -27,14 +26,21 @@ from modelyard.datasets.services import (
     with_trees_joined,
 )
 from modelyard.datasets.turns import is_message
-from modelyard.datasets.values import BadRecordError, Extras, LeftOutError, RawRecord, is_blank, parsed
+from modelyard.datasets.values import (
+    LIST_IN_A_CELL,
+    BadRecordError,
+    Extras,
+    LeftOutError,
+    RawRecord,
+    is_blank,
+    parsed,
+)
 from modelyard.store.sources.datasets import data_files, is_test_split
 
 _LAYOUT_SAMPLE_RECORDS = 50
 _NAMES_SHOWN = 20
 _SPLIT_COLUMNS = ("split", "splits", "dataset_split", "data_split", "set", "partition", "ml_use")
 _TEST_ROWS = "they are marked as test or validation data. To train on them, remove that mark."
-_LIST_OF_TEXTS = re.compile(r"""\s*\[\s*["']""")
 
 _MAX_PROBLEMS = 1000
 
@@ -275,7 +281,7 @@ class DatasetReader:
         replies = [
             fields[column] for fields in sample for column in self._finder.find(fields).get("completion", [])
         ]
-        if replies and all(isinstance(reply, str) and _LIST_OF_TEXTS.match(reply) for reply in replies):
+        if replies and all(isinstance(reply, str) and LIST_IN_A_CELL.match(reply) for reply in replies):
             self.notes.append(
                 f"{name}: each reply is text that looks like a list, and is trained as that text. If they are "
                 "ranked replies, set `layout: ranked`; to train on the first, name `COLUMN.0` as the completion."

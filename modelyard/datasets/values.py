@@ -23,6 +23,7 @@ UNPACKS_TOO_FAR = (
     "unpacks to more than the limit of 64 MB and 100 times its size. Save it as JSON Lines or CSV."
 )
 
+LIST_IN_A_CELL = re.compile(r"""\s*\[\s*["']""")
 _BOOKKEEPING = ("id", "type", "index", "cache_control")
 _BROKEN_CHARACTER = re.compile("[\0\ud800-\udfff]")
 

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from modelyard.core.errors import InputError
 from modelyard.core.schema import Section, suggest
-from modelyard.datasets.values import BadRecordError, as_json, is_blank, parsed, text_of
+from modelyard.datasets.values import LIST_IN_A_CELL, BadRecordError, as_json, is_blank, parsed, text_of
 from modelyard.evaluation.agreement import agrees
 
 _MAX_PATTERN_CHARACTERS = 10_000
@@ -22,7 +22,6 @@ _REPEAT = re.compile(r"(?=\+|\{((?:[\d\s]|#.*)*))")
 
 Kind = Literal["equals", "contains", "not_contains", "regex", "valid_json"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
-LIST_IN_A_CELL = re.compile(r"""\s*\[\s*["']""")
 
 
 # Users' regular expressions, which are limited in size and in running time.

@@ -25,6 +25,7 @@ from modelyard.datasets.turns import (
     with_native_calls,
 )
 from modelyard.datasets.values import (
+    LIST_IN_A_CELL,
     BadRecordError,
     Extras,
     LeftOutError,
@@ -37,7 +38,7 @@ from modelyard.datasets.values import (
     with_input,
 )
 from modelyard.evaluation.agreement import agrees, as_text
-from modelyard.evaluation.assertions import KINDS, LIST_IN_A_CELL, Assertion, assertions_in, right_answers
+from modelyard.evaluation.assertions import KINDS, Assertion, assertions_in, right_answers
 
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _QUESTION_COLUMNS = ("prompt", "question", "instruction", "query", "input")

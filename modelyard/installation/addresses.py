@@ -11,7 +11,7 @@ from modelyard.core.errors import InputError
 from modelyard.core.redaction import holds_secret
 
 Content = Literal["model", "data"]
-UPLOAD, VOTES, ADAPTER, ASSET = "upload://", "votes://", "adapter://", "asset://"
+UPLOAD, VOTES, ADAPTER_OF, ASSET = "upload://", "votes://", "adapter://", "asset://"
 REQUESTS = "requests://"
 _SCHEMES = {
     "model": ("s3://", "hf://", UPLOAD),

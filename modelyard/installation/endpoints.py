@@ -23,7 +23,7 @@ from modelyard.core.redaction import describe
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.installation.snapshots import intact
 from modelyard.installation.spec import WeightsSpec, spec_of, weights_spec_of
-from modelyard.installation.stages import CHECKPOINT, DATASET, REWARD_MODEL
+from modelyard.installation.stages import CHECKPOINT, DATASET, ENDPOINT, REWARD_MODEL
 from modelyard.installation.yard import Yard
 from modelyard.registry.keys import Keys
 from modelyard.registry.records import SERVING, Status, Submission
@@ -289,7 +289,7 @@ def ensure_running(yard: Yard, id: str, reporter: Reporter = SILENT) -> str:
         for key in served_keys(yard, submission):
             with yard.leases.hold(key):
                 if yard.store.find(key) and not intact(yard, key):
-                    yard.journal.log(id, "endpoint", str(error), "warning")
+                    yard.journal.log(id, ENDPOINT.name, str(error), "warning")
         yard.submissions.set_endpoint(submission, None)
         raise
 

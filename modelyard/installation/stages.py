@@ -298,6 +298,8 @@ _IN_ORDER: list[Stage[Any]] = [
 STAGES = {stage.name: stage for stage in _IN_ORDER}
 TRAINING_STAGES = tuple(name for name, stage in STAGES.items() if stage.phase == "train")
 BUILD_STAGES = tuple(name for name, stage in STAGES.items() if stage.phase != "score")
+BUILT_FROM_ROWS = tuple(stage.name for stage in (DATASET, ADAPTER, REWARD_MODEL, CHECKPOINT))
+"""The stages whose artifacts hold a submission's rows, or what it learned from them."""
 SCORE_STAGES = tuple(name for name, stage in STAGES.items() if stage.phase == "score")
 
 if TYPE_CHECKING:

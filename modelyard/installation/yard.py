@@ -9,6 +9,7 @@ from modelyard.backends.kinds import open_compute, open_deployer
 from modelyard.core.errors import InputError
 from modelyard.core.home import Home
 from modelyard.installation.settings import Settings, load_settings
+from modelyard.installation.stages import STAGES, figures
 from modelyard.registry.aliases import Aliases
 from modelyard.registry.database import Database
 from modelyard.registry.holds import Holds
@@ -85,9 +86,13 @@ class Yard:
         return BackendContext(self.id, self.home, self.folders, self.settings.store)
 
     def leaderboard(self, arena: str | None = None, source: Source = "people") -> "list[Row]":
-        from modelyard.arena.leaderboard import leaderboard
+        from modelyard.arena.leaderboard import FIGURES, leaderboard
 
-        return leaderboard(self.database, arena, source=source, configured=self.settings.arenas)
+        shown = (name for name, stage in STAGES.items() if stage.figures.keys() & FIGURES)
+        measured = {id: figures(found) for id, found in self.journal.stages_named(*shown).items()}
+        return leaderboard(
+            self.database, arena, source=source, configured=self.settings.arenas, figures=measured
+        )
 
     def compute(self, profile: str) -> Compute:
         if profile not in self._computes:

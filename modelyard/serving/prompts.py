@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from modelyard.chat.encoder import ChatEncoder
+from modelyard.chat.encoder import ChatEncoder, PromptTooLongError
 from modelyard.chat.messages import Message, Tool, message_text
 from modelyard.core.errors import InputError
 from modelyard.serving.api_errors import ApiError
@@ -132,7 +132,7 @@ class Planner:
             room = max(limit - len(begun), 0)
             prompt, dropped = self._encoder.fit_prompt(messages, tools or None, room, variables)
         except InputError as error:
-            code = "context_length_exceeded" if "max_input_tokens" in str(error) else None
+            code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
             raise ApiError(400, str(error), param="messages", code=code) from None
         engine_request = self._engine_request(request, prompt + begun)
         stop_texts = [] if request.ignore_eos else self._encoder.stop_texts_given(variables)

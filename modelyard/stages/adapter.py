@@ -150,7 +150,7 @@ def _disk_to_train(model: FolderReference, dataset: FolderReference) -> int:
 def parent_adapter(step: Step) -> Product:
     """The adapter that the spec names in `training.continue_from` or `adapter`, or an empty product if none."""
     spec = step.weights_spec
-    if source := step.submission.sources.get(f"{addresses.ADAPTER}{spec.training.continue_from}"):
+    if source := step.submission.sources.get(f"{addresses.ADAPTER_OF}{spec.training.continue_from}"):
         if source["base_model"] != step.key_of(BASE_MODEL):
             raise InputError(
                 f"training.continue_from: {spec.training.continue_from} was trained on another base model or "

@@ -6,12 +6,12 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from modelyard.chat.config import ChatFormat
+from modelyard.checkpoints.config import Precision
 from modelyard.core.errors import InputError
 from modelyard.core.schema import Section, Trust
 
 MethodName = Literal["sft", "dpo", "kto", "reward"]
 
-Precision = Literal["bfloat16", "float16", "float32"]
 Tracker = Literal["tensorboard", "wandb", "mlflow", "comet_ml", "clearml", "trackio", "swanlab"]
 _MAX_TOKENS = 1_048_576
 _Name = Annotated[str, Field(min_length=1, max_length=200)]

@@ -9,9 +9,10 @@ from typing import Any, Literal, Self
 
 from safetensors import SafetensorError, safe_open
 
+from modelyard.checkpoints.config import Precision
 from modelyard.core.errors import InputError
 from modelyard.core.hardware import claimed_bytes, torch_device, usable_memory, visible_gpus
-from modelyard.training.config import Precision, TrainingConfig
+from modelyard.training.config import TrainingConfig
 
 _EXPERT_MARKER = ".experts."
 

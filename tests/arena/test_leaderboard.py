@@ -33,7 +33,7 @@ def test_a_row_joins_votes_thumbs_scores_and_status(ring):
     ring.score(
         good, "quantized_checkpoint", {"checkpoint": Checkpoint.model_construct(size_bytes=7).model_dump()}
     )
-    first, second = leaderboard(ring.yard.database, "ring")
+    first, second = ring.yard.leaderboard("ring")
     assert (first.id, first.rank, first.status, first.thumbs_up, first.thumbs_down) == (
         good,
         1,

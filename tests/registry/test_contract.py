@@ -9,10 +9,8 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from modelyard.arena.config import RetirementSettings
 from modelyard.arena.leaderboard import leaderboard
 from modelyard.arena.preferences import export_preferences
-from modelyard.arena.retirement import Health
 from modelyard.core.errors import ConflictError, ModelyardError, NotFoundError
 from modelyard.core.home import Home
 from modelyard.installation.yard import Yard
@@ -248,7 +246,6 @@ def test_any_text_can_be_stored_and_asked_for(yard, tmp_path):
         "worst": f"{ODD_TEXT}\ud800",
         "loss": None,
     }
-    assert "0.25" in Health(yard.database, 0).unsafe(model, RetirementSettings(safety_floor=0.5))
     battle = votes.open_battle("ring", "x", "y", [{"role": "user", "content": ODD_TEXT}], "\ud800", "b")
     votes.vote(battle, "a", ODD_TEXT)
     assert export_preferences(yard.database, "ring", "people", tmp_path / "pairs.jsonl") == 1

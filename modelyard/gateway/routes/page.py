@@ -6,7 +6,7 @@ from pathlib import Path
 from fastapi import APIRouter
 from fastapi.responses import FileResponse
 
-from modelyard.control.views import service_address
+from modelyard.core.processes import service_address
 from modelyard.gateway.access import Caller
 from modelyard.gateway.state import Gateway
 from modelyard.installation.addresses import is_local
@@ -28,7 +28,7 @@ async def page() -> FileResponse:
 async def session(gateway: Gateway, caller: Caller) -> Json:
     """What the page may show to this caller."""
     has_keys = bool((await gateway.directory.current()).keys)
-    dagster = await asyncio.to_thread(service_address, gateway.yard, "ui") if caller.is_admin else None
+    dagster = await asyncio.to_thread(service_address, gateway.yard.home, "ui") if caller.is_admin else None
     return {"admin": caller.is_admin, "has_keys": has_keys, "dagster": dagster}
 
 
