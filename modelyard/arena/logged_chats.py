@@ -86,7 +86,7 @@ def corrected_reply(exchange: Exchange, text: str) -> Json:
     elif calls and demands.schema is None and not exchange.reply["content"]:
         # With the request log off, a thumb stores only the chat's text: no tools, and an empty reply for a call.
         raise InputError("The correction calls a tool, but no tools are stored with this request.")
-    elif was_call and demands.schema is None and _attempts_a_call(text, demands.parameters):
+    elif demands.schema is None and _attempts_a_call(text, demands.parameters, was_call=was_call):
         raise InputError(f"The correction cannot be read as a call. {_CALL_FORM}")
     else:
         message = {"role": "assistant", "content": text}
@@ -131,9 +131,17 @@ def _chat(request: Json, reply: Json) -> Json:
         or all(turn["role"] != "user" for turn in turns)
     ):
         raise _UnusableError("the request is a plain completion, or has more than text")
+    tools = request.get("tools")
+    if isinstance(tools, list) and not all(map(_is_function, tools)):
+        raise _UnusableError("the request offers a tool that is not a function")
     # Each earlier reply was logged with its own request, where it may have been corrected or rejected.
     context = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in turns]
-    return {"messages": [*context, reply], **({"tools": request["tools"]} if request.get("tools") else {})}
+    return {"messages": [*context, reply], **({"tools": tools} if tools else {})}
+
+
+def _is_function(tool: Any) -> bool:
+    """A hosted model may also have been offered a custom tool, or one that its provider runs, such as a search."""
+    return isinstance(tool, dict) and "function" in tool
 
 
 def _is_text(turn: Any) -> bool:
@@ -170,7 +178,13 @@ def _calls_in(text: str) -> list[Json]:
     return calls
 
 
-def _attempts_a_call(text: str, tools: Iterable[str]) -> bool:
-    """Whether a text begins like JSON, a tag or `tool(...)`. Any other text means that no tool should be called."""
-    starts = [r"\{", r"\[\s*[{\]]", "```", "<tool_call", *(rf"{re.escape(name)}\s*[({{]" for name in tools)]
-    return bool(re.match("|".join(starts), text.lstrip()))
+def _attempts_a_call(text: str, tools: Iterable[str], *, was_call: bool) -> bool:
+    """Whether a text is meant as a call. Any other text means that no tool should be called.
+
+    That is `tool(...)`, or else JSON, a code block or a tag that either names a tool or replaces a call.
+    """
+    names, text = list(map(re.escape, tools)), text.lstrip()
+    if re.match(r"\{|\[\s*[{\]]|```|<tool_call", text):
+        return was_call or any(re.search(rf"""name["']\s*:\s*["']{name}["']""", text) for name in names)
+    gap = r"\s*" if was_call else ""  # prose may begin "weather (in Oslo) is..."
+    return any(re.match(rf"{name}{gap}[({{]", text) for name in names)

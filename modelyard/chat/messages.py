@@ -7,6 +7,11 @@ Role = Literal["system", "user", "assistant", "tool"]
 Tool = dict[str, Any]
 """`{"type": "function", "function": {"name", "description", "parameters"}}`"""
 
+_NORMAL_FINISH_REASONS = (
+    *("stop", "tool_calls", "function_call", "end_turn"),
+    *("stop_sequence", "tool_use", "eos", "completed", "eos_token"),
+)
+
 
 class FunctionCall(TypedDict):
     name: str
@@ -53,6 +58,11 @@ def message_text(message: Mapping[str, Any]) -> str:
         parts = (part for part in content if isinstance(part, dict) and part.get("type") == "text")
         return join_parts(part["text"] for part in parts if isinstance(part.get("text"), str))
     return content if isinstance(content, str) else ""
+
+
+def ended_by_itself(finish_reason: object) -> bool:
+    """Whether the model ended its reply, rather than a limit, a filter or an error. Some APIs give no reason."""
+    return not finish_reason or str(finish_reason).lower() in _NORMAL_FINISH_REASONS
 
 
 def join_parts(texts: Iterable[str]) -> str:

@@ -4,7 +4,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from modelyard.chat.messages import Message, Role, Tool, is_empty_system, join_parts, message_text
+from modelyard.chat.messages import (
+    Message,
+    Role,
+    Tool,
+    ended_by_itself,
+    is_empty_system,
+    join_parts,
+    message_text,
+)
 from modelyard.datasets.content import (
     MEDIA_KEY,
     Content,
@@ -54,16 +62,6 @@ _TAGGED = {
     for tag in ("tools", "tool_call", "tool_response")
 }
 _RESPONSE_IN_A_CELL = re.compile(r"""\s*\{.*?["'](choices|candidates|stop_reason|object)["']""", re.DOTALL)
-_NORMAL_FINISH_REASONS = (
-    "stop",
-    "tool_calls",
-    "function_call",
-    "end_turn",
-    "stop_sequence",
-    "tool_use",
-    "eos",
-    "completed",
-)
 
 
 def is_message(fields: Mapping[str, Any]) -> bool:
@@ -111,7 +109,7 @@ def reply_in(value: Any) -> Any:
             end = choice.get("finishReason")
         case _:
             return None
-    if end and str(end).lower() not in _NORMAL_FINISH_REASONS:
+    if not ended_by_itself(end):
         raise LeftOutError(UNFINISHED)
     return reply
 

@@ -148,8 +148,10 @@ class Relay(Response):
 
     def _remember(self, target: Target, answer: Reply, *, is_whole: bool) -> None:
         self._answer = answer
-        gateway, route, finished = self._gateway, self._route, is_whole and answer.finished
+        gateway, route, finished = self._gateway, self._route, is_whole and answer.ended_by_itself
         asked = {name: self._request[name] for name in _LOGGED_FIELDS if self._request.get(name)}
+        if isinstance(functions := self._request.get("functions"), list):  # the older form of `tools`
+            asked.setdefault("tools", [{"type": "function", "function": each} for each in functions])
         seconds = time.monotonic() - self._began
         exchange = Exchange(
             self._id, target.id, route.name, asked, answer.message, finished, seconds, time.time()

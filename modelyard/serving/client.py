@@ -21,7 +21,7 @@ import aiohttp
 import tenacity
 from pydantic_core import from_json, to_json
 
-from modelyard.chat.messages import Message, message_text
+from modelyard.chat.messages import Message, ended_by_itself, message_text
 from modelyard.core.errors import InputError, ModelyardError, TransientError
 from modelyard.core.redaction import redact
 from modelyard.serving.api_errors import ApiError
@@ -96,6 +96,8 @@ class Reply:
     completion_tokens: int | None = None
     logprobs: list[Json] = field(default_factory=list)
     """Each token of a chat reply with its `logprob`, if the request asked for them."""
+    ended_by_itself: bool = True
+    """False if anything cut it short: the limit on tokens, a content filter or an error."""
 
     @property
     def text(self) -> str:
@@ -130,9 +132,9 @@ class Reply:
         tokens = [
             each for choice in choices for each in _objects(_object(choice.get("logprobs")).get("content"))
         ]
-        return cls(
-            message, finished, reasoned, usage.get("prompt_tokens"), usage.get("completion_tokens"), tokens
-        )
+        counts = usage.get("prompt_tokens"), usage.get("completion_tokens")
+        is_whole = all(ended_by_itself(choice.get("finish_reason")) for choice in choices)
+        return cls(message, finished, reasoned, *counts, tokens, is_whole)
 
 
 class Model(ABC):
@@ -390,25 +392,31 @@ def _reasoning_of(message: Json) -> str:
     ]
     shown = [message.get("reasoning_content") or message.get("reasoning") or message.get("thinking")]
     shown += [part.get(part["type"]) or part.get("text") for part in parts]
-    return "".join(map(_as_text, shown))
+    return "".join(message_text({"content": each}) or _as_text(each or None) for each in shown)
 
 
 def _calls_of(messages: Sequence[Json]) -> list[Json]:
     """The tool calls in a message, or in a stream's deltas, where each call comes in pieces."""
-    pieces: dict[str, list[Json]] = {}
+    pieces: list[list[Json]] = []
+    latest: dict[str, list[Json]] = {}
     for message in messages:
         older_form = [{"function": message["function_call"]}] if message.get("function_call") else []
         for place, piece in enumerate(_objects(message.get("tool_calls")) or older_form):
-            pieces.setdefault(str(piece.get("index", place)), []).append(piece)
+            # Some APIs give all calls the same index, or none. A name with a new id then begins the next call.
+            call = latest.get(index := str(piece.get("index", place)), [])
+            is_named = _object(piece.get("function")).get("name")
+            if not call or (is_named and piece.get("id") and piece["id"] != call[0].get("id")):
+                pieces.append(call := [])
+                latest[index] = call
+            call.append(piece)
     calls = []
-    for call in pieces.values():
+    for call in pieces:
         # A custom tool has `input` in place of arguments.
         functions = [_object(piece.get("function") or piece.get("custom")) for piece in call]
         name = "".join(_as_text(each.get("name")) for each in functions)
         arguments = "".join(_as_text(each.get("arguments", each.get("input"))) for each in functions)
-        calls.append(
-            {"id": call[0].get("id"), "type": "function", "function": {"name": name, "arguments": arguments}}
-        )
+        function = {"name": name, "arguments": arguments or "{}"}
+        calls.append({"id": call[0].get("id"), "type": "function", "function": function})
     return calls
 
 

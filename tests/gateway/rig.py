@@ -37,6 +37,9 @@ class StandIn:
         self.id, self.mode, self.text = id, "ok", None
         self.requests, self.headers, self.disconnects = [], [], 0
         self.reasoning, self.probes, self.open_requests = None, 0, 0
+        self.choices = (
+            None  # if set, these are sent as they are: one for a whole reply, or one for each chunk
+        )
         self.flowing = threading.Event()
         self.flowing.set()
         self._loop, self._runner = loop, None
@@ -93,6 +96,10 @@ class StandIn:
         if self.mode == "drop":
             request.transport.abort()
             return web.Response()
+        if self.choices:
+            chunks = [json.dumps({"choices": [choice]}) for choice in self.choices]
+            events = "".join(f"data: {each}\n\n" for each in [*chunks, "[DONE]"])
+            return web.Response(text=events if body.get("stream") else chunks[0])
         if body.get("stream") is True:
             return await self._stream(request, text)
         await self._flow()

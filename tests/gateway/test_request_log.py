@@ -208,3 +208,73 @@ def test_a_chat_keys_correction_is_a_proposal_until_an_admin_accepts_it(rig, day
     Client().reject_correction(ids["admin"])
     assert said() == dict.fromkeys(("command", "rest", "admin"), "New.")
     assert Client().requests(proposed=True) == []
+
+
+def whole(finish="stop", **message):
+    return [{"message": {"role": "assistant", **message}, "finish_reason": finish}]
+
+
+def weather(id, arguments, **more):
+    return {"id": id, "type": "function", "function": {"name": "weather", "arguments": arguments}, **more}
+
+
+def logged(rig, choices, **fields):
+    """The rows of `requests://` after one plain chat, and one that gets this reply."""
+    bot = rig.deploy("bot")
+    rig.serve(log_requests_days=1).chat(bot.id, asking("plain"))
+    bot.choices = choices
+    rig.chat(bot.id, asking("asked"), **fields).raise_for_status()
+    rig.stop()
+    return [json.loads(line) for line in run("dataset", "convert", "requests://bot-v1").splitlines()][1:]
+
+
+@pytest.mark.parametrize(
+    ("choices", "fields"),
+    [
+        (whole("content_filter", content="First open the"), {}),
+        (whole("error", content="First open the"), {}),
+        (whole(content="Hello."), {"tools": [{"type": "custom", "custom": {"name": "sql"}}]}),
+        (whole(content="Hello."), {"tools": [*TOOLS, {"type": "web_search"}]}),
+    ],
+)
+def test_a_reply_that_cannot_be_learned_is_left_out_and_is_no_bad_row(rig, choices, fields):
+    assert logged(rig, choices, **fields) == []
+
+
+def test_a_thought_in_parts_is_logged_as_its_text(rig):
+    thought = {"type": "thinking", "thinking": [{"type": "text", "text": "It is about money."}]}
+    [row] = logged(rig, whole(content=[thought, {"type": "text", "text": "billing"}]))
+    assert row["messages"][-1]["reasoning_content"] == "It is about money."
+
+
+@pytest.mark.parametrize("index", [{}, {"index": 0}])
+def test_streamed_calls_that_share_an_index_are_told_apart_by_their_ids(rig, index):
+    rest = {"function": {"arguments": '"Rome"}'}, **index}
+    pieces = [weather("1", '{"city": "Oslo"}', **index), weather("2", '{"city": ', **index), rest]
+    [row] = logged(rig, [{"delta": {"tool_calls": [each]}} for each in pieces], tools=TOOLS, stream=True)
+    calls = row["messages"][-1]["tool_calls"]
+    assert calls == [weather("1", '{"city": "Oslo"}'), weather("2", '{"city": "Rome"}')]
+
+
+def test_a_call_in_the_older_form_is_trained_with_its_functions(rig):
+    reply = whole("function_call", function_call={"name": "weather", "arguments": '{"city": "Oslo"}'})
+    [row] = logged(rig, reply, functions=[TOOLS[0]["function"]])
+    assert row["tools"] == TOOLS
+
+
+def test_a_miswritten_call_in_place_of_prose_is_not_trained_as_prose(rig):
+    run("promote", version(rig).id)
+    prose = {"role": "assistant", "content": "Sunny."}
+    request = {"messages": asking("one"), "tools": TOOLS}
+    rig.yard.requests.add([Exchange("one", "bot-v1", "alias:bot", request, prose, True, 0, time.time())], 1)
+    for text in (
+        call("Oslo")[:-1],
+        call("Oslo").replace("arguments", "parameters"),
+        call("Oslo").replace('"', "'"),
+        f"```json\n{call('Oslo')}\n```",
+        'weather(city="Oslo")',
+    ):
+        assert "cannot be read as a call" in run("correct", "one", text, expect=2)
+    for text in ('{"weather": "sunny"}', "weather (in Oslo) is sunny"):
+        run("correct", "one", text)
+        assert said() == {"one": text}

@@ -165,3 +165,14 @@ def test_the_incumbent_answers_for_a_successor_that_fails_refuses_or_breaks_the_
     assert ask() == {new.id}
     new.mode, new.text = ("ok", '{"b": 1}') if fault == "invalid" else (fault, None)
     assert ask() == {old.id}
+
+
+def test_a_call_with_empty_arguments_agrees_and_is_trained(rig, pair, tmp_path):
+    for model in pair:
+        call = {"id": "1", "type": "function", "function": {"name": "clock", "arguments": ""}}
+        model.choices = [{"message": {"tool_calls": [call]}, "finish_reason": "tool_calls"}]
+    rig.serve(log_requests_days=1).chat("bot", tools=[{"type": "function", "function": {"name": "clock"}}])
+    wait_until(lambda: rig.rows(shadow_calls))
+    assert report(rig)["disagreements"] == []
+    [row] = map(json.loads, write_requests(rig.yard, "bot", tmp_path).read_text().splitlines())
+    assert row["messages"][-1]["tool_calls"][0]["function"]["arguments"] == "{}"
