@@ -4,6 +4,7 @@ Nothing here replaces a part of Dagster. Each function imports what it needs, so
 changes breaks only that function. `tests/orchestration/test_dagster_internals.py` calls them all.
 """
 
+import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -13,12 +14,26 @@ from typing import TYPE_CHECKING, Any
 import dagster as dg
 import sqlalchemy as sa
 
+from modelyard.core.phrase import Phrase
 from modelyard.core.processes import python_module
+from modelyard.installation.yard import Yard
+from modelyard.registry.database import driver_url
+from modelyard.registry.erasure import WAIT_SECONDS
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
 _SQLITE_FILES = ("history/runs.db", "history/runs/index.db", "schedules/schedules.db")
+BODY_COLUMNS = {
+    "event_logs": "event",
+    "asset_keys": "last_materialization",
+    "asset_check_executions": "evaluation_event",
+    "runs": "run_body",
+    "job_ticks": "tick_body",
+    "jobs": "job_body",
+    "instigators": "instigator_body",
+}
+"""For each table that can hold a user's text, the column with the JSON of its records."""
 
 
 def wipe_partitions(instance: dg.DagsterInstance, key: dg.AssetKey, green: set[str], red: set[str]) -> None:
@@ -127,3 +142,46 @@ def webserver_app(
     )
     with WorkspaceProcessContext(instance, WorkspaceFileTarget([str(workspace)]), dg.__version__) as context:
         yield Webserver(context).create_asgi_app()
+
+
+def erase_from_history(yard: Yard, phrase: Phrase, datasets: Collection[str]) -> None:
+    """Erase the phrase from stored events, and drop the metadata rows that contain it and the datasets' previews."""
+    for url in _dagster_databases(yard):
+        engine = sa.create_engine(url, poolclass=sa.NullPool)
+        with engine.connect() as connection:
+            for name in BODY_COLUMNS.keys() & sa.inspect(connection).get_table_names():
+                table = sa.table(name, sa.column("id"), body := sa.column(BODY_COLUMNS[name], sa.Text))
+                bodies = connection.execute(
+                    sa.select(table).where(body.is_not(None)).execution_options(yield_per=1000)
+                )
+                found = [
+                    (id, text)
+                    for id, text in bodies
+                    if phrase.is_in(text) or any(key in text for key in datasets)
+                ]
+                for id, text in found:
+                    cleaned = _without(json.loads(text), phrase, any(key in text for key in datasets))
+                    connection.execute(
+                        table.update().where(table.c.id == id).values({body: json.dumps(cleaned)})
+                    )
+                connection.commit()
+
+
+def _dagster_databases(yard: Yard) -> Iterator[sa.URL]:
+    if yard.settings.registry.url:
+        yield driver_url(yard.settings.registry.url)
+    for path in (yard.home.root / "dagster").rglob("*.db"):
+        yield sa.URL.create("sqlite", database=str(path), query={"timeout": str(WAIT_SECONDS)})
+
+
+def _without(value: Any, phrase: Phrase, drops_preview: bool) -> Any:
+    def is_dropped(item: Any) -> bool:
+        is_row = isinstance(item, dict) and item.get("__class__") == "TableRecord"
+        is_preview = drops_preview and isinstance(item, dict) and item.get("label") == "preview"
+        return is_preview or (is_row and phrase.is_in(item["data"]))
+
+    if isinstance(value, list):
+        return [_without(item, phrase, drops_preview) for item in value if not is_dropped(item)]
+    if isinstance(value, dict):
+        return {name: _without(inner, phrase, drops_preview) for name, inner in value.items()}
+    return phrase.erased_from(value)

@@ -251,7 +251,7 @@ def forget(
     from modelyard.control import forgetting
     from orchestration.cli.watch import follow_to_end
     from orchestration.connection.local import Local
-    from orchestration.erasure import erase_from_history
+    from resources.dagster_internals import erase_from_history
 
     yard, phrase = open_yard(), Phrase(sys.stdin.read() if text == "-" else text)
     traces, local, tell = forgetting.find_traces(yard, phrase), Local(yard), remark if as_json else say

@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import dagster as dg
+import sqlalchemy as sa
 from dagster._core.definitions.run_request import InstigatorType
 from dagster._core.remote_origin import (
     RegisteredCodeLocationOrigin,
@@ -68,6 +69,16 @@ def test_a_run_can_link_to_another_and_be_deleted_whole_and_old_reports_can_be_d
     internals.delete_runless_events(instance, dg.AssetKey("votes"), datetime.now(UTC) + timedelta(days=1))
     [kept] = instance.fetch_observations(dg.AssetKey("votes"), limit=9).records
     assert kept.asset_observation.description == "2"
+
+
+def test_every_column_that_forget_erases_from_exists(yard, instance):
+    columns = set()
+    for file in dagster_folder(yard.home).rglob("*.db"):
+        schema = sa.inspect(sa.create_engine(f"sqlite:///{file}", poolclass=sa.NullPool))
+        columns |= {
+            (table, each["name"]) for table in schema.get_table_names() for each in schema.get_columns(table)
+        }
+    assert internals.BODY_COLUMNS.items() <= columns
 
 
 def test_the_daemon_and_its_state_can_be_found(yard, instance, tmp_path):
