@@ -29,8 +29,11 @@ _DECODERS: list[_Decoder] = [
     (re.compile(r"\\x[0-9a-fA-F]{2}|\\'"), lambda escape: ast.literal_eval(f'"{escape}"')),
     (re.compile(r"(?:%[0-9a-fA-F]{2})+"), unquote),
     (re.compile(r"&(?:[a-zA-Z]{2,32}|#[xX]?[0-9a-fA-F]{1,7});"), html.unescape),
+    # A query string writes a space as "+". This comes last, so that a "+" is first searched for as it is.
+    (re.compile(r"[?&][\w.-]{1,64}=[^\s&]+"), lambda parameter: parameter.replace("+", " ")),
 ]
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u2060\ufeff]")
+_APOSTROPHES, _DASHES = re.compile("[\u2018\u2019\u02bc]"), re.compile("[\u2010-\u2015\u2212]")
 _FOLDABLE = re.compile(r"[A-Z]+|[^\0-\x7f]")
 # A space may have become a line break, and a word may be hyphenated. A quoted email puts ">" before each line.
 _SPACE, _BREAK = r"\s[\s>]*", r"(?:[-=]?[ \t]*\r?\n[\s>]*)?"
@@ -176,7 +179,9 @@ def _decoded(text: str) -> _Rewritten | None:
 def _folded(text: str) -> str:
     if text.isascii():
         return text.lower()
-    return _INVISIBLE.sub("", unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold()))
+    text = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold())
+    # Phones and word processors replace the apostrophe and the hyphen that a person types.
+    return _DASHES.sub("-", _APOSTROPHES.sub("'", _INVISIBLE.sub("", text)))
 
 
 def _parsed(text: str) -> dict[Any, Any] | list[Any] | None:

@@ -107,7 +107,7 @@ def print_status(view: dict[str, Any]) -> None:
         "tags": ", ".join(view["tags"]),
         "alias": view["alias"],
         "arena": view["arena"],
-        "no traffic until": " and ".join(f"{asset} passes" for asset in view["awaiting"]),
+        "no traffic until": _awaited(view),
         "now": now
         and f"{now['stage']}: {progress_text(now['activity'], now['done'], now['total'], now['figures'])}",
         "stages": ", ".join(map(_stage_text, view["stages"])),
@@ -130,7 +130,9 @@ def print_statuses(views: Sequence[dict[str, Any]], figure: str | None = None) -
             "tags": ", ".join(view["tags"]) or None,
             "arena": view["arena"],
             "url": view["url"],
-            "reason": textwrap.shorten(view["reason"], 70, placeholder="…"),
+            "reason": f"No traffic until {_awaited(view)}."
+            if view["awaiting"] and view["status"] == "deployed"
+            else textwrap.shorten(view["reason"], 70, placeholder="…"),
         }
         for view in views
     ]
@@ -148,6 +150,10 @@ def cell(value: object) -> str | None:
 
 def _status_text(view: dict[str, Any]) -> str:
     return f"{view['status']} (pinned)" if view["pinned"] else str(view["status"])
+
+
+def _awaited(view: dict[str, Any]) -> str:
+    return " and ".join(f"{asset} passes" for asset in view["awaiting"])
 
 
 def _stage_text(stage: dict[str, Any]) -> str:

@@ -73,6 +73,7 @@ def test_it_asks_even_where_only_a_log_holds_the_text(yard, tmp_path):
             ["ann\\u002Bshop@example.com", "ann%2Bshop%40example.com", "ann+shop&#64;example.com"],
         ),
         ("Zoë Quillon", ["Zo\\u00EB\\r\\n> Quillon", "ZOE\u0308\u00a0 Quil-\\nlon", "Zo\\\\u00eb Quillon"]),
+        ("Ann O'Quil-Lee", ["Ann O\u2019Quil-Lee", "Ann O\\u02bcQuil\u2011Lee", "Ann O'Quil\u2013Lee"]),
     ],
 )
 def test_escapes_and_line_breaks_hide_nothing(yard, tmp_path, text, spellings):
@@ -87,6 +88,14 @@ def test_escapes_and_line_breaks_hide_nothing(yard, tmp_path, text, spellings):
     assert log.read_text().replace("*", "") == "é <>\n" * 3
     files = [path for path in yard.home.root.rglob("*") if path.is_file()]
     assert not [path for path in files if any(word in path.read_bytes() for word in (b"shop", b"Quil"))]
+
+
+def test_a_plus_is_a_space_only_in_a_query_string(yard, tmp_path):
+    links = ["https://example.com/?to=Zo%C3%AB+Quillon", "/find?page=1&q=orders+of+zo\u00eb+quillon"]
+    enter(yard, tmp_path, [*map(chat, links), chat("zo\u00eb+quillon@example.com")])
+    run("teardown", "bot-v1")
+    assert run_json("forget", "Zoë Quillon", "--yes")["places"]["requests"] == 2
+    assert len(run_json("requests")) == 1
 
 
 def test_an_upload_loses_only_the_row(yard, tmp_path):

@@ -24,6 +24,7 @@ from modelyard.registry.statuses import raise_alarm
 from modelyard.registry.submissions import update
 from modelyard.registry.tables import calls, requests, shadow_calls
 from orchestration.cli.life_cycle import commands
+from tests.commands import run
 from tests.gateway.rig import Rig
 from tests.gateway.test_takeover import FORMAT, asking
 from tests.homes import wait_until
@@ -230,3 +231,9 @@ def test_an_alarm_reaches_the_webhook(rig, monkeypatch):
     raise_alarm(rig.yard.database, rig.yard.submissions.get(hook.id), "test", "it lags")
     notify(rig.yard, rig.yard.submissions.last_transition())
     assert [(body["event"], body["text"]) for body in hook.requests] == [("alarm", "hook-v1 alarm: it lags")]
+
+
+def test_the_list_of_models_says_which_one_gets_no_traffic(rig):
+    rig.deploy("free", "support"), rig.deploy("held", "support", awaiting=["evaluation"])
+    held = [line.split()[0] for line in run("status").splitlines() if "until evaluation passes" in line]
+    assert held == ["held-v1"]
