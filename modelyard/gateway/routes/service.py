@@ -1,6 +1,5 @@
 """The REST API of the life cycle: a route for each method of the service, and one that submits a spec."""
 
-import asyncio
 import inspect
 import json
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from pydantic import create_model
 
 from modelyard.control.service import ROUTES, Json, Route, call
@@ -55,7 +55,8 @@ def _handler(route: Route) -> Callable[..., Any]:
         if route.reads_files:
             result = await gateway.readers.run(call, *arguments)
         else:
-            result = await asyncio.to_thread(call, gateway.yard, *arguments)
+            # An action can take minutes, so it stays out of the event loop's small pool, which routing needs.
+            result = await run_in_threadpool(call, gateway.yard, *arguments)
         if route.verb != "GET":
             gateway.directory.expire()
         return Response(result, media_type="image/png") if isinstance(result, bytes) else result

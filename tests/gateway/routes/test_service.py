@@ -1,9 +1,14 @@
 """The command line and `Client` on a gateway's REST API."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from modelyard import Client
 from tests.commands import run, run_json
+from tests.gateway.rig import HELLO
+from tests.homes import wait_until
 from tests.records import pending, store_artifact
 
 
@@ -61,3 +66,26 @@ def test_ctrl_c_from_afar_marks_the_submission_as_interrupted(rig, afar, monkeyp
 def test_a_mistake_in_a_spec_is_named_by_its_file_and_line(afar, tmp_path):
     (tmp_path / "bot.yaml").write_text("name: bot\nbase_model: org/base\ntraining:\n  epoch: 2\n")
     assert "bot.yaml, line 4" in run("submit", tmp_path / "bot.yaml", expect=2)
+
+
+def test_slow_teardowns_do_not_keep_the_gateway_from_seeing_new_models(rig, afar, monkeypatch):
+    draining, drained = [], threading.Event()
+
+    def drain(_yard, submission):
+        draining.append(submission)
+        drained.wait(60)
+
+    monkeypatch.setattr("modelyard.control.actions.release", drain)
+    # There are as many as the event loop's own pool has threads.
+    ids = [rig.deploy("old").id for _ in range(ThreadPoolExecutor()._max_workers)]
+    with ThreadPoolExecutor(len(ids)) as clients:
+        try:
+            for id in ids:
+                clients.submit(rig.http.post, f"/api/v1/models/{id}/teardown")
+            wait_until(lambda: len(draining) == len(ids))
+            rig.deploy("new")
+            assert rig.http.post(
+                "/v1/chat/completions", json={"model": "new-v1", "messages": HELLO}, timeout=20
+            ).is_success
+        finally:
+            drained.set()
