@@ -12,9 +12,9 @@ import threading
 import time
 import traceback
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -256,27 +256,43 @@ class Weightless(Model):
     async def _stream(self, pieces: Iterator[Any], seconds: float) -> Chunks:
         head, opening = _reply_header("chat.completion.chunk"), {"role": "assistant"}
         texts = ("".join([piece]) for piece in pieces)  # join raises if a piece is not a string
-        while (text := await self._run(lambda: next(texts, None), seconds)) is not None:
-            delta, opening = opening | {"content": text}, {}
-            yield head | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
+        running = threading.Lock()
+
+        def advance() -> str | None:
+            with running:
+                return next(texts, None)
+
+        def close() -> None:
+            with running, suppress(ModelyardError):
+                if isinstance(pieces, Generator):
+                    self._guarded(pieces.close)
+
+        try:
+            while (text := await self._run(advance, seconds)) is not None:
+                delta, opening = opening | {"content": text}, {}
+                yield head | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
+        finally:
+            # A generator that is merely dropped would run the user's `finally` blocks on the event loop.
+            threading.Thread(target=close, daemon=True).start()
         yield head | {"choices": [{"index": 0, "delta": opening, "finish_reason": "stop"}]}
 
     async def _run(self, work: Callable[[], T], seconds: float) -> T:
-        """Run the user's code in a thread. Its traceback goes to the log, and never to a caller."""
-
-        def guarded() -> T:
-            try:
-                return work()
-            except (ModelError, RefusedError):
-                raise
-            except (Exception, SystemExit) as error:
-                _log.info("%s failed:\n%s", self.name, redact(traceback.format_exc()))
-                raise TransientModelError(Cause.BROKEN, self.name, "failed", describe(error)) from None
-
         try:
-            return await asyncio.wait_for(in_daemon_thread(guarded), seconds)
+            # Python 3.11's `wait_for` loses a cancellation that arrives with the result, as a disconnect often does.
+            async with asyncio.timeout(seconds):
+                return await in_daemon_thread(partial(self._guarded, work))
         except TimeoutError:
             raise TransientModelError(Cause.SILENT, self.name, f"gave nothing in {seconds:g} s") from None
+
+    def _guarded(self, work: Callable[[], T]) -> T:
+        """Run the user's code, in a thread of its own. Its traceback goes to the log, and never to a caller."""
+        try:
+            return work()
+        except (ModelError, RefusedError):
+            raise
+        except BaseException as error:  # such as SystemExit, or the cancellation of a task of its own
+            _log.info("%s failed:\n%s", self.name, redact(traceback.format_exc()))
+            raise TransientModelError(Cause.BROKEN, self.name, "failed", describe(error)) from None
 
 
 class Asked:

@@ -1,6 +1,8 @@
 """A hosted model, a blend and a function, asked through the gateway, which runs them itself."""
 
 import json
+import sys
+import time
 from collections import Counter
 
 import pytest
@@ -12,6 +14,7 @@ from modelyard.registry.records import Status
 from tests.evaluation.conftest import scripted, speaker  # noqa: F401
 from tests.gateway.conftest import rig  # noqa: F401
 from tests.gateway.rig import HELLO
+from tests.homes import wait_until
 from tests.orchestration.cli.test_arena import modelyard  # noqa: F401
 from tests.records import configure, deployed
 
@@ -71,10 +74,10 @@ def api(yard, scripted, monkeypatch):  # noqa: F811
 
 @pytest.fixture
 def function(yard, serve):
-    def start(*lines):
+    def start(*lines, **settings):
         code = "\n    ".join(["def reply(request, ask):", *lines])
         yard.home.folder().joinpath("router.py").write_text(code)
-        configure(yard, {"functions": {"router": {"function": "router.py:reply"}}})
+        configure(yard, {"functions": {"router": {"function": "router.py:reply", **settings}}})
         return serve(function="router")
 
     return start
@@ -262,3 +265,48 @@ def test_its_faults_are_explained_to_the_owner_only_and_keep_secrets(
         assert (reply.status_code, "Error" in reply.text) == (502, False)
     assert explanation in caplog.text
     assert "a-planted-key" not in caplog.text
+
+
+def test_a_cancelled_task_within_a_function_is_its_failure_and_not_a_silence(function):
+    chat = function("raise __import__('asyncio').CancelledError", timeout_seconds=10)
+    assert chat().status_code == 502
+
+
+def test_a_generator_that_its_caller_left_is_closed_and_can_still_ask_meanwhile(function, member, rig):  # noqa: F811
+    auditor = member("auditor", speaker("Noted"))
+    # The reply is read in a helper thread, so that a blocked gateway fails this test instead of hanging it.
+    function(
+        "import threading",
+        "try:",
+        "    for _ in range(1000): yield 'a' * 100_000",
+        "except GeneratorExit:",
+        "    asking = threading.Thread(target=lambda: ask('auditor-v1').text, daemon=True)",
+        "    asking.start(); asking.join(5)",
+        "    if not asking.is_alive(): ask('auditor-v1').text",
+    )
+    body = {"model": "bot-v1", "messages": HELLO, "stream": True}
+    with rig.http.stream("POST", "/v1/chat/completions", json=body) as response:
+        lines = response.iter_lines()
+        next(lines)
+        time.sleep(0.5)  # the unread stream backs up, so the generator is idle when the caller leaves
+
+    wait_until(lambda: len(auditor.bodies) == 2, 15)
+
+
+def test_a_new_version_runs_the_edited_code_of_a_package(yard, serve, tmp_path, monkeypatch):
+    (package := tmp_path / "packages" / "routers").mkdir(parents=True)
+    (package / "__init__.py").write_text("from routers.rules import reply")
+    monkeypatch.syspath_prepend(package.parent)
+    configure(yard, {"functions": {"router": {"function": "routers:reply"}}})
+    try:
+        (package / "rules.py").write_text("def reply(request, ask): return 'old'")
+        chat = serve(function="router")
+        assert said(chat()) == "old"
+
+        (package / "rules.py").write_text("def reply(request, ask): return 'edited'")
+        [edited] = submit(yard, Document({"from": "bot-v1"}, "spec"), "test")
+        yard.statuses.move(edited, Status.DEPLOYED, "test", "")
+        assert [said(chat(id)) for id in ("bot-v2", "bot-v1")] == ["edited", "old"]
+    finally:
+        for name in ("routers", "routers.rules"):
+            sys.modules.pop(name, None)
