@@ -121,14 +121,18 @@ async def measure_latency(client: aiohttp.ClientSession, endpoint: str, url: str
 
 
 async def measure_rollback(client: aiohttp.ClientSession, yard: Yard, url: str) -> None:
-    delays = []
-    for _ in range(20):
-        current, began = rollback(yard, "bot", "benchmark").current, time.perf_counter()
+    async def seconds_until_served(id: str) -> float:
+        began = time.perf_counter()
         for _ in range(10_000):
             _, answer = await post(client, url + CHAT, {"model": "bot", "messages": HELLO})
-            if json.loads(answer)["model"] == current:
+            if json.loads(answer)["model"] == id:
                 break
-        delays.append(time.perf_counter() - began)
+        return time.perf_counter() - began
+
+    delays = []
+    for _ in range(20):
+        delays.append(await seconds_until_served(rollback(yard, "bot", "benchmark").current))
+        await seconds_until_served(promote(yard, "bot-v2", "benchmark").current)
     print(f"\nA rollback by another process shows after at most {max(delays) * 1000:.0f} ms (20 tries).")
 
 
