@@ -252,7 +252,7 @@ def _view(
         "attempt": submission.attempt,
         "arena": submission.arena,
         "sweep": submission.sweep,
-        "pinned": submission.pinned or submission.id in protected,
+        "pinned": submission.pinned or (submission.id in protected and submission.status in SERVING),
         "awaiting": submission.awaiting,
         "asleep": submission.asleep,
         "progress": submission.progress,

@@ -114,7 +114,7 @@ def print_status(view: dict[str, Any]) -> None:
         **{name.replace("_", " "): cell(value) for name, value in view["figures"].items()},
     }
     say(f"{view['id']} is {_status_text(view)}")
-    width = max(len(name) for name, value in facts.items() if value) + 4
+    width = max((len(name) for name, value in facts.items() if value), default=0) + 4
     for name, value in facts.items():
         if value:
             say(f"  {name}".ljust(width) + textwrap.indent(value, " " * width).lstrip())

@@ -237,3 +237,11 @@ def test_the_list_of_models_says_which_one_gets_no_traffic(rig):
     rig.deploy("free", "support"), rig.deploy("held", "support", awaiting=["evaluation"])
     held = [line.split()[0] for line in run("status").splitlines() if "until evaluation passes" in line]
     assert held == ["held-v1"]
+
+
+def test_a_previous_version_that_was_torn_down_is_not_shown_as_pinned(rig):
+    for _ in range(2):
+        run("promote", rig.deploy("bot").id)
+    assert "bot-v1 is deployed (pinned)" in run("status", "bot-v1")
+    run("teardown", "bot-v1")
+    assert run("status", "bot-v1").startswith("bot-v1 is torndown\n")
