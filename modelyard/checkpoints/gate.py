@@ -195,10 +195,13 @@ def llama_cpp(path: Path, adapter: Path | None = None) -> Iterator[_LlamaCpp]:
     params.warmup = params.ui = params.fit_params = False
     params.chat_template = "chatml"  # unused, but llama.cpp will not start on a template that it cannot parse
     params.verbosity = 1
+    params.endpoint_slots = True
     try:
         servers = [xllamacpp.Server(params)]
     except RuntimeError as error:
         raise ModelyardError(f"llama.cpp cannot load {path.name}: {error}") from error
+    headers = {"authorization": f"Bearer {key}"}
+    http = httpx.Client(base_url=servers[0].listening_address, headers=headers, timeout=None, trust_env=False)
 
     def complete(request: dict[str, Any]) -> list[dict[str, Any]]:
         answer = servers[0].handle_completions(request)
@@ -207,8 +210,7 @@ def llama_cpp(path: Path, adapter: Path | None = None) -> Iterator[_LlamaCpp]:
         return sorted(answer["choices"], key=lambda choice: choice["index"])
 
     def detokenize(ids: list[int]) -> str:
-        url, headers = f"{servers[0].listening_address}/detokenize", {"authorization": f"Bearer {key}"}
-        answer = httpx.post(url, json={"tokens": ids}, headers=headers, timeout=None, trust_env=False)
+        answer = http.post("/detokenize", json={"tokens": ids})
         if answer.is_error:
             raise ModelyardError(
                 f"{path.name} lacks some of its tokenizer's tokens. Use the model's own tokenizer."
@@ -216,8 +218,11 @@ def llama_cpp(path: Path, adapter: Path | None = None) -> Iterator[_LlamaCpp]:
         return str(answer.json()["content"])
 
     try:
+        # A server that is stopped before its task loop has begun never stops. That loop answers this request.
+        http.get("/slots").raise_for_status()
         yield _LlamaCpp(complete, detokenize)
     finally:
+        http.close()
         servers.clear()  # the server stops when the last reference to it is dropped
 
 

@@ -114,6 +114,9 @@ def deployment_of(yard: Yard, submission: Submission, checkpoint: str | None = N
         raise ConflictError(f"{submission.id} is torn down. Run `modelyard redeploy {submission.id}` first.")
     if not set(_SERVED_STAGES) <= set(stages):
         raise ConflictError(f"{submission.id} is {submission.status}, and has no checkpoint yet.")
+    # A live model's checkpoint is made again if it is damaged, and the new one may fail the gate.
+    if (converted := CHECKPOINT.result(stages)) and not converted.gate.passed:
+        raise ConflictError(f"{submission.id} cannot be served. {converted.gate.message}")
     keys = {
         "checkpoint": checkpoint or stages[CHECKPOINT.name].key,
         "reward_model": None if checkpoint else stages[REWARD_MODEL.name].key,

@@ -45,6 +45,7 @@ T = TypeVar("T")
 
 _KINDS_OF_NAME = ("model", "alias", "arena")
 _MAX_HOPS = 8
+_MAX_HUNG_CALLS = 64
 
 _log = logging.getLogger(__name__)
 
@@ -118,6 +119,7 @@ class Weightless(Model):
         self._others: dict[tuple[str, int], Weightless] = {}
         self._loading = threading.Lock()
         self._function: Callable[..., Any] | None = None
+        self._hung: set[asyncio.Future[Any]] = set()
 
     def checked(self) -> "Weightless":
         """Return this model, or raise if it cannot answer in this process, for example because a key is missing."""
@@ -277,12 +279,24 @@ class Weightless(Model):
         yield head | {"choices": [{"index": 0, "delta": opening, "finish_reason": "stop"}]}
 
     async def _run(self, work: Callable[[], T], seconds: float) -> T:
+        # A thread cannot be stopped, so a function that hangs would otherwise take one more for each request.
+        if len(self._hung) >= _MAX_HUNG_CALLS:
+            detail = f"{len(self._hung)} earlier calls have not returned."
+            raise TransientModelError(Cause.BROKEN, self.name, "is stuck", detail)
+        call = in_daemon_thread(partial(self._guarded, work))
+        call.add_done_callback(self._forget_call)
         try:
             # Python 3.11's `wait_for` loses a cancellation that arrives with the result, as a disconnect often does.
             async with asyncio.timeout(seconds):
-                return await in_daemon_thread(partial(self._guarded, work))
+                return await asyncio.shield(call)
         except TimeoutError:
+            if not call.done():
+                self._hung.add(call)
             raise TransientModelError(Cause.SILENT, self.name, f"gave nothing in {seconds:g} s") from None
+
+    def _forget_call(self, call: asyncio.Future[Any]) -> None:
+        self._hung.discard(call)
+        call.exception()  # it is logged already, and asyncio would log it again if nobody asked
 
     def _guarded(self, work: Callable[[], T]) -> T:
         """Run the user's code, in a thread of its own. Its traceback goes to the log, and never to a caller."""

@@ -191,7 +191,7 @@ def test_threads_share_an_encoder(folder_of):
 
 def test_it_imports_no_torch(folder_of):
     script = (
-        "import sys; from modelyard.chat import encoder, truncation;"
+        "import sys; from modelyard.chat import encoder;"
         "encoder.ChatEncoder.load(sys.argv[1]).prompt([{'role': 'user', 'content': 'Hi'}]);"
         "print({'torch', 'transformers'} & set(sys.modules))"
     )

@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -292,3 +294,18 @@ def test_distilgpt2_converts_exactly(submit, distilgpt2):
     report = submit(distilgpt2, quantization="none").gate
     assert report.passed
     assert report.kl_divergence < 1e-3
+
+
+@pytest.mark.slow
+def test_an_engine_that_is_stopped_as_soon_as_it_has_started_does_stop(submit, output, tiny_llama):
+    weights = output / submit(tiny_llama).checkpoint.weights
+    script = f"""
+import os, pathlib
+from modelyard.checkpoints.gate import llama_cpp
+if hasattr(os, "sched_setaffinity"):  # on one core, the server's thread often starts late
+    os.sched_setaffinity(0, list(os.sched_getaffinity(0))[:1])
+for _ in range(30):
+    with llama_cpp(pathlib.Path({str(weights)!r})):
+        pass
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=300).returncode == 0

@@ -41,6 +41,13 @@ def test_a_deployment_that_requires_the_key_holds_only_its_hash(yard, model):
     assert yard.endpoint_key not in deployment.model_dump_json()
 
 
+def test_a_checkpoint_that_was_rebuilt_and_failed_the_gate_is_not_served(yard, model):
+    gate = {"passed": False, "message": "Profile q8 was refused by the gate."}
+    record_stage(yard, model, "quantized_checkpoint", CHECKPOINT, gate=gate)
+    with pytest.raises(ConflictError, match="refused by the gate"):
+        ensure_running(yard, model.id)
+
+
 def test_a_torn_down_model_is_not_called_damaged(yard, model):
     with pytest.raises(ConflictError, match="modelyard redeploy bot-v1"):
         deployment_of(yard, actions.teardown(yard, model.id, "test"))

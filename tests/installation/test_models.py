@@ -272,6 +272,12 @@ def test_a_cancelled_task_within_a_function_is_its_failure_and_not_a_silence(fun
     assert chat().status_code == 502
 
 
+def test_a_function_that_hangs_takes_only_so_many_threads(function, monkeypatch):
+    monkeypatch.setattr("modelyard.installation.models._MAX_HUNG_CALLS", 2)
+    chat = function("__import__('time').sleep(5)", timeout_seconds=0.05)
+    assert [chat().status_code for _ in range(3)] == [504, 504, 502]
+
+
 def test_a_generator_that_its_caller_left_is_closed_and_can_still_ask_meanwhile(function, member, rig):  # noqa: F811
     auditor = member("auditor", speaker("Noted"))
     # The reply is read in a helper thread, so that a blocked gateway fails this test instead of hanging it.

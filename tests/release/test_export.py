@@ -125,6 +125,7 @@ def test_a_refused_export_leaves_nothing_and_spoils_nothing(deployed, tmp_path):
 
     plain = record(yard, "deployed", "inactive", "torndown", name="plain")
     adapter = yard.journal.stages(deployed.id)["adapter"]
+    yard.journal.record(replace(yard.journal.stages(deployed.id)["base_model"], submission=plain.id))
     yard.journal.record(replace(adapter, submission=plain.id, key=None, summary={}))
     with pytest.raises(InputError, match="with no adapter"):
         export(yard, plain.id, tmp_path / "new", "adapter")

@@ -57,6 +57,6 @@ def test_with_no_limit_in_the_spec_the_window_is_what_the_context_and_the_memory
 
     assert [window(free_gib) for free_gib in (1, 50, 5000)] == [4096, 10_240, 131_072]
     assert window(5000, max_input_tokens=2048) == 4096
-    for module in ("core.gpus", "serving.engines.sizing"):
+    for module in ("core.hardware", "serving.engines.sizing"):
         monkeypatch.setattr(f"modelyard.{module}.visible_gpus", lambda: [Gpu("0", "a", total_bytes=40 * GIB)])
     assert window(5000) == 8192
