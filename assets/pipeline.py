@@ -15,6 +15,7 @@ from modelyard.checkpoints.task import ConvertSummary
 from modelyard.control.card import model_card
 from modelyard.control.views import gateway_address, origins, public_reason
 from modelyard.core.errors import ModelyardError
+from modelyard.datasets.config import DatasetSummary
 from modelyard.evaluation.load_tests import PICTURE_FILE
 from modelyard.evaluation.reports import EvaluationReport, ProfileReport, SafetyReport
 from modelyard.installation.spec import WeightsSpec
@@ -125,9 +126,8 @@ def dataset(step: Step) -> Product:
     if step.kept(ADAPTER) and (kept := step.kept(DATASET)):
         return kept
     rows = prepare_data(step, spec)
-    measured = with_lengths(
-        step, rows, spec.training, spec.base_model, spec.chat_format_for(rows.summary["reasoning_rows"])
-    )
+    chat_format = spec.chat_format_for(DatasetSummary.model_validate(rows.summary).reasoning_rows)
+    measured = with_lengths(step, rows, spec.training, spec.base_model, chat_format)
     return replace(rows, summary=measured.model_dump(mode="json") | origins_of_rows(step))
 
 
