@@ -246,8 +246,12 @@ class Server(Model):
                     raise self._failure(response, await response.read())
             async with response:
                 yield response
-        except TimeoutError:
-            raise TransientModelError(Cause.SILENT, self.name, "timed out") from None
+        except TimeoutError as error:
+            connecting = isinstance(error, aiohttp.ConnectionTimeoutError)
+            detail = (
+                f"It gave no answer in {self._connect_seconds if connecting else self._silence_seconds:g} s."
+            )
+            raise TransientModelError(Cause.SILENT, self.name, "timed out", detail) from None
         except aiohttp.ClientConnectorError as error:
             raise TransientModelError(
                 Cause.GONE, self.name, "cannot be reached", self._redacted(error)
