@@ -53,7 +53,7 @@ def test_a_mixture_is_continued_by_dpo_but_not_with_dropout(train, mixtures):
     parent = train(CHATS[:4], **options).folder
     summary = train(PAIRS[:4], PAIRS[:2], method="dpo", parent=parent, **options).summary
     assert summary.held_out_loss_after < summary.held_out_loss_before == pytest.approx(0.6931, abs=1e-3)
-    with pytest.raises(InputError, match="lora_dropout: the experts"):
+    with pytest.raises(InputError, match="lora_dropout: the continued adapter has LoRA on experts"):
         train(CHATS, parent=parent, lora_dropout=0.1, **options)
 
 
