@@ -1,10 +1,15 @@
 import os
+import shutil
+import sqlite3
+import uuid
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from modelyard.installation.yard import Yard
+from modelyard.registry.database import SQLITE_FILE, Database
 from tests import tiny
 from tests.homes import Installation
 from tests.ring import Ring
@@ -29,15 +34,32 @@ def tiny_llama(tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("tiny-llama"))
 
 
+@pytest.fixture(scope="session")
+def empty_registry(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("registry")
+    Database.in_folder(folder).close()
+    return folder / SQLITE_FILE
+
+
 @pytest.fixture
-def yard(home_path):
+def migrated_home(home_path, empty_registry):
+    """Hundreds of tests need a registry, and copying one is much quicker than running every migration."""
+    home_path.mkdir(mode=0o700, exist_ok=True)
+    if not (home_path / SQLITE_FILE).exists():
+        with closing(sqlite3.connect(shutil.copy(empty_registry, home_path))) as registry, registry:
+            registry.execute("UPDATE installation SET id = ?", [uuid.uuid4().hex[:12]])
+    return home_path
+
+
+@pytest.fixture
+def yard(migrated_home):
     yard = Yard()
     yield yard
     yard.database.close()
 
 
 @pytest.fixture
-def ring(home_path):
+def ring(migrated_home):
     ring = Ring()
     yield ring
     ring.yard.database.close()

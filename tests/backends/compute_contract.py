@@ -66,6 +66,7 @@ class _Tidy:
 
 
 class ComputeContract(_Tidy):
+    @pytest.mark.slow
     def test_a_worker_gets_its_inputs_and_its_output_reaches_the_store(self, compute, context, tiny_llama):
         inputs = {"base_model": publish_copy(context, tiny_llama)}
         task = {"quantization": "none", "gate": {"tokens": 32}}

@@ -4,6 +4,6 @@ from tests.gateway.rig import Rig
 
 
 @pytest.fixture
-def rig(home_path):
-    with Rig(home_path) as rig:
+def rig(migrated_home):
+    with Rig(migrated_home) as rig:
         yield rig

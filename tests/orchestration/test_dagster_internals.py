@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import dagster as dg
+import pytest
 import sqlalchemy as sa
 from dagster._core.definitions.run_request import InstigatorType
 from dagster._core.remote_origin import (
@@ -81,6 +82,7 @@ def test_every_column_that_forget_erases_from_exists(yard, instance):
     assert internals.BODY_COLUMNS.items() <= columns
 
 
+@pytest.mark.slow
 def test_the_daemon_and_its_state_can_be_found(yard, instance, tmp_path):
     usage = subprocess.run([*internals.daemon_command(), "run", "--help"], capture_output=True, check=True)
     assert b"--workspace" in usage.stdout
