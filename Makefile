@@ -15,8 +15,9 @@ install: .venv/.installed
 demo: install
 	$(BIN)/modelyard demo
 
+# These tests spend a quarter of their time waiting, so a third worker keeps two cores busy.
 test: install
-	$(PYTEST) -m 'not slow and not cluster and not long'
+	$(PYTEST) -n 3 -m 'not slow and not cluster and not long'
 
 test-slow: install
 	$(PYTEST) -m 'slow and not cluster and not long'
