@@ -23,6 +23,7 @@ from modelyard.evaluation.config import (
 )
 from modelyard.installation.stages import StageName
 from modelyard.registry.config import RegistrySettings
+from modelyard.registry.records import Submission
 from modelyard.store.config import StoreSettings
 
 T = TypeVar("T")
@@ -169,9 +170,21 @@ class PromotionSettings(Section):
     takeover whose true agreement is under its minimum."""
 
 
+class Price(Section):
+    input: float = Field(ge=0)
+    """For a million tokens of prompts."""
+    output: float = Field(ge=0)
+    """For a million tokens of replies, reasoning included."""
+
+    def of(self, prompt_tokens: float, completion_tokens: float) -> float:
+        return (prompt_tokens * self.input + completion_tokens * self.output) / 1e6
+
+
 class ExternalSettings(ApiSettings):
     """A model behind an OpenAI-compatible API."""
 
+    price: Price | None = None
+    """What the API charges, in any one currency. Reports need it to say what a takeover saves."""
     timeout_seconds: float = Field(600, gt=0, le=3600)
     """How long the API may be silent before the request fails."""
     max_tokens_name: Literal["max_tokens", "max_completion_tokens"] | None = None
@@ -234,6 +247,11 @@ class Settings(Section):
 
     def external_api(self, name: str) -> ExternalSettings:
         return _named("external", name, self.external)
+
+    def price_of(self, submission: Submission) -> Price | None:
+        """The price of a hosted model, if the settings give one. No other kind of model has a price."""
+        api = self.external.get(submission.document.get("external") or "")
+        return api.price if api else None
 
     def function(self, name: str) -> FunctionSettings:
         return _named("functions", name, self.functions)
