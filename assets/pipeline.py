@@ -18,7 +18,6 @@ from modelyard.core.errors import ModelyardError
 from modelyard.datasets.config import DatasetSummary
 from modelyard.evaluation.load_tests import PICTURE_FILE
 from modelyard.evaluation.reports import EvaluationReport, ProfileReport, SafetyReport
-from modelyard.installation.spec import WeightsSpec
 from modelyard.installation.stages import (
     ADAPTER,
     BASE_MODEL,
@@ -62,7 +61,6 @@ from modelyard.stages.scores import (
 from modelyard.stages.step import Product, Step, data_input
 from modelyard.training.config import LOSS_PICTURE, TrainSummary
 
-_NO_WEIGHTS = "This model has no weights: it is an external API, a blend or a function."
 _FAILURES_SHOWN = 100
 
 
@@ -75,13 +73,11 @@ def _show_model(model: FetchedModel, product: Product) -> Metadata:
     }
 
 
-@stage_asset(BASE_MODEL, _show_model, kind="huggingface", retry=retries.DOWNLOAD, when_empty=_NO_WEIGHTS)
+@stage_asset(BASE_MODEL, _show_model, kind="huggingface", retry=retries.DOWNLOAD)
 def base_model(step: Step) -> Product:
     """The model to start from: a Hub model pinned to its commit, or a copy of a local folder."""
-    if not isinstance(step.spec, WeightsSpec):
-        return Product()
     check_model(step)
-    return fetch_model(step, step.spec.base_model, "causal_lm")
+    return fetch_model(step, step.weights_spec.base_model, "causal_lm")
 
 
 def _show_dataset(data: PreparedDataset, product: Product) -> Metadata:
@@ -119,8 +115,8 @@ def _upstream_runs(yard: Yard, id: str) -> Metadata:
 )
 def dataset(step: Step) -> Product:
     """The spec's data in one layout, with a seeded held-out split. Lengths are in the base model's tokens."""
-    spec = step.spec
-    if not isinstance(spec, WeightsSpec) or spec.dataset is None:
+    spec = step.weights_spec
+    if spec.dataset is None:
         return Product()
     # Keep the rows that the adapter was trained on, even if this release would read the files differently.
     if step.kept(ADAPTER) and (kept := step.kept(DATASET)):
@@ -157,11 +153,9 @@ def _show_adapter(adapter: TrainedAdapter | ImportedAdapter, product: Product) -
 )
 def adapter(step: Step) -> Product:
     """A LoRA adapter, trained in a worker, as a standard PEFT folder."""
-    if not isinstance(step.spec, WeightsSpec):
-        return Product()
     if kept := step.kept(ADAPTER):
         return kept
-    spec, parent = step.spec, parent_adapter(step)
+    spec, parent = step.weights_spec, parent_adapter(step)
     if step.key_of(DATASET) is None:
         return parent
     data = step.result_of(DATASET)
@@ -190,8 +184,8 @@ def _show_reward_model(model: TrainSummary | FetchedModel, product: Product) -> 
 )
 def reward_model(step: Step) -> Product:
     """Ranks an endpoint's `best_of` replies: a ready classifier, or one trained on chosen and rejected replies."""
-    spec = step.spec
-    if not isinstance(spec, WeightsSpec) or (reward := spec.reward_model) is None:
+    spec = step.weights_spec
+    if (reward := spec.reward_model) is None:
         return Product()
     if kept := step.kept(REWARD_MODEL):
         return kept
@@ -222,16 +216,13 @@ def _show_checkpoint(converted: ConvertSummary, product: Product) -> Metadata:
     _show_checkpoint,
     kind="gguf",
     retry=retries.WORKER,
-    when_empty=_NO_WEIGHTS,
     about=lambda yard, id: {"model_card": dg.MetadataValue.md(model_card(yard, id))},
 )
 def quantized_checkpoint(step: Step) -> Product:
     """The adapter merged into its base model, quantized for its engine, and stored with SHA-256 sums."""
-    if not isinstance(step.spec, WeightsSpec):
-        return Product()
     if kept := checkpoint_in_use(step):
         return kept
-    base = shared_base(step) if step.spec.shared_base else None
+    base = shared_base(step) if step.weights_spec.shared_base else None
     checkpoint = Conversion(step, base=base).obtain()
     if checkpoint.cached:  # otherwise the worker has just logged these notes
         for note in CHECKPOINT.parse(checkpoint.summary).notes:
@@ -279,7 +270,7 @@ def status_of(submission: Submission, change: Transition, gateway: str | None, r
 @stage_asset(ENDPOINT, _show_endpoint, kind="openai", retry=retries.ENDPOINT, about=_address_and_origins)
 def endpoint(step: Step) -> Product:
     """An OpenAI-compatible server that outlives the run. The model is deployed once it passes the stress check."""
-    if not isinstance(step.spec, WeightsSpec):
+    if not step.spec.has_weights:
         # An API or a function can change while keeping its name, so scores are never shared between
         # versions or attempts.
         key = ENDPOINT.key(submission=step.submission.id, attempt=step.submission.attempt)
@@ -336,11 +327,11 @@ def _show_profile(report: ProfileReport, product: Product) -> Metadata:
     _show_profile,
     kind="python",
     retry=retries.ENDPOINT,
-    when_empty="The spec turns the profile off, or the model has no weights to profile.",
+    when_empty="The spec turns the profile off.",
 )
 def profile(step: Step) -> Product:
     """Latency against throughput as concurrency rises, measured on a throwaway copy of the endpoint."""
-    if not PROFILE.is_wanted(step.spec):
+    if not step.spec.profile.enabled:
         return Product()
     key = PROFILE.key(
         endpoint=step.key_of(ENDPOINT),

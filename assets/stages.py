@@ -17,6 +17,7 @@ from resources.namespace import Namespace
 from resources.pipeline import run_stage
 
 _LONGEST_CELL = 600
+_NO_WEIGHTS = "This model has no weights: it is an external API, a blend or a function."
 # These entries quote rows or replies. A model that was trained on callers' text can repeat it.
 _QUOTING_METADATA = ("preview", "failures", "worst_regressions", "accuracy_by_field", "worst_replies")
 
@@ -112,18 +113,23 @@ class StageAsset(Generic[ResultT]):
         self, context: dg.AssetExecutionContext, names: Namespace
     ) -> Iterator[dg.MaterializeResult[None] | dg.AssetCheckResult]:
         stage, key = self.stage, names.key(self.stage.name)
-        product = run_stage(context, names, stage.name, self.work, reads_data=bool(self.reads))
+        note = self.when_empty
+
+        def work(step: Step) -> Product:
+            nonlocal note
+            if stage.applies_to(step.spec):
+                return self.work(step)
+            note = _NO_WEIGHTS
+            return Product()
+
+        product = run_stage(context, names, stage.name, work, reads_data=bool(self.reads))
         if product is None:
             return
         result = stage.parse(product.summary) if product.key else None
         if key in context.selected_asset_keys and not product.refusal:
             # Dagster skips everything downstream of a skipped asset, so a stage with nothing to do is still
             # materialized.
-            made = (
-                {**self.show(result, product), "reused": product.cached}
-                if result
-                else {"note": self.when_empty}
-            )
+            made = {**self.show(result, product), "reused": product.cached} if result else {"note": note}
             yard, id = names.yard(context), context.partition_key
             if reads_callers_text(yard.submissions.get(id).document):
                 made = {label: value for label, value in made.items() if label not in _QUOTING_METADATA}
@@ -132,9 +138,7 @@ class StageAsset(Generic[ResultT]):
             yield dg.MaterializeResult(asset_key=key, metadata=metadata, data_version=version)
         for check in stage.checks:
             if dg.AssetCheckKey(key, check.name) in context.selected_asset_check_keys:
-                yield _check_result(
-                    key, check, check.judge(result) if result else Verdict(True, self.when_empty)
-                )
+                yield _check_result(key, check, check.judge(result) if result else Verdict(True, note))
         if product.refusal:
             raise dg.Failure(product.refusal, allow_retries=False)
 

@@ -28,6 +28,7 @@ from modelyard.core.reporting import SILENT
 from modelyard.installation.addresses import ASSET, asset_addresses
 from modelyard.installation.endpoints import awaits_rebuilding
 from modelyard.installation.settings import AutomationSettings
+from modelyard.installation.spec import spec_of
 from modelyard.installation.stages import ENDPOINT, SCORE_STAGES, STAGES, due_scores
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import SERVING, Status, Submission
@@ -336,7 +337,7 @@ def _watch_assets(tick: Tick) -> Findings:
             if ids.get(address, 0)
             not in (0, submission.sources.get(address, {}).get("materialization", {}).get("id"))
         ]
-        if unread and submission.document["resubmit"]["on_change"]:
+        if unread and spec_of(submission).resubmit.on_change:
             run_key = f"{submission.id}:{max(unread)}"
             if not tick.latest_run("resubmit_on_assets", {_RUN_KEY: run_key}):
                 config = {"ops": {"resubmit_on_assets": {"config": {"id": submission.id}}}}

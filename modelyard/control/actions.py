@@ -8,8 +8,9 @@ from contextlib import suppress
 
 from modelyard.control.cleanup import Freed, delete_if_unheld, release
 from modelyard.core.errors import ConflictError
-from modelyard.installation.endpoints import deployer_of, ensure_running, live_label
-from modelyard.installation.spec import spec_of
+from modelyard.installation.endpoints import deployer_of, live_label
+from modelyard.installation.models import model_named
+from modelyard.installation.spec import spec_of, weights_spec_of
 from modelyard.installation.stages import EVALUATION, figures
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Launcher, Status, Submission
@@ -23,7 +24,7 @@ _NOT_ACTIVE = (Status.INACTIVE, Status.TRAINED, Status.FAILED, Status.CANCELLED,
 
 def undeployed_best(yard: Yard, members: Sequence[Submission]) -> tuple[Submission, float] | None:
     """The member with the lowest held-out loss, and that loss, if a finished sweep has yet to deploy its best."""
-    if not members or not (members[0].document.get("sweep") or {}).get("deploy_best"):
+    if not members or not (sweep := weights_spec_of(members[0]).sweep) or not sweep.deploy_best:
         return None
     if any(member.status is Status.PENDING or member.until == "endpoint" for member in members):
         return None
@@ -75,8 +76,7 @@ def redeploy(
         live_label(submission)
     )
     if stopped and launcher == "command":
-        if submission.has_endpoint:
-            ensure_running(yard, id)
+        model_named(yard, id)  # this starts its endpoint, if it has one
         return yard.submissions.get(id)
     submission = _require_status(yard, id, "redeployed", *_NOT_ACTIVE)
     return yard.statuses.reopen(submission, actor, reason or f"redeployed by {actor}", launcher, "endpoint")

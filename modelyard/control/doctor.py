@@ -156,8 +156,8 @@ def _serving(yard: Yard, profile: str) -> str:
     deployer.check()
     awake = [
         each
-        for each in yard.submissions.find(*SERVING, asleep=False)
-        if each.has_endpoint and yard.serving_profile(each) == profile
+        for each in yard.submissions.with_endpoints(*SERVING, asleep=False)
+        if yard.serving_profile(each) == profile
     ]
     settings = yard.settings.serving
     concerns = deployer.review(settings.programs(profile)) if settings.profile(profile).gpus else []

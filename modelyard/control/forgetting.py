@@ -128,7 +128,7 @@ def find_traces(yard: Yard, phrase: Phrase) -> Traces:
         stage = yard.journal.stages(each.id).get("dataset") if datasets else None
         if own or (stage and stage.key in datasets) or spec_of(each).continues_from in adapters:
             adapters.add(each.id)
-        if each.id in adapters or reward or datasets or models.keys() & (each.document.get("blend") or {}):
+        if each.id in adapters or reward or datasets or models.keys() & spec_of(each).members:
             models[each.id] = each
     by_name: dict[str, Count] = {}
     for key, name in names.items():
@@ -260,7 +260,7 @@ def _to_retrain(models: list[Submission], adapters: set[str]) -> dict[str, Until
         if each.status is Status.DEPLOYED:
             needed[each.id] = "endpoint"
         if each.id in needed:
-            needed |= dict.fromkeys(each.document.get("blend") or (), "endpoint")
+            needed |= dict.fromkeys(spec_of(each).members, "endpoint")
             if (parent := spec_of(each).continues_from) in adapters:
                 needed.setdefault(str(parent), "adapter")
     return {each.id: needed[each.id] for each in models if each.id in needed}
@@ -417,7 +417,7 @@ def _retrain(
     spec: dict[str, Any] = {"from": old.id, "takeover": None}
     if (parent := spec_of(old).continues_from) in successors:
         spec["training"] = {"continue_from": successors[str(parent)]}
-    if blend := old.document.get("blend"):
+    if blend := spec_of(old).members:
         spec["blend"] = {successors.get(member, member): weight for member, weight in blend.items()}
     if (evaluation := spec_of(old).evaluation) and evaluation.against == "promoted":
         spec["evaluation"] = {"min_win_rate": None}  # it replaces the old model, and need not beat it

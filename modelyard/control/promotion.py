@@ -251,7 +251,7 @@ def latest_shadow(yard: Yard, alias: Alias) -> Shadow | None:
 def _successor(yard: Yard, alias: Alias) -> Submission | None:
     """The newest version whose spec has `takeover`, unless it has been tried since it was deployed."""
     versions = yard.submissions.find(Status.DEPLOYED, name=alias.name)
-    asking = [each for each in versions if each.document.get("takeover") and each.takes_traffic]
+    asking = [each for each in versions if spec_of(each).takeover and each.takes_traffic]
     if not asking or alias.canary:
         return None
     newest_rival = max(

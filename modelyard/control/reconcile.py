@@ -37,9 +37,9 @@ def reconcile(yard: Yard) -> Iterator[Change]:
 
 
 def _dead_endpoints(yard: Yard) -> Iterator[Change]:
-    for submission in yard.submissions.find(*SERVING, asleep=False):
+    for submission in yard.submissions.with_endpoints(*SERVING, asleep=False):
         label = live_label(submission)
-        if not submission.has_endpoint or yard.leases.is_held(lease_of(label)):
+        if yard.leases.is_held(lease_of(label)):
             continue
         with suppress(ModelyardError):  # an unreachable cluster must not hold up the others
             if awaits_rebuilding(yard, submission):
@@ -72,8 +72,8 @@ def _orphans(yard: Yard) -> Iterator[Change]:
     for profile in {"local", *yard.settings.serving.profiles}:
         with suppress(ModelyardError):
             found |= dict.fromkeys(yard.deployer(profile).labels(), yard.deployer(profile))
-    live = yard.submissions.find(Status.PENDING, *SERVING)
-    wanted = {running_label(yard, each) for each in live if each.has_endpoint}
+    live = yard.submissions.with_endpoints(Status.PENDING, *SERVING)
+    wanted = {running_label(yard, each) for each in live}
     for label, deployer in found.items():
         if label not in wanted and not yard.leases.is_held(lease_of(label)):
             yield Change(f"Remove the orphaned endpoint {label}.", partial(_remove, yard, deployer, label))

@@ -50,7 +50,7 @@ def stage_battles(yard: Yard, arena: str, reporter: Reporter = SILENT) -> int:
     voter = _load_voter(yard, settings, reporter)
 
     def reply(id: str, messages: list[Message]) -> str:
-        url = live[id].has_endpoint and yard.submissions.get(id).url
+        url = yard.submissions.get(id).url
         model = endpoint_at(yard, id, url) if url else model_named(yard, id)
         tokens, seconds = settings.max_tokens, settings.timeout_seconds
         try:

@@ -19,9 +19,9 @@ from modelyard.core.documents import Document, read_document
 from modelyard.core.errors import InputError, ModelyardError
 from modelyard.core.redaction import describe
 from modelyard.datasets.config import DatasetConfig
-from modelyard.installation.addresses import as_list, is_local
+from modelyard.installation.addresses import addresses_in, is_local
 from modelyard.installation.snapshots import data_files_at, snapshot_key
-from modelyard.installation.spec import WeightsSpec, spec_of
+from modelyard.installation.spec import Resubmit, spec_of
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Status, Submission
 from modelyard.registry.votes import count_preferences, last_vote
@@ -57,8 +57,8 @@ def due_challengers(yard: Yard) -> list[tuple[dict[str, Any], str]]:
             continue
         live = [
             model.id
-            for model in yard.submissions.find(Status.DEPLOYED, arena=arena)
-            if model.takes_traffic and model.has_endpoint
+            for model in yard.submissions.with_endpoints(Status.DEPLOYED, arena=arena)
+            if model.takes_traffic
         ]
         best = standings(yard.database, arena, source=source).best(live)
         if parent := best or next(iter(live), None):
@@ -128,9 +128,7 @@ def resubmitting_versions(yard: Yard) -> list[Submission]:
         each.name: each for each in versions if not (each.request_key or "").startswith(_FLYWHEEL_PREFIX)
     }
     ids = [each.id for each in newest.values() if each.status not in (Status.PENDING, Status.CANCELLED)]
-    return [
-        each for each in yard.submissions.find(ids=ids) if any((each.document.get("resubmit") or {}).values())
-    ]
+    return [each for each in yard.submissions.find(ids=ids) if spec_of(each).resubmit != Resubmit()]
 
 
 def resubmission(yard: Yard, newest: Submission, cause: str) -> Change:
@@ -167,21 +165,18 @@ def _cron_is_due(submission: Submission) -> str | None:
 
 
 def _changed_source(yard: Yard, submission: Submission) -> str | None:
-    spec = spec_of(submission)
-    if not isinstance(spec, WeightsSpec) or not spec.resubmit.on_change:
+    if not spec_of(submission).resubmit.on_change:
         return None
-    for address in [*as_list(spec.dataset), spec.base_model]:
+    for field, content, address in addresses_in(submission.document):
+        if field not in ("dataset", "base_model"):
+            continue
         source = submission.sources.get(address, {})
         with suppress(ModelyardError):  # a source that cannot be read just now has not changed
             if "pinned" in source:
-                now = (
-                    pin_model(address, yard.settings.trust)
-                    if address == spec.base_model
-                    else pin_dataset(address)
-                )
+                now = pin_dataset(address) if content == "data" else pin_model(address, yard.settings.trust)
                 if now.revision != source["pinned"]["revision"]:
                     return f"{address} has a new revision"
-            elif is_local(address) and address != spec.base_model:
+            elif is_local(address) and content == "data":
                 # If `forget` has removed rows from the stored copy, that does not count as a change to the file.
                 files = data_files_at(Path(address))
                 settled = all(time.time() - file.stat().st_mtime > _SETTLE_SECONDS for file in files.values())

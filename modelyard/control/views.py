@@ -9,7 +9,7 @@ from modelyard.core.documents import dotted_fields
 from modelyard.core.errors import InputError, NotFoundError
 from modelyard.core.processes import service_address
 from modelyard.core.schema import suggest
-from modelyard.installation.addresses import as_list, reads_callers_text
+from modelyard.installation.addresses import reads_callers_text
 from modelyard.installation.endpoints import deployer_of, live_label
 from modelyard.installation.spec import spec_of
 from modelyard.installation.stages import (
@@ -60,11 +60,8 @@ def alias_roles(yard: Yard) -> dict[str, str]:
 
 
 def origins(submission: Submission) -> dict[str, str]:
-    document = submission.document
-    return {
-        "base_model": spec_of(submission).origin,
-        "dataset": ", ".join(as_list(document.get("dataset"))) or "none",
-    }
+    spec = spec_of(submission)
+    return {"base_model": spec.origin, "dataset": ", ".join(spec.datasets) or "none"}
 
 
 def withheld(what: str, id: str) -> str:
@@ -139,10 +136,7 @@ def status_view(yard: Yard, submission: Submission) -> dict[str, Any]:
         for step in yard.submissions.history(submission.id)
     ]
     view = _view(yard, submission, yard.aliases.protected(), _timings(submission, stages))
-    labels = {
-        "tags": submission.document.get("tags", []),
-        "description": submission.document.get("description", ""),
-    }
+    labels = spec_of(submission).model_dump(include={"tags", "description"})
     return (
         view
         | labels
@@ -201,7 +195,7 @@ def evaluation_view(yard: Yard, submission: Submission) -> dict[str, Any]:
     stage = yard.journal.stages(submission.id).get(EVALUATION.name)
     if stage and stage.summary:
         return stage.summary
-    if not submission.document.get("evaluation"):
+    if not spec_of(submission).evaluation:
         raise NotFoundError(f"{submission.id} has no evaluation. Its spec asks for none.")
     said = [line for line in yard.journal.lines(submission.id) if line.stage == EVALUATION.name]
     if said and said[-1].level == "error":

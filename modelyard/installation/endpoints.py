@@ -22,7 +22,7 @@ from modelyard.core.probing import ask
 from modelyard.core.redaction import describe
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.installation.snapshots import intact
-from modelyard.installation.spec import WeightsSpec, spec_of, weights_spec_of
+from modelyard.installation.spec import spec_of, weights_spec_of
 from modelyard.installation.stages import CHECKPOINT, DATASET, ENDPOINT, REWARD_MODEL
 from modelyard.installation.yard import Yard
 from modelyard.registry.keys import Keys
@@ -87,12 +87,8 @@ def closing_file(home: Home) -> Path:
 
 def generation_of(yard: Yard, submission: Submission) -> GenerationConfig:
     """The spec's `generation`, with the defaults that depend on the dataset filled in."""
-    spec, dataset = spec_of(submission), DATASET.result(yard.journal.stages(submission.id))
-    return (
-        spec.generation.fitted_to(dataset.exact_share if dataset else 0)
-        if isinstance(spec, WeightsSpec)
-        else spec.generation
-    )
+    dataset = DATASET.result(yard.journal.stages(submission.id))
+    return spec_of(submission).generation_for(dataset.exact_share if dataset else 0)
 
 
 def deployment_of(yard: Yard, submission: Submission, checkpoint: str | None = None) -> Deployment:
@@ -152,7 +148,7 @@ def _group_label(yard: Yard, submission: Submission) -> Label | None:
     if not (base := _shared_base_of(yard, submission)):
         return None
     # Speculation is a setting of the whole engine.
-    identity = base, submission.serving or yard.serving_profile(submission), submission.document["speculate"]
+    identity = base, yard.serving_profile(submission), weights_spec_of(submission).speculate
     return Label(f"base-{hashlib.sha256(repr(identity).encode()).hexdigest()[:12]}", 1, "shared")
 
 

@@ -15,6 +15,7 @@ from modelyard.core.redaction import holds_secret
 from modelyard.core.schema import Name, Section
 from modelyard.datasets.config import DatasetConfig
 from modelyard.evaluation.config import EvaluationConfig, ProfileConfig, SafetyConfig, StressConfig
+from modelyard.installation.addresses import as_list
 from modelyard.registry.records import Submission
 from modelyard.serving.config import GenerationConfig
 from modelyard.training.config import TrainingConfig
@@ -146,6 +147,7 @@ class _AnyKind(Section):
     """The fields that every kind of spec has."""
 
     kind: ClassVar[str]
+    has_weights: ClassVar = False
 
     name: Name
     """Every submission of a name is a new version: NAME-v1, NAME-v2, ..."""
@@ -184,6 +186,20 @@ class _AnyKind(Section):
         return None
 
     @property
+    def members(self) -> Mapping[str, float]:
+        """The submissions that answer in this one's place, with their weights."""
+        return {}
+
+    @property
+    def datasets(self) -> list[str]:
+        """The addresses of the rows that it is trained on."""
+        return []
+
+    def generation_for(self, exact_share: float) -> GenerationConfig:
+        """The generation settings, given the share of the dataset's replies that have one right answer."""
+        return self.generation
+
+    @property
     def may_be_billed(self) -> bool:
         """Whether each reply may cost money. For a blend, that depends on its members."""
         return False
@@ -215,6 +231,10 @@ class BlendSpec(_AnyKind):
     blend: dict[str, float]
 
     @property
+    def members(self) -> Mapping[str, float]:
+        return self.blend
+
+    @property
     def origin(self) -> str:
         total = sum(self.blend.values())
         return "a blend of " + ", ".join(f"{id} ({weight / total:.0%})" for id, weight in self.blend.items())
@@ -238,6 +258,7 @@ class WeightsSpec(DatasetConfig, _AnyKind):
     """A model that is trained, converted and served here."""
 
     kind: ClassVar = "weights"
+    has_weights: ClassVar = True
 
     base_model: str
     adapter: Address | None = None
@@ -276,6 +297,13 @@ class WeightsSpec(DatasetConfig, _AnyKind):
     @property
     def continues_from(self) -> str | None:
         return self.training.continue_from
+
+    @property
+    def datasets(self) -> list[str]:
+        return as_list(self.dataset)
+
+    def generation_for(self, exact_share: float) -> GenerationConfig:
+        return self.generation.fitted_to(exact_share)
 
     @property
     def chat_format(self) -> ChatFormat:

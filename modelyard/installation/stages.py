@@ -17,7 +17,7 @@ from modelyard.checkpoints.task import ConvertSummary
 from modelyard.core.schema import Section
 from modelyard.datasets.config import DatasetSummary, LengthSummary
 from modelyard.evaluation.reports import EvaluationReport, ProfileReport, SafetyReport, StressReport
-from modelyard.installation.spec import ModelSpec, WeightsSpec, spec_of
+from modelyard.installation.spec import ModelSpec, spec_of
 from modelyard.registry.records import StageRecord, Submission
 from modelyard.store.manifest import artifact_key
 from modelyard.training.config import TrainSummary
@@ -55,6 +55,8 @@ class Stage(Generic[ResultT]):
     checks: Sequence[Check[ResultT]] = ()
     figures: Mapping[str, Callable[[ResultT], object]] = field(default_factory=dict)
     """The headline numbers that `status` and `compare` show."""
+    needs_weights: bool = False
+    """Whether the stage has nothing to do for a hosted model, a blend or a function."""
     is_wanted: Callable[[ModelSpec], bool] = lambda _: True
     """Whether a spec asks for this score."""
     holds_traffic: Callable[[ModelSpec], bool] = lambda _: False
@@ -65,6 +67,9 @@ class Stage(Generic[ResultT]):
     def key(self, **inputs: object) -> str:
         """The key of what this version of the stage makes from these inputs."""
         return artifact_key(self.name, self.version, **inputs)
+
+    def applies_to(self, spec: ModelSpec) -> bool:
+        return spec.has_weights or not self.needs_weights
 
     def parse(self, summary: Mapping[str, Any]) -> ResultT:
         return self._parser.validate_python(summary, extra="ignore")
@@ -185,12 +190,13 @@ EVALUATION_FIGURES = (
     "win_rate_high",
 )
 
-BASE_MODEL = Stage("base_model", "1", "train", (FetchedModel,))
+BASE_MODEL = Stage("base_model", "1", "train", (FetchedModel,), needs_weights=True)
 DATASET = Stage(
     "dataset",
     "4",
     "train",
     (PreparedDataset,),
+    needs_weights=True,
     inputs=[BASE_MODEL],  # its tokenizer measures the rows
     checks=[
         Check("duplicates", "No row repeats another.", _duplicates),
@@ -203,6 +209,7 @@ ADAPTER: Stage[TrainedAdapter | ImportedAdapter] = Stage(
     "2",
     "train",
     (TrainedAdapter, ImportedAdapter),
+    needs_weights=True,
     inputs=[BASE_MODEL, DATASET],
     figures={
         "held_out_loss_before": _trained("held_out_loss_before"),
@@ -216,6 +223,7 @@ REWARD_MODEL: Stage[TrainSummary | FetchedModel] = Stage(
     "2",
     "deploy",
     (TrainSummary, FetchedModel),
+    needs_weights=True,
     figures={"reward_accuracy": _trained("held_out_accuracy")},
 )
 CHECKPOINT = Stage(
@@ -223,6 +231,7 @@ CHECKPOINT = Stage(
     "2",
     "deploy",
     (ConvertSummary,),
+    needs_weights=True,
     inputs=[BASE_MODEL, DATASET, ADAPTER],
     checks=[
         Check(
@@ -272,9 +281,10 @@ PROFILE = Stage(
     "1",
     "score",
     (ProfileReport,),
+    needs_weights=True,
     inputs=[ENDPOINT],
     figures={"throughput": lambda report: report.throughput_at_target},
-    is_wanted=lambda spec: spec.profile.enabled and isinstance(spec, WeightsSpec),
+    is_wanted=lambda spec: spec.profile.enabled,
     is_repeated=True,
 )
 # The schedule does not repeat an evaluation, since its baseline may have changed.
@@ -310,7 +320,7 @@ else:
 
 def wanted_scores(submission: Submission) -> set[str]:
     spec = spec_of(submission)
-    return {name for name in SCORE_STAGES if STAGES[name].is_wanted(spec)}
+    return {name for name in SCORE_STAGES if STAGES[name].applies_to(spec) and STAGES[name].is_wanted(spec)}
 
 
 def due_scores(submission: Submission, stages: Records) -> list[str]:

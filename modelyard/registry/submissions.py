@@ -97,6 +97,10 @@ class Submissions:
         with self._database.read() as connection:
             return select(connection, *conditions, documents=documents)
 
+    def with_endpoints(self, *statuses: Status, **columns: Any) -> list[Submission]:
+        """Like `find`, but only the submissions that are served by a process of their own."""
+        return [each for each in self.find(*statuses, **columns) if each.has_endpoint]
+
     def labels(self) -> dict[str, dict[str, Any]]:
         """Each submission's `tags` and `description`, which is quicker than reading whole specs."""
         query = sa.select(

@@ -22,7 +22,7 @@ from modelyard.evaluation.scorers import Scorer, load_scorer
 from modelyard.installation.endpoints import deployment_of, throwaway, verified_folder
 from modelyard.installation.models import endpoint_at, model_named
 from modelyard.installation.snapshots import scratch_space
-from modelyard.installation.spec import BlendSpec, ModelSpec, WeightsSpec, spec_of
+from modelyard.installation.spec import ModelSpec, spec_of
 from modelyard.installation.stages import ENDPOINT, EVALUATION, REWARD_MODEL
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Status, Submission
@@ -76,9 +76,9 @@ def _prompts_file(step: Step, prompts: Input, resume: Path) -> Path:
 
 
 def is_billed(yard: Yard, spec: ModelSpec) -> bool:
-    if isinstance(spec, BlendSpec):
-        return any(is_billed(yard, spec_of(yard.submissions.get(id))) for id in spec.blend)
-    return spec.may_be_billed
+    return spec.may_be_billed or any(
+        is_billed(yard, spec_of(yard.submissions.get(id))) for id in spec.members
+    )
 
 
 def _wait_for_quiet(step: Step) -> None:
@@ -121,7 +121,7 @@ class Evaluation:
             step.reporter.warn(
                 f"No other version of '{submission.name}' is promoted, so the base model is the baseline."
             )
-        if not isinstance(step.spec, WeightsSpec):
+        if not step.spec.has_weights:
             return "itself, as it has no base model", self.replies_of_live_model(submission.id)
         conversion = Conversion(step, fine_tuned=False)
 
