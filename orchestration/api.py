@@ -24,6 +24,7 @@ from orchestration.connection.opening import open_yard
 if TYPE_CHECKING:
     from modelyard.arena.leaderboard import Row
     from modelyard.control.service import Action
+    from modelyard.control.views import FullStatusView
 
 __all__ = ["Alias", "Client", "Comparison", "InputError", "ModelyardError", "Status", "Submission"]
 
@@ -287,9 +288,9 @@ def _await(service: Connection, ids: list[str], wait: bool) -> list[Submission]:
     return [_snapshot(service.status(id)) for id in ids]
 
 
-def _snapshot(view: dict[str, Any]) -> Submission:
-    view = view | {"status": Status(view["status"])}
-    return Submission(**{field.name: view[field.name] for field in fields(Submission)})
+def _snapshot(view: "FullStatusView") -> Submission:
+    values: dict[str, Any] = {**view, "status": Status(view["status"])}
+    return Submission(**{field.name: values[field.name] for field in fields(Submission)})
 
 
 def _succeeded(submission: Submission) -> Submission:

@@ -109,14 +109,14 @@ class Service:
         sort: str | None = None,
         sweep: str | None = None,
         timings: bool = True,
-    ) -> list[Json]:
+    ) -> list[views.StatusView]:
         """What `modelyard status --json` prints. Without the stages' `timings`, a long list is quicker."""
         columns = {"name": name, "status": status, "arena": arena, "sweep": sweep}
         return views.find_views(self.yard, columns, tag or (), sort, timings=timings)
 
     @route("GET", "/training/jobs/{id}")
     @route("GET", "/models/{id}")
-    def status(self, id: str) -> Json:
+    def status(self, id: str) -> views.FullStatusView:
         return views.status_view(self.yard, self.yard.submissions.get(id))
 
     @route("GET", "/models/{id}/history")
@@ -150,7 +150,7 @@ class Service:
         actions.interrupt(self.yard, ids, self.actor)
 
     @route("POST", "/training/jobs/{id}/cancel")
-    def cancel(self, id: str, reason: _Reason = "") -> Json:
+    def cancel(self, id: str, reason: _Reason = "") -> views.FullStatusView:
         return self.act(id, "cancel", reason)
 
     @route("DELETE", "/models/{id}")
@@ -167,7 +167,7 @@ class Service:
         return views.evaluation_view(self.yard, self.yard.submissions.get(id))
 
     @route("POST", "/models/{id}/evaluation", status=202)
-    def evaluate_again(self, id: str) -> Json:
+    def evaluate_again(self, id: str) -> views.FullStatusView:
         """Repeat the evaluation, for example after a promotion or a failure. There is no report until it finishes."""
         return views.status_view(self.yard, actions.evaluate_again(self.yard, id, self.actor))
 
@@ -279,7 +279,7 @@ class Service:
     # This is the last route, since its path also fits the POSTs to /models/{id}/... above.
 
     @route("POST", "/models/{id}/{action}")
-    def act(self, id: str, action: Action, reason: _Reason = "") -> Json:
+    def act(self, id: str, action: Action, reason: _Reason = "") -> views.FullStatusView:
         """Do what the command of the same name does. `retry` and `redeploy` answer before their run begins."""
         return views.status_view(self.yard, actions.ACTIONS[action](self.yard, id, self.actor, reason))
 

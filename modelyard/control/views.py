@@ -1,9 +1,11 @@
 """Presents submissions to people: an overview of all models, one submission in full, and several side by side."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
-from operator import itemgetter
-from typing import Any
+from typing import Any, cast
+
+from pydantic import with_config
+from typing_extensions import TypedDict  # before Python 3.12, pydantic accepts only this one
 
 from modelyard.core.documents import dotted_fields
 from modelyard.core.errors import InputError, NotFoundError
@@ -23,7 +25,7 @@ from modelyard.installation.stages import (
     training_of,
 )
 from modelyard.installation.yard import Yard
-from modelyard.registry.records import SERVING, StageRecord, Status, Submission, Transition
+from modelyard.registry.records import SERVING, Status, Submission, Transition
 from modelyard.registry.votes import vote_counts
 from modelyard.store.manifest import artifact_key
 from modelyard.training.curves import draw_losses
@@ -123,39 +125,68 @@ def _live_first(submissions: Iterable[Submission]) -> list[Submission]:
 # A submission as the command line and the REST API show it.
 
 
-def status_view(yard: Yard, submission: Submission) -> dict[str, Any]:
-    stages = yard.journal.stages(submission.id)
+class Timing(TypedDict):
+    name: str
+    seconds: float
+    cached: bool
+    key: str
+
+
+@with_config(extra="allow")  # a sorted list adds the figure that it is sorted by
+class StatusView(TypedDict):
+    id: str
+    status: str
+    reason: str
+    exit_code: int
+    url: str | None
+    stages: list[Timing]
+    name: str
+    version: int
+    attempt: int
+    arena: str | None
+    sweep: str | None
+    pinned: bool
+    awaiting: list[str]
+    asleep: bool
+    progress: dict[str, Any] | None
+    run_id: str | None
+    created_at: str
+    changed_at: str
+    tags: list[str]
+    description: str
+    alias: str | None
+
+
+class HistoryEntry(TypedDict):
+    status: str
+    attempt: int
+    by: str
+    reason: str
+    at: str
+
+
+class FullStatusView(StatusView):
+    figures: dict[str, Any]
+    history: list[HistoryEntry]
+
+
+def status_view(yard: Yard, submission: Submission) -> FullStatusView:
+    stages, spec = yard.journal.stages(submission.id), spec_of(submission)
     history = [
-        {
-            "status": step.status,
-            "attempt": step.attempt,
-            "by": step.actor,
-            "reason": step.reason,
-            "at": timestamp(step.at),
-        }
+        HistoryEntry(
+            status=step.status, attempt=step.attempt, by=step.actor, reason=step.reason, at=timestamp(step.at)
+        )
         for step in yard.submissions.history(submission.id)
     ]
-    view = _view(yard, submission, yard.aliases.protected(), _timings(submission, stages))
-    labels = spec_of(submission).model_dump(include={"tags", "description"})
-    return (
-        view
-        | labels
-        | {"alias": alias_roles(yard).get(submission.id), "figures": figures(stages), "history": history}
-    )
+    view = _viewer(yard)(submission, stages, spec.tags, spec.description)
+    return {**view, "figures": figures(stages), "history": history}
 
 
-def status_views(
-    yard: Yard, submissions: Sequence[Submission], *, timings: bool = True
-) -> list[dict[str, Any]]:
+def status_views(yard: Yard, submissions: Sequence[Submission], *, timings: bool = True) -> list[StatusView]:
     """Many submissions' views, without their figures and history. The stages' `timings` are slow to read."""
-    protected, roles, labels = yard.aliases.protected(), alias_roles(yard), yard.submissions.labels()
+    view, labels = _viewer(yard), yard.submissions.labels()
     stages = yard.journal.stages_named(*BUILD_STAGES, summaries=False) if timings else {}
-    return [
-        _view(yard, each, protected, _timings(each, stages.get(each.id, {})))
-        | labels[each.id]
-        | {"alias": roles.get(each.id)}
-        for each in submissions
-    ]
+    return [view(each, stages.get(each.id, {}), *labels[each.id]) for each in submissions]
 
 
 def find_views(
@@ -165,7 +196,7 @@ def find_views(
     sort: str | None = None,
     *,
     timings: bool = True,
-) -> list[dict[str, Any]]:
+) -> list[StatusView]:
     """The submissions with these values and all of these tags: oldest first, or by a figure, best first."""
     given: dict[str, Any] = {name: value for name, value in columns.items() if value is not None}
     if given.get("status", Status.PENDING) not in list(Status):
@@ -183,12 +214,11 @@ def find_views(
         yard.journal.stages_named(stage_of[sort]),
         any(word in sort for word in _LOWER_IS_BETTER),
     )
-    values = {view["id"]: figures(stages[view["id"]]).get(sort) for view in views}
-    views = [view | {sort: values[view["id"]]} for view in views]
-    measured = sorted(
-        (view for view in views if view[sort] is not None), key=itemgetter(sort), reverse=not is_cost
-    )
-    return measured + [view for view in views if view[sort] is None]
+    values: dict[str, Any] = {view["id"]: figures(stages[view["id"]]).get(sort) for view in views}
+    measured = [view for view in views if values[view["id"]] is not None]
+    measured.sort(key=lambda view: values[view["id"]], reverse=not is_cost)
+    unmeasured = [view for view in views if values[view["id"]] is None]
+    return [cast(StatusView, {**view, sort: values[view["id"]]}) for view in measured + unmeasured]
 
 
 def evaluation_view(yard: Yard, submission: Submission) -> dict[str, Any]:
@@ -210,7 +240,7 @@ def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
 
 
-def _timings(submission: Submission, stages: Mapping[str, StageRecord]) -> list[dict[str, Any]]:
+def _timings(submission: Submission, stages: Records) -> list[Timing]:
     return [
         {"name": name, "seconds": round(stage.seconds, 2), "cached": stage.cached, "key": stage.key}
         for name in BUILD_STAGES
@@ -231,29 +261,36 @@ def _url(yard: Yard, submission: Submission) -> str | None:
     return None if is_dead else submission.url
 
 
-def _view(
-    yard: Yard, submission: Submission, protected: set[str], stages: list[dict[str, Any]]
-) -> dict[str, Any]:
-    return {
-        "id": submission.id,
-        "status": submission.status.value,
-        "reason": submission.reason,
-        "exit_code": submission.exit_code,
-        "url": _url(yard, submission),
-        "stages": stages,
-        "name": submission.name,
-        "version": submission.version,
-        "attempt": submission.attempt,
-        "arena": submission.arena,
-        "sweep": submission.sweep,
-        "pinned": submission.pinned or (submission.id in protected and submission.status in SERVING),
-        "awaiting": submission.awaiting,
-        "asleep": submission.asleep,
-        "progress": submission.progress,
-        "run_id": submission.run_id,
-        "created_at": timestamp(submission.created_at),
-        "changed_at": timestamp(submission.changed_at),
-    }
+def _viewer(yard: Yard) -> Callable[[Submission, Records, list[str], str], StatusView]:
+    """Read the aliases once, for any number of views."""
+    protected, roles = yard.aliases.protected(), alias_roles(yard)
+
+    def view(submission: Submission, stages: Records, tags: list[str], description: str) -> StatusView:
+        return {
+            "id": submission.id,
+            "status": submission.status.value,
+            "reason": submission.reason,
+            "exit_code": submission.exit_code,
+            "url": _url(yard, submission),
+            "stages": _timings(submission, stages),
+            "name": submission.name,
+            "version": submission.version,
+            "attempt": submission.attempt,
+            "arena": submission.arena,
+            "sweep": submission.sweep,
+            "pinned": submission.pinned or (submission.id in protected and submission.status in SERVING),
+            "awaiting": submission.awaiting,
+            "asleep": submission.asleep,
+            "progress": submission.progress,
+            "run_id": submission.run_id,
+            "created_at": timestamp(submission.created_at),
+            "changed_at": timestamp(submission.changed_at),
+            "tags": tags,
+            "description": description,
+            "alias": roles.get(submission.id),
+        }
+
+    return view
 
 
 # Submissions side by side.

@@ -55,4 +55,4 @@ def create_jobs(
         else:
             document = Document(job.spec, job.origin, dict(job.lines))
     created = submit(yard, document, actor, overrides=job.overrides, until=job.until, request_key=request_key)
-    return status_views(yard, created[:1])[0] | {"ids": [submission.id for submission in created]}
+    return {**status_views(yard, created[:1])[0], "ids": [submission.id for submission in created]}

@@ -101,16 +101,13 @@ class Submissions:
         """Like `find`, but only the submissions that are served by a process of their own."""
         return [each for each in self.find(*statuses, **columns) if each.has_endpoint]
 
-    def labels(self) -> dict[str, dict[str, Any]]:
+    def labels(self) -> dict[str, tuple[list[str], str]]:
         """Each submission's `tags` and `description`, which is quicker than reading whole specs."""
         query = sa.select(
             submissions.c.id, submissions.c.document["tags"], submissions.c.document["description"]
         )
         with self._database.read() as connection:
-            return {
-                id: {"tags": tags or [], "description": text or ""}
-                for id, tags, text in connection.execute(query)
-            }
+            return {id: (tags or [], text or "") for id, tags, text in connection.execute(query)}
 
     def every_status(self) -> list[tuple[str, str | None, str, str]]:
         """The id, arena, status and reason of each submission, the deleted ones included."""

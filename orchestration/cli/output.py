@@ -16,6 +16,8 @@ from modelyard.core.reporting import Reporter, progress_text
 if TYPE_CHECKING:
     from rich.console import Console
 
+    from modelyard.control.views import FullStatusView, StatusView, Timing
+
 
 SubmissionId = Annotated[str, typer.Argument(metavar="ID", help="A submission, such as support-bot-v3.")]
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A submission, an alias or an arena.")]
@@ -98,9 +100,9 @@ def _print_unfolded(rows: Sequence[Sequence[str]]) -> None:
 # Statuses, for people to read.
 
 
-def print_status(view: dict[str, Any]) -> None:
+def print_status(view: "FullStatusView") -> None:
     now = view["progress"]
-    facts = {
+    facts: dict[str, Any] = {
         "reason": view["reason"],
         "url": view["url"] or ("none: asleep until the next request" if view["asleep"] else None),
         "description": view["description"],
@@ -120,12 +122,12 @@ def print_status(view: dict[str, Any]) -> None:
             say(f"  {name}".ljust(width) + textwrap.indent(value, " " * width).lstrip())
 
 
-def print_statuses(views: Sequence[dict[str, Any]], figure: str | None = None) -> None:
+def print_statuses(views: Sequence["StatusView"], figure: str | None = None) -> None:
     rows = [
         {
             "id": view["id"],
             "status": _status_text(view),
-            **({figure: cell(view[figure])} if figure else {}),
+            **({figure: cell(view.get(figure))} if figure else {}),
             "alias": view["alias"],
             "tags": ", ".join(view["tags"]) or None,
             "arena": view["arena"],
@@ -148,13 +150,13 @@ def cell(value: object) -> str | None:
     return None if value is None else str(value)
 
 
-def _status_text(view: dict[str, Any]) -> str:
-    return f"{view['status']} (pinned)" if view["pinned"] else str(view["status"])
+def _status_text(view: "StatusView") -> str:
+    return f"{view['status']} (pinned)" if view["pinned"] else view["status"]
 
 
-def _awaited(view: dict[str, Any]) -> str:
+def _awaited(view: "StatusView") -> str:
     return " and ".join(f"{asset} passes" for asset in view["awaiting"])
 
 
-def _stage_text(stage: dict[str, Any]) -> str:
+def _stage_text(stage: "Timing") -> str:
     return f"{stage['name']} " + ("(cached)" if stage["cached"] else f"{stage['seconds']:.1f} s")

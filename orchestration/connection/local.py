@@ -8,6 +8,7 @@ from modelyard.control import actions
 from modelyard.control.measuring import measure
 from modelyard.control.service import Action, Json, Service
 from modelyard.control.uploads import add_upload
+from modelyard.control.views import FullStatusView
 from modelyard.core.documents import Document
 from modelyard.core.reporting import Reporter
 from modelyard.installation.models import model_named
@@ -55,7 +56,7 @@ class Local(Service):
         assert self._launch is not None
         self._launch.cancel(self.actor)
 
-    def act(self, id: str, action: Action, reason: str = "") -> Json:
+    def act(self, id: str, action: Action, reason: str = "") -> FullStatusView:
         view = super().act(id, action, reason)
         if action == "cancel":
             wait_for_runs(self.yard, [self.yard.submissions.get(id)])
