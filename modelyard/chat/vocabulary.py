@@ -164,15 +164,7 @@ class Vocabulary:
         """The tokenizer in `folder`. Where that is an adapter's, `model` adds its stop tokens."""
         settings = _read_settings(folder) or _read_settings(model)
         config = read_object(model / "config.json")
-        try:
-            tokenizer = _read_tokenizer(folder, settings, config)
-        except InputError:
-            raise
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise InputError(f"The tokenizer in {folder} is damaged ({error}). Fetch it again.") from None
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-
+        tokenizer = read_tokenizer(folder, model)
         named = _named_tokens(tokenizer, settings)
         saved = _SavedFormat.read(folder / _SAVED_FILE) if (folder / _SAVED_FILE).is_file() else None
         declared = _declared_stops(saved, (folder, model), config, tokenizer)
@@ -234,6 +226,21 @@ def read_object(path: Path) -> dict[str, Any]:
 
 def _read_settings(folder: Path) -> dict[str, Any]:
     return read_object(folder / "special_tokens_map.json") | read_object(folder / "tokenizer_config.json")
+
+
+def read_tokenizer(folder: Path, model: Path | None = None) -> Tokenizer:
+    """The tokenizer in `folder`, which neither cuts nor pads. Where that is an adapter's, `model` has its settings."""
+    model = model or folder
+    settings, config = _read_settings(folder) or _read_settings(model), read_object(model / "config.json")
+    try:
+        tokenizer = _read_tokenizer(folder, settings, config)
+    except InputError:
+        raise
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise InputError(f"The tokenizer in {folder} is damaged ({error}). Fetch it again.") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
 
 def _read_tokenizer(folder: Path, settings: dict[str, Any], config: dict[str, Any]) -> Tokenizer:

@@ -24,7 +24,7 @@ from modelyard.core.schema import Section
 Profile = Literal["none", "q8", "q5", "q4", "iq4"]
 Quantization = Literal["none", "q8", "q5", "q4", "iq4", "auto"]
 Precision = Literal["bfloat16", "float16", "float32"]
-EngineName = Literal["llama.cpp", "transformers", "vllm"]
+EngineName = Literal["llama.cpp", "transformers", "vllm", "onnxruntime"]
 Engine = Literal["auto", "llama.cpp", "transformers", "vllm"]
 
 CHECKPOINT_FILE = "checkpoint.json"
@@ -75,6 +75,13 @@ class ModelInfo(Section):
     """Whether loading it runs the code in its folder."""
     quantized: bool = False
     """Whether its weights are already quantized."""
+    is_encoder: bool = False
+    """Whether it is a text encoder, such as BERT, which is fine-tuned as a classifier."""
+
+    @property
+    def text_length(self) -> int:
+        """The most tokens that an encoder reads. RoBERTa and its kin never use their first two positions."""
+        return self.context_length - 2
 
     @property
     def auto_class(self) -> str:
@@ -89,7 +96,7 @@ class Checkpoint(Stored):
 
     engine: EngineName
     weights: str
-    """The GGUF file's name, or "." for the safetensors in this folder."""
+    """The GGUF or ONNX file's name, or "." for the safetensors in this folder."""
     architecture: str
     """The `model_type` of its config.json, such as "llama"."""
     profile: Profile

@@ -72,6 +72,7 @@ def inspect_model(folder: Path, trust: Trust) -> ModelInfo:
         size_bytes=size,
         remote_code=remote_code,
         quantized=bool(config.get("quantization_config")),
+        is_encoder=is_encoder(config),
     )
 
 
@@ -107,19 +108,30 @@ def inspect_adapter(folder: Path, model_folder: Path, trust: Trust) -> AdapterIn
 
 
 def check_loadable(folder: Path, trust: Trust, name: str) -> None:
-    """Refuse, by its config.json alone, a model that transformers could not load to generate text."""
+    """Refuse, by its config.json alone, a model that transformers could not load to generate or classify text."""
     config = _read_config(folder)
+    if is_encoder(config):
+        return
     if _head(config) != "causal_lm":
-        raise InputError(f"{name} is not a causal language model. Choose one that is.")
+        raise InputError(f"{name} is not a causal language model or a text encoder. Choose one that is.")
     kind = config["model_type"]
     if _runs_remote_code(folder, config, trust) or kind in ONLY_WITH_VISION:
         return
-    if (known := _causal_model_types()) and kind not in known:
+    if (known := _model_types("CAUSAL_LM")) and kind not in known:
         fix = "Choose a text model" if _built_in(kind) else "Upgrade transformers, or choose another model"
         raise InputError(
             f"{name} has the architecture {kind}, which transformers {version('transformers')} "
             f"cannot load as a causal language model. {fix}."
         )
+
+
+def is_encoder(config: dict[str, Any]) -> bool:
+    """Whether a config.json is a text encoder's. These are the architectures that can fill in a masked word."""
+    generates = config.get("architectures") and _head(config) == "causal_lm"
+    if generates or config.get("is_decoder") or config.get("is_encoder_decoder"):
+        return False
+    own_code = config.get("auto_map") or {}
+    return config.get("model_type") in _model_types("MASKED_LM") or "AutoModelForMaskedLM" in own_code
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -169,10 +181,10 @@ def _built_in(model_type: str) -> bool:
     return not known.isdisjoint({model_type.replace("-", "_"), model_type.removesuffix("_text")})
 
 
-def _causal_model_types() -> set[str]:
-    """The keys of `AutoModelForCausalLM`'s table, read from its source, since importing it takes seconds."""
+def _model_types(task: str) -> set[str]:
+    """The keys of an auto class's table, read from its source, since importing it takes seconds."""
     source = "".join(path.read_text("utf-8") for path in _in_transformers("models/auto/modeling_auto.py"))
-    table = source.partition("\nMODEL_FOR_CAUSAL_LM_MAPPING_NAMES = ")[2].partition("\n)")[0]
+    table = source.partition(f"\nMODEL_FOR_{task}_MAPPING_NAMES = ")[2].partition("\n)")[0]
     return set(re.findall(r'\(\s*"([^"]+)",', table))
 
 

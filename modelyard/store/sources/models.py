@@ -24,8 +24,9 @@ from modelyard.store.sources.remote import PinnedSource, Remote, fetch_files
 
 _SUPPORT_FILES = (
     *("*config.json", "*token*.json", "tekken.json", "vocab.json", "vocab.txt", "merges.txt", "*.model"),
-    *("*.tiktoken", "*.jinja", "chat_*.json"),
+    *("*.tiktoken", "*.jinja", "chat_*.json", "config_sentence_transformers.json"),
 )
+_NESTED_SUPPORT_FILES = ("additional_chat_templates/*.jinja", "1_Pooling/config.json")
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<count>\d{1,6})(?P<suffix>\.\w+)")
 # In order of preference: Q8_0, which is closest to the original while still fast, then smaller quantizations down
@@ -57,7 +58,7 @@ def choose_files(names: Iterable[str], trust: Trust, origin: str, gguf: str = ""
     names = sorted(names)
     top = [name for name in names if "/" not in name and not name.startswith(".")]
     support = [name for name in top if any(fnmatchcase(name, pattern) for pattern in _SUPPORT_FILES)]
-    support += [name for name in names if fnmatchcase(name, "additional_chat_templates/*.jinja")]
+    support += [name for name in names if any(fnmatchcase(name, each) for each in _NESTED_SUPPORT_FILES)]
     if trust.allow_remote_code:
         support += [name for name in top if name.endswith(".py")]
 
