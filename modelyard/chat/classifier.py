@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from os.path import commonprefix
 from pathlib import Path
 from statistics import median
 from typing import Any, Literal, Self
@@ -100,8 +99,8 @@ class TextRule(Section):
         texts = list({rule.text(prompt) for prompt in prompts})
         if len(texts) < _LEAST_PROMPTS:
             return rule
-        opening = _whole_words(commonprefix(texts))
-        ending = _whole_words(commonprefix([text.removeprefix(opening)[::-1] for text in texts]))[::-1]
+        opening = _shared_opening(texts)
+        ending = _shared_opening([text.removeprefix(opening)[::-1] for text in texts])[::-1]
         return rule.model_copy(update={"opening": opening, "ending": ending})
 
     def text(self, prompt: Sequence[Message]) -> str:
@@ -127,9 +126,11 @@ def _lines(text: str) -> Iterable[str]:
     return filter(None, map(str.strip, text.splitlines()))
 
 
-def _whole_words(opening: str) -> str:
-    """Drop a word that the opening only begins."""
-    found = re.match(r"(?s).*\W", opening)
+def _shared_opening(texts: Sequence[str]) -> str:
+    """The whole words that all the texts begin with."""
+    first, last = min(texts), max(texts)
+    length = next((at for at, letter in enumerate(first) if letter != last[at]), len(first))
+    found = re.match(r"(?s).*\W", first[:length])
     return found[0] if found else ""
 
 
