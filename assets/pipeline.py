@@ -129,10 +129,10 @@ def dataset(step: Step) -> Product:
 
 def _show_training(training: TrainSummary, product: Product) -> Metadata:
     return {
-        **fields_of(training, "held_out_loss_before", "held_out_loss_after", "held_out_accuracy"),
+        **fields_of(training, "held_out_accuracy", "held_out_loss_before", "held_out_loss_after"),
         "loss_curve": picture(product.pictures.get(LOSS_PICTURE), "Loss by step"),
         **fields_of(training, "replies_ended", "replies_checked", "learned_tokens"),
-        **fields_of(training, "method", "steps", "kept_step", "rows_per_step", "learning_rate"),
+        **fields_of(training, "method", "steps", "cut_short", "kept_step", "rows_per_step", "learning_rate"),
         **fields_of(training, "tokens_per_second", "trainable_parameters", "device", "precision"),
         "folder": location(product),
     }

@@ -11,9 +11,10 @@ from modelyard.core.errors import ConflictError
 from modelyard.installation.endpoints import deployer_of, live_label
 from modelyard.installation.models import model_named
 from modelyard.installation.spec import spec_of, weights_spec_of
-from modelyard.installation.stages import EVALUATION, figures
+from modelyard.installation.stages import EVALUATION, training_of
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Launcher, Status, Submission
+from modelyard.training.config import HeldOutScore, ranked
 
 _FIXES = {
     Status.PENDING: "Wait for it, or run `modelyard cancel {id}`.",
@@ -22,25 +23,23 @@ _FIXES = {
 _NOT_ACTIVE = (Status.INACTIVE, Status.TRAINED, Status.FAILED, Status.CANCELLED, Status.TORNDOWN)
 
 
-def undeployed_best(yard: Yard, members: Sequence[Submission]) -> tuple[Submission, float] | None:
-    """The member with the lowest held-out loss, and that loss, if a finished sweep has yet to deploy its best."""
+def undeployed_best(yard: Yard, members: Sequence[Submission]) -> tuple[Submission, HeldOutScore] | None:
+    """The member with the best held-out score, and that score, if a finished sweep has yet to deploy its best."""
     if not members or not (sweep := weights_spec_of(members[0]).sweep) or not sweep.deploy_best:
         return None
     if any(member.status is Status.PENDING or member.until == "endpoint" for member in members):
         return None
     if any(member.interrupted for member in members):
         return None
-    trained = [member for member in members if member.status is Status.TRAINED]
-    losses = [(member, figures(yard.journal.stages(member.id)).get("held_out_loss")) for member in trained]
-    return min(
-        ((member, loss) for member, loss in losses if loss is not None),
-        key=lambda pair: pair[1],
-        default=None,
-    )
+    runs = [
+        (each, training_of(yard.journal.stages(each.id))) for each in members if each.status is Status.TRAINED
+    ]
+    scored = [(member, run.held_out) for member, run in runs if run and run.held_out]
+    return scored[ranked([score for _, score in scored])[0]] if scored else None
 
 
-def deploy_best(yard: Yard, best: Submission, loss: float, launcher: Launcher) -> Submission:
-    reason = f"the best of its sweep, with a held-out loss of {loss:.4f}"
+def deploy_best(yard: Yard, best: Submission, score: HeldOutScore, launcher: Launcher) -> Submission:
+    reason = f"the best of its sweep, with held-out {score}"
     return yard.statuses.reopen(best, "sweep", reason, launcher, "endpoint")
 
 

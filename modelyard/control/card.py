@@ -112,10 +112,17 @@ def _training(submission: Submission, stages: Records) -> Iterator[str]:
         f"Steps: {run.steps:,} of {run.rows_per_step} rows, at a peak learning rate of "
         f"{run.learning_rate:g}, with seed {config.seed}"
     )
+    if run.cut_short:
+        yield run.cut_short
+    if run.held_out_accuracy is not None:
+        replies = f"Held-out accuracy: {run.held_out_accuracy:.1%} of {run.held_out_replies:,} replies"
+        yield (
+            replies
+            if run.held_out_replies
+            else f"Held-out pairs ranked correctly: {run.held_out_accuracy:.1%}"
+        )
     if run.held_out_loss_before is not None and run.held_out_loss_after is not None:
         yield f"Held-out loss: {run.held_out_loss_before:.3f} before, {run.held_out_loss_after:.3f} after"
-    if run.held_out_accuracy is not None:
-        yield f"Held-out pairs ranked correctly: {run.held_out_accuracy:.1%}"
 
 
 def _checkpoint(stages: Records) -> Iterator[str]:

@@ -35,10 +35,17 @@ def progress_text(activity: str, done: int, total: int | None, figures: Mapping[
 
 
 def figures_text(figures: Mapping[str, float]) -> str:
-    return ", ".join(
-        f"{value:,.0f} tokens/s" if name == "tokens_per_second" else f"{name.replace('_', ' ')} {value:.4g}"
-        for name, value in figures.items()
-    )
+    return ", ".join(_figure_text(name, value) for name, value in figures.items())
+
+
+def _figure_text(name: str, value: float) -> str:
+    if name == "seconds_left":
+        hours, minutes = divmod(round(value / 60), 60)
+        time = f"{hours} h {minutes} min" if hours else f"{minutes} min" if value >= 90 else f"{value:.0f} s"
+        return f"{time} left"
+    if name == "tokens_per_second":
+        return f"{value:,.0f} tokens/s"
+    return f"{name.replace('_', ' ')} {value:.4g}"
 
 
 @contextmanager

@@ -30,6 +30,12 @@ class Job:
     resume: Path
     """Kept between tries of the same work, and deleted once that succeeds."""
     reporter: Reporter = SILENT
+    stop_request: Path | None = None
+    """A file that appears if the task should end now, and keep what it has made so far."""
+
+    @property
+    def is_asked_to_stop(self) -> bool:
+        return self.stop_request is not None and self.stop_request.exists()
 
 
 def fault_of(error: Exception) -> _Fault:
@@ -44,6 +50,7 @@ class Assignment(Stored):
     inputs: dict[str, str]
     output: str
     resume: str
+    stop_request: str | None = None
     disk_bytes: int = 0
     """The worker refuses to start with less free space than this."""
     parent_pid: int | None = None

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 import tempfile
 import unicodedata
 from array import array
@@ -28,16 +27,12 @@ from modelyard.datasets.rows import (
     as_line,
     read_rows,
 )
-from modelyard.datasets.turns import is_trained
+from modelyard.datasets.turns import is_exact, is_trained
 
 _PROBLEMS_SHOWN = 10
 _PREVIEW_ROWS = 5
 _PREVIEW_CHARACTERS = 300
 _REPORT_EVERY = 2000
-_JSON_OR_LABEL = re.compile(
-    r"(?s:(?:```json\s*)?[\[{].*[\]}](?:\s*```)?)"
-    r"|\S{1,60}+(?: \S{1,60}+){0,4}(?<![.!?\u3002\uff01\uff1f])|\w{1,30}\."
-)
 
 
 # Choosing the held-out rows
@@ -235,9 +230,8 @@ def _trains_reasoning(row: Mapping[str, Any]) -> bool:
 
 
 def _is_exact(row: Mapping[str, Any]) -> bool:
-    """Whether a trained turn is a tool call, JSON or a label, meaning a few words that are not a sentence."""
     turns = filter(is_trained, row.get("messages") or row.get("chosen") or row.get("completion", ()))
-    return any("tool_calls" in turn or _JSON_OR_LABEL.fullmatch(message_text(turn).strip()) for turn in turns)
+    return any(map(is_exact, turns))
 
 
 def _write_sides(spool: IO[bytes], split: _Split, output: Path, reporter: Reporter) -> None:

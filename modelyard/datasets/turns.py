@@ -62,6 +62,10 @@ _TAGGED = {
     for tag in ("tools", "tool_call", "tool_response")
 }
 _RESPONSE_IN_A_CELL = re.compile(r"""\s*\{.*?["'](choices|candidates|stop_reason|object)["']""", re.DOTALL)
+_JSON_OR_LABEL = re.compile(
+    r"(?s:(?:```json\s*)?[\[{].*[\]}](?:\s*```)?)"
+    r"|\S{1,60}+(?: \S{1,60}+){0,4}(?<![.!?\u3002\uff01\uff1f])|\w{1,30}\."
+)
 
 
 def is_message(fields: Mapping[str, Any]) -> bool:
@@ -71,6 +75,11 @@ def is_message(fields: Mapping[str, Any]) -> bool:
 
 def is_trained(turn: Message) -> bool:
     return turn["role"] == "assistant" and "weight" not in turn
+
+
+def is_exact(reply: Message) -> bool:
+    """Whether a reply is a tool call, JSON or a label, meaning a few words that are not a sentence."""
+    return "tool_calls" in reply or bool(_JSON_OR_LABEL.fullmatch(message_text(reply).strip()))
 
 
 def turns_of(value: Any, role: Role, what: str, extras: Extras | None = None) -> list[Message]:

@@ -206,15 +206,15 @@ DATASET = Stage(
 )
 ADAPTER: Stage[TrainedAdapter | ImportedAdapter] = Stage(
     "adapter",
-    "2",
+    "3",
     "train",
     (TrainedAdapter, ImportedAdapter),
     needs_weights=True,
     inputs=[BASE_MODEL, DATASET],
     figures={
+        "held_out_accuracy": _trained("held_out_accuracy"),
         "held_out_loss_before": _trained("held_out_loss_before"),
         "held_out_loss": _trained("held_out_loss_after"),
-        "held_out_accuracy": _trained("held_out_accuracy"),
         "training_tokens_per_second": _trained("tokens_per_second"),
     },
 )

@@ -109,10 +109,12 @@ def train(
 ) -> Product:
     """Train the model at `address` in a worker. `keys` maps each input's role, such as "dataset", to its artifact."""
     training, longest = config.training, lengths.longest_example or lengths.max_length
+    rows = step.manifest_of(str(keys["dataset"]))
     task = TrainTask(
         training=training,
         chat_format=chat_format,
         skip_bad_rows=config.skip_bad_rows,
+        exact_share=DatasetSummary.model_validate(rows.summary, extra="ignore").exact_share,
         trust=step.yard.settings.trust,
         run_name=step.submission.id,
         base_model_name=address.partition("@")[0],

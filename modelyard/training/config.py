@@ -1,5 +1,6 @@
 """What a training run is asked to do and what it reports: the methods, the spec's `training` block, and the task."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
@@ -22,6 +23,9 @@ _DATASET_DESCRIPTIONS = {
     "preference": "pairs of chosen and rejected replies",
     "labelled": "replies labelled good or bad",
 }
+
+TRAINING, EVALUATING = "training", "evaluating"
+"""The activities that a run reports once it has taken a step, and so has weights that are worth keeping."""
 
 LOSS_PICTURE = "loss.png"
 # A run warns if the model ends fewer than this share of the checked replies. The share is low, because even a good
@@ -67,6 +71,9 @@ class TrainingConfig(Section):
     """Passes over the training rows."""
     max_steps: int | None = Field(default=None, ge=1)
     """Train for this many steps, whatever `epochs` says."""
+    max_minutes: float | None = Field(default=None, gt=0, le=1_000_000)
+    """End by then. If the steps would take longer, fewer are taken, and the learning rate still completes its
+    schedule."""
     batch_size: int = Field(default=4, ge=1, le=4096)
     """Rows that one device works on at a time. SFT regroups a step's rows by their length."""
     gradient_accumulation: int | None = Field(default=None, ge=1, le=4096)
@@ -110,11 +117,11 @@ class TrainingConfig(Section):
     """How strongly DPO and KTO keep the model close to its reference."""
 
     eval_steps: int | None = Field(default=None, ge=1)
-    """Measure held-out loss every so many steps. Left out: only before and after training."""
+    """Measure the held-out rows every so many steps. Left out: only before and after training."""
     eval_rows: int = Field(default=1000, ge=1)
-    """Held-out loss is measured on at most this many rows."""
+    """At most this many held-out rows are measured."""
     keep_best: bool = True
-    """With `eval_steps`, keep the weights with the lowest held-out loss instead of the last."""
+    """With `eval_steps`, keep the weights with the best held-out accuracy, or else loss, instead of the last."""
     checkpoint_seconds: float = Field(default=120, ge=0)
     """How often to save the state that a retry resumes from."""
     report_to: list[Tracker] = Field(default=[])
@@ -180,10 +187,41 @@ class TrainTask(Section):
     trust: Trust = Trust()
     skip_bad_rows: bool = False
     """Leave out the rows that the model cannot hold, instead of refusing the dataset."""
+    exact_share: float = 0
+    """The share of the dataset's rows that teach a label, JSON or a tool call."""
     run_name: str = "modelyard"
     """What experiment trackers call this run."""
     base_model_name: str | None = None
     """What adapter_config.json calls the base model, such as its Hub id."""
+
+
+class HeldOutScore(Section):
+    """How one set of weights does on the held-out rows."""
+
+    loss: float
+    accuracy: float | None = None
+    replies: int = 0
+    """How many replies `accuracy` counts. It is 0 for the accuracy of a method that ranks pairs."""
+
+    def __str__(self) -> str:
+        accuracy = f"accuracy {self.accuracy:.1%} of {self.replies:,} replies, " if self.replies else ""
+        return f"{accuracy}loss {self.loss:.4f}"
+
+
+def ranked(scores: Sequence[HeldOutScore]) -> list[int]:
+    """The indices of `scores`, best first.
+
+    Accuracy decides, because the loss also rises when a model merely grows surer of its few mistakes. But a lead of
+    one reply is luck, so among the scores that are that close to the highest, the loss decides.
+    """
+    highest = max((score.accuracy or 0 for score in scores), default=0)
+
+    def rank(index: int) -> tuple[int, float]:
+        score = scores[index]
+        replies_behind = round((highest - (score.accuracy or 0)) * score.replies)
+        return max(1, replies_behind), score.loss
+
+    return sorted(range(len(scores)), key=rank)
 
 
 class Losses(Section):
@@ -195,13 +233,20 @@ class Losses(Section):
 class TrainSummary(Losses):
     method: MethodName
     steps: int
+    planned_steps: int | None = None
+    """More than `steps` if the run was stopped, or shortened to end within `max_minutes`."""
+    stopped: bool = False
+    """Whether it was stopped by request before its schedule ended."""
     rows_per_step: int
     learning_rate: float
     held_out_loss_before: float | None
     """Held-out loss before training. None where no row is held out."""
     held_out_loss_after: float | None
     held_out_accuracy: float | None = None
-    """For DPO and reward models: the share of held-out pairs whose chosen reply is preferred."""
+    """The share of held-out replies that the model gets wholly right, where they are labels, JSON or tool calls.
+    For DPO and reward models, it is the share of held-out pairs whose chosen reply is preferred."""
+    held_out_replies: int = 0
+    """How many replies that share counts. It is 0 where it counts pairs."""
     kept_step: int
     """The step whose weights are the result."""
     resumed_from_step: int = 0
@@ -225,8 +270,23 @@ class TrainSummary(Losses):
     """How many of those the model would end too: its most likely next token after the reply is an end token."""
 
     @property
+    def held_out(self) -> HeldOutScore | None:
+        """The score of the weights that were kept."""
+        if (loss := self.held_out_loss_after) is None:
+            return None
+        return HeldOutScore(loss=loss, accuracy=self.held_out_accuracy, replies=self.held_out_replies)
+
+    @property
+    def cut_short(self) -> str | None:
+        """Why the run took fewer steps than it planned, if it did."""
+        if self.steps >= (self.planned_steps or 0):
+            return None
+        why = "it was stopped" if self.stopped else "training.max_minutes allowed no more"
+        return f"Training took {self.steps:,} of its {self.planned_steps:,} steps, because {why}."
+
+    @property
     def warnings(self) -> list[str]:
-        found = []
+        found = [self.cut_short] if self.cut_short else []
         before, after = self.held_out_loss_before, self.held_out_loss_after
         if before is not None and after is not None and after > before:
             found.append(

@@ -5,6 +5,7 @@ import shutil
 import statistics
 import time
 from collections.abc import Collection, Iterable
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from modelyard.core.formats import Stored
 from modelyard.core.hardware import avoid_cudnn_attention, usable_cpus
 from modelyard.core.reporting import Reporter
 from modelyard.core.worker_protocol import Job
-from modelyard.training.config import TrainingConfig, TrainSummary
+from modelyard.training.config import EVALUATING, TRAINING, HeldOutScore, TrainingConfig, TrainSummary, ranked
 from modelyard.training.models import (
     load_model,
     restore_weights,
@@ -48,13 +49,16 @@ class _History(Stored):
 
     setting: str
     losses: list[tuple[int, float]]
-    held_out: list[tuple[int, float, float | None]]
+    held_out: dict[int, HeldOutScore]
+    best_step: int
     tokens: int
     seconds: float
+    seconds_allowed: float | None
+    """What is left of `max_minutes` for steps."""
 
 
 class _Monitor(TrainerCallback):
-    """Reports each step, stops on a loss that is not finite, evaluates, and saves what a retry needs."""
+    """Reports each step, evaluates, saves what a retry needs, and ends the run when it is out of time or stopped."""
 
     def __init__(
         self,
@@ -62,23 +66,39 @@ class _Monitor(TrainerCallback):
         config: TrainingConfig,
         plan: TrainingPlan,
         held_out: Dataset | None,
-        reporter: Reporter,
+        job: Job,
     ) -> None:
-        self._trainer, self._config, self._held_out, self._reporter = trainer, config, held_out, reporter
+        self._trainer, self._config, self._held_out = trainer, config, held_out
+        self._job, self._reporter = job, job.reporter
         self._folder = Path(str(trainer.args.output_dir))
         self._setting = f"{plan.processes} x {plan.accumulation} on {plan.device.kind} in {plan.precision}"
-        self._best_weights: dict[str, Tensor] = {}
-        self._saved_at = self._step_began = time.monotonic()
-        self._tokens, self._seconds = 0, 0.0
+        self._best_step, self._best_weights = 0, dict[str, Tensor]()
+        self._saved_at = self._step_began = self._steps_began = time.monotonic()
+        self._tokens, self._seconds, self._evaluation_seconds = 0, 0.0, 0.0
+        self._deadline: float | None = None
+        self.resumed_from = 0
+        self.stopped = False
         self.losses: list[tuple[int, float]] = []
-        self.held_out: list[tuple[int, float, float | None]] = []
-        """Each evaluation's step, loss and accuracy."""
+        self.held_out: dict[int, HeldOutScore] = {}
+        """The score after each step that was evaluated."""
 
     @property
     def tokens_per_second(self) -> float:
         return self._tokens / self._seconds
 
-    def resume(self) -> Path | None:
+    def begin(self, began: float) -> Path | None:
+        """Return the checkpoint to resume from. Without one, measure the untrained model and set the deadline."""
+        if checkpoint := self._resume():
+            return checkpoint
+        self._evaluate(0)
+        if self._config.max_minutes:
+            # The last evaluation will take as long as the first. However slow those and the loading are, the steps
+            # get half of the time, since an untrained model is of no use.
+            seconds = 60 * self._config.max_minutes
+            self._deadline = max(began + seconds - self._evaluation_seconds, time.monotonic() + seconds / 2)
+        return None
+
+    def _resume(self) -> Path | None:
         """Return the latest complete checkpoint made on this kind of hardware, and load its history. Delete the
         others.
         """
@@ -95,31 +115,38 @@ class _Monitor(TrainerCallback):
             history = whole[latest]
             self.losses, self.held_out = history.losses, history.held_out
             self._tokens, self._seconds = history.tokens, history.seconds
-            self._best_weights = load_file(latest / _BEST_FILE)
-            self._reporter.info(f"Resuming after step {len(self.losses)}.")
+            self._best_step, self._best_weights = history.best_step, load_file(latest / _BEST_FILE)
+            if history.seconds_allowed is not None:
+                self._deadline = time.monotonic() + history.seconds_allowed
+            self.resumed_from = len(self.losses)
+            self._reporter.info(f"Resuming after step {self.resumed_from}.")
         elif whole:
             self._reporter.warn("The last checkpoint was made on other hardware, so training starts again.")
         return latest
 
-    def evaluate(self, step: int) -> None:
+    def _evaluate(self, step: int) -> None:
         if self._held_out is None:
             return
-        loss, accuracy = self._trainer.measure(self._held_out, self._reporter)
-        _require_finite("held-out loss", loss, step)
-        self._reporter.info(f"Held-out loss after {step} steps: {loss:.4f}")
-        self.held_out.append((step, loss, accuracy))
-        if step and self._config.eval_steps and self._config.keep_best and self._best()[0] == step:
-            self._best_weights = trained_weights(self._trainer.model)
+        began, activity = time.monotonic(), EVALUATING if step else "evaluating the untrained model"
+        score = self._trainer.measure(self._held_out, partial(self._reporter.progress, activity))
+        self._evaluation_seconds = time.monotonic() - began
+        _require_finite("held-out loss", score.loss, step)
+        self._reporter.info(f"Held-out after {step} steps: {score}")
+        self.held_out[step] = score
+        if step and self._config.eval_steps and self._config.keep_best:
+            steps = [each for each in self.held_out if each]
+            best_first = (steps[index] for index in ranked([self.held_out[each] for each in steps]))
+            # Only two sets of weights are at hand: these, and the best so far.
+            if next(each for each in best_first if each in (step, self._best_step)) == step:
+                self._best_step, self._best_weights = step, trained_weights(self._trainer.model)
 
-    def keep_best(self) -> tuple[int, float | None, float | None]:
-        """Put the weights that are to be kept into the model, and return their step, held-out loss and accuracy."""
-        if self._best_weights:
-            restore_weights(self._trainer.model, self._best_weights)
-            return self._best()
-        return self.held_out[-1] if self.held_out else (len(self.losses), None, None)
+    def keep_best(self) -> int:
+        """Put the weights that are to be kept into the model, and return their step."""
+        restore_weights(self._trainer.model, self._best_weights)
+        return self._best_step or len(self.losses)
 
-    def _best(self) -> tuple[int, float, float | None]:
-        return min(self.held_out[1:], key=lambda result: result[1])
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._steps_began = time.monotonic()
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         if not self._trainer.tokens_seen:
@@ -128,7 +155,7 @@ class _Monitor(TrainerCallback):
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **more: Any
     ) -> None:
-        logs, step, trainer = more["logs"], state.global_step, self._trainer
+        logs, step, trainer, now = more["logs"], state.global_step, self._trainer, time.monotonic()
         if "loss" not in logs:
             return
         _require_finite("loss", logs["loss"], step)
@@ -136,20 +163,40 @@ class _Monitor(TrainerCallback):
         if not args.fp16:
             _require_finite("gradient", logs.get("grad_norm", 0), step)
         self.losses.append((step, logs["loss"]))
-        self._seconds += time.monotonic() - self._step_began
-        # The processes' clocks differ, but they must all save at the same step, so they save if any one is overdue.
-        overdue = time.monotonic() - self._saved_at >= self._config.checkpoint_seconds
-        own = torch.tensor([int(trainer.tokens_seen), overdue], device=args.device)
-        tokens, overdue = trainer.accelerator.reduce(own, "sum").tolist()
+        self._seconds += now - self._step_began
+        pace = (now - self._steps_began) / (step - self.resumed_from)
+        steps_left = state.max_steps - step
+        if self._deadline is not None:
+            # The first step's learning rate may be zero, so there is always a second.
+            steps_left = min(steps_left, max(int(step == 1), int((self._deadline - now) / pace)))
+        # The processes' clocks differ, but they must all save and end at the same step, so they decide together.
+        overdue = now - self._saved_at >= self._config.checkpoint_seconds
+        own = [int(trainer.tokens_seen), overdue, self._job.is_asked_to_stop, steps_left]
+        summed = trainer.accelerator.reduce(torch.tensor(own, device=args.device), "sum").tolist()
+        tokens, overdue, is_asked_to_stop, steps_left = *summed[:3], summed[3] // args.world_size
         self._tokens, trainer.tokens_seen = self._tokens + tokens, 0
+        if is_asked_to_stop and steps_left:
+            self.stopped, steps_left = True, 0
+        if self._deadline is not None and steps_left:
+            _fit_schedule(trainer.lr_scheduler, state.max_steps, steps_left)
         self._reporter.progress(
-            "training", step, state.max_steps, loss=logs["loss"], tokens_per_second=self.tokens_per_second
+            TRAINING,
+            step,
+            step + steps_left,
+            loss=logs["loss"],
+            tokens_per_second=self.tokens_per_second,
+            seconds_left=steps_left * pace + self._evaluation_seconds,
         )
-        last = step == state.max_steps
-        if self._held_out is not None and (last or step % (self._config.eval_steps or math.inf) == 0):
-            self.evaluate(step)
-            trainer.log({"eval_loss": self.held_out[-1][1]})
-        control.should_save = bool(overdue) and not last
+        if self._held_out is not None and (
+            not steps_left or step % (self._config.eval_steps or math.inf) == 0
+        ):
+            self._evaluate(step)
+            score = self.held_out[step]
+            trainer.log(
+                {"eval_loss": score.loss} | ({"eval_accuracy": score.accuracy or 0} if score.replies else {})
+            )
+        control.should_training_stop = not steps_left
+        control.should_save = bool(overdue and steps_left)
 
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -162,10 +209,23 @@ class _Monitor(TrainerCallback):
                 setting=self._setting,
                 losses=self.losses,
                 held_out=self.held_out,
+                best_step=self._best_step,
                 tokens=self._tokens,
                 seconds=self._seconds,
+                seconds_allowed=self._deadline and self._deadline - time.monotonic(),
             ).write(folder / _HISTORY_FILE)
         self._saved_at = time.monotonic()
+
+
+def _fit_schedule(scheduler: Any, planned_steps: int, steps_left: int) -> None:
+    """Spread the rest of the schedule evenly over the step just taken and those that are left.
+
+    The schedule is a function of the step number, which may be a fraction. While all of the planned steps fit, this
+    moves it by exactly one, so a run that has time enough is the same as one without a limit.
+    """
+    position = scheduler.last_epoch - 1
+    scheduler.last_epoch = position + (planned_steps - position) / (steps_left + 1) - 1
+    scheduler.step()
 
 
 def _require_finite(what: str, value: float, step: int) -> None:
@@ -214,32 +274,22 @@ def fit(prepared: PreparedRun, job: Job) -> TrainSummary:
 
 
 def _fit(prepared: PreparedRun, job: Job) -> TrainSummary:
-    began = time.monotonic()
     task, plan, config, records = prepared.task, prepared.plan, prepared.task.training, prepared.train
     encoder = load_encoder(task, job.inputs)
     arguments = make_arguments(config, plan, records.good / records.count, job.resume, task.run_name)
     model = load_model(prepared, job.inputs, encoder, arguments.device)
     job.reporter.progress("loading the model", 1, 1)
-    trainer = make_trainer(config, plan, arguments, model, _open(records.path), _padding_id(encoder))
-    held_out = _open(prepared.held_out.path) if prepared.held_out.count else None
-    monitor = _Monitor(trainer, config, plan, held_out, job.reporter)
-    trainer.add_callback(monitor)
+    train, held_out = _open(records.path), _open(prepared.held_out.path) if prepared.held_out.count else None
+    trainer = make_trainer(config, plan, arguments, model, train, _padding_id(encoder))
     if not trainer.packed:
         job.reporter.info("This architecture cannot pack rows safely, so they are padded, which is slower.")
-
-    checkpoint = monitor.resume()
-    resumed_from = len(monitor.losses)
-    if not checkpoint:
-        monitor.evaluate(0)
-    trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
-    kept_step, loss, accuracy = monitor.keep_best()
+    summary = run_trainer(trainer, config, plan, held_out, job, prepared.began)
 
     ended = checked = 0
     if arguments.should_save and prepared.has_replies and not config.traits.scores:
         with trainer.accelerator.autocast():
-            rows = held_out or _open(records.path)
             ended, checked = _count_endings(
-                model.eval().get_base_model(), rows, encoder.stop_ids, job.reporter
+                model.eval().get_base_model(), held_out or train, encoder.stop_ids, job.reporter
             )
     if arguments.should_save:
         job.reporter.progress("saving", 0, 1)
@@ -252,18 +302,50 @@ def _fit(prepared: PreparedRun, job: Job) -> TrainSummary:
             if config.lora_type == "qlora":
                 mark_qlora(job.output, plan.precision)
         encoder.save(job.output)
+    return summary.model_copy(
+        update={
+            "truncated_examples": records.truncated,
+            "learned_tokens": [str(encoder.tokenizer.id_to_token(id)) for id in prepared.unlearned],
+            "replies_checked": checked,
+            "replies_ended": ended,
+            "seconds": time.monotonic() - prepared.began,
+        }
+    )
+
+
+def run_trainer(
+    trainer: AdapterTrainer,
+    config: TrainingConfig,
+    plan: TrainingPlan,
+    held_out: Dataset | None,
+    job: Job,
+    began: float,
+) -> TrainSummary:
+    """Train or resume, and leave the weights that are to be kept in the trainer's model.
+
+    `max_minutes` counts from `began`, a reading of `time.monotonic`.
+    """
+    monitor = _Monitor(trainer, config, plan, held_out, job)
+    trainer.add_callback(monitor)
+    checkpoint = monitor.begin(began)
+    trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+    kept_step = monitor.keep_best()
+    before, after = monitor.held_out.get(0), monitor.held_out.get(kept_step)
     return TrainSummary(
         method=config.method,
         steps=len(monitor.losses),
+        planned_steps=trainer.state.max_steps,
+        stopped=monitor.stopped,
         rows_per_step=plan.rows_per_step,
         learning_rate=plan.learning_rate,
-        held_out_loss_before=monitor.held_out[0][1] if monitor.held_out else None,
-        held_out_loss_after=loss,
-        held_out_accuracy=accuracy,
+        held_out_loss_before=before.loss if before else None,
+        held_out_loss_after=after.loss if after else None,
+        held_out_accuracy=after.accuracy if after else None,
+        held_out_replies=after.replies if after else 0,
         kept_step=kept_step,
-        resumed_from_step=resumed_from,
-        examples=records.count,
-        truncated_examples=records.truncated,
+        resumed_from_step=monitor.resumed_from,
+        examples=len(trainer.train_dataset),
+        truncated_examples=0,
         trainable_parameters=trainer.get_num_trainable_parameters(),
         tokens_per_second=monitor.tokens_per_second,
         seconds=time.monotonic() - began,
@@ -272,11 +354,8 @@ def _fit(prepared: PreparedRun, job: Job) -> TrainSummary:
         processes=plan.processes,
         packed=trainer.packed,
         gradient_checkpointing=plan.gradient_checkpointing,
-        learned_tokens=[str(encoder.tokenizer.id_to_token(id)) for id in prepared.unlearned],
-        replies_checked=checked,
-        replies_ended=ended,
         losses=_downsampled(monitor.losses),
-        held_out_losses=[(step, loss) for step, loss, _ in monitor.held_out],
+        held_out_losses=[(step, score.loss) for step, score in monitor.held_out.items()],
     )
 
 

@@ -65,14 +65,15 @@ def enable_fast_head(model: PreTrainedModel) -> bool:
             (adapter,) = tokens.active_adapters
             ids = tokens.token_indices[adapter]
             own_logits = hidden @ tokens.trainable_tokens_delta[adapter].to(hidden.dtype).T
-        scores = _LabelLogProbabilities.apply(hidden, plain.weight, labels[:, 1:][labelled], ids, own_logits)
+        wanted = labels[:, 1:][labelled]
+        scores, is_likeliest = _LabelLogProbabilities.apply(hidden, plain.weight, wanted, ids, own_logits)
         zeros = scores.new_zeros(labelled.shape)
         return FusedCausalLMOutput(
             log_probs=zeros.masked_scatter(labelled, scores),
             label_mask=labelled,
             entropy=zeros,
             mean_logits=zeros,
-            is_top1=zeros.bool(),
+            is_top1=zeros.bool().masked_scatter(labelled, is_likeliest),
         )
 
     model.forward = forward
@@ -93,7 +94,7 @@ class _LabelLogProbabilities(torch.autograd.Function):
 
     The gradient for each token is a vector that is known in the forward pass, times one incoming number. So the
     forward pass saves that vector instead of the logits. `own_logits` replace the logits of the tokens `ids`, whose
-    rows are being trained.
+    rows are being trained. Where no gradient is needed, it also finds whether each label is the likeliest token.
     """
 
     @staticmethod
@@ -104,8 +105,8 @@ class _LabelLogProbabilities(torch.autograd.Function):
         labels: Tensor,
         ids: list[int] | None,
         own_logits: Tensor,
-    ) -> Tensor:
-        scores, directions, own_errors = [], [], []
+    ) -> tuple[Tensor, Tensor]:
+        scores, is_likeliest, directions, own_errors = [], [], [], []
         chunks = -(-len(hidden) // HEAD_CHUNK_TOKENS) or 1
         for at, states in enumerate(hidden.chunk(chunks)):
             wanted, logits = labels[:, None].chunk(chunks)[at], (states @ weight.T).float()
@@ -119,8 +120,10 @@ class _LabelLogProbabilities(torch.autograd.Function):
                     own_errors.append(errors[:, ids].to(weight.dtype))
                     errors[:, ids] = 0
                 directions.append(errors.to(weight.dtype) @ weight)
+            else:
+                is_likeliest.append(scores[-1] == logits.amax(1))
         context.save_for_backward(*(torch.cat(each) for each in (directions, own_errors) if each))
-        return torch.cat(scores)
+        return torch.cat(scores), torch.cat(is_likeliest or [torch.zeros_like(labels, dtype=torch.bool)])
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:

@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 import os
+import time
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,7 @@ from modelyard.core.reporting import Reporter
 from modelyard.core.worker_protocol import Job
 from modelyard.datasets.lengths import TEXT_WINDOW
 from modelyard.datasets.rows import HELD_OUT_FILE, TRAIN_FILE, Kind, Row, read_rows
+from modelyard.datasets.turns import is_exact, is_trained
 from modelyard.training.config import Method, TrainingConfig, TrainTask, check_method
 from modelyard.training.plan import (
     ModelShape,
@@ -34,9 +36,12 @@ _RECORD_SCHEMA = pa.schema(
         ("ids", pa.list_(pa.list_(pa.int32()))),
         ("trained", pa.list_(pa.list_(pa.bool_()))),
         ("good", pa.bool_()),
+        ("graded", pa.list_(pa.list_(pa.int32()))),
     ]
 )
 _RECORDS_PER_WRITE = 256
+# Accuracy is measured where at least this share of the rows teach a label, JSON or a tool call.
+_LEAST_EXACT_SHARE = 0.5
 
 # A token counts as unlearned if another row is within this distance of its row, as a share of the median row's
 # norm. For SmolLM2-135M's chat tokens the nearest row is at 0.02 in the base model and 0.12 after instruction
@@ -53,6 +58,8 @@ class TokenRecord(TypedDict):
     ids: list[list[int]]
     trained: list[list[bool]]
     good: bool
+    graded: list[list[int]]
+    """The start and end of each reply in the sequence that counts towards accuracy."""
 
 
 @dataclass
@@ -87,6 +94,7 @@ class RecordWriter:
     max_length: int
     reporter: Reporter
     may_cut: bool
+    exact_share: float = 0
 
     def write(self, rows: Path, path: Path, limit: int | None = None) -> _RecordFile:
         """Tokenize at most `limit` rows. They are spread evenly, since a dataset may be sorted by topic."""
@@ -112,7 +120,9 @@ class RecordWriter:
     def _records(self, row: Row, tally: _RecordFile) -> Iterator[TokenRecord]:
         encoded = self._encode(dict(row))
         tally.skipped += not encoded
+        is_graded = iter(self._graded_replies(dict(row)))
         for whole, good in encoded:
+            graded = [span for span in _trained_spans(whole[0]) if next(is_graded, False)]
             length = max(len(example.ids) for example in whole)
             if length > self.max_length and not self.may_cut:
                 tally.too_long.append(length)
@@ -132,7 +142,17 @@ class RecordWriter:
                 "ids": [one.ids for one in examples],
                 "trained": [one.trained for one in examples],
                 "good": good,
+                "graded": graded if length <= self.max_length else [],
             }
+
+    def _graded_replies(self, row: dict[str, Any]) -> list[bool]:
+        """For each trained reply of a chat, whether it is either right or wrong, as prose and reasoning are not."""
+        if self.exact_share < _LEAST_EXACT_SHARE:
+            return []
+        replies = list(filter(is_trained, row.get("messages", [])[1:]))
+        # A label column makes every row exact, even one whose label reads like a sentence.
+        is_label = self.exact_share == 1 and len(replies) == 1
+        return [(is_label or is_exact(reply)) and "reasoning_content" not in reply for reply in replies]
 
     def _encode(self, row: dict[str, Any]) -> list[tuple[list[Example], bool]]:
         def reply(key: str) -> Example:
@@ -161,6 +181,14 @@ class RecordWriter:
             Example([*cut.ids[:-1], whole.ids[-1]], cut.trained)
             for cut, whole in zip(fitted, examples, strict=True)
         ]
+
+
+def _trained_spans(example: Example) -> Iterator[list[int]]:
+    end = 0
+    for trained, run in itertools.groupby(example.trained):
+        start, end = end, end + len(list(run))
+        if trained:
+            yield [start, end]
 
 
 # Finding control tokens that a model never learned, such as a base model's `<|im_end|>`. Tokens that never occur in
@@ -212,9 +240,12 @@ class PreparedRun:
     unlearned: list[int]
     """Control tokens in the rows that the base model never learned, and whose embeddings are to be trained."""
     has_replies: bool
+    began: float
+    """When the work began, by `time.monotonic`."""
 
 
 def prepare_run(task: TrainTask, job: Job) -> PreparedRun:
+    began = time.monotonic()
     config, reporter, dataset = task.training, job.reporter, job.inputs["dataset"]
     check_method(config, kind := kind_of(dataset / TRAIN_FILE))
     for tracker in config.report_to:
@@ -224,7 +255,8 @@ def prepare_run(task: TrainTask, job: Job) -> PreparedRun:
     encoder = load_encoder(task, job.inputs)
 
     max_length = config.length_limit(shape.context_length)
-    writer = RecordWriter(encoder, config.traits, max_length, reporter, may_cut=config.max_length is not None)
+    may_cut = config.max_length is not None
+    writer = RecordWriter(encoder, config.traits, max_length, reporter, may_cut, task.exact_share)
     job.resume.mkdir(parents=True, exist_ok=True)
     train = writer.write(dataset / TRAIN_FILE, job.resume / "train.arrow")
     held_out = writer.write(dataset / HELD_OUT_FILE, job.resume / "held_out.arrow", config.eval_rows)
@@ -249,7 +281,7 @@ def prepare_run(task: TrainTask, job: Job) -> PreparedRun:
     if unlearned:
         names = ", ".join(str(encoder.tokenizer.id_to_token(id)) for id in unlearned)
         reporter.info(f"The base model never learned {names}, so their embeddings are trained too.")
-    return PreparedRun(task, plan, train, held_out, shape, unlearned, has_replies=kind != "text")
+    return PreparedRun(task, plan, train, held_out, shape, unlearned, has_replies=kind != "text", began=began)
 
 
 def _review_model(config: TrainingConfig, shape: ModelShape, parent: Path | None) -> Iterator[str]:

@@ -79,6 +79,23 @@ def test_a_cron_schedule_makes_a_new_version_when_it_is_due(deploy, later):
     assert later(submitting.stale_versions, seconds=8 * 86_400) == ["bot-v1", "bot-v2"]
 
 
+@pytest.mark.parametrize(
+    ("accuracies", "winner"),
+    [((0.8, 0.7, 0.75), "bot-v1"), ((0.8, 0.79, 0.75), "bot-v2"), ((0.7, 0.7, 0.72), "bot-v3")],
+    ids=["accuracy beats loss", "one reply is luck", "two replies are not"],
+)
+def test_accuracy_chooses_a_sweeps_winner(yard, deploy, later, accuracies, winner):
+    members = deploy(Status.TRAINED, sweep={"training.seed": [1, 2, 3], "deploy_best": True})
+    for member, loss, accuracy in zip(members, (2.0, 1.0, 3.0), accuracies, strict=True):
+        scores = {"held_out_loss_after": loss, "held_out_accuracy": accuracy, "held_out_replies": 100}
+        record_stage(yard, member, "adapter", **scores)
+    later(submitting.finished_sweeps)
+
+    [best] = yard.submissions.find(Status.PENDING)
+    assert best.id == winner
+    assert "% of 100 replies" in best.reason
+
+
 def test_the_best_of_a_finished_sweep_is_deployed_once(yard, deploy, later):
     members = deploy(Status.TRAINED, sweep={"training.seed": [1, 2, 3], "deploy_best": True})
     for member, loss in zip(members, (2.0, 1.0, 3.0), strict=True):

@@ -81,12 +81,14 @@ def make_job(folder, model, rows, held_out=(), parent=None, reporter=None):
     inputs = {"base_model": model, "dataset": folder / "dataset"} | (
         {"parent_adapter": parent} if parent else {}
     )
-    return Job(inputs, folder / "output", folder / "resume", reporter or Recorder())
+    return Job(inputs, folder / "output", folder / "resume", reporter or Recorder(), folder / "stop")
 
 
-def make_task(**config):
+def make_task(exact_share=0, **config):
     settings = {"precision": "float32", "learning_rate": 0.01, "epochs": 1, "warmup_ratio": 0} | config
-    return TrainTask(training=TrainingConfig(**settings), base_model_name="acme/tiny")
+    return TrainTask(
+        training=TrainingConfig(**settings), base_model_name="acme/tiny", exact_share=exact_share
+    )
 
 
 @pytest.fixture(scope="session")

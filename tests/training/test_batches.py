@@ -12,7 +12,7 @@ END = 2
 @given(st.lists(st.lists(st.integers(2, 4), min_size=1, max_size=30), min_size=1, max_size=12), st.booleans())
 def test_regrouping_keeps_every_row_and_label_within_the_budget(replies, packed):
     rows = [[9, *reply, END] for reply in replies]
-    records = [{"ids": [row], "trained": [[False] + [True] * (len(row) - 1)]} for row in rows]
+    records = [{"ids": [row], "trained": [[False] + [True] * (len(row) - 1)], "graded": []} for row in rows]
     step = SFT.collate(records, END, SimpleNamespace(pass_tokens=40), packed)
 
     found = [row[row != IGNORED].tolist() for batch in step["passes"] for row in batch["labels"]]

@@ -41,6 +41,7 @@ def our_trainer(folder, scratch, method, rows=4, **options):
             "ids": [prompt + side[n] for side in sides],
             "trained": [[False] * len(prompt) + [True] * len(side[n]) for side in sides],
             "good": n % 2 == 0,
+            "graded": [],
         }
         for n, prompt in enumerate(PROMPTS[:rows])
     ]

@@ -1,9 +1,10 @@
 """What every method's trainer shares, and how one is built."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -15,9 +16,8 @@ from tokenizers.models import WordLevel
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast, PrinterCallback, Trainer
 
-from modelyard.core.reporting import Reporter
 from modelyard.training.batches import Batch, pad, sequences
-from modelyard.training.config import TrainingConfig
+from modelyard.training.config import HeldOutScore, TrainingConfig
 from modelyard.training.layers import UNMEASURED, enable_fast_head, enable_lean_layers
 from modelyard.training.models import restore_weights, trained_weights
 from modelyard.training.packing import enable_packing
@@ -35,6 +35,7 @@ class AdapterTrainer(Trainer):
 
     model: Any
     data_collator: Any
+    train_dataset: Any
     _metrics: Any
     accuracy_metric: str | None = None
     packed = False
@@ -45,23 +46,28 @@ class AdapterTrainer(Trainer):
         """Pad every chosen sequence, then every rejected one. A method that is not paired replaces this."""
         return pad(sequences(records) + sequences(records, side=1), pad_id)
 
-    def measure(self, held_out: Dataset, reporter: Reporter) -> tuple[float, float | None]:
-        """Return the loss and accuracy, weighted so that they do not depend on the batch size."""
+    def measure(self, held_out: Dataset, report: Callable[[int, int], None]) -> HeldOutScore:
+        """Score the held-out rows, in a way that does not depend on the batch size. `report` gets the progress."""
         self.model.eval()
-        loss = correct = weights = 0.0
-        done = 0
+        loss = weights = 0.0
+        right: list[bool] = []
+        preferred, done = 0.0, 0
         for records in _in_batches(held_out, self.args.per_device_train_batch_size):
             with torch.no_grad(), self.accelerator.autocast():
-                mean, weight = self._measure_batch(self._prepare_inputs(self.data_collator(records)))
+                mean, weight, replies = self._measure_batch(self._prepare_inputs(self.data_collator(records)))
             loss, weights, done = loss + mean * weight, weights + weight, done + len(records)
+            right += replies
             if self.accuracy_metric:
-                correct += self._metrics["eval"][self.accuracy_metric][-1] * weight
-            reporter.progress("evaluating", done, len(held_out))
+                preferred += self._metrics["eval"][self.accuracy_metric][-1] * weight
+            report(done, len(held_out))
         self._metrics["eval"].clear()
-        return loss / weights, correct / weights if self.accuracy_metric else None
+        accuracy = fmean(right) if right else preferred / weights if self.accuracy_metric else None
+        # Validation is skipped, since the caller explains a loss that is not finite.
+        return HeldOutScore.model_construct(loss=loss / weights, accuracy=accuracy, replies=len(right))
 
-    def _measure_batch(self, batch: Batch) -> tuple[float, int]:
-        return float(self.compute_loss(self.model, batch)), len(batch["input_ids"])  # type: ignore[arg-type]
+    def _measure_batch(self, batch: Batch) -> tuple[float, int, list[bool]]:
+        """The batch's mean loss, the number of terms in that mean, and whether each graded reply is right."""
+        return float(self.compute_loss(self.model, batch)), len(batch["input_ids"]), []  # type: ignore[arg-type]
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         """Round the warm-up down. Its first step has a learning rate of zero, which would waste a very short run."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from trl.trainer.sft_config import SFTConfig
 from trl.trainer.sft_trainer import SFTTrainer
 
-from modelyard.training.batches import IGNORED, Batch, Tokens, pad, sequences
+from modelyard.training.batches import IGNORED, Batch, pad, sequences
 from modelyard.training.config import TrainingConfig
 from modelyard.training.packing import shared_length
 from modelyard.training.plan import TrainingPlan
@@ -29,26 +29,27 @@ class SFT(AdapterTrainer, SFTTrainer):
         """Regroup a step's rows into passes of at most `plan.pass_tokens` computed tokens."""
         # Packed rows are sorted by content, so that neighbours share prefixes. Padded rows are sorted by length, so
         # that they need the least padding.
-        rows = sorted(sequences(records), key=lambda row: row[0] if packed else [len(row[0])])
-        groups: list[list[Tokens]] = []
+        records = sorted(records, key=lambda one: one["ids"][0] if packed else [len(one["ids"][0])])
+        groups: list[list[TokenRecord]] = []
         used = 0
-        for row in rows:
+        for record in records:
+            ids = record["ids"][0]
             if groups:
-                length, group = len(row[0]), groups[-1]
-                used = (
-                    used + length - shared_length(group[-1][0], row[0])
-                    if packed
-                    else length * (len(group) + 1)
-                )
+                last, count = groups[-1][-1]["ids"][0], len(groups[-1])
+                used = used + len(ids) - shared_length(last, ids) if packed else len(ids) * (count + 1)
             if groups and used <= plan.pass_tokens:
-                groups[-1].append(row)
+                groups[-1].append(record)
             else:
-                groups.append([row])
-                used = len(row[0])
-        passes = [pad(group, pad_id) for group in groups]
+                groups.append([record])
+                used = len(ids)
+        passes = [pad(sequences(group), pad_id) for group in groups]
         for batch in passes:
             batch["labels"] = batch["input_ids"].masked_fill(batch.pop("completion_mask") == 0, IGNORED)
-        return {"passes": passes, "label_count": torch.tensor(sum(sum(trained[1:]) for _, trained in rows))}
+        return {
+            "passes": passes,
+            "label_count": torch.tensor(sum(sum(record["trained"][0][1:]) for record in records)),
+            "graded": [[record["graded"] for record in group] for group in groups],
+        }
 
     def training_step(self, model: torch.nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
         if not self.model.training:  # the call walks thousands of modules
@@ -58,16 +59,22 @@ class SFT(AdapterTrainer, SFTTrainer):
         total = torch.zeros_like(labels)
         for batch in inputs["passes"]:
             with nullcontext() if batch is inputs["passes"][-1] else self.accelerator.no_sync(model):
-                loss = _summed_loss(model, batch) / labels
+                loss = -_forward(model, batch).log_probs.sum() / labels
                 self.accelerator.backward(loss)
             total += loss.detach()
         return total
 
-    def _measure_batch(self, batch: Batch) -> tuple[float, int]:
-        labels = int(batch["label_count"])
-        return sum(float(_summed_loss(self.model, one)) for one in batch["passes"]) / labels, labels
+    def _measure_batch(self, batch: Batch) -> tuple[float, int, list[bool]]:
+        """Greedy decoding gives a reply exactly when each of its tokens is the likeliest, so none is generated."""
+        loss, labels, right = 0.0, int(batch["label_count"]), list[bool]()
+        for one, graded in zip(batch["passes"], batch["graded"], strict=True):
+            output = _forward(self.model, one)
+            loss -= float(output.log_probs.sum())
+            for is_likeliest, replies in zip(output.is_top1.tolist(), graded, strict=True):
+                # A token is predicted at the position before it.
+                right += [all(is_likeliest[start - 1 : end - 1]) for start, end in replies]
+        return loss / labels, labels, right
 
 
-def _summed_loss(model: torch.nn.Module, batch: Batch) -> Tensor:
-    log_probabilities: Tensor = model(**batch, use_cache=False, fused_lm_head=True).log_probs
-    return -log_probabilities.sum()
+def _forward(model: torch.nn.Module, batch: Batch) -> Any:
+    return model(**batch, use_cache=False, fused_lm_head=True)
