@@ -103,6 +103,8 @@ class _UnusableError(Exception):
 
 def _reply(entry: Entry, imitators: Collection[str]) -> Json:
     exchange = entry.exchange
+    if exchange.outcome != "answered" and entry.correction is None:
+        raise _UnusableError("the request failed, or its client left")
     if entry.correction is not None:
         try:
             corrected = corrected_reply(exchange, entry.correction)
@@ -116,7 +118,8 @@ def _reply(entry: Entry, imitators: Collection[str]) -> Json:
         raise _UnusableError("a proposed correction waits for an admin")
     if entry.up is False:
         raise _UnusableError("the reply has a thumb down and no correction")
-    if not exchange.finished or not (exchange.reply["content"].strip() or "tool_calls" in exchange.reply):
+    is_whole = exchange.finished and exchange.outcome == "answered"
+    if not is_whole or not (exchange.reply["content"].strip() or "tool_calls" in exchange.reply):
         raise _UnusableError("the reply is empty or was cut off")
     if Demands.of(exchange.request).problem(exchange.reply):
         raise _UnusableError("the reply does not fit the request's tools or format")

@@ -9,7 +9,7 @@ from modelyard.control.views import timestamp
 from modelyard.core.errors import ConflictError, InputError, NotFoundError
 from modelyard.evaluation.agreement import as_text, same_reply
 from modelyard.installation.yard import Yard
-from modelyard.registry.request_log import Entry, Exchange
+from modelyard.registry.request_log import Entry, Exchange, Search
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
@@ -26,13 +26,13 @@ def find_requests(
     """The requests to a model, an alias or an arena, newest first. Those with a thumb are listed even if unlogged."""
     if name and not (yard.submissions.find(id=name) or yard.submissions.find(name=name, documents=False)):
         known = yard.submissions.find(arena=name, documents=False)
-        if not known and not yard.requests.newest(name, 0, None, 1):
+        if not known and not yard.requests.newest(Search(name), 1):
             raise NotFoundError(
                 f"There is no model, alias or arena {name!r:.80}. `modelyard status` lists them."
             )
     start = time.time() - _duration(since) if since else 0
     up = None if thumb is None else thumb == "up"
-    return list(map(_view, yard.requests.newest(name, start, up, limit, proposed=proposed)))
+    return list(map(_view, yard.requests.newest(Search(name, start, up=up, proposed=proposed), limit)))
 
 
 def correct(yard: Yard, reply_id: str, text: str) -> dict[str, Any]:

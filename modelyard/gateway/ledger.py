@@ -26,6 +26,7 @@ from pydantic_core import from_json, to_json
 from modelyard.chat.messages import Message, message_text
 from modelyard.core.errors import ModelyardError, NotFoundError
 from modelyard.core.redaction import describe
+from modelyard.installation.models import in_daemon_thread
 from modelyard.installation.settings import GatewaySettings
 from modelyard.registry import traffic
 from modelyard.registry.database import Database
@@ -110,10 +111,11 @@ class Ledger:
         self._authors: LRUCache[str, str] = LRUCache(_MARKS_IN_MEMORY)
         log = partial(self._requests.add, days=settings.log_requests_days or 0)
         self._exchanges = _Queue("logged requests", log)
+        self._usage = _Queue("usage figures", partial(traffic.record_usage, database))
         self._calls = _Queue("traffic figures", self._traffic.record)
         self._comparisons = _Queue("shadow replies", partial(traffic.record, database))
         self._marks = _Queue("reply ids", self._traffic.mark)
-        self._queues = (self._exchanges, self._calls, self._comparisons, self._marks)
+        self._queues = (self._exchanges, self._usage, self._calls, self._comparisons, self._marks)
         self._unwritten_bytes = 0
         self._writing_since: float | None = None
         self._is_failing = False
@@ -121,6 +123,7 @@ class Ledger:
         self._unannounced: dict[str, Counter[str]] = {}
         """By model, how many records of each queue were lost and have no alarm yet."""
         self._forgot_at = 0.0
+        self._forgetting: asyncio.Future[None] | None = None
 
     @contextmanager
     def request(self, route: str) -> Iterator[list[Call]]:
@@ -142,7 +145,15 @@ class Ledger:
             self._add(self._marks, Mark(mark, model, time.time()), model)
 
     def log(self, exchange: Exchange) -> None:
-        if self._settings.log_requests_days:
+        """Count a request, however it ended, and store its text if it has any and the log is on."""
+        # A provider may report anything as its tokens.
+        prompt, completion = (
+            count if type(count) is int and 0 <= count < 1 << 31 else None
+            for count in (exchange.prompt_tokens, exchange.completion_tokens)
+        )
+        exchange = exchange._replace(prompt_tokens=prompt, completion_tokens=completion)
+        self._add(self._usage, exchange._replace(request={}, reply={}, error=None, user=None), exchange.model)
+        if self._settings.log_requests_days and exchange.request:
             self._add(self._exchanges, exchange, exchange.model)
 
     def compare(self, call: ShadowCall) -> None:
@@ -178,6 +189,7 @@ class Ledger:
             closed = closing.is_set()
             if self._unwritten_bytes or self._unannounced:
                 await self._flush()
+            await self._forget_if_due()
         for queue in self._queues:
             if queue.waiting:
                 _log.error("The gateway stops, so %d unwritten %s are lost.", len(queue.waiting), queue.name)
@@ -208,9 +220,6 @@ class Ledger:
                 lost -= announced
                 if not lost:
                     del self._unannounced[model]
-            if time.time() > self._forgot_at + _FORGET_SECONDS:
-                self._forgot_at = time.time()
-                await asyncio.to_thread(self._forget)
         except Exception as error:  # whatever went wrong, the next flush must still happen
             if not self._is_failing:
                 _log.error("The gateway keeps its records, and tries again: %s", describe(error))
@@ -241,11 +250,21 @@ class Ledger:
         for submission in Submissions(self._database).find(Status.DEPLOYED, id=model):
             raise_alarm(self._database, submission, "gateway", problem, "lost_records")
 
+    async def _forget_if_due(self) -> None:
+        """Delete what has expired. If that takes long, it goes on beside the writing of new records."""
+        is_running = self._forgetting and not self._forgetting.done()
+        if not is_running and time.time() > self._forgot_at + _FORGET_SECONDS:
+            self._forgot_at, self._forgetting = time.time(), in_daemon_thread(self._forget)
+            await asyncio.wait([self._forgetting], timeout=_LATE_SECONDS)
+
     def _forget(self) -> None:
         before = time.time() - self._settings.history_days * 86_400
-        self._requests.expire(self._settings.log_requests_days)
-        self._traffic.forget(before)
-        traffic.expire(self._database, before)
+        try:
+            self._requests.expire(self._settings.log_requests_days)
+            self._traffic.forget(before)
+            traffic.expire(self._database, before)
+        except Exception as error:
+            _log.error("Expired records could not be deleted this time: %s", describe(error))
 
 
 @dataclass(frozen=True)

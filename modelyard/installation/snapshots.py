@@ -19,6 +19,7 @@ from modelyard.core.schema import Trust
 from modelyard.installation.addresses import REQUESTS, VOTES
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Promotion
+from modelyard.registry.request_log import Search
 from modelyard.registry.votes import last_vote
 from modelyard.store.manifest import Manifest, artifact_key, entries_of, files_in
 from modelyard.store.sources.datasets import data_files
@@ -134,7 +135,7 @@ def write_votes(yard: Yard, arena: str, folder: Path) -> Path:
 def write_requests(yard: Yard, name: str, folder: Path, reporter: Reporter = SILENT) -> Path:
     """Write the logged chats of a model, an alias or an arena into a file in `folder`."""
     path, history = folder / "requests.jsonl", yard.aliases.history(name)
-    left_out = export_chats(yard.requests.each(name), path, _non_incumbents(yard, name, history))
+    left_out = export_chats(yard.requests.each(Search(name)), path, _non_incumbents(yard, name, history))
     notes = [f"{count:,} left out: {reason}" for reason, count in left_out.most_common()]
     if not path.stat().st_size:
         is_on = yard.settings.gateway.log_requests_days
@@ -166,7 +167,7 @@ def is_spoiled(yard: Yard, address: str, source: Mapping[str, Any]) -> bool:
     served = {step.submission for step in history if step.action in ("promote", "canary")}
     return bool(served & _non_incumbents(yard, name, history)) or any(
         entry.correction and entry.exchange.request.get("tools") and entry.exchange.at < copy.created_at
-        for entry in yard.requests.each(name)
+        for entry in yard.requests.each(Search(name))
     )
 
 

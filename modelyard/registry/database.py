@@ -6,13 +6,14 @@ A `Dialect` holds what differs between the two. On both, there is one writer at 
 import json
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import sqlalchemy as sa
 from filelock import FileLock
+from sqlalchemy.dialects import postgresql, sqlite
 
 from modelyard.core.disk import is_full, keep_reserve
 from modelyard.core.errors import ConflictError, ModelyardError, TransientError
@@ -20,10 +21,15 @@ from modelyard.core.home import Home, make_private
 from modelyard.core.redaction import redact
 from modelyard.registry.config import load_registry_settings
 
+T = TypeVar("T")
 metadata = sa.MetaData()
 SQLITE_FILE = "registry.db"
 _MIGRATIONS = Path(__file__).parent / "migrations"
 _WAIT_SECONDS = 60
+_BATCH = 100
+_TURN_SECONDS = 0.15
+# A writer that waits for SQLite tries again every 0.1 s, so it would miss a shorter pause.
+_PAUSE_SECONDS = 0.12
 # Dagster keeps its own `alembic_version` in the default schema, which is one named like the user if that exists.
 _SCHEMA = "modelyard_registry"
 
@@ -165,7 +171,8 @@ def _strict_json(value: object) -> str:
 def _configure_sqlite(connection: Any, _record: object) -> None:
     connection.isolation_level = None  # transactions are begun by hand, to choose their kind
     wait = f"busy_timeout = {_WAIT_SECONDS * 1000}"
-    for pragma in (wait, "journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
+    erase = "secure_delete = ON"  # otherwise the text of an expired request would stay in a free page
+    for pragma in (wait, erase, "journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
         connection.execute(f"PRAGMA {pragma}")
 
 
@@ -232,6 +239,28 @@ class Database:
         with self._transaction(self._dialect.begin_write) as connection:
             yield connection
 
+    def write_in_turns(
+        self, items: Sequence[T], write: Callable[[sa.Connection, Sequence[T]], object]
+    ) -> None:
+        """Pass any number of items to `write` in batches, in short transactions that let other writers in between."""
+        done = 0
+        while done < len(items):
+            time.sleep(_PAUSE_SECONDS if done else 0)
+            with self.write() as connection:
+                first, deadline = done, time.monotonic() + _TURN_SECONDS
+                while done == first or (done < len(items) and time.monotonic() < deadline):
+                    write(connection, items[done : done + _BATCH])
+                    done += _BATCH
+
+    def change_in_turns(self, change: sa.Delete | sa.Update, condition: sa.ColumnElement[bool]) -> None:
+        """Delete or update the rows that meet a condition, however many, without keeping other writers waiting."""
+        [key] = change.table.primary_key
+        with self.read() as connection:
+            keys = connection.scalars(sa.select(key).where(condition).order_by(key)).all()
+        self.write_in_turns(
+            keys, lambda connection, batch: connection.execute(change.where(key.in_(batch), condition))
+        )
+
     def now(self) -> sa.ColumnElement[float]:
         """The database's clock, for times that several machines compare."""
         return self._dialect.now()
@@ -283,6 +312,19 @@ class Database:
             with self.write() as config.attributes["connection"]:
                 self._dialect.prepare(config.attributes["connection"])
                 command.upgrade(config, "head")
+
+
+def add_to_sums(
+    connection: sa.Connection, table: sa.Table, sums: Mapping[tuple[Any, ...], Sequence[float]]
+) -> None:
+    """Add to a table of running sums. `sums` maps a row's primary key to the amounts for its other columns."""
+    insert = (postgresql.insert if connection.dialect.name == "postgresql" else sqlite.insert)(table)
+    upsert = insert.on_conflict_do_update(
+        index_elements=list(table.primary_key),
+        set_={each.name: each + insert.excluded[each.name] for each in table.c if not each.primary_key},
+    )
+    if rows := [dict(zip(table.c.keys(), (*key, *sums[key]), strict=True)) for key in sorted(sums)]:
+        connection.execute(upsert, rows)
 
 
 def records_in(connection: sa.Connection) -> dict[str, int]:

@@ -2,8 +2,9 @@
 
 import sqlite3
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,16 +13,19 @@ import sqlalchemy as sa
 from modelyard.core.phrase import Phrase
 from modelyard.registry.database import Database
 from modelyard.registry.records import Upload
+from modelyard.registry.request_log import delete_requests
 from modelyard.registry.tables import (
     battles,
     erasures,
     holds,
     log_lines,
     promotions,
+    request_texts,
     requests,
     shadow_calls,
     stages,
     submissions,
+    texts,
     thumbs,
     transitions,
     uploads,
@@ -30,7 +34,7 @@ from modelyard.registry.tables import (
 
 WAIT_SECONDS = 60
 _USERS_TEXT = {
-    requests: ("request", "reply", "correction"),
+    requests: ("request", "reply", "correction", "user", "error"),
     shadow_calls: ("texts",),
     battles: ("messages", "reply_a", "reply_b"),
     thumbs: ("comment", "messages", "reply", "proposal"),
@@ -45,10 +49,10 @@ class Count(NamedTuple):
 
 def count_rows(database: Database, phrase: Phrase) -> dict[str, Count]:
     counts = {}
-    for table, names in _USERS_TEXT.items():
+    for table in _USERS_TEXT:
         with database.read() as connection:
             total = connection.scalar(sa.select(sa.func.count()).select_from(table))
-        counts[table.name] = Count(len(_matches(database, table, names, phrase)), total or 0)
+        counts[table.name] = Count(len(_rows_holding(database, table, phrase)), total or 0)
     return counts
 
 
@@ -56,14 +60,9 @@ def erase_rows(database: Database, phrase: Phrase) -> None:
     """Delete the logged requests that contain the phrase. Other rows only lose their text, so votes still count."""
     with database.write() as connection:
         connection.execute(erasures.insert().values(at=time.time()))
-    for table, names in _USERS_TEXT.items():
-        found = _matches(database, table, names, phrase)
-        with database.write() as connection:
-            for key in found:
-                change = table.delete() if table is requests else table.update().values(dict.fromkeys(names))
-                connection.execute(change.filter_by(**key))
-                if table is battles:
-                    connection.execute(votes.update().filter_by(battle=key["id"]).values(is_preference=False))
+    for table in _USERS_TEXT:
+        erase = delete_requests if table is requests else partial(_blank, table)
+        database.write_in_turns(_rows_holding(database, table, phrase), erase)
 
 
 def last_erasure(database: Database) -> float:
@@ -129,6 +128,25 @@ def texts_in(path: Path) -> Iterator[str]:
         for [table] in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
             for row in connection.execute(f'SELECT * FROM "{table}"'):
                 yield from (cell for cell in row if isinstance(cell, str))
+
+
+def _rows_holding(database: Database, table: sa.Table, phrase: Phrase) -> list[Any]:
+    """The keys of the rows in which a user wrote the phrase. A request may have it in a text that it shares."""
+    [key] = table.primary_key
+    found = {match[key.name] for match in _matches(database, table, _USERS_TEXT[table], phrase)}
+    for text in _matches(database, texts, ["value"], phrase) if table is requests else ():
+        with database.read() as connection:
+            found.update(
+                connection.scalars(sa.select(request_texts.c.request).filter_by(text=text["number"]))
+            )
+    return sorted(found)
+
+
+def _blank(table: sa.Table, connection: sa.Connection, keys: Sequence[Any]) -> None:
+    [key] = table.primary_key
+    connection.execute(table.update().where(key.in_(keys)).values(dict.fromkeys(_USERS_TEXT[table])))
+    if table is battles:
+        connection.execute(votes.update().where(votes.c.battle.in_(keys)).values(is_preference=False))
 
 
 def _rewrite(

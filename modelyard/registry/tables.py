@@ -216,7 +216,7 @@ thumbs = sa.Table(
     sa.Column("comment", sa.JSON(none_as_null=True)),
     sa.Column("messages", sa.JSON(none_as_null=True)),
     sa.Column("reply", sa.JSON(none_as_null=True)),
-    sa.Column("at", sa.Double, nullable=False),
+    sa.Column("at", sa.Double, nullable=False, index=True),
     sa.Column("proposal", sa.JSON(none_as_null=True)),
     sa.Index("ix_thumbs_model", "model", "up"),
 )
@@ -281,8 +281,8 @@ requests = sa.Table(
     metadata,
     sa.Column("number", _SERIAL, primary_key=True),
     sa.Column("id", sa.String, nullable=False, index=True, unique=True),
-    sa.Column("model", sa.String, nullable=False, index=True),
-    sa.Column("route", sa.String, nullable=False, index=True),
+    sa.Column("model", sa.String, nullable=False),
+    sa.Column("route", sa.String, nullable=False),
     sa.Column("request", sa.JSON, nullable=False),
     sa.Column("reply", sa.JSON, nullable=False),
     sa.Column("finished", sa.Boolean, nullable=False),
@@ -291,6 +291,64 @@ requests = sa.Table(
     sa.Column("expires_at", sa.Double, index=True),
     sa.Column("correction", sa.JSON(none_as_null=True)),
     sa.Column("corrected_at", sa.Double, index=True),
+    sa.Column("outcome", sa.String, nullable=False, server_default="answered"),
+    sa.Column("status", sa.Integer),
+    sa.Column("error", sa.JSON(none_as_null=True)),
+    sa.Column("prompt_tokens", sa.BigInteger),
+    sa.Column("completion_tokens", sa.BigInteger),
+    sa.Column("user", sa.JSON(none_as_null=True)),
+    sa.Index("ix_requests_group", "route", "model", "outcome", "at"),
+)
+
+# The long messages and fields of logged requests, each stored once however many requests have it. A `value` is an
+# object with one field of the request, such as {"tools": [...]}, or {"messages": ONE MESSAGE}.
+texts = sa.Table(
+    "texts",
+    metadata,
+    sa.Column("number", _SERIAL, primary_key=True),
+    sa.Column("digest", sa.LargeBinary, nullable=False, index=True, unique=True),
+    sa.Column("value", sa.JSON, nullable=False),
+)
+
+# Which text belongs in each null that stands for one in a request. `place` is a message's index, or a field's name.
+request_texts = sa.Table(
+    "request_texts",
+    metadata,
+    sa.Column(
+        "request", sa.BigInteger, sa.ForeignKey("requests.number", ondelete="CASCADE"), primary_key=True
+    ),
+    sa.Column("place", sa.String, primary_key=True),
+    sa.Column("text", sa.BigInteger, nullable=False, index=True),
+    sqlite_with_rowid=False,
+)
+
+# How many rows `requests` has, kept in the transactions that add and delete them, so that no reader counts.
+request_counts = sa.Table(
+    "request_counts",
+    metadata,
+    sa.Column("route", sa.String, primary_key=True),
+    sa.Column("model", sa.String, primary_key=True),
+    sa.Column("outcome", sa.String, primary_key=True),
+    sa.Column("requests", sa.BigInteger, nullable=False),
+)
+
+# Every request is summed here, logged or not, once under its minute and once under its day. `span` is that period's
+# length in seconds, and `latency` is the number of a bucket in a histogram.
+usage_sums = sa.Table(
+    "usage_sums",
+    metadata,
+    sa.Column("span", sa.Integer, primary_key=True),
+    sa.Column("start", sa.BigInteger, primary_key=True),
+    sa.Column("route", sa.String, primary_key=True),
+    sa.Column("model", sa.String, primary_key=True),
+    sa.Column("outcome", sa.String, primary_key=True),
+    sa.Column("latency", sa.Integer, primary_key=True),
+    sa.Column("requests", sa.BigInteger, nullable=False),
+    sa.Column("metered", sa.BigInteger, nullable=False),
+    sa.Column("prompt_tokens", sa.BigInteger, nullable=False),
+    sa.Column("completion_tokens", sa.BigInteger, nullable=False),
+    sa.Column("seconds", sa.Double, nullable=False),
+    sqlite_with_rowid=False,
 )
 
 # `texts` has the request and both replies of a disagreement, for as long as `requests` has that request.
@@ -308,6 +366,7 @@ shadow_calls = sa.Table(
     sa.Column("novelty", sa.String),
     sa.Column("at", sa.Double, nullable=False, index=True),
     sa.Index("ix_shadow_calls_novelty", "shadow", "novelty", "at"),
+    sa.Index("ix_shadow_calls_agrees", "agrees", "reply_id"),
 )
 
 api_keys = sa.Table(

@@ -1,19 +1,22 @@
 """The gateway's record of how each model answered, on which retirement, canaries and shadows are judged.
 
-`Traffic` has the calls that clients made. `ShadowCalls` has a shadow's answers to its copies of an alias's requests,
-which the gateway records and a sensor reviews.
+`Traffic` has each call to a model, and `usage` the sums of what clients got in the end. `ShadowCalls` has a shadow's
+answers to its copies of an alias's requests, which the gateway records and a sensor reviews.
 """
 
 import math
 import statistics
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, groupby
 from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sa
 
-from modelyard.registry.database import Database
+from modelyard.registry.database import Database, add_to_sums
 from modelyard.registry.records import Status
+from modelyard.registry.request_log import Exchange, Outcome
 from modelyard.registry.tables import (
     aliases,
     authors,
@@ -23,6 +26,7 @@ from modelyard.registry.tables import (
     shadow_calls,
     submissions,
     thumbs,
+    usage_sums,
 )
 
 Form = Literal["kept", "broken", "json", "text", "empty", "refused"]
@@ -30,6 +34,8 @@ Form = Literal["kept", "broken", "json", "text", "empty", "refused"]
 Novelty = Literal["new", "trained", "repeat"]
 """A request is new if the shadow was not trained on it, and has not been sent it before."""
 _LATENCY_SAMPLE = 10_000
+_SPANS = {"minute": 60, "day": 86_400}
+_BUCKET_RATIO = 1.1  # so that a latency is within 5% of its bucket's middle
 
 
 class Call(NamedTuple):
@@ -158,9 +164,16 @@ class Traffic:
             return {row.mark: row.submission for row in connection.execute(query)}
 
     def forget(self, before: float) -> None:
-        with self.database.write() as connection:
-            for table in (calls, authors):
-                connection.execute(table.delete().where(table.c.at < before))
+        """Delete the calls, the marks and the usage by minute from before then. The usage by day stays."""
+        for table in (calls, authors):
+            self.database.change_in_turns(table.delete(), table.c.at < before)
+        minutes, start = usage_sums.c.span == _SPANS["minute"], usage_sums.c.start
+        with self.database.read() as connection:
+            old = connection.scalars(sa.select(start).where(minutes, start < before).distinct()).all()
+        delete = usage_sums.delete().where(minutes)
+        self.database.write_in_turns(
+            old, lambda connection, batch: connection.execute(delete.where(start.in_(batch)))
+        )
 
     def _of(self, ids: Sequence[str], since: float) -> Iterator[sa.ColumnElement[bool]]:
         yield calls.c.submission.in_(ids) & (calls.c.at >= since)
@@ -168,6 +181,64 @@ class Traffic:
             yield sa.func.coalesce(calls.c.route, self.route) == self.route
         if not self.shared:
             yield ~calls.c.shared
+
+
+class Usage(NamedTuple):
+    """The sums of the requests that ended alike in one minute, or in one day by UTC."""
+
+    start: int
+    route: str
+    model: str
+    outcome: Outcome
+    requests: int
+    metered: int
+    """How many of the requests have their tokens in the sums. A provider's stream need not report any."""
+    prompt_tokens: int
+    completion_tokens: int
+    seconds: float
+    latencies: Counter[float]
+    """How many requests took about so many seconds."""
+
+
+def record_usage(database: Database, exchanges: Sequence[Exchange]) -> None:
+    sums: dict[tuple[Any, ...], list[float]] = defaultdict(lambda: [0] * 5)
+    for each in exchanges:
+        latency = round(math.log(max(each.seconds, 0.001), _BUCKET_RATIO))
+        is_metered = each.prompt_tokens is not None or each.completion_tokens is not None
+        amounts = (1, is_metered, each.prompt_tokens or 0, each.completion_tokens or 0, each.seconds)
+        for span in _SPANS.values():
+            key = (span, int(each.at // span * span), each.route, each.model, each.outcome, latency)
+            sums[key] = [total + amount for total, amount in zip(sums[key], amounts, strict=True)]
+    with database.write() as connection:
+        add_to_sums(connection, usage_sums, sums)
+
+
+def usage(
+    database: Database, route: str | None = None, since: float = 0, per: Literal["minute", "day"] = "day"
+) -> list[Usage]:
+    """The usage of one route or of all, oldest first, from the minute or the day that `since` falls in."""
+    span = _SPANS[per]
+    query = usage_sums.select().where(
+        usage_sums.c.span == span, usage_sums.c.start >= int(since // span * span)
+    )
+    if route:
+        query = query.filter_by(route=route)
+    with database.read() as connection:
+        rows = connection.execute(query.order_by(*usage_sums.primary_key)).all()
+    found = []
+    for key, group in groupby(rows, lambda row: (row.start, row.route, row.model, row.outcome)):
+        buckets = list(group)
+        sums = {name: sum(getattr(row, name) for row in buckets) for name in Usage._fields[4:-1]}
+        latencies = Counter({_BUCKET_RATIO**row.latency: row.requests for row in buckets})
+        found.append(Usage(*key, **sums, latencies=latencies))
+    return found
+
+
+def percentile(latencies: Counter[float], share: float) -> float | None:
+    """The seconds within which this share of the requests ended, or None if there were none."""
+    seconds = sorted(latencies)
+    ended = zip(seconds, accumulate(latencies[each] for each in seconds), strict=True)
+    return next((each for each, count in ended if count >= share * latencies.total()), None)
 
 
 class ShadowCall(NamedTuple):
@@ -217,11 +288,10 @@ def expire(database: Database, before: float) -> None:
     """
     running = sa.exists().where(aliases.c.shadow == shadow_calls.c.shadow)
     logged = sa.exists().where(requests.c.id == shadow_calls.c.reply_id)
-    with database.write() as connection:
-        connection.execute(shadow_calls.delete().where(shadow_calls.c.at < before, ~running))
-        connection.execute(
-            shadow_calls.update().where(shadow_calls.c.texts.is_not(None), ~logged).values(texts=None)
-        )
+    database.change_in_turns(shadow_calls.delete(), (shadow_calls.c.at < before) & ~running)
+    database.change_in_turns(
+        shadow_calls.update().values(texts=None), shadow_calls.c.texts.is_not(None) & ~logged
+    )
 
 
 @dataclass(frozen=True)

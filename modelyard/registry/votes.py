@@ -15,11 +15,10 @@ from functools import cache, lru_cache
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql, sqlite
 
 from modelyard.chat.messages import Message, message_text
 from modelyard.core.errors import InputError, NotFoundError
-from modelyard.registry.database import Database
+from modelyard.registry.database import Database, add_to_sums
 from modelyard.registry.records import Source, Status, Submission
 from modelyard.registry.tables import battles, submissions, tallies, thumbs, vote_imports, votes
 
@@ -133,16 +132,8 @@ def _cast_by(connection: sa.Connection, arena: str, source: Source, voter: str) 
 def _add_to_tallies(
     connection: sa.Connection, arena: str, source: Source, sums: dict[_Pair, list[int]]
 ) -> None:
-    counts = ("wins_a", "wins_b", "ties")
-    insert = (postgresql.insert if connection.dialect.name == "postgresql" else sqlite.insert)(tallies)
-    upsert = insert.on_conflict_do_update(
-        index_elements=list(tallies.primary_key),
-        set_={name: tallies.c[name] + insert.excluded[name] for name in counts},
-    )
-    names = tallies.c.keys()
     for batch in _batches(sorted(sums)):
-        rows = [dict(zip(names, (arena, source, *pair, *sums[pair]), strict=True)) for pair in batch]
-        connection.execute(upsert, rows)
+        add_to_sums(connection, tallies, {(arena, source, *pair): sums[pair] for pair in batch})
 
 
 def _batches(items: Sequence[_Item]) -> Iterator[Sequence[_Item]]:
@@ -299,11 +290,10 @@ class Votes:
         with self.database.read() as connection:
             return {(model, up): count for model, up, count in connection.execute(query)}
 
-    def forget_unvoted(self, before: float) -> int:
+    def forget_unvoted(self, before: float) -> None:
         """Delete the battles, and so their text, that were opened before then and never got a vote."""
         voted = sa.exists().where(votes.c.battle == battles.c.id)
-        with self.database.write() as connection:
-            return connection.execute(battles.delete().where(battles.c.at < before, ~voted)).rowcount
+        self.database.change_in_turns(battles.delete(), (battles.c.at < before) & ~voted)
 
 
 def arenas(database: Database) -> list[str]:

@@ -18,8 +18,9 @@ from modelyard.installation.yard import Yard
 from modelyard.registry.database import Database, Postgresql, metadata
 from modelyard.registry.keys import Keys, Role
 from modelyard.registry.moving import copy_registry
-from modelyard.registry.tables import authors, erasures, requests, shadow_calls, uploads
-from modelyard.registry.traffic import Call, Traffic
+from modelyard.registry.request_log import Exchange
+from modelyard.registry.tables import authors, erasures, shadow_calls, uploads
+from modelyard.registry.traffic import Call, Traffic, record_usage
 from orchestration.instance import open_instance
 from orchestration.migration import migrate
 from tests.homes import Installation
@@ -42,10 +43,13 @@ def fill(yard):
     import_votes(yard.votes, yard.home.root / "votes.csv", "ring")
     Keys(yard.database).create("app", Role.CHAT)
     Traffic(yard.database).record([Call(first.id, 1.25, 0.1)])
+    logged = Exchange(
+        "reply", first.id, "alias:bot", {"prompt": "long " * 99}, {"content": "é\0"}, True, 0.1, 1
+    )
+    yard.requests.add([logged], 1)
+    record_usage(yard.database, [logged])
     with yard.database.write() as connection:
         connection.execute(authors.insert().values(mark="mark", submission=first.id, at=1))
-        logged = (1, "reply", first.id, "alias:bot", {"messages": []}, {"content": "é\0"}, True, 0.1, 1)
-        connection.execute(requests.insert().values(logged))
         connection.execute(
             shadow_calls.insert().values((1, second.id, "reply", "f", None, 1, 1, True, None, 1))
         )
