@@ -306,6 +306,11 @@ class WeightsSpec(DatasetConfig, _AnyKind):
         return self.generation.fitted_to(exact_share)
 
     @property
+    def is_fine_tuned(self) -> bool:
+        """Whether an adapter goes on its base model."""
+        return bool(self.dataset or self.adapter or self.continues_from)
+
+    @property
     def chat_format(self) -> ChatFormat:
         return self.chat_format_for(reasoning_rows=0)
 
