@@ -106,21 +106,15 @@ def _store(yard: Yard) -> str:
     yard.store.claim(yard.id)
     with scratch_space(yard) as scratch:
         yard.holds.add(key, scratch.holder)
-        first, second = scratch.new_folder(), scratch.new_folder()
-        (first / "probe").write_text(key)
-        manifest = yard.store.publish(key, first, {})
+        folder = scratch.new_folder()
+        (folder / "probe").write_text(key)
+        manifest = yard.store.publish(key, folder, {})
         try:
             is_whole = yard.store.read(manifest, "probe") == key.encode()
-            first_stands = yard.store.publish(key, second, {}).build == manifest.build
         finally:
             yard.store.erase(key, yard.store.withdraw(key))
     if not is_whole:
         raise ModelyardError("A file came back changed. Check the disk, or any proxy in front of the bucket.")
-    if not first_stands:
-        raise ModelyardError(
-            "The server let a second writer replace an artifact: it ignores If-None-Match on a write. "
-            "Upgrade it, or use one that has conditional writes, such as Amazon S3 or MinIO."
-        )
     return f"{yard.settings.store.url or 'a folder in the home'}: a file was written, read and deleted"
 
 

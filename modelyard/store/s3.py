@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from modelyard.core.errors import DamagedError, ModelyardError, TransientError
+from modelyard.core.errors import DamagedError, InputError, ModelyardError, TransientError
 from modelyard.core.formats import Stored, StoredT
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.store.bucket import Bucket
@@ -38,6 +38,7 @@ class S3Store:
     def __init__(self, bucket: Bucket, cache: Cache) -> None:
         self._bucket = bucket
         self._cache = cache
+        self._honours_conditions = False
 
     def claim(self, installation: str) -> None:
         if (found := self._bucket.get(OWNER_FILE)) is None:
@@ -51,6 +52,7 @@ class S3Store:
     def publish(
         self, key: str, folder: Path, summary: dict[str, Any], reporter: Reporter = SILENT
     ) -> Manifest:
+        self._require_conditional_writes()
         staged = self.stage(key, folder, summary, reporter)
         published = self.seal(staged)
         if published.build == staged.build:
@@ -123,6 +125,21 @@ class S3Store:
 
     def all_keys(self) -> list[str]:
         return sorted(self._bucket.folders())
+
+    def _require_conditional_writes(self) -> None:
+        """Refuse a server on which a second writer could replace an artifact that a live model uses."""
+        if self._honours_conditions:
+            return
+        name = f"probe-{uuid.uuid4().hex}"
+        self._bucket.put(name, b"")
+        self._honours_conditions = not self._bucket.swap(name, b"", None)
+        self._bucket.delete([name])
+        if not self._honours_conditions:
+            raise InputError(
+                f"The server of {self._bucket.address('')} ignores If-None-Match on a write, as Google Cloud "
+                "Storage does, so one run could replace another's artifact. Use a server with conditional "
+                "writes, such as Amazon S3 or MinIO."
+            )
 
     def _upload(self, folder: str, files: dict[str, Path], reporter: Reporter) -> dict[str, FileEntry]:
         total = sum(path.stat().st_size for path in files.values())

@@ -12,6 +12,7 @@ from modelyard.core.errors import InputError, ModelyardError, is_transient
 from modelyard.store.bucket import Bucket
 from modelyard.store.config import StoreSettings
 from modelyard.store.sources.datasets import pin_dataset
+from tests.commands import run
 from tests.records import configure
 
 
@@ -124,3 +125,13 @@ def test_doctor_fails_a_server_that_takes_a_second_conditional_write(server, yar
         doctor._store(yard)
     server.refuse = if_taken
     assert "written, read and deleted" in doctor._store(yard)
+
+
+def test_submit_stores_nothing_on_a_server_that_takes_a_second_conditional_write(
+    server, yard, tiny_llama, tmp_path
+):
+    configure(yard, {"store": {"url": "s3://bucket/yard"}})
+    (spec := tmp_path / "model.yaml").write_text(f"name: tiny\nbase_model: {tiny_llama}\n")
+    assert "as Google Cloud Storage does" in run("submit", spec, "--no-wait", expect=2)
+    assert not yard.submissions.find()
+    assert not [name for name in server.objects if name.endswith("manifest.json")]
