@@ -124,6 +124,8 @@ def _environment(python: str) -> list[str]:
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "NCCL_SOCKET_IFNAME": "lo",
+        # FlashInfer's sampler compiles itself at the start, which fails on a machine without `nvcc`.
+        "VLLM_USE_FLASHINFER_SAMPLER": "0",
     }
     variables = {name: value for name, value in defaults.items() if name not in os.environ} | {
         "PATH": f"{Path(python).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}",  # for ninja

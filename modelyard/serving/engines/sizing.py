@@ -1,11 +1,13 @@
 """How much memory an endpoint takes, and whether its engine can use the machine's GPUs."""
 
+import math
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from modelyard.checkpoints.config import Checkpoint, EngineName, Programs, cache_bytes_per_token
+from modelyard.checkpoints.files import read_json
 from modelyard.core.errors import InputError
 from modelyard.core.hardware import claimed_bytes, expected_gpus, usable_memory, visible_gpus
 from modelyard.serving.config import MAX_REPLIES, Bundle, GenerationConfig, window_for
@@ -15,6 +17,7 @@ TORCH_BYTES = 1_500_000_000
 """The GPU memory that torch uses besides the weights: its CUDA context, and the activations of a batch."""
 _RUNTIME_BYTES = {"llama.cpp": 1_000_000_000, "transformers": TORCH_BYTES, "vllm": 3_000_000_000}
 _VLLM_SLOTS = 128
+_STATE_BYTES = 2**31  # the recurrent states of all slots, unless `slots` is set
 _MOST_SLOTS = 256  # llama.cpp's limit; the settings allow more, because vLLM takes more
 _TOKENS_PER_SLOT = 1024
 _CACHE_SHARE = 0.25  # of the main memory that the weights leave
@@ -24,6 +27,15 @@ _GPU_CACHE_SHARE = 0.1  # of a card: with it, three endpoints of 8B weights at 1
 _WINDOW_SHARE = 0.1
 _USABLE_CARD_SHARE = 0.7  # the least of a card that vLLM is told to use
 _LONGEST_ON_TRANSFORMERS = 16_384  # it reads a prompt in one pass, which takes far more memory than the cache
+
+# The fields of config.json whose product is the size of one layer's recurrent state.
+_STATE_SHAPES = (
+    ("linear_num_value_heads", "linear_value_head_dim", "linear_key_head_dim"),  # Qwen3.5
+    ("mamba_n_heads", "mamba_d_head", "mamba_d_state"),  # Granite 4.0-H, Falcon-H1
+    ("mamba_num_heads", "mamba_head_dim", "ssm_state_size"),  # Nemotron-H
+    ("mamba_expand", "hidden_size", "mamba_d_state"),  # Jamba
+    ("conv_L_cache", "hidden_size"),  # LFM2
+)
 
 _WHEEL_DEVICES = """
 import xllamacpp
@@ -52,6 +64,8 @@ class Footprint:
     token_bytes: int
     other_bytes: int
     """The engine's working memory, and the reward model."""
+    state_bytes: int
+    """The state of a model's recurrent layers, for all slots. It does not grow with a chat's length."""
     slots_are_set: bool
     wanted_window: int
     """The window if memory allows: the model's context, unless every spec sets `max_input_tokens`."""
@@ -65,8 +79,15 @@ class Footprint:
         if checkpoint.engine == "transformers":
             context = min(context, _LONGEST_ON_TRANSFORMERS)
         is_limited = all(each.generation.max_input_tokens for each in bundle.members or [bundle])
+        # vLLM will not start with more slots than its cache has recurrent states.
+        state = _recurrent_state_bytes(Path(bundle.checkpoint)) // gpus
+        if is_vllm:
+            slots = bundle.slots or max(1, min(_VLLM_SLOTS, _STATE_BYTES // max(1, state)))
+        else:
+            slots = min(bundle.slots or MAX_REPLIES, _MOST_SLOTS)
         return cls(
-            slots=(bundle.slots or _VLLM_SLOTS) if is_vllm else min(bundle.slots or MAX_REPLIES, _MOST_SLOTS),
+            slots=slots,
+            state_bytes=slots * state,
             window=window,
             gpus=gpus,
             weight_bytes=checkpoint.size_bytes // gpus,
@@ -114,7 +135,18 @@ class Footprint:
         return Capacity(self.slots, max(self.window, tokens))
 
     def _bytes_with(self, tokens: int) -> int:
-        return self.engines * (self.weight_bytes + self.other_bytes + tokens * self.token_bytes)
+        return self.engines * (
+            self.weight_bytes + self.other_bytes + self.state_bytes + tokens * self.token_bytes
+        )
+
+
+def _recurrent_state_bytes(folder: Path) -> int:
+    """One chat's recurrent state in float32. Every layer counts, since vLLM gives all layers blocks of one size."""
+    config = read_json(path) if (path := folder / "config.json").exists() else {}
+    config = config.get("text_config") or config
+    values = max(math.prod(config.get(name) or 0 for name in shape) for shape in _STATE_SHAPES)
+    # An eighth is added for the short convolution that goes before the recurrence.
+    return int(4.5 * values * config.get("num_hidden_layers", 0))
 
 
 def served_window(generation: GenerationConfig, bundle: Bundle, checkpoint: Checkpoint) -> int:

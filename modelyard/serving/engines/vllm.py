@@ -42,8 +42,8 @@ class VllmEngine:
             self._options += ["--gpu-memory-utilization", 0.7 if bundle.reward_model else 0.9]
         else:
             # A tenth is added for the blocks that vLLM keeps to itself.
-            cache_bytes = footprint.capacity().tokens * footprint.token_bytes * 11 // 10
-            self._options += memory_options(footprint.weight_bytes, cache_bytes)
+            cache_bytes = footprint.capacity().tokens * footprint.token_bytes + footprint.state_bytes
+            self._options += memory_options(footprint.weight_bytes, cache_bytes * 11 // 10)
         self._server = InnerServer("vllm", bundle.stall_seconds)
 
     async def start(self) -> None:

@@ -1,11 +1,18 @@
+import asyncio
+import itertools
 import json
+import sys
+from unittest.mock import AsyncMock
 
 import pytest
 
 from modelyard.checkpoints.config import Checkpoint
 from modelyard.core.hardware import SHARE_VARIABLE, Gpu
 from modelyard.serving.config import Bundle
+from modelyard.serving.engines.inner_server import InnerServer
 from modelyard.serving.engines.sizing import Footprint, served_window
+from modelyard.serving.engines.vllm import VllmEngine
+from tests import tiny
 
 LLAMA_2_7B = {"num_hidden_layers": 32, "num_attention_heads": 32, "hidden_size": 4096}  # 0.5 MiB a token
 GIB = 2**30
@@ -60,3 +67,27 @@ def test_with_no_limit_in_the_spec_the_window_is_what_the_context_and_the_memory
     for module in ("core.hardware", "serving.engines.sizing"):
         monkeypatch.setattr(f"modelyard.{module}.visible_gpus", lambda: [Gpu("0", "a", total_bytes=40 * GIB)])
     assert window(5000) == 8192
+
+
+@pytest.mark.parametrize("slots", [None, 200])
+def test_vllm_starts_with_a_recurrent_state_for_each_slot_and_needs_no_compiler(tmp_path, monkeypatch, slots):
+    recurrence = {"linear_num_value_heads": 32, "linear_value_head_dim": 128, "linear_key_head_dim": 128}
+    tiny.write_tokenizer(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": LLAMA_2_7B | recurrence}))
+    monkeypatch.setattr("modelyard.serving.engines.sizing.usable_memory", lambda: 16 * GIB)
+    checkpoint = Checkpoint.model_construct(engine="vllm", size_bytes=14 * GIB, context_length=131_072)
+    bundle = Bundle(
+        model="m", checkpoint=str(tmp_path), slots=slots, programs={"vllm_python": sys.executable}
+    )
+    engine, started = VllmEngine(bundle, Footprint.of(bundle, checkpoint, window=4096)), AsyncMock()
+    monkeypatch.setattr(InnerServer, "start", started)
+
+    asyncio.run(engine.start())
+    asyncio.run(engine.close())
+
+    command = list(map(str, started.call_args.args[0]))
+    given = dict(itertools.pairwise(command))
+    states = int(given["--max-num-seqs"]) * 32 * 32 * 128 * 128 * 4
+    assert int(given["--max-num-seqs"]) == (slots or 28)
+    assert int(given["--kv-cache-memory-bytes"]) > states + 4096 * 2**19
+    assert "VLLM_USE_FLASHINFER_SAMPLER=0" in command
