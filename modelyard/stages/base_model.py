@@ -2,6 +2,7 @@
 
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.checkpoints.config import EngineName, Head
+from modelyard.checkpoints.dequantizing import can_dequantize
 from modelyard.checkpoints.files import read_json
 from modelyard.checkpoints.gguf_export import obstacle
 from modelyard.checkpoints.inspection import check_loadable, inspect_model
@@ -9,8 +10,8 @@ from modelyard.core.errors import InputError
 from modelyard.installation.spec import WeightsSpec
 from modelyard.installation.stages import BASE_MODEL, FetchedModel
 from modelyard.serving.engines.sizing import unused_gpu
-from modelyard.stages.step import Product, Step, model_input, model_outline
-from modelyard.store.sources.models import FolderReference, is_weights
+from modelyard.stages.step import Product, Step, model_input, model_outline, published_model, small_files
+from modelyard.store.sources.models import FolderReference
 from modelyard.store.sources.remote import PinnedSource
 
 _HEADS = {
@@ -21,7 +22,7 @@ _HEADS = {
 
 def check_model(step: Step) -> None:
     """Refuse a base model that the spec cannot use, before any weights are downloaded."""
-    reference = model_input(step, step.weights_spec.base_model).reference
+    reference = published_model(step, step.weights_spec.base_model).reference
     if any(name.endswith(".gguf") for name in reference.files):
         _refuse_fine_tuning(step.weights_spec)
         _check_engine(step, "llama.cpp")
@@ -32,16 +33,11 @@ def check_model(step: Step) -> None:
 def _check_small_files(step: Step, reference: FolderReference) -> None:
     """Refuse a model whose configuration or tokenizer does not suit the spec."""
     spec = step.weights_spec
-    if isinstance(reference, PinnedSource):
-        small = {
-            name: file
-            for name, file in reference.files.items()
-            if not is_weights(name.removesuffix(".index.json"))
-        }
-        reference = reference.model_copy(update={"files": small})
-    folder = step.yard.folders.open(reference, step.reporter)
+    folder = small_files(step, reference)
     check_loadable(folder, step.yard.settings.trust, spec.base_model)
     config = read_json(folder / "config.json")
+    if spec.is_fine_tuned and can_dequantize(config):
+        del config["quantization_config"]
     if config.get("quantization_config"):
         _refuse_fine_tuning(spec)
     if spec.engine == "llama.cpp" and (reason := obstacle(config)):
@@ -66,9 +62,10 @@ def _check_engine(step: Step, engine: EngineName) -> None:
 
 
 def _refuse_fine_tuning(spec: WeightsSpec) -> None:
-    if spec.dataset or spec.adapter:
+    if spec.is_fine_tuned:
         raise InputError(
-            f"{spec.base_model} is already quantized, so it cannot be fine-tuned. Use the original."
+            f"{spec.base_model} is already quantized, and not in MXFP4 or FP8, so it cannot be fine-tuned. "
+            "Use the original."
         )
 
 

@@ -11,6 +11,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from modelyard.checkpoints.dequantizing import can_dequantize, dequantize
+from modelyard.checkpoints.files import read_json
 from modelyard.core.errors import ConflictError, DamagedError, InputError
 from modelyard.core.reporting import Reporter
 from modelyard.core.schema import Section
@@ -23,7 +25,7 @@ from modelyard.installation.yard import Yard
 from modelyard.registry.records import Submission
 from modelyard.store.manifest import Manifest, artifact_key
 from modelyard.store.sources.datasets import fetch_dataset, pin_dataset
-from modelyard.store.sources.models import FolderReference, outline_model, pin_model
+from modelyard.store.sources.models import FolderReference, is_weights, outline_model, pin_model
 from modelyard.store.sources.remote import PinnedSource
 
 
@@ -168,6 +170,32 @@ class Input:
 
 
 def model_input(step: Step, address: str) -> Input:
+    """A model as training and conversion read it. To be fine-tuned, one in MXFP4 or FP8 is first stored in 16 bits."""
+    model = published_model(step, address)
+    if not step.weights_spec.is_fine_tuned or "config.json" not in model.files:
+        return model
+    if not can_dequantize(read_json(small_files(step, model.reference) / "config.json")):
+        return model
+
+    def unpack(output: Path, _resume: Path) -> dict[str, str]:
+        dequantize(step.yard.folders.open(model.reference, step.reporter), output, step.reporter)
+        return {"address": address, "revision": model.revision}
+
+    key = artifact_key("dequantized_model", "1", model=model.identity)
+    step.obtain_here(key, unpack)
+    return Input(step.manifest_of(key), key, model.revision)
+
+
+def small_files(step: Step, reference: FolderReference) -> Path:
+    """A folder with a model's configuration and tokenizer. No weights are downloaded for it."""
+    if isinstance(reference, PinnedSource):
+        files = reference.files.items()
+        small = {name: file for name, file in files if not is_weights(name.removesuffix(".index.json"))}
+        reference = reference.model_copy(update={"files": small})
+    return step.yard.folders.open(reference, step.reporter)
+
+
+def published_model(step: Step, address: str) -> Input:
     source = _source(step, address, lambda: pin_model(address, step.yard.settings.trust))
     if isinstance(source, str):
         return Input(_copy_in_store(step, address, source, "model"), source, source)
