@@ -26,7 +26,6 @@ from modelyard.core.reporting import every
 from modelyard.installation.endpoints import live_label
 from modelyard.registry.records import SERVING, Status
 from modelyard.registry.tables import leases
-from orchestration.services import Services
 from tests import tiny
 from tests.homes import Installation, wait_until, write_chats
 
@@ -54,12 +53,10 @@ class Soak:
         self.votes: dict[str, str] = {}
         self.dataset = write_chats(home.folder / "chats.jsonl")
         self.client = httpx.Client(timeout=120, trust_env=False)
-        home.start("up")  # in the foreground, where it restarts a service that dies
+        self.url = home.up()["gateway"]
 
     def post(self, route: str, **body: object) -> httpx.Response:
-        """While the gateway is being restarted, this waits for it."""
-        url = wait_until(lambda: Services(self.yard).address("gateway"))
-        return self.client.post(url + route, json=body)
+        return self.client.post(self.url + route, json=body)
 
     def submit(self, number: int) -> None:
         wait_until(lambda: len(self.yard.submissions.find(Status.PENDING)) < IN_FLIGHT, PATIENCE)

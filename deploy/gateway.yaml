@@ -14,7 +14,7 @@ spec:
     spec:
       serviceAccountName: modelyard  # it starts an endpoint that a request finds missing
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 45  # longer than gateway.drain_seconds
+      terminationGracePeriodSeconds: 45  # longer than preStop and gateway.drain_seconds together
       securityContext:
         runAsNonRoot: true
         runAsUser: 1000
@@ -35,6 +35,9 @@ spec:
           readinessProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 5
+          lifecycle:  # keep listening until the Service has stopped sending connections here
+            preStop:
+              exec: {command: [sleep, "5"]}
           resources:
             requests: {cpu: 500m, memory: 1Gi}
             limits: {memory: 2Gi}

@@ -3,7 +3,9 @@
 A failing model that cannot be retired gets an alarm instead. A webhook is told of failures, retirements and alarms.
 """
 
+import html
 import os
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -24,6 +26,7 @@ from modelyard.registry.statuses import end_alarm, raise_alarm
 
 _ACTOR = "retirement policy"
 _EVENTS = {Status.FAILED: "failed", Status.INACTIVE: "retired"}
+_DISCORD_CHARACTERS = 990  # Discord takes 2,000 UTF-16 units, and one character can be two of them
 
 
 def review(yard: Yard) -> list[Verdict]:
@@ -119,8 +122,7 @@ def notify(yard: Yard, transition: Transition) -> None:
         "by": transition.actor,
         "reason": reason,
         "at": timestamp(transition.at),
-        # Chat services show this field, and would take <...> for a mention or a link.
-        "text": summary.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;"),
+        **_chat_fields(summary),
     }
     try:
         status = httpx.post(url, json=body, timeout=10).status_code
@@ -130,3 +132,17 @@ def notify(yard: Yard, transition: Transition) -> None:
         ) from None
     if status >= 300:
         raise TransientError(f"The webhook in {variable} answered {status}.")
+
+
+def _chat_fields(summary: str) -> dict[str, object]:
+    """The summary as Slack shows it, in `text`, and as Discord does, in `content`.
+
+    It can quote a user's text, which must not mention anyone or become a link.
+    """
+    summary = re.sub(r"\B@", "@\N{ZERO WIDTH SPACE}", summary)
+    short = summary if len(summary) <= _DISCORD_CHARACTERS else f"{summary[: _DISCORD_CHARACTERS - 3]}..."
+    return {
+        "text": html.escape(summary, quote=False),
+        "content": "```\n" + short.replace("`", "'") + "\n```",
+        "allowed_mentions": {"parse": []},
+    }

@@ -146,6 +146,11 @@ def run_server(serve: Callable[[], object]) -> int:
     return 0
 
 
+def reachable(host: str) -> str:
+    """The address at which this machine reaches a server that listens on `host`."""
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+
+
 def announce(host: str, port: int, address_file: Path | None) -> str:
     """Write the server's URL to the file that its parent watches, and return the URL."""
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

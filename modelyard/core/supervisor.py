@@ -1,12 +1,14 @@
-"""Keeps a child process from outliving its parent, however the parent ends.
+"""Keeps a child process from outliving its parent, and lets a listening socket outlive the process that holds it.
 
 Run as a program with the arguments `SOCKET COMMAND...`, it supervises a third-party engine such as vLLM, which
 then runs only for as long as standard input is open.
 """
 
+import atexit
 import os
 import shutil
 import signal
+import socket as sockets
 import subprocess
 import sys
 import tempfile
@@ -53,6 +55,31 @@ def end_with_input(socket: Path, stop: Callable[[], None] = lambda: None) -> Non
     if os.getpgrp() != os.getpid():
         os.setpgid(0, 0)
     end_after(wait)
+
+
+def lend(listener: sockets.socket, note: Path) -> None:
+    """Give a copy of `listener` to each process of this user that calls `borrow(note)`, until this one ends."""
+    path, lender = private_socket(), sockets.socket(sockets.AF_UNIX)
+    atexit.register(shutil.rmtree, path.parent, ignore_errors=True)
+    lender.bind(str(path))
+    lender.listen()
+    note.write_text(str(path))
+
+    def answer() -> None:
+        while True:
+            with suppress(OSError), lender.accept()[0] as borrower:
+                sockets.send_fds(borrower, [b"."], [listener.fileno()])
+
+    threading.Thread(target=answer, daemon=True).start()
+
+
+def borrow(note: Path) -> sockets.socket | None:
+    """A copy of the socket that another process lends, or None if that process does not answer."""
+    with suppress(OSError, IndexError), sockets.socket(sockets.AF_UNIX) as lender:
+        lender.settimeout(_GRACE_SECONDS)
+        lender.connect(note.read_text())
+        return sockets.socket(fileno=sockets.recv_fds(lender, 1, 1)[1][0])
+    return None
 
 
 def _supervise(socket: Path, command: list[str]) -> None:

@@ -1,6 +1,7 @@
 """Serves the gateway of the home in MODELYARD_HOME, until SIGTERM."""
 
 import argparse
+import socket
 import sys
 from pathlib import Path
 
@@ -16,13 +17,21 @@ def main() -> int:
     parser.add_argument("--host", help="the address to listen on (default: the setting gateway.host)")
     parser.add_argument("--port", type=int, help="the port to listen on (default: the setting gateway.port)")
     parser.add_argument("--address-file", type=Path, help="gets the gateway's URL once it is ready")
+    parser.add_argument(
+        "--socket", type=int, help="the descriptor of a listening socket, to serve on instead"
+    )
     arguments = parser.parse_args()
     given = {name: value for name in ("host", "port") if (value := getattr(arguments, name)) is not None}
 
     def start() -> None:
         yard = Yard()
-        settings = parse(GatewaySettings, yard.settings.gateway.model_dump() | given, "the command line")
-        serve(yard, settings, arguments.address_file)
+        fields, listener = yard.settings.gateway.model_dump() | given, None
+        if arguments.socket is not None:
+            listener = socket.socket(fileno=arguments.socket)
+            # Whether callers need a key depends on where the socket listens, even if the settings have changed since.
+            fields["allowed_hosts"].append(fields["host"])
+            fields["host"] = listener.getsockname()[0]
+        serve(yard, parse(GatewaySettings, fields, "the command line"), arguments.address_file, listener)
 
     return run_server(start)
 

@@ -16,7 +16,8 @@ from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
 
 from modelyard.core.errors import InputError
-from modelyard.core.processes import announce
+from modelyard.core.processes import announce, reachable
+from modelyard.core.supervisor import lend
 from modelyard.gateway.access import Access, BrowserPolicy
 from modelyard.gateway.bodies import Body
 from modelyard.gateway.routes import arena, completions, datasets, fine_tuning, page, service
@@ -31,7 +32,8 @@ from modelyard.serving.responses_api import ResponsesAdapter
 
 _log = logging.getLogger(__name__)
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so they never reuse a closing one
-_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_HANDOVER_SECONDS = 5
+_LONGEST_STREAM_SECONDS = 3600
 
 
 class Problem(Body):
@@ -97,7 +99,26 @@ async def _explain_invalid(_request: Request, error: RequestValidationError) -> 
     return ApiError(400, message, param=next(iter(problems)), code="invalid_parameter").response()
 
 
-def serve(yard: Yard, settings: GatewaySettings, address_file: Path | None) -> None:
+class _Server(uvicorn.Server):
+    def hand_over(self, *_: object) -> None:
+        """Stop in favour of another gateway on the same socket. Nobody waits for this one, so its streams may finish.
+
+        Closing an idle connection could cross with its next request. So for a few seconds each reply first tells its
+        client to reconnect.
+        """
+        self.config.timeout_lame_duck = _HANDOVER_SECONDS
+        self.config.timeout_graceful_shutdown = _LONGEST_STREAM_SECONDS
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for server in self.servers:  # uvicorn would go on accepting connections during those seconds
+            server.close()
+        await super().shutdown(sockets)
+
+
+def serve(
+    yard: Yard, settings: GatewaySettings, address_file: Path | None, inherited: socket.socket | None = None
+) -> None:
     """Run the gateway until SIGTERM or SIGINT, and return once open requests have ended."""
     config = uvicorn.Config(
         create_app(yard, settings),
@@ -110,24 +131,26 @@ def serve(yard: Yard, settings: GatewaySettings, address_file: Path | None) -> N
         timeout_graceful_shutdown=settings.drain_seconds,
     )
     config.load()
-    server = uvicorn.Server(config)
+    server = _Server(config)
     # uvicorn re-raises the signal once it has drained. These handlers catch it, so the process exits with 0.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, server.handle_exit)
     # Otherwise a full garbage collection would stall every open request while it walks the imported modules.
     gc.freeze()
-    with _listen(settings.host, settings.port, config.backlog) as listener:
-        host, port = _LOOPBACK_OF.get(settings.host, settings.host), listener.getsockname()[1]
-        _log.info("The gateway is at %s", announce(host, port, address_file))
+    with inherited or _listen(settings.host, settings.port, config.backlog) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if inherited and address_file:
+            signal.signal(signal.SIGHUP, server.hand_over)
+            lend(listener, address_file.with_name("lender"))
+        url = announce(reachable(settings.host), listener.getsockname()[1], address_file)
+        _log.info("The gateway is at %s", url)
         server.run([listener])
 
 
 def _listen(host: str, port: int, backlog: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family, backlog=backlog)
+        return socket.create_server((host, port), family=family, backlog=backlog)
     except (OSError, TypeError) as error:
         fix = "Choose another gateway.host or gateway.port."
         raise InputError(f"The gateway cannot listen on {host}:{port}: {error}. {fix}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener

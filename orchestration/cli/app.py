@@ -24,9 +24,9 @@ TASKS = {
     "Let models compete": "leaderboard votes pin unpin",
     "Release and retire": "promote rollback unpromote aliases report deactivate teardown redeploy delete",
     "Use a model elsewhere": "export render",
-    "Run the installation": "up down keys disk gc backup migrate",
+    "Run the installation": "up restart down keys disk gc backup migrate",
 }
-_ON_THE_SERVER = "demo doctor card votes export render up down keys disk gc backup migrate forget"
+_ON_THE_SERVER = "demo doctor card votes export render up restart down keys disk gc backup migrate forget"
 
 
 class _CommandsByTask(TyperGroup):

@@ -30,14 +30,13 @@ def up(
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Return, and leave them running.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Start the Dagster UI, the daemon and the gateway, and every deployed model that is not running."""
+    """Start the Dagster UI, the daemon and the gateway, and every deployed model that is not running.
+
+    A service that dies is started again, with or without --detach.
+    """
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     services = bring_up(open_yard())
-    addresses = {name: services.address(name) for name in ("ui", "gateway")}
-    if as_json:
-        print_json(addresses)
-    else:
-        say("\n".join(f"{name:8} {address}" for name, address in addresses.items()))
+    _show_addresses(services, as_json)
     if detach:
         remark("`modelyard down` stops them.")
         return
@@ -47,6 +46,28 @@ def up(
             time.sleep(1)
     except KeyboardInterrupt:
         services.stop(keep_endpoints=True)
+
+
+@commands.command()
+def restart(as_json: JsonFlag = False) -> None:
+    """Restart what `up` started, with the installed version, the settings and this environment.
+
+    The gateway refuses no connection meanwhile, and its open requests finish. The endpoints keep running.
+    """
+    from orchestration.services import Services
+
+    services = Services(open_yard())
+    remark("Restarting the gateway, the Dagster UI and the daemon...")
+    services.restart()
+    _show_addresses(services, as_json)
+
+
+def _show_addresses(services: "Services", as_json: bool) -> None:
+    addresses = {name: services.address(name) for name in ("ui", "gateway")}
+    if as_json:
+        print_json(addresses)
+    else:
+        say("\n".join(f"{name:8} {address}" for name, address in addresses.items()))
 
 
 @commands.command()

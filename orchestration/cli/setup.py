@@ -105,7 +105,6 @@ def _services(yard: "Yard") -> str:
     for name, path in _HEALTH_PATHS.items():
         if not ask(f"{services.address(name)}{path}"):
             raise ModelyardError(
-                f"The {name} runs but does not answer; see {services.log(name)}. "
-                "Run `modelyard down --keep-endpoints`, then `modelyard up`."
+                f"The {name} runs but does not answer; see {services.log(name)}. Run `modelyard restart`."
             )
     return f"the UI at {services.address('ui')}, the gateway at {services.address('gateway')}"

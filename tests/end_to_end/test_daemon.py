@@ -132,19 +132,20 @@ def test_an_idle_endpoint_sleeps_and_the_next_request_wakes_it(home):
     assert reply(home.addresses["gateway"], "good-v1") == "My name is Pebble."
 
 
-def test_an_upgrade_restarts_no_endpoint(home):
+def test_down_can_keep_the_endpoints(home):
     before = home.processes("modelyard.serving")
     assert home.processes("dagster._daemon")
     home.run("down", "--keep-endpoints")
     assert home.processes("modelyard.serving") == before != []
-    assert home.processes("dagster._daemon") == []
+    for module in ("dagster._daemon", "modelyard.gateway", "orchestration.services"):
+        assert home.processes(module) == []
     assert home.up() == home.addresses
     assert home.processes("modelyard.serving") == before
 
 
 def test_after_a_restart_up_brings_back_even_a_damaged_model_and_signals_no_stranger(home):
     home.run("promote", "good-v1")
-    for process in home.processes():
+    for process in home.processes("orchestration.services") + home.processes():
         with suppress(psutil.Error):
             process.kill()
     wait_until(lambda: not home.processes())

@@ -111,7 +111,7 @@ def test_the_quickstart_works_from_a_folder_whose_packages_have_our_names(instal
     verdicts = {finding["part"]: finding["verdict"] for finding in installation.json("doctor")}
     assert verdicts["services"] == verdicts["serving local"] == "ok"
 
-    for process in installation.processes("modelyard.gateway"):
+    for process in installation.processes("orchestration.services"):
         process.kill()
-    assert "Stopped: gateway. Run `modelyard up`" in installation.run("doctor", expect=1).stdout
+    assert "Stopped: supervisor. Run `modelyard up`" in installation.run("doctor", expect=1).stdout
     installation.run(*down)
