@@ -365,8 +365,30 @@ shadow_calls = sa.Table(
     sa.Column("agrees", sa.Boolean),
     sa.Column("novelty", sa.String),
     sa.Column("at", sa.Double, nullable=False, index=True),
+    sa.Column("confidence", sa.Double, server_default="1"),
+    sa.Column("weight", sa.Double, nullable=False, server_default="1"),
+    sa.Column("context", sa.String),
+    sa.Column("serving", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("local", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Index("ix_shadow_calls_novelty", "shadow", "novelty", "at"),
     sa.Index("ix_shadow_calls_agrees", "agrees", "reply_id"),
+)
+
+# Each version's latest trial as a shadow. `evidence` sums its reviewed `shadow_calls`, and outlasts them.
+successors = sa.Table(
+    "successors",
+    metadata,
+    sa.Column("id", sa.String, primary_key=True),
+    sa.Column("since", sa.Double, nullable=False),
+    sa.Column("min_agreement", sa.Double),
+    sa.Column("cascade", sa.Boolean, nullable=False),
+    sa.Column("audit", sa.Double, nullable=False),
+    sa.Column("compared", sa.BigInteger, nullable=False),
+    sa.Column("threshold", sa.Double),
+    sa.Column("contexts", sa.JSON(none_as_null=True)),
+    sa.Column("measured_at", sa.Double),
+    sa.Column("evidence", sa.JSON(none_as_null=True)),
+    sa.Column("accuracy", sa.JSON(none_as_null=True)),
 )
 
 api_keys = sa.Table(

@@ -19,7 +19,7 @@ from modelyard.registry.database import Database, Postgresql, metadata
 from modelyard.registry.keys import Keys, Role
 from modelyard.registry.moving import copy_registry
 from modelyard.registry.request_log import Exchange
-from modelyard.registry.tables import authors, erasures, shadow_calls, uploads
+from modelyard.registry.tables import authors, erasures, shadow_calls, successors, uploads
 from modelyard.registry.traffic import Call, Traffic, record_usage
 from orchestration.instance import open_instance
 from orchestration.migration import migrate
@@ -52,6 +52,9 @@ def fill(yard):
         connection.execute(authors.insert().values(mark="mark", submission=first.id, at=1))
         connection.execute(
             shadow_calls.insert().values((1, second.id, "reply", "f", None, 1, 1, True, None, 1))
+        )
+        connection.execute(
+            successors.insert().values((second.id, 1, 0.9, True, 0.05, 1, 0.5, ["c"], 1, {}, None))
         )
         connection.execute(erasures.insert().values(at=1))
         connection.execute(uploads.insert().values(("id", "chats.jsonl", 2**40, "messages", 1, "test", 1)))
