@@ -119,8 +119,12 @@ class Client:
         return "".join(stream_reply(target, options | {"messages": turns}))
 
     def cancel(self, id: str, reason: str = "") -> Submission:
-        """Stop a pending submission, and its worker."""
+        """Abandon a pending submission, and end its worker."""
         return self._act("cancel", id, reason)
+
+    def stop(self, id: str, reason: str = "") -> Submission:
+        """End training after its current step, and go on with those weights. `wait` waits for the rest."""
+        return self._act("stop", id, reason)
 
     def retry(self, id: str, reason: str = "", *, wait: bool = True) -> Submission:
         """Try a failed or cancelled submission again, from where it stopped."""

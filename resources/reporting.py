@@ -19,6 +19,7 @@ ResultT = TypeVar("ResultT")
 
 _POLL_SECONDS = 0.5
 _LOG_SECONDS = 5
+_ESTIMATE_SECONDS = 2  # an activity has to run this long before its pace says how much time is left
 
 
 def attempt(
@@ -85,6 +86,7 @@ class StageReporter(RunLogReporter):
         self._stage = stage
         self._stop_if_asked = stop_if_asked
         self._activity = self._logged = ""
+        self._began_with = 0
         self._began_at = self._polled_at = self._shown_at = self._logged_at = 0.0
 
     def info(self, message: str) -> None:
@@ -100,7 +102,12 @@ class StageReporter(RunLogReporter):
         self.pulse()
         now, is_new = time.monotonic(), activity != self._activity
         if is_new:
-            self._activity, self._began_at = activity, now
+            self._activity, self._began_at, self._began_with = activity, now, done
+        is_milestone = bool(figures) and (is_new or done == total)
+        # Work that knows better, as training does, gives its own estimate.
+        if total and self._began_with < done < total and now - self._began_at > _ESTIMATE_SECONDS:
+            pace = (now - self._began_at) / (done - self._began_with)
+            figures.setdefault("seconds_left", pace * (total - done))
         if is_new or now - self._shown_at > _POLL_SECONDS:
             progress = {
                 "stage": self._stage,
@@ -113,9 +120,7 @@ class StageReporter(RunLogReporter):
             self._shown_at = now
         # Lines thin out as work goes on, so that a day of training does not bury the log.
         interval = min(60, max(_LOG_SECONDS, (now - self._began_at) / 50))
-        is_due = now - max(self._logged_at, self._began_at) > interval or (
-            figures and (is_new or done == total)
-        )
+        is_due = now - max(self._logged_at, self._began_at) > interval or is_milestone
         text = progress_text(activity, done, total, figures)
         if is_due and text != self._logged:
             self._log.info(text)

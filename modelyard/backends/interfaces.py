@@ -72,8 +72,13 @@ class Compute(Protocol):
     def diagnostics(self, key: str) -> str:
         """The last lines that the worker printed."""
 
-    def publish(self, key: str, summary: dict[str, Any], reporter: Reporter = SILENT) -> Manifest:
-        """Put the finished worker's output in the store."""
+    def publish(
+        self, key: str, summary: dict[str, Any], reporter: Reporter = SILENT, stored_as: str | None = None
+    ) -> Manifest:
+        """Put the finished worker's output in the store, under its own key or else under `stored_as`."""
+
+    def stop(self, key: str) -> None:
+        """Ask a worker that is at work to end soon, and keep what it has made. A new worker is not asked."""
 
     def cancel(self, key: str) -> None:
         """End the worker and its descendants at once, if they run. The resume folder stays."""

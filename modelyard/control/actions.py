@@ -11,10 +11,10 @@ from modelyard.core.errors import ConflictError
 from modelyard.installation.endpoints import deployer_of, live_label
 from modelyard.installation.models import model_named
 from modelyard.installation.spec import spec_of, weights_spec_of
-from modelyard.installation.stages import EVALUATION, training_of
+from modelyard.installation.stages import ADAPTER, EVALUATION, REWARD_MODEL, STAGES, training_of
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Launcher, Status, Submission
-from modelyard.training.config import HeldOutScore, ranked
+from modelyard.training.config import EVALUATING, TRAINING, HeldOutScore, ranked
 
 _FIXES = {
     Status.PENDING: "Wait for it, or run `modelyard cancel {id}`.",
@@ -44,9 +44,28 @@ def deploy_best(yard: Yard, best: Submission, score: HeldOutScore, launcher: Lau
 
 
 def cancel(yard: Yard, id: str, actor: str, reason: str = "") -> Submission:
-    """Stop a pending submission. Its run notices, and ends its worker."""
+    """Abandon a pending submission. Its run notices, and ends its worker."""
     submission = _require_status(yard, id, "cancelled", Status.PENDING)
     return yard.statuses.move(submission, Status.CANCELLED, actor, reason or f"cancelled by {actor}")
+
+
+def stop(yard: Yard, id: str, actor: str, reason: str = "") -> Submission:
+    """End training after its current step. The submission keeps those weights, and goes on with them."""
+    submission = _require_status(yard, id, "stopped", Status.PENDING)
+    now = submission.progress
+    if (
+        not now
+        or now["stage"] not in (ADAPTER.name, REWARD_MODEL.name)
+        or now["activity"] not in (TRAINING, EVALUATING)
+    ):
+        doing = f"is at {now['stage']} ({now['activity']})" if now else "has not begun"
+        raise ConflictError(
+            f"{id} {doing}, so there is no training to stop. {_FIXES[Status.PENDING].format(id=id)}"
+        )
+    # The submission now needs the stopped weights. Its run sees the hold on them, and asks its worker for them.
+    yard.holds.add(STAGES[now["stage"]].stopped_key(submission), id, submission.attempt)
+    yard.journal.log(id, now["stage"], f"stopped by {actor}" + (f": {reason}" if reason else ""))
+    return submission
 
 
 def interrupt(yard: Yard, ids: list[str], actor: str) -> None:
@@ -136,7 +155,7 @@ def unpin(yard: Yard, id: str, actor: str, reason: str = "") -> Submission:
 
 
 ACTIONS: dict[str, Callable[..., Submission]] = {
-    action.__name__: action for action in (cancel, retry, redeploy, deactivate, teardown, pin, unpin)
+    action.__name__: action for action in (cancel, stop, retry, redeploy, deactivate, teardown, pin, unpin)
 }
 
 

@@ -21,7 +21,7 @@ from modelyard.installation.yard import Yard
 from modelyard.registry.records import Alias, LogLine, Promotion, Source, Status, Submission, Transition
 
 Json = dict[str, Any]
-Action = Literal["cancel", "retry", "redeploy", "deactivate", "teardown", "pin", "unpin"]
+Action = Literal["cancel", "stop", "retry", "redeploy", "deactivate", "teardown", "pin", "unpin"]
 ALL = 2**31 - 1
 """Pass this as a `limit` to get everything."""
 NO_NUL = r"^[^\x00]*$"

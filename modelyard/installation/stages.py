@@ -71,6 +71,10 @@ class Stage(Generic[ResultT]):
     def applies_to(self, spec: ModelSpec) -> bool:
         return spec.has_weights or not self.needs_weights
 
+    def stopped_key(self, submission: Submission) -> str:
+        """The key of what this attempt had made when it was stopped. No other submission can ask for it."""
+        return self.key(stopped=submission.id, attempt=submission.attempt)
+
     def parse(self, summary: Mapping[str, Any]) -> ResultT:
         return self._parser.validate_python(summary, extra="ignore")
 

@@ -121,6 +121,7 @@ def train(
     )
     settings = training.model_dump(exclude=_NO_EFFECT_ON_WEIGHTS)
     key = stage.key(inputs=keys, training=settings, chat_format=chat_format)
+    stopped_key = stage.stopped_key(step.submission)
 
     def build() -> Manifest:
         inputs: dict[str, FolderReference] = {"base_model": model_input(step, address).reference}
@@ -134,9 +135,13 @@ def train(
             key, "train", task.model_dump(mode="json"), inputs, disk_bytes, training.processes, longest
         )
         follows = stage is ADAPTER and step.computes_here and step.submission.until != "adapter"
-        return build_in_worker(step, replace(request, conversion_follows=follows))
+        return build_in_worker(step, replace(request, conversion_follows=follows), stopped_key)
 
-    product = step.obtain(key, build)
+    # An earlier try may have been stopped, and have failed before it could record that.
+    product = step.obtain(stopped_key if step.yard.store.find(stopped_key) else key, build)
+    if step.yard.store.find(stopped_key):
+        product = replace(product, key=stopped_key)
+        step.yard.holds.drop(step.submission.id, key, step.submission.attempt)
     if product.cached:
         for warning in TrainSummary.model_validate(product.summary, extra="ignore").warnings:
             step.reporter.warn(warning)

@@ -1,6 +1,7 @@
 """Builds an artifact in a worker: waits for a slot, relays its messages, and stops it if it stalls or the run ends."""
 
 import json
+import math
 import time
 from collections.abc import Callable
 
@@ -15,6 +16,9 @@ from modelyard.stages.step import PipesLink, Step
 from modelyard.store.manifest import Manifest
 from modelyard.store.sources.models import check_access
 from modelyard.store.sources.remote import PinnedSource
+from modelyard.training.config import EVALUATING, TRAINING
+
+_STOP_POLL_SECONDS = 0.5
 
 NO_RUN = PipesLink(
     environment={
@@ -26,7 +30,12 @@ NO_RUN = PipesLink(
 """The link for a worker that is started outside any Dagster run."""
 
 
-def build_in_worker(step: Step, request: WorkRequest) -> Manifest:
+def build_in_worker(step: Step, request: WorkRequest, stopped_key: str | None = None) -> Manifest:
+    """Build the request's artifact. A hold on `stopped_key` stops training early, and the result then gets that key."""
+
+    def is_asked_to_stop() -> bool:
+        return bool(stopped_key and step.yard.holds.holders(stopped_key))
+
     profile, settings = step.compute_profile, step.yard.settings.compute
     compute = step.yard.compute(profile)
     slots = settings.profile(profile).slots or (
@@ -40,7 +49,9 @@ def build_in_worker(step: Step, request: WorkRequest) -> Manifest:
         try:
             step.reporter.progress("starting the worker", 0, None)
             compute.start(request, pipes.environment, step.reporter)
-            outcome = follow(compute, request.key, pipes, step.reporter, settings.stall_seconds)
+            outcome = follow(
+                compute, request.key, pipes, step.reporter, settings.stall_seconds, is_asked_to_stop
+            )
         except UnreachableError:
             raise  # the worker may still be running, and the next try attaches to it
         except BaseException:
@@ -55,7 +66,13 @@ def build_in_worker(step: Step, request: WorkRequest) -> Manifest:
         )
     if outcome.fault:
         raise ERRORS[outcome.fault](outcome.message)
-    manifest = compute.publish(request.key, outcome.summary or {}, step.reporter)
+    summary = outcome.summary or {}
+    stored_as = stopped_key if summary.get("stopped") else None
+    if stored_as and not is_asked_to_stop():
+        # A worker on another machine outlives its run, so this one may have attached to another submission's.
+        _clean_up(compute.discard, request.key, step.reporter)
+        raise TransientError("The worker had been stopped early for another submission.")
+    manifest = compute.publish(request.key, summary, step.reporter, stored_as)
     _clean_up(compute.discard, request.key, step.reporter)
     return manifest
 
@@ -69,12 +86,23 @@ def _clean_up(action: Callable[[str], None], key: str, reporter: Reporter) -> No
 
 
 def follow(
-    compute: Compute, key: str, pipes: PipesLink, reporter: Reporter, stall_seconds: float
+    compute: Compute,
+    key: str,
+    pipes: PipesLink,
+    reporter: Reporter,
+    stall_seconds: float,
+    is_asked_to_stop: Callable[[], bool] = lambda: False,
 ) -> Outcome | None:
     """Relay a worker's messages until it ends. Return its outcome, or None if it died without one."""
     outcome, position, moved_at = None, ("starting", 0), time.monotonic()
+    polled_at = moved_at
     for line in compute.attach(key):
         reporter.pulse()
+        if position[0] in (TRAINING, EVALUATING) and time.monotonic() - polled_at > _STOP_POLL_SECONDS:
+            polled_at = time.monotonic()
+            if is_asked_to_stop():
+                compute.stop(key)
+                polled_at = math.inf
         message = json.loads(line) if line and line.startswith('{"__dagster_pipes_version"') else None
         match message:
             case {"method": "log", "params": {"level": level, "message": text}}:

@@ -5,7 +5,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -28,10 +28,14 @@ from orchestration.cli.output import (
 from orchestration.connection.choosing import connect, gateway_url
 from orchestration.connection.opening import open_yard
 
+if TYPE_CHECKING:
+    from modelyard.control.views import FullStatusView
+
 commands = typer.Typer()
 
 _ACTION_HELP = {
-    "cancel": "Stop a pending submission, and its worker.",
+    "cancel": "Abandon a pending submission, and end its worker.",
+    "stop": "End training after its current step, and go on to serve those weights.",
     "deactivate": "Take a model out of its arena. Its endpoint runs until it is torn down.",
     "teardown": "Free a model's endpoint and checkpoint. `redeploy` can rebuild them.",
     "pin": "Keep the sensors from retiring a model.",
@@ -123,6 +127,8 @@ def _add_command(name: Any, help: str) -> None:
             view = connect().act(id, name, reason)
         if as_json:
             print_json(view)
+        elif name == "stop":
+            say(f"{id} ends its training after this step, and goes on with those weights.")
         else:
             say(f"{id} is {view['status']}{' and pinned' if view['pinned'] else ''}.")
 
@@ -148,7 +154,25 @@ def promote(
     as_json: JsonFlag = False,
 ) -> None:
     """Point the alias, which is the spec's name, at this version."""
-    _print_alias(connect().promote(id, reason, canary, shadow), as_json)
+    service = connect()
+    alias = service.promote(id, reason, canary, shadow)
+    _print_alias(alias, as_json)
+    if not as_json:
+        other = alias.previous if alias.current == id else alias.current
+        _print_accuracies([service.status(each) for each in (id, other) if each])
+
+
+def _print_accuracies(views: list["FullStatusView"]) -> None:
+    """Print the promoted version's accuracy beside that of the version that it follows."""
+    datasets = {stage["key"] for view in views for stage in view["stages"] if stage["name"] == "dataset"}
+    held_out = "Held-out accuracy, each on its own rows" if len(datasets) > 1 else "Held-out accuracy"
+    for figure, title in (("held_out_accuracy", held_out), ("accuracy", "Accuracy in evaluation")):
+        shares = {view["id"]: view["figures"].get(figure) for view in views}
+        if any(share is not None for share in shares.values()):
+            each = (
+                f"{id} {'not measured' if share is None else f'{share:.1%}'}" for id, share in shares.items()
+            )
+            say(f"{title}: {', '.join(each)}.")
 
 
 @commands.command()

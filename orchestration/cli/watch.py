@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 import typer
-from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 
 from modelyard.control.service import Service
 from modelyard.core.reporting import figures_text
@@ -24,7 +24,6 @@ def _watch(service: Service, ids: list[str], after: int = 0) -> None:
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=24),
         TextColumn("{task.fields[detail]}", markup=False),
-        TimeRemainingColumn(compact=True),
     )
     bars: dict[str, TaskID] = {}
     with Progress(
@@ -49,7 +48,7 @@ def _watch(service: Service, ids: list[str], after: int = 0) -> None:
 
 
 def _update_bars(progress: Progress, bars: dict[str, TaskID], doing: dict[str, Any]) -> None:
-    """Keep one bar for each submission. A new activity gets a new bar, so its time estimate starts afresh."""
+    """Keep one bar for each submission. A new activity gets a new bar."""
     shown = set()
     for id, now in doing.items():
         if now is None and len(doing) > 1:
@@ -82,7 +81,9 @@ def report(service: Service, ids: list[str], *, as_json: bool, as_list: bool = F
     if as_json:
         print_json(views if as_list else views[0])
     elif as_list:
-        print_statuses(views)
+        figure = "held_out_accuracy"
+        shown: list[Any] = [{**view, figure: view["figures"].get(figure)} for view in views]
+        print_statuses(shown, figure if any(figure in view["figures"] for view in views) else None)
     else:
         print_status(views[0])
     raise typer.Exit(max(view["exit_code"] for view in views))

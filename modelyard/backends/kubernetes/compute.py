@@ -1,5 +1,6 @@
 """Runs workers as Kubernetes Jobs. Each artifact has one Job, which downloads its inputs and uploads to S3."""
 
+import shutil
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -86,11 +87,25 @@ class KubernetesCompute:
                 self._last_lines[key] = pods.last_lines(pod)
         return self._last_lines.get(key, "")
 
-    def publish(self, key: str, summary: dict[str, Any], reporter: Reporter = SILENT) -> Manifest:
+    def publish(
+        self, key: str, summary: dict[str, Any], reporter: Reporter = SILENT, stored_as: str | None = None
+    ) -> Manifest:
         staged, store = self._storage(key).build(), cast(S3Store, self._context.folders.store)
         if staged is None or store.damaged_files(staged):
             raise TransientError(f"The worker's upload of {key} is no longer whole. Try again.")
-        return store.seal(staged.model_copy(update={"summary": summary}))
+        if stored_as is None:
+            return store.seal(staged.model_copy(update={"summary": summary}))
+        # The pod uploaded its files under its own key, so they are stored again.
+        folder = self._context.home.folder("resume", key)  # where `gc` looks, if this process dies
+        shutil.copytree(
+            store.open(staged, reporter), folder, dirs_exist_ok=True, copy_function=shutil.copyfile
+        )
+        published = store.publish(stored_as, folder, summary, reporter)
+        store.erase(key, [staged.build])
+        return published
+
+    def stop(self, key: str) -> None:
+        self._storage(key).ask_to_stop()
 
     def cancel(self, key: str) -> None:
         self.diagnostics(key)  # saves the last lines, since the log is deleted with the pod

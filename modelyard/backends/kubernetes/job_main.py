@@ -14,7 +14,7 @@ from modelyard.backends.worker.execution import report_and_exit, work
 from modelyard.core.errors import ModelyardError
 from modelyard.core.hardware import usable_cpus
 from modelyard.core.redaction import describe
-from modelyard.core.reporting import Reporter
+from modelyard.core.reporting import Reporter, every
 from modelyard.core.schema import Section
 from modelyard.core.worker_protocol import Assignment
 from modelyard.store.manifest import Manifest
@@ -23,12 +23,13 @@ from modelyard.store.s3 import S3Store
 from modelyard.store.sources.models import Folders
 
 _SAVE_SECONDS = 30
+_STOP_POLL_SECONDS = 2
 
 
 def _run(payload: JobPayload, workspace: Workspace, reporter: Reporter) -> Section:
     store = cast(S3Store, open_store(payload.store, workspace.path / "store"))
     folders, storage = Folders(store, workspace.path / "models"), JobStorage(payload.store, payload.key)
-    output, resume = workspace.path / "output", workspace.path / "resume"
+    output, resume, stop = (workspace.path / name for name in ("output", "resume", "stop"))
     try:
         workspace.check_free_space(payload.disk_bytes + _download_bytes(payload, workspace))
         assignment = Assignment(
@@ -37,12 +38,15 @@ def _run(payload: JobPayload, workspace: Workspace, reporter: Reporter) -> Secti
             inputs={name: str(folders.open(each, reporter)) for name, each in payload.inputs.items()},
             output=str(output),
             resume=str(resume),
+            stop_request=str(stop),
             disk_bytes=payload.disk_bytes,
         )
         output.mkdir()
         resume.mkdir()
         storage.restore(resume)
-        summary = _work_and_keep_saving(assignment, storage, workspace, reporter)
+        storage.withdraw_stop()  # it was meant for an earlier pod
+        with every(_STOP_POLL_SECONDS, partial(storage.relay_stop, stop)):
+            summary = _work_and_keep_saving(assignment, storage, workspace, reporter)
         storage.put_build(store.stage(payload.key, output, {}, reporter))
         return summary
     finally:

@@ -1,4 +1,4 @@
-"""What a Job keeps in S3, since its pod may vanish: its resume folder, and the build that it uploaded."""
+"""What a Job keeps in S3, since its pod may vanish: its resume folder, its build, and a request to stop."""
 
 import shutil
 import threading
@@ -28,6 +28,7 @@ class JobStorage:
         self._bucket = Bucket(store, _PREFIX)
         self._key = key
         self._files, self._index, self._build = f"{key}/resume", f"{key}/resume.json", f"{key}/build.json"
+        self._stop = f"{key}/stop"
         self._saved: dict[str, tuple[int, int]] = {}
         self._saving = threading.Lock()
 
@@ -71,6 +72,17 @@ class JobStorage:
     def build(self) -> Manifest | None:
         found = self._bucket.get(self._build)
         return Manifest.from_bytes(found[0], self._bucket.address(self._build)) if found else None
+
+    def ask_to_stop(self) -> None:
+        self._bucket.put(self._stop, b"")
+
+    def withdraw_stop(self) -> None:
+        self._bucket.delete([self._stop])
+
+    def relay_stop(self, file: Path) -> None:
+        """Make the file that the worker looks for, if it has been asked to stop."""
+        if self._bucket.get(self._stop):
+            file.touch()
 
     def clear(self) -> None:
         self._bucket.delete([self._index, self._build])

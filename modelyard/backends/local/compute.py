@@ -85,6 +85,7 @@ class LocalCompute:
             (folder / name).mkdir(parents=True, exist_ok=True)
         for name in ("messages.jsonl", "worker.log"):
             (folder / name).write_bytes(b"")
+        (folder / "stop").unlink(missing_ok=True)
         inputs = {
             name: str(self._folders.open(reference, reporter, user=folder))
             for name, reference in request.inputs.items()
@@ -96,6 +97,7 @@ class LocalCompute:
             disk_bytes=request.disk_bytes,
             output=str(folder / "output"),
             resume=str(folder / "resume"),
+            stop_request=str(folder / "stop"),
             parent_pid=None if self._abandon_seconds else os.getpid(),
             abandon_seconds=self._abandon_seconds,
         ).write(folder / "assignment.json")
@@ -141,8 +143,13 @@ class LocalCompute:
     def diagnostics(self, key: str) -> str:
         return last_lines(self._root / key / "worker.log", 30)
 
-    def publish(self, key: str, summary: dict[str, Any], reporter: Reporter = SILENT) -> Manifest:
-        return self._folders.store.publish(key, self.output(key), summary, reporter)
+    def publish(
+        self, key: str, summary: dict[str, Any], reporter: Reporter = SILENT, stored_as: str | None = None
+    ) -> Manifest:
+        return self._folders.store.publish(stored_as or key, self.output(key), summary, reporter)
+
+    def stop(self, key: str) -> None:
+        (self._root / key / "stop").touch()
 
     def cancel(self, key: str) -> None:
         if process := Process.recorded_in(self._root / key / "process.json"):

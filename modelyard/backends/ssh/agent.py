@@ -138,6 +138,9 @@ class _Workers(_Operations):
     def diagnostics(self, key: str) -> str:
         return self._compute.diagnostics(key)
 
+    def stop(self, key: str) -> None:
+        self._compute.stop(key)
+
     def cancel(self, key: str) -> None:
         with self._locked(key):
             self._compute.cancel(key)

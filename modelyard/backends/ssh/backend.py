@@ -62,7 +62,9 @@ class SshCompute:
     def diagnostics(self, key: str) -> str:
         return redact(self._node.ask("worker.diagnostics", key=key))
 
-    def publish(self, key: str, summary: dict[str, Any], reporter: Reporter = SILENT) -> Manifest:
+    def publish(
+        self, key: str, summary: dict[str, Any], reporter: Reporter = SILENT, stored_as: str | None = None
+    ) -> Manifest:
         folder = self._context.home.folder("resume", key).resolve()  # where `gc` looks, if this process dies
         output, arrived = folder / "output", list[str]()
 
@@ -81,9 +83,12 @@ class SshCompute:
         output.mkdir()
         try:
             self._node.run("worker.collect", {"key": key, "arrived": arrived}, reporter, receive)
-            return self._context.folders.store.publish(key, output, summary, reporter)
+            return self._context.folders.store.publish(stored_as or key, output, summary, reporter)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
+
+    def stop(self, key: str) -> None:
+        self._node.ask("worker.stop", key=key)
 
     def cancel(self, key: str) -> None:
         self._node.ask("worker.cancel", key=key)

@@ -57,7 +57,8 @@ class _PrivateOutput(PipesMessageWriter[PipesMessageWriterChannel]):
 
 def work(assignment: Assignment, reporter: Reporter) -> Section:
     inputs = {name: Path(folder) for name, folder in assignment.inputs.items()}
-    job = Job(inputs, Path(assignment.output), Path(assignment.resume), reporter)
+    stop_request = Path(assignment.stop_request) if assignment.stop_request else None
+    job = Job(inputs, Path(assignment.output), Path(assignment.resume), reporter, stop_request)
     check_free_space(job.output, assignment.disk_bytes)
     if assignment.kind == "measure":
         return measure.run(job)

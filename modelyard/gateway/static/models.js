@@ -14,7 +14,7 @@ const ACTIONS = {
   cancelled: ["retry", "teardown"],
   torndown: ["redeploy"],
 };
-const LABELS = { teardown: "Tear down", rollback: "Roll back" };
+const LABELS = { stop: "Stop and keep", teardown: "Tear down", rollback: "Roll back" };
 let drawn;
 
 export async function showModels(id) {
@@ -48,13 +48,14 @@ function list(models) {
 
 function page(model, log, losses, evaluation) {
   const names = [...ACTIONS[model.status].filter((name) => name !== "promote" || model.alias !== model.name)];
+  if (model.status === "pending" && model.progress?.activity === "training") names.unshift("stop");
   if (model.alias && !model.alias.endsWith("(fallback)")) names.push("rollback");
   if (model.status === "deployed" && !model.alias) names.push(model.pinned ? "unpin" : "pin");
   const runs = session.dagster && `${session.dagster}/runs?${new URLSearchParams({ "q[0]": `tag:dagster/partition=${model.id}` })}`;
   const lineage = session.dagster && `${session.dagster}/assets/endpoint?view=lineage`;
   const links = [["deployed", "inactive"].includes(model.status) && link("Chat", `#chat/${model.id}`), runs && link("Runs", runs), lineage && link("Lineage", lineage)];
   const figures = Object.entries(model.figures).map(([name, value]) =>
-    element("div", "", element("dt", "", name.replaceAll("_", " ")), element("dd", "", figure(value))),
+    element("div", "", element("dt", "", name.replaceAll("_", " ")), element("dd", "", name.includes("accuracy") ? `${(100 * value).toFixed(1)}%` : figure(value))),
   );
   const columns = (...names) => names.map((name) => [name[0].toUpperCase() + name.slice(1), "prose", (row) => row[name]]);
   return [
@@ -88,7 +89,9 @@ function actionButton(model, name) {
 
 function progress({ progress: now }) {
   if (!now) return null;
-  const figures = Object.entries(now.figures).map(([name, value]) => `, ${name.replaceAll("_", " ")} ${figure(value)}`);
+  const figures = Object.entries(now.figures).map(([name, value]) =>
+    name === "seconds_left" ? `, ${Math.ceil(value / 60)} min left` : `, ${name.replaceAll("_", " ")} ${figure(value)}`,
+  );
   const bar = Object.assign(element("progress"), now.total && { max: now.total, value: now.done });
   return element("span", "progress", bar, `${now.stage}: ${now.activity}${now.total ? ` ${now.done}/${now.total}` : ""}${figures.join("")}`);
 }
