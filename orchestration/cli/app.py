@@ -18,7 +18,7 @@ from orchestration.connection.choosing import require_local
 _COMMAND_MODULES = ("setup", "dataset", "life_cycle", "inspect", "feedback", "installation")
 TASKS = {
     "Get started": "demo init doctor",
-    "Build a model": "dataset submit retry cancel",
+    "Build a model": "dataset submit retry stop cancel",
     "Look at a model": "status logs chat evaluation predict compare card safety",
     "Learn from production": "requests correct forget",
     "Let models compete": "leaderboard votes pin unpin",
