@@ -10,7 +10,8 @@ import dagster as dg
 
 from assets import retries
 from assets.stages import Metadata, location, megabytes, picture, stage_asset, table
-from modelyard.chat.config import ChatFormat
+from modelyard.chat.config import ChatFormat, name_parts
+from modelyard.chat.constraints import ConstraintReport
 from modelyard.checkpoints.task import ConvertSummary
 from modelyard.control.card import model_card
 from modelyard.control.views import gateway_address, origins, public_reason
@@ -122,8 +123,12 @@ def dataset(step: Step) -> Product:
     if step.kept(ADAPTER) and (kept := step.kept(DATASET)):
         return kept
     rows = prepare_data(step, spec)
-    chat_format = spec.chat_format_for(DatasetSummary.model_validate(rows.summary).reasoning_rows)
-    measured = with_lengths(step, rows, spec.training, spec.base_model, chat_format)
+    data = DatasetSummary.model_validate(rows.summary)
+    if unshared := [part for part in spec.omit if part not in data.shared.digests]:
+        step.reporter.warn(f"`omit` keeps {name_parts(unshared)}, which the rows lack or do not all share.")
+    if not spec.omit and (advice := data.shared.advice()):
+        step.reporter.info(advice)
+    measured = with_lengths(step, rows, spec.training, spec.base_model, spec.chat_format_for(data))
     return replace(rows, summary=measured.model_dump(mode="json") | origins_of_rows(step))
 
 
@@ -164,9 +169,7 @@ def adapter(step: Step) -> Product:
         "dataset": step.key_of(DATASET),
         "parent_adapter": parent.key,
     }
-    trained = train(
-        step, ADAPTER, spec, spec.base_model, spec.chat_format_for(data.reasoning_rows), keys, data.lengths
-    )
+    trained = train(step, ADAPTER, spec, spec.base_model, spec.chat_format_for(data), keys, data.lengths)
     return replace(trained, summary=trained.summary | {"parent_adapter": parent.key})
 
 
@@ -199,12 +202,20 @@ def reward_model(step: Step) -> Product:
     return train(step, REWARD_MODEL, reward, address, chat_format, keys, lengths)
 
 
+def _show_constraints(learned: ConstraintReport | None) -> Metadata:
+    if not learned:
+        return {}
+    rules = [{"field": place, "rule": rule} for rule, places in learned.rules.items() for place in places]
+    return {"constraints": table(rules), "with_constraints": learned.gain}
+
+
 def _show_checkpoint(converted: ConvertSummary, product: Product) -> Metadata:
     return {
         **fields_of(converted.checkpoint, "profile", "engine", "architecture", "context_length"),
         "size_mb": megabytes(converted.checkpoint.size_bytes),
         "unquantized_mb": megabytes(converted.source_bytes),
         **fields_of(converted.gate, "kl_divergence", "top_token_agreement"),
+        **_show_constraints(converted.constraints),
         "target_hardware": converted.hardware,
         "notes": " ".join(converted.notes) or None,
         "folder": location(product),

@@ -1,13 +1,16 @@
 """A spec's chat format, and the tags and the switch by which models mark their reasoning."""
 
+import hashlib
 import json
 import re
 import string
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, JsonValue, ValidationInfo, field_validator, model_validator
 
+from modelyard.chat.messages import Message, Tool, message_text
 from modelyard.core.schema import Section, suggest
 
 THINKING_SWITCH = "enable_thinking"
@@ -91,6 +94,37 @@ def reasoning_tags(template: str) -> ReasoningTags | None:
     return next((tags for marker, tags in _TAGS_BY_MARKER.items() if marker in template), None)
 
 
+# The parts of a prompt that a fine-tune can do without
+
+PromptPart = Literal["system", "tools"]
+Digests = dict[PromptPart, str]
+"""Identifies a prompt's parts without their text, so that a model can be shared without giving its prompt away."""
+
+
+def prompt_parts(messages: Sequence[Message], tools: Sequence[Tool] | None) -> dict[PromptPart, str]:
+    """The text of the opening system message and of the tools, where a prompt has them."""
+    opens_with_system = messages and messages[0]["role"] == "system"
+    parts: dict[PromptPart, str] = {
+        "system": message_text(messages[0]).strip() if opens_with_system else "",
+        "tools": "\n".join(sorted(map(tool_text, tools or ()))),
+    }
+    return {part: text for part, text in parts.items() if text}
+
+
+def tool_text(tool: Tool) -> str:
+    """A tool's definition, whatever the order of its keys. `strict` is left out, since it is meant for the server."""
+    function = {key: value for key, value in tool.get("function", tool).items() if key != "strict"}
+    return json.dumps(function, ensure_ascii=False, sort_keys=True)
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+
+
+def name_parts(parts: Sequence[PromptPart]) -> str:
+    return " and ".join("the system prompt" if part == "system" else "the tools" for part in parts)
+
+
 # The spec's chat format
 
 
@@ -158,6 +192,8 @@ class ChatFormat(Section):
     """Plain templates to use in place of a chat template."""
     template_variables: TemplateVariables = Field(default_factory=dict)
     """Passed to the template. They override those that were saved with an adapter or a checkpoint."""
+    omitted: Digests | None = Field(None, exclude_if=lambda omitted: omitted is None)
+    """What is left out of every prompt that has it. If None, what the adapter or checkpoint was trained without."""
 
     @field_validator("template")
     @classmethod

@@ -3,13 +3,13 @@
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from modelyard.chat.config import THINKING_SWITCH, ChatFormat
+from modelyard.chat.config import THINKING_SWITCH, ChatFormat, digest, prompt_parts
 from modelyard.chat.dialect import REASONING_KEYS, Dialect, Turn, find_ending, reply_text
 from modelyard.chat.messages import Message, Tool, message_text
 from modelyard.chat.sandbox import ChatTemplate
@@ -84,6 +84,8 @@ class ChatEncoder:
         model = Path(folder)
         folders = [adapter, model] if adapter and (adapter / "tokenizer.json").exists() else [model]
         vocabulary = Vocabulary.load(folders[0], model)
+        if chat_format and chat_format.omitted is not None:
+            vocabulary = replace(vocabulary, omitted=chat_format.omitted)
         return cls(vocabulary, *resolve_template(folders, chat_format or ChatFormat(), vocabulary))
 
     def save(self, folder: Path | str) -> None:
@@ -290,9 +292,22 @@ class ChatEncoder:
     ) -> tuple[list[Turn], list[Tool] | None]:
         if not messages:
             raise InputError("The conversation is empty. It needs at least one message.")
-        turns, tools = self._dialect.adapt(messages, tools)
+        turns, tools = self._dialect.adapt(*self._without_omitted(messages, tools))
         shielded = [(self._reply_shield if t["role"] == "assistant" else self._shield)(t) for t in turns]
         return shielded, self._shield(tools)
+
+    def _without_omitted(
+        self, messages: Sequence[Message], tools: list[Tool] | None
+    ) -> tuple[Sequence[Message], list[Tool] | None]:
+        """Leaves out the very system prompt and tools that the model was trained without. Any others stay."""
+        if not (omitted := self._vocabulary.omitted):
+            return messages, tools
+        parts = prompt_parts(messages, tools)
+        known = {part for part, text in parts.items() if digest(text) == omitted.get(part)}
+        # Without a message from the user, the system prompt is all that there is to answer.
+        if "system" in known and any(message["role"] == "user" for message in messages):
+            messages = messages[1:]
+        return messages, None if "tools" in known else tools
 
     def _encode(self, text: str, seen: Pieces) -> list[int]:
         return self._tokens.encode_in_pieces(text, self._end, seen)

@@ -17,6 +17,7 @@ from pydantic import Field
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
 
+from modelyard.chat.config import Digests
 from modelyard.core.errors import InputError
 from modelyard.core.formats import Stored
 
@@ -145,6 +146,7 @@ class _SavedFormat(Stored):
     stop_ids: list[int]
     """An adapter's folder has no generation_config.json to name these."""
     template_variables: dict[str, Any] = Field(default_factory=dict)
+    omitted: Digests = Field(default_factory=dict, exclude_if=lambda omitted: not omitted)
 
 
 @dataclass(frozen=True)
@@ -158,6 +160,8 @@ class Vocabulary:
     settings: dict[str, Any]
     template_variables: dict[str, Any] | None
     """The variables that the tokenizer was saved with, or None in a folder that modelyard did not write."""
+    omitted: Digests
+    """The parts of a prompt that the model was trained without."""
 
     @classmethod
     def load(cls, folder: Path, model: Path) -> "Vocabulary":
@@ -185,9 +189,8 @@ class Vocabulary:
             named.setdefault("bos_token", start)
         stops = dict.fromkeys([tokenizer.token_to_id(named["eos_token"]), *declared])
         stop_ids = tuple(id for id in stops if id is not None)
-        return cls(
-            tokenizer, named, start or "", stop_ids, settings, saved.template_variables if saved else None
-        )
+        variables, omitted = (saved.template_variables, saved.omitted) if saved else (None, {})
+        return cls(tokenizer, named, start or "", stop_ids, settings, variables, omitted)
 
     def with_tokens(self, tokens: list[str]) -> "Vocabulary":
         tokenizer = Tokenizer.from_str(self.tokenizer.to_str())
@@ -207,7 +210,9 @@ class Vocabulary:
         folder.mkdir(parents=True, exist_ok=True)
         self.tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
-        saved = _SavedFormat(stop_ids=list(self.stop_ids), template_variables=template_variables)
+        saved = _SavedFormat(
+            stop_ids=list(self.stop_ids), template_variables=template_variables, omitted=self.omitted
+        )
         saved.write(folder / _SAVED_FILE)
 
 

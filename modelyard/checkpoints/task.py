@@ -4,10 +4,12 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from pydantic import Field
 
 from modelyard.chat.config import ChatFormat
+from modelyard.chat.constraints import CONSTRAINTS_FILE, ConstraintReport
 from modelyard.checkpoints.config import (
     Checkpoint,
     Engine,
@@ -35,6 +37,8 @@ class ConvertTask(Section):
     """What the gate runs a vLLM checkpoint with."""
     base: str | None = None
     """The key of the input `base_checkpoint`, if the adapter is to run on that unmerged."""
+    constrain: Literal["replies", "classes"] | None = Field(None, exclude_if=lambda constrain: not constrain)
+    """Learn constraints from the input `dataset`. `classes` says that its layout makes each reply a class."""
 
 
 class ConvertSummary(Section):
@@ -46,10 +50,12 @@ class ConvertSummary(Section):
     """The size of the base model's weights."""
     notes: list[str]
     """What the user should know; each was also reported as a warning."""
+    constraints: ConstraintReport | None = None
 
 
 def run(task: ConvertTask, job: Job) -> ConvertSummary:
     """Convert and measure. A checkpoint that fails the gate is still written, and the summary says so."""
+    from modelyard.checkpoints.constraining import learn_constraints
     from modelyard.checkpoints.conversion import Converter, UnmergedConverter
     from modelyard.checkpoints.gate import Gate
 
@@ -70,6 +76,12 @@ def run(task: ConvertTask, job: Job) -> ConvertSummary:
             qlora=task.qlora,
             dataset=job.inputs.get("dataset"),
         )
+        # This comes first, since the gate unloads the model that both of them run.
+        learned = task.constrain and learn_constraints(
+            converter, job.inputs["dataset"], job.reporter, classes=task.constrain == "classes"
+        )
+        if learned:
+            learned[0].write(job.output / CONSTRAINTS_FILE)
         gate = Gate(converter, task.gate, job.inputs.get("dataset"), job.reporter, task.vllm)
         checkpoint, report = gate.select(task.quantization, job.output, scratch)
     job.reporter.info(report.message)
@@ -80,4 +92,5 @@ def run(task: ConvertTask, job: Job) -> ConvertSummary:
         parameters=converter.info.parameters,
         source_bytes=converter.info.size_bytes,
         notes=converter.notes,
+        constraints=learned[1] if learned else None,
     )

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 
+from modelyard.chat.config import name_parts
 from modelyard.control.views import timestamp
 from modelyard.installation.addresses import ADAPTER_OF, as_list, is_local
 from modelyard.installation.spec import WeightsSpec, spec_of, weights_spec_of
@@ -42,6 +43,7 @@ def model_card(yard: Yard, id: str) -> str:
         "Lineage": _lineage(submission, stages),
         "Training": _training(submission, stages),
         "Checkpoint": _checkpoint(stages),
+        "Constraints on replies": _constraints(stages),
         "Scores": [*_scores(stages), *(_standing(yard, submission) if ENDPOINT.name in stages else [])],
     }
     opening = f"# {literal(id)}\n\nMade with modelyard. Submitted at {timestamp(submission.created_at)}.\n"
@@ -108,6 +110,11 @@ def _training(submission: Submission, stages: Records) -> Iterator[str]:
     yield f"Method: {config.method.upper()}, on a {config.lora_type} adapter{shape}"
     yield f"Trained parameters: {run.trainable_parameters:,}, in {run.precision}"
     yield f"Rows: {data.train_rows:,} trained on, {data.held_out_rows:,} held out"
+    if omitted := name_parts(list(spec.chat_format_for(data).omitted or ())):
+        yield (
+            f"Trained without {omitted} that every row had. modelyard's endpoint drops that very text from a "
+            f"request. With any other program, leave {omitted} out yourself"
+        )
     yield (
         f"Steps: {run.steps:,} of {run.rows_per_step} rows, at a peak learning rate of "
         f"{run.learning_rate:g}, with seed {config.seed}"
@@ -138,6 +145,15 @@ def _checkpoint(stages: Records) -> Iterator[str]:
             f"Against the unquantized model, on {gate.tokens:,} tokens: KL divergence "
             f"{gate.kl_divergence:.3g}, the same top token {gate.top_token_agreement:.1%} of the time"
         )
+
+
+def _constraints(stages: Records) -> Iterator[str]:
+    if not ((converted := CHECKPOINT.result(stages)) and (learned := converted.constraints)):
+        return
+    yield "They were learned from the training rows. modelyard's endpoint applies them, and other programs do not"
+    yield f"With them, {learned.gain}"
+    for rule, places in learned.rules.items():
+        yield f"{'Each of ' * (len(places) > 1)}{', '.join(map(literal, places))} {rule}"
 
 
 def _scores(stages: Records) -> Iterator[str]:

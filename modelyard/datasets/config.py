@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator, model_validator
 
+from modelyard.chat.config import Digests, PromptPart, name_parts
 from modelyard.core.schema import Section
 from modelyard.datasets.rows import Kind
 
@@ -23,6 +24,7 @@ Layout = Literal[
     "message_tree",
 ]
 _Name = Annotated[str, Field(min_length=1)]
+_WORTH_OMITTING = 200  # characters
 _SYNONYMS = {
     "instruction": "prompt",
     "question": "prompt",
@@ -110,6 +112,27 @@ class DatasetConfig(Section):
         return encoding
 
 
+class SharedPrompt(Section):
+    """The system prompt and the tools that every row has, which `omit` can leave out."""
+
+    digests: Digests = Field(default_factory=dict)
+    characters: dict[PromptPart, int] = Field(default_factory=dict)
+    """The length of each shared part."""
+    row_characters: int = 0
+    """The mean length of a row, with those parts."""
+
+    def advice(self) -> str | None:
+        """What `omit` would save, if that is worth a mention."""
+        saved, parts = sum(self.characters.values()), list(self.characters)
+        if saved < _WORTH_OMITTING:
+            return None
+        return (
+            f"Every row repeats {name_parts(parts)}: {saved:,} of its {self.row_characters:,} characters "
+            f"({saved / self.row_characters:.0%}). `omit: [{', '.join(parts)}]` saves that in training and on "
+            "every request."
+        )
+
+
 class DatasetSummary(Section):
     kind: Kind
     layout: str
@@ -126,6 +149,7 @@ class DatasetSummary(Section):
     """Rows in which a trained turn has reasoning."""
     exact_share: float = 0
     """The share of rows that teach a label, JSON or a tool call. Sampling can only make such a reply worse."""
+    shared: SharedPrompt = Field(default_factory=SharedPrompt)
     preview: list[dict[str, str]]
     """The first training rows as a table: column name to shortened text."""
     files: list[str]

@@ -195,6 +195,7 @@ def prepare(
         leaks=split.leaks,
         reasoning_rows=counts["reasoning"],
         exact_share=1 if reader.layout == "classification" else counts["exact"] / len(split.held_out),
+        shared=reader.shared,
         preview=[preview(row) for row in islice(read_rows(output / TRAIN_FILE), _PREVIEW_ROWS)],
         files=list(files),
         notes=notes,

@@ -10,9 +10,11 @@ from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
+from modelyard.chat.config import PromptPart, digest, prompt_parts
+from modelyard.chat.messages import message_text
 from modelyard.core.errors import InputError
 from modelyard.core.schema import Section, suggest
-from modelyard.datasets.config import DatasetConfig, Layout
+from modelyard.datasets.config import DatasetConfig, Layout, SharedPrompt
 from modelyard.datasets.conversion import Features, rows_of
 from modelyard.datasets.layouts import ColumnFinder, is_metadata, kind_of
 from modelyard.datasets.records import GUESS, column_key, place, scan_records, with_paths
@@ -107,6 +109,45 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + " and more" * (len(names) > _NAMES_SHOWN)
 
 
+class _SharedParts:
+    """Finds the system prompt and the tools that all rows have in common."""
+
+    def __init__(self) -> None:
+        self._parts: dict[PromptPart, str] = {}
+        self._tools: Any = None
+        self._tools_length = self._rows = self._characters = 0
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        if self._rows and not self._parts:
+            return
+        messages, tools = row.get("messages") or row.get("prompt", ()), row.get("tools")
+        # Comparing the tools with the last row's is much quicker than writing them out again.
+        same_tools = self._rows and tools == self._tools
+        parts = prompt_parts(messages, None if same_tools else tools)
+        if not same_tools:
+            self._tools, self._tools_length = tools, len(parts.get("tools", ""))
+        elif "tools" in self._parts:
+            parts["tools"] = self._parts["tools"]
+        self._parts = {
+            part: text for part, text in parts.items() if not self._rows or text == self._parts.get(part)
+        }
+        self._rows += 1
+        self._characters += self._tools_length + sum(
+            len(message_text(turn))
+            + sum(len(call["function"]["arguments"]) for call in turn.get("tool_calls", ()))
+            for turn in (*messages, *row.get("chosen", ()), *row.get("completion", ()))
+        )
+
+    def summary(self) -> SharedPrompt:
+        if not self._parts:
+            return SharedPrompt()
+        return SharedPrompt(
+            digests={part: digest(text) for part, text in self._parts.items()},
+            characters={part: len(text) for part, text in self._parts.items()},
+            row_characters=self._characters // self._rows,
+        )
+
+
 class DatasetReader:
     """Yields each record's rows, or its rejection. Iterate over it only once, which also fills in its attributes."""
 
@@ -114,6 +155,7 @@ class DatasetReader:
         self._files, self._config = files, config
         self._finder = ColumnFinder(config.columns)
         self._layouts: dict[str, Layout] = {}
+        self._shared = _SharedParts()
         self.records = 0
         self.notes: list[str] = []
 
@@ -124,6 +166,10 @@ class DatasetReader:
     @property
     def kind(self) -> Kind | None:
         return next(map(kind_of, self._layouts.values()), None)
+
+    @property
+    def shared(self) -> SharedPrompt:
+        return self._shared.summary()
 
     def __iter__(self) -> Iterator[list[Row] | Rejected]:
         for name, path in self._files.items():
@@ -156,6 +202,8 @@ class DatasetReader:
                 problem = Problem(file=name, row=row, line=record.raw.line, message=str(fault))
                 yield Rejected(problem, record.raw.value)
             else:
+                for each in rows:
+                    self._shared.add(each)
                 yield rows
         self.notes += omissions.notes(name, layout)
 
@@ -314,6 +362,7 @@ class CheckReport(Section):
     bad_rows: int
     problems: list[Problem]
     """The first thousand problems."""
+    shared: SharedPrompt
     files: list[str]
     notes: list[str]
 
@@ -338,6 +387,7 @@ def check_files(files: Mapping[str, Path], config: DatasetConfig, limit: int | N
         rows=reader.records,
         bad_rows=bad_rows,
         problems=problems,
+        shared=reader.shared,
         files=list(files),
         notes=reader.notes,
     )

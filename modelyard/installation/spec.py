@@ -7,13 +7,13 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
-from modelyard.chat.config import THINKING_SWITCH, ChatFormat, Formatter, TemplateVariables
+from modelyard.chat.config import THINKING_SWITCH, ChatFormat, Formatter, PromptPart, TemplateVariables
 from modelyard.checkpoints.config import Engine, GateLimits, Quantization
 from modelyard.core.cron import Cron
 from modelyard.core.errors import InputError
 from modelyard.core.redaction import holds_secret
 from modelyard.core.schema import Name, Section
-from modelyard.datasets.config import DatasetConfig
+from modelyard.datasets.config import DatasetConfig, DatasetSummary
 from modelyard.evaluation.config import EvaluationConfig, ProfileConfig, SafetyConfig, StressConfig
 from modelyard.installation.addresses import as_list
 from modelyard.registry.records import Submission
@@ -271,6 +271,9 @@ class WeightsSpec(DatasetConfig, _AnyKind):
     """Plain templates to use in place of a chat template."""
     template_variables: TemplateVariables = Field(default_factory=dict)
     """Passed to the chat template, in training and serving alike. `enable_thinking` is off unless the data reasons."""
+    omit: list[PromptPart] = Field(default_factory=list)
+    """`system`, `tools` or both. What every row shares is left out, in training and for requests that carry that very
+    text."""
     quantization: Quantization = "q8"
     """`auto` takes the smallest profile that passes the gate."""
     engine: Engine = "auto"
@@ -280,6 +283,7 @@ class WeightsSpec(DatasetConfig, _AnyKind):
     speculate: bool = False
     """Use speculative decoding in llama.cpp, with drafts from its earlier replies. Repetitive replies come sooner,
     but `logprobs` is refused."""
+    constrain: bool = False  # a spec that was stored without this field has no constraints
     gate: GateLimits = Field(default_factory=GateLimits)
     """How far the checkpoint may stray from the unquantized model."""
     reward_model: Address | RewardTraining | None = None
@@ -312,19 +316,33 @@ class WeightsSpec(DatasetConfig, _AnyKind):
 
     @property
     def chat_format(self) -> ChatFormat:
-        return self.chat_format_for(reasoning_rows=0)
+        """The format to serve with. What depends on the data is saved with the adapter, and is not repeated here."""
+        return ChatFormat(
+            template=self.template, formatter=self.formatter, template_variables=self.template_variables
+        )
 
-    def chat_format_for(self, reasoning_rows: int) -> ChatFormat:
+    def chat_format_for(self, data: DatasetSummary) -> ChatFormat:
         """The format to train with: thinking is on if the data reasons, unless the spec says otherwise."""
-        thinking = {THINKING_SWITCH: True} if reasoning_rows else {}
-        variables = thinking | self.template_variables
-        return ChatFormat(template=self.template, formatter=self.formatter, template_variables=variables)
+        thinking = {THINKING_SWITCH: True} if data.reasoning_rows else {}
+        omitted = {part: digest for part, digest in data.shared.digests.items() if part in self.omit}
+        return self.chat_format.model_copy(
+            update={"template_variables": thinking | self.template_variables, "omitted": omitted}
+        )
+
+    @field_validator("omit", mode="before")
+    @classmethod
+    def _one_or_many_parts(cls, parts: object) -> object:
+        return [parts] if isinstance(parts, str) else parts
 
     @model_validator(mode="after")
     def _check_fields_agree(self) -> Self:
         if self.training.method == "reward":
             raise ValueError(
                 "training.method 'reward' makes no chat model. Move it into a `reward_model:` block."
+            )
+        if self.omit and not self.dataset:
+            raise ValueError(
+                "`omit` leaves out what the rows of a `dataset` share. Add one, or remove `omit`."
             )
         if self.engine == "vllm" and self.quantization == "q5":
             raise ValueError("vLLM has no 5-bit format. Set `quantization` to q8, q4, none or auto.")
@@ -369,6 +387,9 @@ class Spec(WeightsSpec, _InPlaceOfWeights):
     base_model: str = Field(default="", max_length=4096, validate_default=True)
     """A Hub id[@revision], a folder or an s3:// address. Required unless the spec has `external`, `blend` or
     `function`."""
+    constrain: bool = True
+    """Hold replies to the labels, keys, closed values and quotes of the training rows, where held-out rows gain by
+    that."""
 
     @field_validator("base_model", mode="before")
     @classmethod

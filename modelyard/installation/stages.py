@@ -197,7 +197,7 @@ EVALUATION_FIGURES = (
 BASE_MODEL = Stage("base_model", "1", "train", (FetchedModel,), needs_weights=True)
 DATASET = Stage(
     "dataset",
-    "4",
+    "5",
     "train",
     (PreparedDataset,),
     needs_weights=True,
@@ -249,6 +249,8 @@ CHECKPOINT = Stage(
         "quantization": lambda converted: converted.checkpoint.profile,
         "size_bytes": lambda converted: converted.checkpoint.size_bytes,
         "kl_divergence": lambda converted: converted.gate.kl_divergence,
+        "constraints": lambda converted: converted.constraints and ", ".join(converted.constraints.kinds),
+        "constrained_accuracy": lambda converted: converted.constraints and converted.constraints.accuracy,
     },
 )
 ENDPOINT = Stage(

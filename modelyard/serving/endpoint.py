@@ -2,23 +2,24 @@
 
 Every reply is first drafted without constraints, and a draft that meets the request's demands is returned as it is. A
 grammar would change it, since it fixes the order of keys, the spacing and even how the text is split into tokens.
-Only a draft that fails the demands is decoded again under its schema.
+Only a draft that fails the demands is decoded again under its schema. The constraints that were learned from the
+training rows are applied in the same way.
 """
 
 import asyncio
 import json
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from modelyard.chat.constraints import Expectation, Grammar
 from modelyard.chat.messages import ToolCall
 from modelyard.core.errors import TransientError
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.api_requests import INVALID_REPLY, Schema
-from modelyard.serving.config import may_become_json
 from modelyard.serving.engines.interface import Capacity, Finish, Generator, Logprob, Piece
 from modelyard.serving.prompts import Prefills, ReplyPlan
 from modelyard.serving.reply_format import new_call
@@ -116,8 +117,8 @@ class Endpoint:
         for first in range(0, request.replies, at_once):
             batch = replace(request, replies=min(at_once, request.replies - first), seed=request.seed + first)
             pieces = self.engine.generate(batch)
-            if plan.answers_in_json:
-                pieces = _stop_unless_json(pieces, batch.replies)
+            if plan.is_viable:
+                pieces = _stop_unless(plan.is_viable, pieces, batch.replies)
             async with aclosing(pieces):
                 async for piece in pieces:
                     if started is not None:
@@ -156,15 +157,17 @@ class Endpoint:
             )
 
 
-async def _stop_unless_json(pieces: AsyncGenerator[Piece, None], replies: int) -> AsyncGenerator[Piece, None]:
-    """Ends each draft as soon as it cannot become JSON, so that a model that writes prose wastes only one token."""
+async def _stop_unless(
+    is_viable: Callable[[str], bool], pieces: AsyncGenerator[Piece, None], replies: int
+) -> AsyncGenerator[Piece, None]:
+    """Ends each draft as soon as it cannot be kept, so that a model that writes prose wastes only one token."""
     unfinished = dict.fromkeys(range(replies), "")
     async with aclosing(pieces):
         async for piece in pieces:
             if piece.index not in unfinished:
                 continue
             text = unfinished.pop(piece.index) + piece.text
-            if piece.finish is None and may_become_json(text):
+            if piece.finish is None and is_viable(text):
                 unfinished[piece.index] = text
                 yield piece
                 continue
@@ -200,22 +203,23 @@ def read_whole(reply: Piece, plan: ReplyPlan) -> ChatReply:
 
 
 async def conform(reply: ChatReply, plan: ReplyPlan, endpoint: Endpoint, usage: Usage) -> ChatReply:
-    """Returns the reply, decoded again if it fails the demands.
+    """Returns the reply, decoded again if it fails the demands or strays from the learned constraints.
 
     A reply that the token limit cut short is not an error, since the client can see that in its finish reason.
     """
-    if not plan.demands:
+    if reply.finish == "length" and reply.message.keys() == {"reasoning_content"}:
         return reply
-    still_reasoning = reply.finish == "length" and reply.message.keys() == {"reasoning_content"}
-    if not still_reasoning and plan.demands.of_draft().problem(reply.message):
-        reply = await _Redecoding(reply, plan, endpoint, usage).run()
-    if reply.finish == "stop" and (problem := plan.demands.problem(reply.message)):
+    if plan.demands and plan.demands.of_draft().problem(reply.message):
+        reply = await _Redecoding(reply, plan, endpoint, usage).to_demands()
+    if plan.expected and not plan.expected.accepts(reply.message):
+        reply = await _Redecoding(reply, plan, endpoint, usage).to_expectation(plan.expected)
+    if plan.demands and reply.finish == "stop" and (problem := plan.demands.problem(reply.message)):
         raise ApiError(502, f"{problem} Try again, or simplify the schema.", code=INVALID_REPLY)
     return reply
 
 
 class _Redecoding:
-    """Decodes the failing parts of one draft again under their schemas, and keeps the draft's reasoning."""
+    """Decodes the failing parts of one draft again under their constraints, and keeps the draft's reasoning."""
 
     def __init__(self, draft: ChatReply, plan: ReplyPlan, endpoint: Endpoint, usage: Usage) -> None:
         assert plan.prefills is not None
@@ -228,7 +232,7 @@ class _Redecoding:
         )
         self._pieces: list[Piece] = []
 
-    async def run(self) -> ChatReply:
+    async def to_demands(self) -> ChatReply:
         demands, message = self._plan.demands.of_draft(), dict(self._draft.message)
         if calls := [call for call in message.get("tool_calls", ()) if self._is_allowed(call)]:
             message["tool_calls"] = [
@@ -241,10 +245,32 @@ class _Redecoding:
             message["tool_calls"] = [await self._call(name)] if name else []
         else:
             assert demands.schema is not None
-            # With `best_of`, the reward model chooses again, since the drafts that it ranked are gone.
-            candidates = self._plan.engine_request.replies // self._plan.keep
-            prefill = await asyncio.to_thread(self._prefills.answer)
-            message["content"] = await self._decode(prefill, demands.schema, candidates)
+            message["content"] = await self._answer(demands.schema)
+        return self._reply(message)
+
+    async def to_expectation(self, expected: Expectation) -> ChatReply:
+        """The learned constraints are only a help, so the draft stands if they do not lead to a whole, valid reply."""
+        message = dict(self._draft.message)
+        if calls := message.get("tool_calls"):
+            names = [call["function"]["name"] for call in calls]
+            message["tool_calls"] = [
+                call if expected.accepts_call(call) else await self._call(name, expected.grammar(name))
+                for call, name in zip(calls, names, strict=True)
+            ]
+        else:
+            message["content"] = await self._answer(expected.grammar())
+        reply = self._reply(message)
+        is_better = (
+            reply.finish == "stop"
+            and not self._plan.demands.of_draft().problem(reply.message)
+            and not any(
+                word in piece.text for piece in self._pieces for word in self._plan.engine_request.stop_words
+            )
+        )
+        # A draft that had to be a label was stopped where it strayed, and is of no use.
+        return reply if is_better or self._plan.is_viable else self._draft
+
+    def _reply(self, message: Json) -> ChatReply:
         cut = any(piece.finish == "length" for piece in self._pieces)
         logprobs = [token for piece in self._pieces for token in piece.logprobs]
         fields = {name: part for name, part in message.items() if part}
@@ -259,12 +285,17 @@ class _Redecoding:
         text = await self._decode(await asyncio.to_thread(self._prefills.tool_name), {"enum": list(names)})
         return next((name for name in names if json.dumps(name, ensure_ascii=False) == text), None)
 
-    async def _call(self, name: str) -> ToolCall:
-        prefill = await asyncio.to_thread(self._prefills.arguments, name)
-        return new_call(name, await self._decode(prefill, self._plan.demands.parameters[name]))
+    async def _answer(self, constraint: Schema | Grammar) -> str:
+        # With `best_of`, the reward model chooses again, since the drafts that it ranked are gone.
+        candidates = self._plan.engine_request.replies // self._plan.keep
+        return await self._decode(await asyncio.to_thread(self._prefills.answer), constraint, candidates)
 
-    async def _decode(self, prefill: list[int], schema: Schema, candidates: int = 1) -> str:
-        constrained = self._plan.constrained_to(schema, prefill)
+    async def _call(self, name: str, grammar: Grammar | None = None) -> ToolCall:
+        prefill = await asyncio.to_thread(self._prefills.arguments, name)
+        return new_call(name, await self._decode(prefill, grammar or self._plan.demands.parameters[name]))
+
+    async def _decode(self, prefill: list[int], constraint: Schema | Grammar, candidates: int = 1) -> str:
+        constrained = self._plan.constrained_to(constraint, prefill)
         request = constrained.engine_request
         piece = Piece(0, "", "length")
         if request.max_tokens > 0:  # the reasoning may have filled the context

@@ -1,16 +1,17 @@
 """Turns a request into a plan for the engine, or refuses it."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from modelyard.chat.constraints import Constraints, Expectation, Grammar
 from modelyard.chat.encoder import ChatEncoder, PromptTooLongError
 from modelyard.chat.messages import Message, Tool, message_text
 from modelyard.core.errors import InputError
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.api_requests import ChatRequest, Demands, GenerationRequest, Schema
-from modelyard.serving.config import GenerationConfig, input_limit, output_limit
+from modelyard.serving.config import GenerationConfig, input_limit, may_become_json, output_limit
 from modelyard.serving.engines.interface import EngineRequest
 from modelyard.serving.reply_format import ReplyFormat, ReplyReader
 
@@ -75,24 +76,31 @@ class ReplyPlan:
     demands: Demands = field(default_factory=Demands)
     prefills: Prefills | None = None
     window: int = 0
-    answers_in_json: bool = False
-    """Whether the whole reply must be JSON, with no reasoning and no call, so that a draft can fail early."""
+    expected: Expectation | None = None
+    """What the model's training rows imply for this reply."""
+    is_viable: Callable[[str], bool] | None = None
+    """Whether a draft that begins with this text may yet be kept, where that can be told before its end."""
     dropped_messages: int = 0
     """How many of the chat's oldest messages the prompt had no room for."""
 
-    def constrained_to(self, schema: Schema, prefill: list[int]) -> "ReplyPlan":
-        """This plan, changed to continue from `prefill` with JSON that fits the schema, and without stop words."""
+    def constrained_to(self, constraint: Schema | Grammar, prefill: list[int]) -> "ReplyPlan":
+        """This plan, changed to continue from `prefill` under the constraint, and without stop words."""
         request, prompt = self.engine_request, [*self.engine_request.prompt, *prefill]
         constrained = replace(
             request,
             prompt=prompt,
             max_tokens=output_limit(request.sampling, self.window, len(prompt)),
-            json_schema=schema,
+            constraint=constraint,
             stop_words=(),
             shown_tokens={},
             ignore_eos=False,
         )
-        return replace(self, engine_request=constrained, tools=[], answers_in_json=False)
+        return replace(self, engine_request=constrained, tools=[], is_viable=None)
+
+    def may_decode_again(self, answer: str) -> bool:
+        """Whether a draft whose answer begins like this may be replaced, and so cannot be streamed yet."""
+        expected = self.expected
+        return bool(self.demands or (expected and (expected.calls or expected.may_correct(answer))))
 
     def reader(self) -> ReplyReader:
         assert self.reply_format is not None
@@ -107,12 +115,20 @@ class ReplyPlan:
 
 
 class Planner:
-    def __init__(self, encoder: ChatEncoder, defaults: GenerationConfig, window: int, can_rank: bool) -> None:
+    def __init__(
+        self,
+        encoder: ChatEncoder,
+        defaults: GenerationConfig,
+        window: int,
+        can_rank: bool,
+        constraints: Constraints | None = None,
+    ) -> None:
         self._encoder = encoder
         self._defaults = defaults
         self._window = window
         self._format = ReplyFormat(encoder)
         self._can_rank = can_rank
+        self._constraints = constraints
         self.max_input_tokens = input_limit(defaults, window)
         self._stop_tokens = {id: str(encoder.tokenizer.id_to_token(id)) for id in encoder.stop_ids}
 
@@ -141,7 +157,7 @@ class Planner:
             shown_tokens=self._format.shown_tokens(tools),
             stop_words=[*engine_request.stop_words, *stop_texts],
         )
-        must_answer = demands.schema is not None and not tools
+        expected = self._expectation(request, messages, tools, demands)
         return ReplyPlan(
             engine_request,
             request.n,
@@ -152,7 +168,8 @@ class Planner:
             demands,
             prefills,
             self._window,
-            answers_in_json=must_answer and not self._encoder.may_reason(variables),
+            expected,
+            is_viable=None if tools else self._viability(demands, expected, variables),
             dropped_messages=dropped,
         )
 
@@ -185,6 +202,23 @@ class Planner:
         # A continued message, or one that is not to end, cannot be one JSON value.
         by_default = request.response_format is None and not (request.continues or request.ignore_eos)
         return replace(demands, schema=self._defaults.json_schema) if by_default else demands
+
+    def _expectation(
+        self, request: ChatRequest, messages: list[Message], tools: list[Tool], demands: Demands
+    ) -> Expectation | None:
+        """The learned constraints give way to any format that the request or the spec asks for."""
+        has_format = request.response_format is not None or demands.schema is not None
+        if not self._constraints or has_format or request.continues or request.ignore_eos:
+            return None
+        return self._constraints.expect(messages, tools)
+
+    def _viability(
+        self, demands: Demands, expected: Expectation | None, variables: Mapping[str, Any]
+    ) -> Callable[[str], bool] | None:
+        only_labels = expected and expected.constraints.only_labels
+        if (demands.schema is None and not only_labels) or self._encoder.may_reason(variables):
+            return None
+        return expected.may_become_label if expected else may_become_json
 
     def _engine_request(self, request: GenerationRequest, prompt: list[int]) -> EngineRequest:
         settings = request.over(self._defaults)

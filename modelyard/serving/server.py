@@ -18,6 +18,7 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from modelyard.chat.constraints import CONSTRAINTS_FILE, Constraints
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.checkpoints.config import CHECKPOINT_FILE, Checkpoint
 from modelyard.core.errors import InputError, ModelyardError
@@ -86,7 +87,9 @@ def load_app(
         f"{window} tokens, of which the prompt may take {input_limit(bundle.generation, window)}."
     )
     metrics = Metrics(bundle.model, checkpoint.engine, slots, admission)
-    planner = Planner(encoder, bundle.generation, window, can_rank=scorer is not None)
+    learned = Path(bundle.checkpoint) / CONSTRAINTS_FILE
+    constraints = Constraints.read(learned) if learned.exists() else None
+    planner = Planner(encoder, bundle.generation, window, scorer is not None, constraints)
     endpoint = Endpoint(engine, admission, scorer, metrics)
     return create_app(bundle, planner, endpoint, metrics, on_loopback=on_loopback)
 

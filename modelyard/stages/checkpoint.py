@@ -1,6 +1,6 @@
 """Builds a checkpoint: a worker merges the adapter, quantizes the model and runs the quality gate on the result."""
 
-from typing import Any
+from typing import Any, Literal
 
 from modelyard.backends.interfaces import WorkRequest
 from modelyard.chat.config import ChatFormat
@@ -42,6 +42,7 @@ class Conversion:
             qlora=trained_in_four_bits(spec, step.yard.journal.stages(step.submission.id))
             if fine_tuned
             else None,
+            constrain=_constraining(step) if fine_tuned else None,
         ).model_copy(update=changes)
         if self._task.base:
             self._inputs["base_checkpoint"] = self._task.base
@@ -65,6 +66,17 @@ class Conversion:
         return build_in_worker(
             step, WorkRequest(self.key, "convert", task.model_dump(mode="json"), inputs, disk_bytes)
         )
+
+
+def _constraining(step: Step) -> Literal["replies", "classes"] | None:
+    spec = step.weights_spec
+    # An adapter that was trained further also knows labels and keys that its latest rows may lack.
+    if not (spec.constrain and spec.dataset) or spec.continues_from or spec.adapter:
+        return None
+    data = step.result_of(DATASET)
+    if data.kind != "chat" or not data.exact_share:
+        return None
+    return "classes" if data.layout == "classification" else "replies"
 
 
 def _gate_vllm(step: Step) -> VllmProgram:

@@ -3,6 +3,7 @@ import pytest
 from modelyard.core.documents import parse_document
 from modelyard.core.errors import InputError
 from modelyard.core.schema import parse
+from modelyard.datasets.config import DatasetSummary
 from modelyard.installation.spec import Spec
 
 
@@ -59,7 +60,8 @@ def test_a_grid_can_be_written_in_each_likely_way(sweep):
 
 def test_thinking_is_on_only_if_the_data_reasons_and_the_spec_does_not_say_otherwise():
     specs = [read(""), read("template_variables: {enable_thinking: false}")]
-    formats = [spec.chat_format_for(rows) for spec in specs for rows in (0, 1)]
+    datasets = [DatasetSummary.model_construct(reasoning_rows=rows) for rows in (0, 1)]
+    formats = [spec.chat_format_for(data) for spec in specs for data in datasets]
     assert [each.template_variables.get("enable_thinking") for each in formats] == [None, True, False, False]
 
 

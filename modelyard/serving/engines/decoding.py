@@ -7,6 +7,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
 
+from modelyard.chat.constraints import Grammar
 from modelyard.core.errors import InputError
 from modelyard.serving.engines.interface import EngineRequest
 
@@ -62,7 +63,7 @@ class ReplyText:
         return new
 
 
-# Constraining a reply to a JSON schema with llguidance, which the transformers engine and vLLM both use
+# Constraining a reply to a JSON schema or a grammar with llguidance, which the transformers engine and vLLM both use
 
 
 class TokenBytes:
@@ -73,7 +74,7 @@ class TokenBytes:
         self._tokenizer: LLTokenizer | None = None
 
     async def needed_by(self, request: EngineRequest) -> LLTokenizer | None:
-        if request.json_schema is None and request.top_logprobs is None:
+        if request.constraint is None and request.top_logprobs is None:
             return None
         if self._tokenizer is None:
             self._tokenizer = await asyncio.to_thread(self._read, list(request.stop_tokens))
@@ -92,8 +93,12 @@ def with_options(schema: Mapping[str, Any]) -> dict[str, Any]:
     return {**schema, "x-guidance": _GUIDANCE_OPTIONS}
 
 
-def matcher_for(schema: Mapping[str, Any], tokenizer: LLTokenizer) -> LLMatcher:
-    matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_json_schema(with_options(schema)), log_level=0)
+def matcher_for(constraint: Mapping[str, Any] | Grammar, tokenizer: LLTokenizer) -> LLMatcher:
+    if isinstance(constraint, Grammar):
+        grammar = constraint.lark()
+    else:
+        grammar = LLMatcher.grammar_from_json_schema(with_options(constraint))
+    matcher = LLMatcher(tokenizer, grammar, log_level=0)
     if matcher.is_error():
         raise InputError(f"The JSON schema cannot be enforced: {matcher.get_error().splitlines()[0][:300]}")
     return matcher

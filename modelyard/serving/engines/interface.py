@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+from modelyard.chat.constraints import Grammar
 from modelyard.serving.config import GenerationConfig
 
 Finish = Literal["stop", "length"]
@@ -31,8 +32,8 @@ class EngineRequest:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     ignore_eos: bool = False
     cache_prompt: bool = True
-    json_schema: Mapping[str, Any] | None = None
-    """Only tokens that keep the reply within this schema are sampled."""
+    constraint: Mapping[str, Any] | Grammar | None = None
+    """Only tokens that keep the reply within this JSON schema or grammar are sampled."""
     top_logprobs: int | None = None
     """How many alternatives to report with each token's log probability. None reports nothing."""
     adapter: Path | None = None

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from modelyard.chat.constraints import Grammar
 from modelyard.core.errors import InputError, TransientError
 from modelyard.core.hardware import usable_cpus, usable_memory
 from modelyard.core.processes import python_module
@@ -59,7 +60,7 @@ class LlamaCppEngine:
         # llama.cpp reports a logprob of 0 for a drafted token.
         if "ngrams" in self._settings and request.top_logprobs is not None:
             raise InputError("This model has `speculate: true`, and so gives no logprobs. Deploy it without.")
-        warm_up = replace(request, replies=1, max_tokens=1, json_schema=None, top_logprobs=None)
+        warm_up = replace(request, replies=1, max_tokens=1, constraint=None, top_logprobs=None)
         needs_warm_up, self._last_read = self._needs_warm_up(request), None
         self._open_requests[request.adapter] += 1
         try:
@@ -144,7 +145,7 @@ class _Reply:
             if ended := token in request.stop_tokens:  # the file's end tokens need not be the template's
                 text = text.removesuffix(request.stop_tokens[token])
             # Under a schema, such a token can only be the grammar's end.
-            spelt = "" if text or ended or request.json_schema is not None else request.decode([token])
+            spelt = "" if text or ended or request.constraint is not None else request.decode([token])
             text, self._last_was_spelt = text or spelt, bool(spelt)
             self._written.append(token if tokens == self._tokens + 1 else text)
         elif event["stop_type"] == "eos" and self._last_was_spelt and tokens < request.max_tokens:
@@ -229,6 +230,12 @@ def _logprobs(event: Mapping[str, Any], request: EngineRequest) -> list[Logprob]
     return [read(token) for token in sampled if token["id"] not in request.stop_tokens]
 
 
+def _constraint_fields(constraint: Mapping[str, Any] | Grammar | None) -> dict[str, Any]:
+    if isinstance(constraint, Grammar):
+        return {"grammar": constraint.gbnf()}
+    return {} if constraint is None else {"json_schema": with_options(constraint)}
+
+
 def _body(request: EngineRequest) -> dict[str, Any]:
     sampling = request.sampling
     banned = [[token, False] for token in request.stop_tokens] if request.ignore_eos else []
@@ -251,7 +258,7 @@ def _body(request: EngineRequest) -> dict[str, Any]:
         "ignore_eos": request.ignore_eos,
         "cache_prompt": request.cache_prompt,
         "chat_parser": _PARSE_NOTHING,
-        **({} if request.json_schema is None else {"json_schema": with_options(request.json_schema)}),
+        **_constraint_fields(request.constraint),
         "n_probs": 0 if request.top_logprobs is None else max(request.top_logprobs, 1),
         # Always streamed: llama.cpp notices a disconnect when it next writes.
         "stream": True,

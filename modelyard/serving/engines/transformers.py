@@ -231,8 +231,8 @@ class TransformersEngine:
             return str(self._tokenizer.decode(kept, skip_special_tokens=False))
 
         byte_tokenizer, matcher = await self._token_bytes.needed_by(request), None
-        if byte_tokenizer and request.json_schema is not None:
-            matcher = await asyncio.to_thread(matcher_for, request.json_schema, byte_tokenizer)
+        if byte_tokenizer and request.constraint is not None:
+            matcher = await asyncio.to_thread(matcher_for, request.constraint, byte_tokenizer)
         replies = [
             _Reply(request, index, decode, emit, matcher and matcher.deep_copy(), byte_tokenizer)
             for index in range(request.replies)

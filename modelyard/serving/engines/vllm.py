@@ -10,6 +10,7 @@ from typing import Any
 
 from llguidance import LLTokenizer
 
+from modelyard.chat.constraints import Grammar
 from modelyard.checkpoints.vllm_server import SERVED_NAME, lora_options, memory_options, vllm_command
 from modelyard.core.errors import ModelyardError
 from modelyard.core.hardware import claimed_bytes, expected_gpus
@@ -70,8 +71,8 @@ class VllmEngine:
         tokens: Counter[int] = Counter()
         byte_tokenizer = await self._token_bytes.needed_by(request)
         # Check the schema now, because vLLM would fail only once it has begun to stream.
-        if byte_tokenizer and request.json_schema is not None:
-            await asyncio.to_thread(matcher_for, request.json_schema, byte_tokenizer)
+        if byte_tokenizer and request.constraint is not None:
+            await asyncio.to_thread(matcher_for, request.constraint, byte_tokenizer)
         async with aclosing(self._server.events("/v1/completions", _body(request))) as events:
             async for event in events:
                 for choice in event["choices"]:
@@ -137,8 +138,10 @@ def _body(request: EngineRequest) -> Mapping[str, Any]:
     }
     if request.shown_tokens:  # vLLM can keep either all special tokens or none
         body |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
-    if request.json_schema is not None:
-        body["structured_outputs"] = {"json": with_options(request.json_schema)}
+    if isinstance(request.constraint, Grammar):
+        body["structured_outputs"] = {"grammar": request.constraint.lark()}
+    elif request.constraint is not None:
+        body["structured_outputs"] = {"json": with_options(request.constraint)}
     if request.top_logprobs is not None:
         body |= {"logprobs": request.top_logprobs, "return_tokens_as_token_ids": True}
     if not request.cache_prompt:

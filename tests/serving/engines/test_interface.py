@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 
+from modelyard.chat.constraints import CONSTRAINTS_FILE, Observations
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.checkpoints.conversion import convert
 from tests import tiny
@@ -18,6 +19,7 @@ from tests.serving.running import QUESTION, forced, json_format, running, tool
 
 PROMPT = [40, 300, 310, 77]
 FREE = {"temperature": 2, "top_k": 0, "ignore_eos": True}
+QUOTE = tool("quote", {"properties": {"said": {"type": "string", "maxLength": 12}}, "required": ["said"]})
 ENGINES = [
     pytest.param(name, marks=[pytest.mark.xdist_group(name), *marks])
     for name, marks in {
@@ -40,6 +42,11 @@ def served(request, tiny_llama, tmp_path_factory):
     if engine == "llama-server":
         engine, programs = "llama.cpp", {"llama_server": installed("bin/llama-server")}
     convert(tiny_llama, folder / "checkpoint", "none", engine=engine)
+    observations = Observations()
+    for number in range(40):
+        call = {"function": {"name": "quote", "arguments": json.dumps({"said": str(number)})}}
+        observations.add([{"role": "user", "content": f"Say {number}"}], {"tool_calls": [call]}, [QUOTE])
+    list(observations.proposals())[-1][1].write(folder / "checkpoint" / CONSTRAINTS_FILE)
     with running(
         folder, folder / "checkpoint", VLLM_ON_A_CPU, programs=vllm() if engine == "vllm" else programs
     ) as endpoint:
@@ -175,6 +182,14 @@ def test_a_forced_tool_is_called_with_arguments_that_fit(served, choice):
     ((name, arguments),) = [call["function"].values() for call in reply["message"]["tool_calls"]]
     assert (reply["finish_reason"], reply["message"]["content"]) == ("tool_calls", None)
     assert kinds[name if choice == "required" else "file"].model_validate_json(arguments)
+
+
+def test_a_learned_constraint_makes_an_argument_quote_the_request(served):
+    question = [{"role": "user", "content": 'Née "Al"'}]
+    settings = {"tools": [QUOTE], "tool_choice": "required", "max_tokens": 200, "temperature": 2}
+    choices = served.chat(question, **settings, n=4, seed=0).raise_for_status().json()["choices"]
+    said = {json.loads(each["message"]["tool_calls"][0]["function"]["arguments"])["said"] for each in choices}
+    assert said <= {"Née", 'Née "', 'Née "Al', 'Née "Al"', '"', '"Al', '"Al"', "Al", 'Al"'}
 
 
 def test_logprobs_are_the_models_own(served, tiny_llama, encoder, letters):
