@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from modelyard.arena.leaderboard import Row
     from modelyard.control.service import Action
     from modelyard.control.views import FullStatusView
+    from modelyard.registry.request_log import Outcome
 
 __all__ = ["Alias", "Client", "Comparison", "InputError", "ModelyardError", "Status", "Submission"]
 
@@ -192,12 +193,19 @@ class Client:
         since: str | None = None,
         thumb: Literal["up", "down"] | None = None,
         proposed: bool = False,
+        before: str | None = None,
+        search: str | None = None,
+        outcome: "Outcome | None" = None,
+        disagreed: bool = False,
+        limit: int | None = None,
     ) -> list[dict[str, Any]]:
         """What `modelyard requests --json` prints."""
         from modelyard.control.service import ALL
 
         with self._connected() as service:
-            return service.requests(model, since, thumb, ALL, proposed)
+            return service.requests(
+                model, since, thumb, limit or ALL, proposed, before, search, outcome, disagreed
+            )
 
     def correct(self, reply_id: str, text: str) -> None:
         """Store the reply that should have been given."""

@@ -63,7 +63,9 @@ def export_chats(entries: Iterable[Entry], path: Path, imitators: Collection[str
     with path.open("w", encoding="utf-8", errors="replace") as file:
         for entry in entries:
             try:
-                file.write(as_line(_chat(entry.exchange.request, _reply(entry, imitators))))
+                chat = _chat(entry.exchange.request, _reply(entry, imitators))
+                # This is not trained on. It lets `forget` find the models that learned from one user's requests.
+                file.write(as_line(chat | {"user_id": user} if (user := entry.exchange.user) else chat))
             except _UnusableError as reason:
                 left_out[str(reason)] += 1
     return left_out
@@ -103,7 +105,7 @@ class _UnusableError(Exception):
 
 def _reply(entry: Entry, imitators: Collection[str]) -> Json:
     exchange = entry.exchange
-    if exchange.outcome != "answered" and entry.correction is None:
+    if not exchange.is_answered and entry.correction is None:
         raise _UnusableError("the request failed, or its client left")
     if entry.correction is not None:
         try:
@@ -118,7 +120,7 @@ def _reply(entry: Entry, imitators: Collection[str]) -> Json:
         raise _UnusableError("a proposed correction waits for an admin")
     if entry.up is False:
         raise _UnusableError("the reply has a thumb down and no correction")
-    is_whole = exchange.finished and exchange.outcome == "answered"
+    is_whole = exchange.finished and exchange.is_answered
     if not is_whole or not (exchange.reply["content"].strip() or "tool_calls" in exchange.reply):
         raise _UnusableError("the reply is empty or was cut off")
     if Demands.of(exchange.request).problem(exchange.reply):

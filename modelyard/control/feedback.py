@@ -1,38 +1,43 @@
 """Logged requests, and the corrections that people make to their replies."""
 
-import re
-import time
+import json
+from dataclasses import replace
 from typing import Any, Literal
 
 from modelyard.arena.logged_chats import corrected_reply
 from modelyard.control.views import timestamp
 from modelyard.core.errors import ConflictError, InputError, NotFoundError
 from modelyard.evaluation.agreement import as_text, same_reply
+from modelyard.installation.snapshots import moment
 from modelyard.installation.yard import Yard
 from modelyard.registry.request_log import Entry, Exchange, Search
 
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_FACTS = ("outcome", "status", "error", "seconds", "prompt_tokens", "completion_tokens", "user")
 
 
 def find_requests(
-    yard: Yard,
-    name: str | None = None,
-    since: str | None = None,
-    thumb: str | None = None,
-    limit: int | None = None,
-    *,
-    proposed: bool = False,
+    yard: Yard, search: Search, since: str | None, before: str | None, limit: int
 ) -> list[dict[str, Any]]:
-    """The requests to a model, an alias or an arena, newest first. Those with a thumb are listed even if unlogged."""
+    """The requests to a model, an alias or an arena, newest first. Those with a thumb are listed even if unlogged.
+
+    `before` is a time, or the id of the previous page's last request.
+    """
+    name = search.name
     if name and not (yard.submissions.find(id=name) or yard.submissions.find(name=name, documents=False)):
         known = yard.submissions.find(arena=name, documents=False)
         if not known and not yard.requests.newest(Search(name), 1):
             raise NotFoundError(
                 f"There is no model, alias or arena {name!r:.80}. `modelyard status` lists them."
             )
-    start = time.time() - _duration(since) if since else 0
-    up = None if thumb is None else thumb == "up"
-    return list(map(_view, yard.requests.newest(Search(name, start, up=up, proposed=proposed), limit)))
+    if since:
+        search = replace(search, since=moment(since, "since"))
+    last = yard.requests.get(before) if before else None
+    if before and not last:
+        try:
+            search = replace(search, until=moment(before, "before"))
+        except InputError as error:
+            raise InputError(f"{error} Nor is it the id of a request that is still kept.") from None
+    return list(map(_view, yard.requests.newest(search, limit, last.exchange if last else None)))
 
 
 def correct(yard: Yard, reply_id: str, text: str) -> dict[str, Any]:
@@ -63,6 +68,8 @@ def review(yard: Yard, reply_id: str, action: Literal["accept", "reject", "withd
 
 
 def check_correction(exchange: Exchange, text: str) -> None:
+    if not (exchange.is_answered or as_text(exchange.reply)):
+        raise ConflictError(f"{exchange.id} got no reply to correct. Its outcome is '{exchange.outcome}'.")
     if not text.strip():
         raise InputError("The correction is empty. To keep a reply out of training, give it a thumb down.")
     if same_reply(corrected_reply(exchange, text), exchange.reply):
@@ -77,10 +84,12 @@ def _entry(yard: Yard, reply_id: str) -> Entry:
     return entry
 
 
-def _duration(text: str) -> float:
-    if not (found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhdw])", text.strip().lower())):
-        raise InputError(f"since: {text!r:.40} is not a duration. Give one such as 30m, 12h, 1d or 2w.")
-    return float(found[1]) * _SECONDS[found[2]]
+def _messages(request: dict[str, Any]) -> list[dict[str, Any]]:
+    """A request's messages. A prompt to complete is shown as the user's, and so is a request that is malformed."""
+    messages = request.get("messages")
+    if messages and isinstance(messages, list) and all(isinstance(each, dict) for each in messages):
+        return messages
+    return [{"role": "user", "content": request.get("prompt") or json.dumps(request, ensure_ascii=False)}]
 
 
 def _view(entry: Entry) -> dict[str, Any]:
@@ -90,9 +99,9 @@ def _view(entry: Entry) -> dict[str, Any]:
         "model": exchange.model,
         "route": exchange.route,
         "at": timestamp(exchange.at),
-        "messages": exchange.request.get("messages")
-        or [{"role": "user", "content": exchange.request.get("prompt")}],
+        "messages": _messages(exchange.request),
         "reply": as_text(exchange.reply),
+        **{name: getattr(exchange, name) for name in _FACTS},
         "thumb": None if entry.up is None else "up" if entry.up else "down",
         "comment": entry.comment,
         "correction": entry.correction,

@@ -335,13 +335,30 @@ def _without(
         folder = yard.store.open(manifest)
     else:
         raise DamagedError(f"The stored {source['key']} is gone.")
-    files = {}
-    for name, path in files_in(folder).items():
-        if not _count_records(name, path, config, phrase).matching:
+    files, originals = {}, files_in(folder)
+    # A request of a batch and its result are one row, though they are two records, usually in two files.
+    batch = [
+        (name, row["custom_id"], phrase.is_in(row))
+        for name, path in originals.items()
+        for row in _records(name, path, config)
+        if isinstance(row, dict) and isinstance(row.get("custom_id"), str)
+    ]
+    erased = {id for _, id, matches in batch if matches}
+    halves = {name for name, id, _ in batch if id in erased}
+
+    def is_erased(row: Any) -> bool:
+        return (
+            row is None
+            or phrase.is_in(row)
+            or (isinstance(row, dict) and str(row.get("custom_id")) in erased)
+        )
+
+    for name, path in originals.items():
+        if name not in halves and not _count_records(name, path, config, phrase).matching:
             files[name] = path
             continue
         # A bad row stays a bad row, and the byte-order mark overrides any `encoding` of the spec.
-        kept = (row for row in _records(name, path, config) if row is not None and not phrase.is_in(row))
+        kept = (row for row in _records(name, path, config) if not is_erased(row))
         lines = [json.dumps(row if isinstance(row, dict) else {"unread": row}, default=str) for row in kept]
         if lines:
             copy = files[name if name.endswith(".jsonl") else f"{name}.jsonl"] = scratch.new_folder() / "rows"
@@ -525,4 +542,4 @@ def _clear_files(yard: Yard, phrase: Phrase) -> None:
     for path in [*yard.home.root.glob("*.db"), *(yard.home.root / "dagster").rglob("*.db")]:
         with suppress(OSError, sqlite3.OperationalError):
             if any(map(phrase.is_in_file, path.parent.glob(f"{path.name}*"))):
-                erasure.compact(path)
+                erasure.compact(path, phrase)

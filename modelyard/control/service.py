@@ -19,6 +19,7 @@ from modelyard.installation.spec import MAX_SWEEP
 from modelyard.installation.stages import EVALUATION, training_of
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Alias, LogLine, Promotion, Source, Status, Submission, Transition
+from modelyard.registry.request_log import Outcome, Search
 
 Json = dict[str, Any]
 Action = Literal["cancel", "stop", "retry", "redeploy", "deactivate", "teardown", "pin", "unpin"]
@@ -258,9 +259,18 @@ class Service:
         thumb: Literal["up", "down"] | None = None,
         limit: _Limit = 100,
         proposed: bool = False,
+        before: str | None = None,
+        search: Annotated[str, Field(max_length=1000)] | None = None,
+        outcome: Outcome | None = None,
+        disagreed: bool = False,
     ) -> list[Json]:
-        """The logged requests of a model, an alias or an arena, newest first."""
-        return feedback.find_requests(self.yard, model, since, thumb, limit, proposed=proposed)
+        """The logged requests of a model, an alias or an arena, newest first.
+
+        `since` and `before` are dates or durations. For the next page, give the last request's id as `before`.
+        """
+        up = None if thumb is None else thumb == "up"
+        wanted = Search(model, text=search, outcome=outcome, up=up, proposed=proposed, disagreed=disagreed)
+        return feedback.find_requests(self.yard, wanted, since, before, limit)
 
     @route("POST", "/requests/{id}/correction")
     def correct(self, id: str, text: Annotated[str, Field(max_length=200_000)]) -> Json:

@@ -5,11 +5,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from modelyard.control.cleanup import delete_if_unheld
 from modelyard.core.errors import InputError, NotFoundError
 from modelyard.datasets.config import DatasetConfig
 from modelyard.datasets.prepare import preview
 from modelyard.datasets.reading import DatasetReader, Rejected, check, check_files
 from modelyard.datasets.records import GUESS, read_records
+from modelyard.installation.addresses import UPLOAD
 from modelyard.installation.endpoints import verified_folder
 from modelyard.installation.snapshots import Scratch, model_files_at, scratch_space, snapshot
 from modelyard.installation.yard import Yard
@@ -63,6 +65,14 @@ def _store_upload(
             yard.holds.drop(upload.address, key)
     Uploads(yard.database).add(upload)
     return upload
+
+
+def delete_upload(yard: Yard, address: str) -> None:
+    """Remove an upload. Its files are deleted too, unless a submission reads them."""
+    key = upload_key(yard, address)
+    Uploads(yard.database).delete(address.removeprefix(UPLOAD))
+    yard.holds.drop(address)
+    delete_if_unheld(yard, key)
 
 
 def list_uploads(yard: Yard) -> list[Upload]:

@@ -3,11 +3,14 @@
 A snapshot is keyed by its content, so a later change to the original does not affect any submission.
 """
 
+import re
 import shutil
+import time
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +30,7 @@ from modelyard.store.sources.models import choose_files
 
 SCRATCH_PREFIX = "scratch:"
 _REQUESTS_VERSION = 2
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
 @dataclass(frozen=True)
@@ -132,22 +136,48 @@ def write_votes(yard: Yard, arena: str, folder: Path) -> Path:
     return path
 
 
-def write_requests(yard: Yard, name: str, folder: Path, reporter: Reporter = SILENT) -> Path:
-    """Write the logged chats of a model, an alias or an arena into a file in `folder`."""
+def moment(text: str, place: str) -> float:
+    """The time that a date, a date with a time, or a duration back from now means. Without an offset, it is in UTC."""
+    if found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhdw])", text.strip().lower()):
+        return time.time() - float(found[1]) * _SECONDS[found[2]]
+    try:
+        given = datetime.fromisoformat(text.strip())
+    except ValueError:
+        raise InputError(
+            f"{place}: {text!r:.60} is not a duration or a date. Give one such as 30m, 12h, 2w, 2026-01-31 or "
+            "2026-01-31T09:30."
+        ) from None
+    return given.replace(tzinfo=given.tzinfo or UTC).timestamp()
+
+
+def write_requests(yard: Yard, source: str, folder: Path, reporter: Reporter = SILENT) -> Path:
+    """Write logged chats into a file in `folder`. `source` is what follows `requests://` in an address."""
+    name, _, query = source.partition("?")
+    times: dict[str, float] = {}
+    for bound, _, value in (each.partition("=") for each in query.split("&") if each):
+        if bound not in ("since", "before") or bound in times:
+            raise InputError(
+                f"{REQUESTS}{source}: give `since`, `before` or both, as in "
+                f"{REQUESTS}{name}?since=2026-01-01&before=2026-02-01."
+            )
+        times[bound] = moment(value, f"{REQUESTS}{name}: {bound}")
+    entries = yard.requests.each(Search(name, times.get("since", 0), times.get("before")))
     path, history = folder / "requests.jsonl", yard.aliases.history(name)
-    left_out = export_chats(yard.requests.each(Search(name)), path, _non_incumbents(yard, name, history))
+    left_out = export_chats(entries, path, _non_incumbents(yard, name, history))
     notes = [f"{count:,} left out: {reason}" for reason, count in left_out.most_common()]
     if not path.stat().st_size:
         is_on = yard.settings.gateway.log_requests_days
         fix = "`modelyard requests` lists those that there are" if is_on else "Set gateway.log_requests_days"
-        raise InputError("\n  ".join([f"{REQUESTS}{name} has no logged chats to learn from. {fix}.", *notes]))
+        raise InputError(
+            "\n  ".join([f"{REQUESTS}{source} has no logged chats to learn from. {fix}.", *notes])
+        )
     for note in notes:
         reporter.info(f"{REQUESTS}{name}: {note}")
     return path
 
 
-def snapshot_requests(yard: Yard, scratch: Scratch, name: str) -> dict[str, Any]:
-    path = write_requests(yard, name, scratch.new_folder())
+def snapshot_requests(yard: Yard, scratch: Scratch, source: str) -> dict[str, Any]:
+    path = write_requests(yard, source, scratch.new_folder())
     return {"key": snapshot(yard, scratch, {path.name: path}).key, "version": _REQUESTS_VERSION}
 
 

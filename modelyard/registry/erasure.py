@@ -110,16 +110,22 @@ def delete_stages(database: Database, id: str, names: Collection[str]) -> None:
         connection.execute(stages.delete().where(stages.c.submission == id, stages.c.name.in_(names)))
 
 
-def compact(path: Path) -> None:
-    """Rebuild an SQLite file, since until then deleted data stays in its free pages and its write-ahead log."""
-    deadline = time.monotonic() + WAIT_SECONDS
+def compact(path: Path, phrase: Phrase) -> None:
+    """Remove what is left of a deleted phrase from an SQLite file's write-ahead log and free pages."""
     with closing(sqlite3.connect(path, WAIT_SECONDS, isolation_level=None)) as connection:
-        connection.execute("VACUUM")
-        while (
-            connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
-            and time.monotonic() < deadline
-        ):
-            time.sleep(0.1)
+        _empty_log(connection)
+        # Rebuilding keeps every writer waiting. The registry seldom needs it, since it overwrites what it deletes.
+        if phrase.is_in_file(path):
+            connection.execute(f"PRAGMA busy_timeout = {WAIT_SECONDS * 1000}")
+            connection.execute("VACUUM")
+            _empty_log(connection)
+
+
+def _empty_log(connection: sqlite3.Connection) -> None:
+    connection.execute("PRAGMA busy_timeout = 200")  # writers wait while a checkpoint waits for readers
+    deadline = time.monotonic() + WAIT_SECONDS
+    while connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0] and time.monotonic() < deadline:
+        time.sleep(0.2)
 
 
 def texts_in(path: Path) -> Iterator[str]:

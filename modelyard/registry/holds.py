@@ -84,6 +84,10 @@ class Uploads:
             connection.execute(uploads.delete().filter_by(id=upload.id))
             connection.execute(uploads.insert().values(asdict(upload)))
 
+    def delete(self, id: str) -> None:
+        with self._database.write() as connection:
+            connection.execute(uploads.delete().filter_by(id=id))
+
     def all(self) -> list[Upload]:
         with self._database.read() as connection:
             return [

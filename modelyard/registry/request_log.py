@@ -30,8 +30,9 @@ from modelyard.registry.tables import (
     thumbs,
 )
 
-Outcome = Literal["answered", "refused", "failed", "abandoned"]
-"""How a request ended. It was `refused` for a fault of its own, and `abandoned` if its client left."""
+Outcome = Literal["answered", "refused", "failed", "abandoned", "audit"]
+"""How a request ended. It was `refused` for a fault of its own, and `abandoned` if its client left. An `audit` had no
+client: the incumbent was asked to check a successor's reply."""
 _Row = sa.Row[*tuple[Any, ...]]
 
 _SHARED_FROM_BYTES = 256  # a text of its own costs about 80 bytes more, which is too much for a short message
@@ -67,6 +68,10 @@ class Exchange(NamedTuple):
     completion_tokens: int | None = None
     user: str | None = None
     """The end user, as the client named them."""
+
+    @property
+    def is_answered(self) -> bool:
+        return self.outcome in ("answered", "audit")
 
 
 @dataclass(frozen=True)

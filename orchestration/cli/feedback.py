@@ -34,41 +34,62 @@ def requests(
     model: Annotated[
         str | None, typer.Argument(metavar="[MODEL]", help="A submission, an alias or an arena.")
     ] = None,
-    since: Annotated[str | None, typer.Option(help="Only the last 30m, 12h, 1d or the like.")] = None,
+    since: Annotated[
+        str | None, typer.Option(help="Only from a date such as 2026-01-31, or the last 30m, 12h or 2w.")
+    ] = None,
+    before: Annotated[
+        str | None, typer.Option(help="Only before such a time, or before the request with this id.")
+    ] = None,
+    search: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="Only those with this in a message, the user or the error."),
+    ] = None,
+    outcome: Annotated[
+        Literal["answered", "refused", "failed", "abandoned", "audit"] | None,
+        typer.Option(help="Only requests that ended this way."),
+    ] = None,
     thumb: Annotated[Literal["up", "down"] | None, typer.Option(help="Only replies with this thumb.")] = None,
     proposed: Annotated[
         bool, typer.Option("--proposed", help="Only replies whose correction waits for an admin.")
     ] = False,
+    disagreed: Annotated[
+        bool, typer.Option("--disagreed", help="Only replies from which a model on trial differed.")
+    ] = False,
+    limit: Annotated[
+        int | None,
+        typer.Option(min=1, help=f"The most to list. Left out, {_ROWS_SHOWN}, or all with --json."),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """List the logged requests and their replies, newest first."""
     from modelyard.control.service import ALL
 
-    limit = ALL if as_json else _ROWS_SHOWN + 1
-    found = connect().requests(model, since, thumb, limit, proposed)
+    limit = min(limit or (ALL if as_json else _ROWS_SHOWN), ALL - 1)
+    found = connect().requests(model, since, thumb, limit + 1, proposed, before, search, outcome, disagreed)
+    found, has_more = found[:limit], len(found) > limit
     if as_json:
         print_json(found)
     elif not found:
         hint = " The gateway keeps requests if the setting gateway.log_requests_days is given."
         say("No correction is waiting." if proposed else f"There are none.{hint}")
     elif proposed:  # in full, since an admin accepts all of the text
-        for each in found[:_ROWS_SHOWN]:
+        for each in found:
             say(f"{each['id']} ({each['model']})\nasked: {each['messages'][-1].get('content')}")
             say(f"reply: {each['reply']}\nproposal: {each['proposal']}\n")
         say("Decide with `modelyard correct REPLY_ID --accept` or `--reject`.")
     else:
-        texts = ["reply", "thumb", "comment", "correction", "proposal"]
+        optional = ("user", "error", "thumb", "comment", "correction", "proposal")
+        columns = ["reply", *(name for name in optional if any(each[name] for each in found))]
         rows = (
             [
-                each["id"],
-                each["model"],
-                *map(_short, [each["messages"][-1].get("content"), *map(each.get, texts)]),
+                *(each["id"], each["at"], each["model"], each["outcome"]),
+                *map(_short, [each["messages"][-1].get("content"), *map(each.get, columns)]),
             ]
-            for each in found[:_ROWS_SHOWN]
+            for each in found
         )
-        print_table(["id", "model", "asked", *texts], rows)
-    if len(found) == limit:
-        say(f"These are the newest {_ROWS_SHOWN}. --json lists all.")
+        print_table(["id", "at", "model", "outcome", "asked", *columns], rows)
+    if has_more and not as_json:
+        say(f"These are the newest {limit}. For the next, add --before {found[-1]['id']}.")
 
 
 @commands.command()

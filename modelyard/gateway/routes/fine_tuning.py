@@ -5,11 +5,13 @@ import re
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, UploadFile
+from fastapi.responses import FileResponse
 from pydantic import ConfigDict, Field
 from pydantic_core import to_json
 
 from modelyard.control import actions
-from modelyard.core.errors import NotFoundError
+from modelyard.control.uploads import delete_upload, uploaded_files
+from modelyard.core.errors import InputError, NotFoundError
 from modelyard.gateway.access import Caller
 from modelyard.gateway.bodies import Body, create_jobs
 from modelyard.gateway.routes.datasets import Dataset, list_datasets, upload_dataset
@@ -166,6 +168,24 @@ def get_file(id: str, gateway: Gateway) -> Json:
         if _FILE_PREFIX + each.id == id:
             return _as_file(each)
     raise NotFoundError(f"There is no file {id!r:.80}. GET /v1/files lists them.")
+
+
+@router.get("/files/{id}/content")
+def get_file_content(id: str, gateway: Gateway) -> FileResponse:
+    """The file as it was uploaded, without any rows that `forget` has erased since."""
+    get_file(id, gateway)
+    (name, path), *others = uploaded_files(gateway.yard, _address(id)).items()
+    if others:
+        raise InputError(f"{id} is a model's folder, which has no single content.")
+    return FileResponse(path, filename=name, media_type="application/octet-stream")
+
+
+@router.delete("/files/{id}")
+def delete_file(id: str, gateway: Gateway) -> Json:
+    """Delete an upload. A job that was created from it keeps its copy."""
+    get_file(id, gateway)
+    delete_upload(gateway.yard, _address(id))
+    return {"id": id, "object": "file", "deleted": True}
 
 
 @router.post("/fine_tuning/jobs")
