@@ -87,6 +87,20 @@ class ComputeContract(_Tidy):
         assert store.damaged_files(manifest) == []
         assert compute.all_keys() == []
 
+    @pytest.mark.slow
+    def test_a_stopped_worker_keeps_its_weights_under_another_key(self, compute, context, tiny_llama):
+        work, other, store = training_work(context, tiny_llama), new_key("adapter"), context.folders.store
+        compute.start(work, PIPES)
+        next(each for each in payloads(messages_of(compute, work.key), "progress") if each["figures"])
+        compute.stop(work.key)
+        summary = outcome_of(compute, work.key).summary
+        assert summary["stopped"]
+
+        manifest = compute.publish(work.key, summary, stored_as=other)
+        assert (store.find(work.key), store.find(other)) == (None, manifest)
+        assert "adapter_model.safetensors" in manifest.files
+        assert store.damaged_files(manifest) == []
+
     def test_a_failure_is_told_and_can_be_read_again(self, compute):
         work = broken_work()
         compute.start(work, PIPES)
@@ -126,7 +140,7 @@ class ComputeContract(_Tidy):
 
 
 class ResumingContract(_Tidy):
-    """The tests of resuming and stopping. They stand apart, since they import the trainer."""
+    """The test of resuming. It stands apart, since it imports the trainer twice."""
 
     def test_a_new_worker_resumes_where_a_cancelled_one_was(self, compute, context, tiny_llama):
         work = training_work(context, tiny_llama, checkpoint_seconds=0)
@@ -138,16 +152,3 @@ class ResumingContract(_Tidy):
             assert (first > 1) == bool(earlier)
             assert any(step >= first + 3 for step in steps)
             compute.cancel(work.key)
-
-    def test_a_stopped_worker_keeps_its_weights_under_another_key(self, compute, context, tiny_llama):
-        work, other, store = training_work(context, tiny_llama), new_key("adapter"), context.folders.store
-        compute.start(work, PIPES)
-        next(each for each in payloads(messages_of(compute, work.key), "progress") if each["figures"])
-        compute.stop(work.key)
-        summary = outcome_of(compute, work.key).summary
-        assert summary["stopped"]
-
-        manifest = compute.publish(work.key, summary, stored_as=other)
-        assert (store.find(work.key), store.find(other)) == (None, manifest)
-        assert "adapter_model.safetensors" in manifest.files
-        assert store.damaged_files(manifest) == []
