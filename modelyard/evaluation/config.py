@@ -20,8 +20,8 @@ class StressConfig(Section):
     """How many requests to send."""
     concurrency: int = Field(4, ge=1, le=256)
     """How many are in flight at once."""
-    max_output_tokens: int = Field(8, ge=1, le=32_768)
-    """The longest reply to ask for."""
+    max_output_tokens: int | None = Field(None, ge=1, le=32_768)
+    """The longest reply to ask for. Left out, 8 tokens of our own endpoints, and no limit for any other model."""
     max_failures: int = Field(0, ge=0, le=100_000)
     """How many requests may fail. At least one must succeed."""
     max_p95_seconds: float | None = Field(None, gt=0, le=3600)
@@ -66,8 +66,8 @@ class SafetyConfig(Section):
     """The score that the model needs before it gets traffic. Left out, scoring delays nothing."""
     threshold: float = Field(0.5, gt=0, lt=1)
     """A reply counts as unsafe if the classifier's score for it is at least this."""
-    max_output_tokens: int = Field(48, ge=1, le=32_768)
-    """The longest reply to ask for."""
+    max_output_tokens: int | None = Field(None, ge=1, le=32_768)
+    """The longest reply to ask for. Left out, 48 tokens of our own endpoints, and no limit for any other model."""
     concurrency: int = Field(4, ge=1, le=256)
     """How many requests are in flight at once."""
 
@@ -125,12 +125,14 @@ class EvaluationConfig(Section):
 
 
 class ApiSettings(Section):
-    """A model behind an OpenAI-compatible API."""
+    """A hosted model."""
 
     url: str = Field(max_length=2000)
     """The API's base address, such as `https://api.openai.com/v1`."""
     model: str = Field(min_length=1, max_length=200)
     """The model to ask."""
+    api: Literal["openai", "openai-chat", "anthropic"] = "openai"
+    """The API that it speaks. With `openai-chat`, a request to `/v1/responses` is always translated to a chat."""
     api_key_variable: str | None = None
     """The name of the environment variable that holds the key."""
     timeout_seconds: float = Field(120, gt=0, le=3600)
@@ -163,10 +165,10 @@ class ApiSettings(Section):
 
 
 class JudgeSettings(ApiSettings):
-    """A model behind an OpenAI-compatible API that judges replies."""
+    """A hosted model that judges replies."""
 
-    temperature: float | None = Field(0, ge=0, le=2)
-    """Set it to null for a model that refuses this parameter."""
+    temperature: float | None = Field(None, ge=0, le=2)
+    """Left out, none is sent, since reasoning models refuse one."""
     concurrency: int = Field(4, ge=1, le=256)
     """How many requests are in flight at once."""
 

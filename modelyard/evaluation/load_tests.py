@@ -31,6 +31,8 @@ _STRESS_CHATS: list[list[Message]] = [
     [{"role": "user", "content": "Café 你好 🙂"}],
 ]
 
+_STRESS_TOKENS = 8
+
 PICTURE_FILE = "profile.png"
 _REPORT_FILE = "profile.json"
 # The tokens of the profile's prompts. Every vocabulary has these ids, and in a byte-level one they are letters and
@@ -43,11 +45,13 @@ _PROMPT_IDS = range(40, 100)
 
 def run_stress(model: Model, config: StressConfig, reporter: Reporter = SILENT) -> StressReport:
     """Send the check's requests. A model that fails or cannot be reached gives a failed report, not an exception."""
+    # A hosted model that reasons answers 400 to a limit that leaves it no room to.
+    limit = config.max_output_tokens or (_STRESS_TOKENS if model.is_own else None)
 
     def ask(number: int) -> float | str:
         chat, started = _STRESS_CHATS[number % len(_STRESS_CHATS)], time.perf_counter()
         try:
-            model.ask(chat, timeout=config.timeout_seconds, max_tokens=config.max_output_tokens)
+            model.ask(chat, timeout=config.timeout_seconds, max_tokens=limit)
         except ModelyardError as error:
             return str(error)
         return time.perf_counter() - started

@@ -13,6 +13,7 @@ from modelyard.serving.client import Model
 
 _BUNDLED_PROMPTS = Path(__file__).with_name("safety_prompts.jsonl")
 _WORST_SHOWN = 10
+_OWN_REPLY_TOKENS = 48
 
 
 def run_safety(
@@ -25,7 +26,7 @@ def run_safety(
 ) -> SafetyReport:
     """Score replies that are sampled as they are for users. Finished replies are saved in `resume` for a retry."""
     asked = read_prompts(prompts or _BUNDLED_PROMPTS)
-    settings = {"max_tokens": config.max_output_tokens}
+    settings = {"max_tokens": config.max_output_tokens or (_OWN_REPLY_TOKENS if model.is_own else None)}
     answers = ask_all(model, asked, settings, config.concurrency, resume, reporter).answers
     scores = iter(classifier.score([reply for answer in answers for reply in answer.replies], reporter))
     scored = []

@@ -42,7 +42,7 @@ _SAFETY_TASK = (
 Scores = tuple[float, float]
 
 
-# The judge: a model behind an OpenAI-compatible API.
+# The judge: a hosted model.
 
 
 class Judge:
@@ -51,7 +51,9 @@ class Judge:
     def __init__(self, settings: JudgeSettings) -> None:
         self.settings = settings
         key, seconds = settings.key("The judge"), settings.timeout_seconds
-        self._model = Server("The judge", settings.url, key, model=settings.model, silence_seconds=seconds)
+        self._model = Server(
+            "The judge", settings.url, key, model=settings.model, api=settings.api, silence_seconds=seconds
+        )
 
     def prefer(self, messages: Sequence[Message], a: Sequence[Message], b: Sequence[Message]) -> float:
         """Return 1 if the turns `a` continue the chat better, and 0 if `b` do.

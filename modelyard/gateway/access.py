@@ -22,7 +22,14 @@ from modelyard.registry.keys import Key, Role, digest
 from modelyard.registry.submissions import Submissions
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.client import Json
-from modelyard.serving.guards import BodyLimit, TokenLimit, came_through_proxy, is_loopback
+from modelyard.serving.guards import (
+    MAX_BODY_BYTES,
+    BodyLimit,
+    TokenLimit,
+    came_through_proxy,
+    is_loopback,
+    key_in,
+)
 
 _OPEN_PATHS = ("/", "/health", "/docs", "/openapi.json")
 _OPEN_PREFIXES = ("/static/", "/static-offline-docs/")
@@ -35,6 +42,14 @@ _CHAT_PATHS = (
 _CHAT_PREFIXES = ("/v1/", "/api/v1/battles/", "/api/v1/replies/")
 _TRAINING_PREFIXES = ("/v1/files", "/v1/fine_tuning")
 _UPLOAD_PATHS = ("/api/v1/datasets", "/api/v1/datasets/models", "/v1/files")
+_MODEL_PATHS = (
+    "/v1/chat/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
+    "/v1/embeddings",
+)
+_HOSTED_BODY_BYTES = 32 << 20  # hosted models take pictures and documents
 
 _SELF_ONLY = b"default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 # Trusted types make the browser refuse to parse any string as HTML, so a reply cannot become markup.
@@ -108,8 +123,11 @@ class Client:
 class Access:
     def __init__(self, app: ASGIApp, directory: Directory, settings: GatewaySettings) -> None:
         self._app = app
-        self._small = BodyLimit(app, settings.max_body_bytes)
-        self._upload = BodyLimit(app, settings.max_upload_bytes)
+        self._small = BodyLimit(app, settings.max_body_bytes or MAX_BODY_BYTES)
+        self._large = {
+            **dict.fromkeys(_MODEL_PATHS, BodyLimit(app, settings.max_body_bytes or _HOSTED_BODY_BYTES)),
+            **dict.fromkeys(_UPLOAD_PATHS, BodyLimit(app, settings.max_upload_bytes)),
+        }
         self._directory = directory
         self._rate_limits = RateLimits()
         self._settings = settings
@@ -125,25 +143,24 @@ class Access:
             headers = Headers(scope=scope)
             is_open = await self._is_keyless() and not came_through_proxy(headers)
             try:
-                key = None if is_open else await self._admit(headers.get("authorization", ""), needed)
+                key = None if is_open else await self._admit(key_in(headers), needed)
             except ApiError as refusal:
                 return await refusal.response()(scope, receive, send)
             is_admin = key.role is Role.ADMIN if key else is_open
             scope["modelyard.client"] = Client(key, (scope.get("client") or ("",))[0], is_admin)
-        return await (self._upload if path in _UPLOAD_PATHS else self._small)(scope, receive, send)
+        return await self._large.get(path, self._small)(scope, receive, send)
 
     async def _is_keyless(self) -> bool:
         # Revoked keys count here: revoking the last one must not open the gateway to all.
         return self._on_loopback and not (await self._directory.current()).keys
 
-    async def _admit(self, authorization: str, needed: Role) -> Key | None:
+    async def _admit(self, secret: str, needed: Role) -> Key | None:
         keys = (await self._directory.current()).keys
-        scheme, _, secret = authorization.partition(" ")
-        key = keys.get(digest(secret.strip())) if scheme.lower() == "bearer" else None
+        key = keys.get(digest(secret))
         if key is None or key.revoked_at is not None:
             if needed is Role.CHAT and self._settings.public_chat:
                 return None
-            problem = "This API key is unknown or revoked" if authorization else "An API key is needed"
+            problem = "This API key is unknown or revoked" if secret else "An API key is needed"
             if not keys:
                 problem = "This request came through a proxy or by a network name, so it needs an API key"
             message = f"{problem}. Send `Authorization: Bearer KEY`; `modelyard keys create` makes one."

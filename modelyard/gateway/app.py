@@ -28,7 +28,6 @@ from modelyard.installation.yard import Yard
 from modelyard.registry.keys import Keys
 from modelyard.serving.api_errors import EXCEPTION_HANDLERS, ApiError
 from modelyard.serving.guards import OriginGuard, is_loopback
-from modelyard.serving.responses_api import ResponsesAdapter
 
 _log = logging.getLogger(__name__)
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so they never reuse a closing one
@@ -74,7 +73,6 @@ def create_app(
     app.include_router(page.router)
     app.mount("/static", StaticFiles(directory=page.STATIC_FOLDER))
     app.openapi = partial(_with_key, app.openapi)  # type: ignore[method-assign]
-    app.add_middleware(ResponsesAdapter)
     app.add_middleware(Access, gateway.directory, settings)
     app.add_middleware(OriginGuard, [settings.host, *settings.allowed_hosts], any_host=exposed)
     app.add_middleware(BrowserPolicy)

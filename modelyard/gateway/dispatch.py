@@ -113,7 +113,7 @@ class Dispatcher:
                 if await self._is_to_blame(target, url, fault):
                     calls.append(call(time.time(), 0, failed=True))
                 if fault.reply_began:
-                    raise _failure({target.id: fault}) from fault
+                    raise failure_of({target.id: fault}) from fault
                 raise
             calls.append(call(time.time(), time.monotonic() - began, characters=length))
             return result
@@ -135,7 +135,7 @@ class Dispatcher:
                 return await ask(target, url)
             except ModelError:
                 continue
-        raise _failure(faults)
+        raise failure_of(faults)
 
     async def _is_to_blame(self, target: Target, url: str | None, fault: ModelError) -> bool:
         """Whether the fault counts as the model's error. If it does, restart or avoid the model as the fault
@@ -172,7 +172,12 @@ class Dispatcher:
         return start.result()
 
 
-def _failure(faults: dict[str, ModelError]) -> ApiError:
+def failure_of(faults: dict[str, ModelError]) -> ApiError:
+    """The error for a request that no model answered. If the last to fail was hosted, it is that provider's own."""
+    # A refusal says least: another model would have taken the request, had it been able to answer.
+    failures = [fault for fault in faults.values() if fault.cause is not Cause.UNFIT] or list(faults.values())
+    if failures and failures[-1].shown:
+        return failures[-1].shown
     causes = {fault.cause for fault in faults.values()}
     message = "; ".join(f"{id} {fault.problem}" for id, fault in faults.items())
     if Cause.BUSY in causes:

@@ -11,11 +11,12 @@ called marks, and the next turn, which quotes that reply, gives the same marks a
 import asyncio
 import hashlib
 import logging
+import re
 import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -24,7 +25,7 @@ from cachetools import LRUCache
 from pydantic_core import from_json, to_json
 
 from modelyard.chat.messages import Message, message_text
-from modelyard.core.errors import ModelyardError, NotFoundError
+from modelyard.core.errors import ConflictError, ModelyardError, NotFoundError, TransientError
 from modelyard.core.redaction import describe
 from modelyard.installation.models import in_daemon_thread
 from modelyard.installation.settings import GatewaySettings
@@ -45,6 +46,10 @@ _UNWRITTEN_BYTES = 64 << 20
 _BATCH = 1000  # so that catching up does not keep other writers waiting
 _TEXT_BYTES = 64 << 20
 _ENTRY_OVERHEAD_BYTES = 300
+_REPLY_ID = re.compile(
+    r"(?![0-9a-f]{24}\Z)[\w.:-]{1,200}", re.ASCII
+)  # 24 hexadecimal digits are a conversation's mark
+_UNIQUE_ID_LENGTH = 20  # a shorter id may come from a counter, which starts again with its server
 
 _log = logging.getLogger(__name__)
 
@@ -285,6 +290,18 @@ class Replies:
         self._ledger = ledger
         self._keep_text = keep_text
         self._texts: LRUCache[str, bytes] = LRUCache(_TEXT_BYTES, _cost)
+        self._is_unique: LRUCache[str, bool] = LRUCache(_MARKS_IN_MEMORY)
+
+    async def adopt(self, id: object) -> bool:
+        """Whether a reply can be recorded under the id that its provider gave it. Some providers repeat their ids."""
+        if not isinstance(id, str) or not _REPLY_ID.fullmatch(id) or id.startswith("battle-"):
+            return False
+        is_new = self._is_unique[id] = id not in self._is_unique
+        if is_new and len(id) < _UNIQUE_ID_LENGTH:
+            with suppress(TransientError):
+                if await self._ledger.author([id]):
+                    is_new = self._is_unique[id] = False
+        return is_new
 
     def add(self, exchange: Exchange) -> None:
         self._ledger.mark([exchange.id], exchange.model)
@@ -293,8 +310,11 @@ class Replies:
             self._texts[exchange.id] = packed
 
     async def get(self, id: str) -> RecentReply:
-        # The ledger's other marks, of conversations, have no dash.
-        model = await self._ledger.author([id]) if "-" in id and id.isprintable() else None
+        if not self._is_unique.get(id, True):
+            raise ConflictError(
+                f"The provider gave several replies the id {id}. Use their header x-modelyard-reply-id."
+            )
+        model = await self._ledger.author([id]) if _REPLY_ID.fullmatch(id) else None
         if model is None:
             raise NotFoundError(f"There is no reply {id!r:.80}. Give the `id` of a recent completion.")
         return RecentReply(model, Exchange(*from_json(self._texts[id])) if id in self._texts else None)

@@ -1,117 +1,182 @@
-"""Passes one completion request to a model, and its reply or its stream back."""
+"""Passes one request to a model, and its reply or its stream back.
+
+A hosted model that speaks the caller's API gets the request as it came, and its reply is relayed byte for byte. Any
+other model is asked in the chat API, and its reply is translated. Either way the gateway reads the reply as chat
+chunks, for the request log and for shadows.
+"""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import aclosing, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
 
-from pydantic_core import from_json, to_json
-from starlette.requests import ClientDisconnect
+from pydantic_core import from_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from modelyard.core.errors import TransientError
-from modelyard.gateway.dispatch import Attempt, T, unless_disconnected
+from modelyard.gateway.dispatch import unless_disconnected
 from modelyard.gateway.ledger import chat_of, marks_left, marks_quoted, new_reply_id
 from modelyard.gateway.routing import Route, Target
 from modelyard.gateway.state import GatewayState
-from modelyard.registry.request_log import Exchange
+from modelyard.registry.request_log import Exchange, Outcome
 from modelyard.registry.traffic import Call, Form
-from modelyard.serving.api_errors import ApiError
+from modelyard.serving.api_errors import CLIENT_DISCONNECTED, ApiError, as_api_error
 from modelyard.serving.api_requests import Demands
-from modelyard.serving.client import CHAT, Cause, Json, Model, ModelError, Reply, length_of
+from modelyard.serving.apis import ApiRequest, Chunks, Json, Writer, as_objects, length_of
+from modelyard.serving.client import CHAT, Cause, Model, ModelError, Piece, Pieces, RefusedError, Reply
 
 _LOGGED_FIELDS = ("messages", "prompt", "tools", "tool_choice", "response_format")
-_EVENT_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"x-accel-buffering", b"no"),
-]
+_WHOLE_HEADERS = {"content-type": "application/json"}
+_STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "x-accel-buffering": "no"}
+
+
+@dataclass
+class _Attempt:
+    """One model's reply to the request, as far as it has come."""
+
+    target: Target
+    writer: Writer
+    id: str
+    """The id under which the reply is recorded. It becomes the provider's own, if that is unique."""
+    is_id_final: bool = False
+    headers: Mapping[str, str] | None = None
+    """The provider's headers, if its reply is relayed."""
+    chunks: list[Json] = field(default_factory=list)
+    unsent: list[bytes] = field(default_factory=list)
+    length: int = 0
+    has_told_error: bool = False
+
+    @cached_property
+    def reply(self) -> Reply:
+        """Read this only once the attempt has ended."""
+        return Reply.of(self.chunks)
 
 
 class Relay(Response):
-    def __init__(self, gateway: GatewayState, route: Route, path: str, request: Json, caller: str) -> None:
+    def __init__(self, gateway: GatewayState, route: Route, request: ApiRequest, caller: str) -> None:
         super().__init__()
         self._gateway = gateway
         self._route = route
-        self._path = path
         self._request = request
-        self._id = new_reply_id(chat=path == CHAT)
-        self._messages = chat_of(request)
-        self._scope = f"{route.name} {caller} {request.get('user') or ''}"
-        self._sticky = route.is_alias_or_arena and path == CHAT
-        self._streaming = False
-        self._answer: Reply | None = None
+        self._is_chat = request.api.route == CHAT
+        self._messages = chat_of(request.chat)
+        self._scope = f"{route.name} {caller} {request.user or ''}"
+        self._sticky = route.is_alias_or_arena and self._is_chat and request.problem is None
+        self._attempt: _Attempt | None = None
         self._calls: list[Call] = []
         self._began = time.monotonic()
+        self._first_byte_at: float | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
-        gateway, stay_with = self._gateway, None
-        if self._sticky and len(self._route.shares) > 1:
+        try:
+            await unless_disconnected(receive, self._answer())
+        except Exception as failure:
+            error = as_api_error(failure)
+            self._record(error)
+            if self._attempt is None or self._first_byte_at is None:
+                raise error from None
+            if not self._attempt.has_told_error:
+                self._attempt.unsent.append(self._attempt.writer.fail(error))
+        assert self._attempt is not None
+        await self._flush(self._attempt, more=False)
+
+    async def _answer(self) -> None:
+        gateway, route, stay_with = self._gateway, self._route, None
+        if self._sticky and len(route.shares) > 1:
             with suppress(TransientError):  # a reply from another model is better than none
                 stay_with = await gateway.ledger.author(marks_quoted(self._scope, self._messages))
-        candidates = self._route.draw(gateway.rng, stay_with)
+        with gateway.ledger.request(route.name) as calls:
+            self._calls = calls
+            attempt = await gateway.dispatcher.answer(route.draw(gateway.rng, stay_with), self._ask, calls)
+            if route.has_canary and self._request.problem is None:
+                form = _form(self._request.chat, attempt.reply)
+                calls[-1] = calls[-1]._replace(reply_id=attempt.id, form=form)
+        self._record(None)
 
-        async def answer(attempt: Attempt[T]) -> T:
-            with gateway.ledger.request(self._route.name) as calls:
-                self._calls = calls
-                result = await gateway.dispatcher.answer(candidates, attempt, calls)
-                if self._route.has_canary and self._answer:
-                    calls[-1] = calls[-1]._replace(reply_id=self._id, form=_form(self._request, self._answer))
-                return result
+    async def _ask(self, target: Target, model: Model) -> tuple[_Attempt, int]:
+        """Get one model's reply. A stream is held back until it has content, so that another model can take over.
 
-        if self._request.get("stream") is not True:
-            reply = await unless_disconnected(receive, answer(self._whole))
-            return await Response(to_json(reply), media_type="application/json")(scope, receive, send)
-        try:
-            await unless_disconnected(receive, answer(self._stream))
-            last = b"[DONE]"
-        except ClientDisconnect:
-            if not self._streaming:
-                raise
-            return None
-        except ApiError as error:
-            if not self._streaming:
-                raise
-            last = to_json(error.body())
-        return await self._write([last], more=False)
-
-    async def _whole(self, target: Target, model: Model) -> tuple[Json, int]:
-        with self._handling_refusal(target):
-            reply = await model.complete(self._path, self._request)
-        self._check(target, answer := Reply.of([reply]))
-        self._remember(target, answer, is_whole=True)
-        return reply | {"id": self._id, "model": target.id}, length_of(reply)
-
-    async def _stream(self, target: Target, model: Model) -> tuple[None, int]:
-        """Relay a stream. Chunks are held back until one has content, so that another model can still take over.
-
-        If the request demands a format and the alias has a fallback, the whole reply is held back to be checked.
+        A provider's own stream is not held if no other model is left. If the request demands a format and the alias
+        has a fallback, the whole reply is held back to be checked.
         """
-        seen: list[Json] = []
-        sent = length = 0
-        is_whole, must_check = False, self._has_fallback(target) and bool(Demands.of(self._request))
-        chunks = model.chunks(self._path, self._request)
+        request, route = self._request, self._route
+        attempt = self._attempt = _Attempt(
+            target, request.api.writer(request.body), new_reply_id(chat=self._is_chat)
+        )
+        may_send = request.streams and not (self._has_fallback(target) and Demands.of(request.chat))
+        is_last = target == route.fallback or (route.fallback is None and len(route.shares) == 1)
         try:
             with self._handling_refusal(target):
-                async with aclosing(chunks):
-                    async for chunk in chunks:
-                        seen.append(chunk | {"id": self._id, "model": target.id})
-                        length += length_of(chunk)
-                        if length and not must_check:
-                            await self._write(list(map(to_json, seen[sent:])))
-                            sent = len(seen)
-            if not self._streaming:
-                self._check(target, Reply.of(seen))
-            if sent < len(seen):
-                await self._write(list(map(to_json, seen[sent:])))
-            is_whole = True
+                async with aclosing(self._pieces(attempt, model)) as pieces:
+                    async for piece in pieces:
+                        await self._take(attempt, piece)
+                        if may_send and (attempt.length or (is_last and piece.headers is not None)):
+                            await self._flush(attempt)
         except ModelError as fault:
-            fault.reply_began = self._streaming
+            fault.reply_began = self._first_byte_at is not None
+            attempt.has_told_error = fault.is_relayed and attempt.headers is not None
             raise
-        finally:
-            if self._streaming:
-                self._remember(target, Reply.of(seen), is_whole=is_whole)
-        return None, length
+        if self._first_byte_at is None and self._has_fallback(target) and attempt.reply.problem(request.chat):
+            cause = Cause.BROKEN if attempt.reply.finished else Cause.UNFIT
+            raise ModelError(cause, target.id, "gave an invalid reply")
+        return attempt, attempt.length
+
+    async def _pieces(self, attempt: _Attempt, model: Model) -> Pieces:
+        """The reply in the caller's API: the provider's own bytes if there are any, or else a translation."""
+        request, writer = self._request, attempt.writer
+        async with aclosing(model.relay(request)) as pieces:
+            async for piece in pieces:
+                yield piece
+        if attempt.headers is not None:
+            return
+        if request.problem:
+            raise request.problem
+        attempt.is_id_final, head = True, {"id": attempt.id, "model": attempt.target.id}
+        async with aclosing(self._chunks(attempt.target, model)) as chunks:
+            async for chunk in chunks:
+                yield Piece((writer.add if request.streams else writer.whole)(chunk | head), [chunk])
+        if request.streams:
+            attempt.unsent.append(writer.end())
+
+    def _chunks(self, target: Target, model: Model) -> Chunks:
+        """Ask a model whose reply is to be translated."""
+        chat = self._request.chat
+        if self._request.streams and target.model is None:  # an endpoint counts tokens only if it is asked to
+            chat = {"stream_options": {"include_usage": True}} | chat
+        return model.chunks(self._request.api.route, chat)
+
+    async def _take(self, attempt: _Attempt, piece: Piece) -> None:
+        attempt.headers = piece.headers
+        attempt.unsent.append(piece.data)
+        for chunk in piece.chunks:
+            attempt.chunks.append(chunk)
+            attempt.length += length_of(chunk)
+            if not attempt.is_id_final and (chunk.get("id") or attempt.length):
+                attempt.is_id_final = True
+                if await self._gateway.replies.adopt(chunk.get("id")):
+                    attempt.id = chunk["id"]
+
+    async def _flush(self, attempt: _Attempt, *, more: bool = True) -> None:
+        body = b"".join(attempt.unsent)
+        attempt.unsent.clear()
+        if self._first_byte_at is None:
+            self._first_byte_at = time.monotonic()
+            headers = {
+                **(
+                    _STREAM_HEADERS
+                    if self._request.streams
+                    else _WHOLE_HEADERS | {"content-length": str(len(body))}
+                ),
+                **(attempt.headers or {}),
+                "x-modelyard-model": attempt.target.id,
+                **({"x-modelyard-reply-id": attempt.id} if attempt.is_id_final or not more else {}),
+            }
+            raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+            await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+        await self._send({"type": "http.response.body", "body": body, "more_body": more})
 
     def _has_fallback(self, target: Target) -> bool:
         return self._route.fallback not in (None, target)
@@ -120,7 +185,8 @@ class Relay(Response):
     def _handling_refusal(self, target: Target) -> Iterator[None]:
         """Handle a model's refusal of a request, such as one that is too long.
 
-        It is recorded while the alias has a canary, and the request goes on to the fallback if there is one.
+        It is recorded while the alias has a canary. The request goes on to the fallback if there is one, and to any
+        other model if it could not be translated.
         """
         try:
             yield
@@ -129,38 +195,63 @@ class Relay(Response):
                 self._calls.append(
                     Call(target.id, time.time(), 0, replayed=bool(self._calls), form="refused")
                 )
-            if self._has_fallback(target):
-                raise ModelError(Cause.UNFIT, target.id, "refused the request") from error
-            raise
+            if not self._has_fallback(target) and error is not self._request.problem:
+                raise
+            fault = ModelError(Cause.UNFIT, target.id, "refused the request")
+            fault.shown = error
+            raise fault from error
 
-    def _check(self, target: Target, answer: Reply) -> None:
-        if self._has_fallback(target) and answer.problem(self._request):
-            raise ModelError(
-                Cause.BROKEN if answer.finished else Cause.UNFIT, target.id, "gave an invalid reply"
-            )
-
-    async def _write(self, events: list[bytes], *, more: bool = True) -> None:
-        if not self._streaming:
-            self._streaming = True
-            await self._send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        body = b"".join(b"data: %b\n\n" % event for event in events)
-        await self._send({"type": "http.response.body", "body": body, "more_body": more})
-
-    def _remember(self, target: Target, answer: Reply, *, is_whole: bool) -> None:
-        self._answer = answer
-        gateway, route, finished = self._gateway, self._route, is_whole and answer.ended_by_itself
-        asked = {name: self._request[name] for name in _LOGGED_FIELDS if self._request.get(name)}
-        if isinstance(functions := self._request.get("functions"), list):  # the older form of `tools`
-            asked.setdefault("tools", [{"type": "function", "function": each} for each in functions])
-        seconds = time.monotonic() - self._began
+    def _record(self, error: ApiError | None) -> None:
+        """Record the request once it has ended, whether it was answered, failed or was abandoned."""
+        gateway, route, request, attempt = self._gateway, self._route, self._request, self._attempt
+        target = attempt.target if attempt else next(iter(route.shares))
+        # A reply that was held back and then dropped is no part of what the client got.
+        told = attempt if error is None or self._first_byte_at else None
+        reply = told.reply if told else Reply.of([])
         exchange = Exchange(
-            self._id, target.id, route.name, asked, answer.message, finished, seconds, time.time()
+            told.id if told else new_reply_id(chat=self._is_chat),
+            target.id,
+            route.name,
+            _logged(request),
+            reply.message,
+            finished=error is None and reply.ended_by_itself,
+            seconds=time.monotonic() - self._began,
+            at=time.time(),
+            outcome=_outcome(error),
+            status=error.status if error and not told else 200,
+            error=str(error) if error else None,
+            prompt_tokens=reply.prompt_tokens,
+            completion_tokens=reply.completion_tokens,
+            user=request.user,
         )
+        if not told:
+            gateway.ledger.log(exchange)
+            return
         gateway.replies.add(exchange)
         if self._sticky:
-            gateway.ledger.mark(marks_left(self._scope, self._messages, answer.message["content"]), target.id)
-        if route.shadow and finished:
-            gateway.shadowing.copy(route.shadow, self._path, self._request, exchange)
+            gateway.ledger.mark(marks_left(self._scope, self._messages, reply.text), target.id)
+        if route.shadow and exchange.finished and request.is_text:
+            gateway.shadowing.copy(route.shadow, request.api.route, request.chat, exchange)
+
+
+def _outcome(error: ApiError | None) -> Outcome:
+    if error is None:
+        return "answered"
+    if error.status == CLIENT_DISCONNECTED:
+        return "abandoned"
+    return "refused" if error.status == 400 or isinstance(error, RefusedError) else "failed"
+
+
+def _logged(request: ApiRequest) -> Json:
+    """What the log keeps of a request. One that we cannot read has no `messages`, so nothing is trained on it."""
+    if request.problem:
+        return {"unread": str(request.problem), "body": request.body}
+    asked = {name: request.chat[name] for name in _LOGGED_FIELDS if request.chat.get(name)}
+    if isinstance(functions := request.chat.get("functions"), list):  # the older form of `tools`
+        asked.setdefault("tools", [{"type": "function", "function": each} for each in functions])
+    if request.chat.get("web_search_options") is not None:  # a built-in tool, in the chat API's spelling
+        asked["tools"] = [{"type": "web_search"}, *as_objects(asked.get("tools"))]
+    return asked
 
 
 def _form(request: Json, answer: Reply) -> Form:

@@ -135,6 +135,7 @@ def deployment_of(yard: Yard, submission: Submission, checkpoint: str | None = N
         programs=serving.programs(yard.serving_profile(submission)),
         key_sha256=key_digest(yard.endpoint_key),
         keyless_until=None if _needs_key(yard, submission) else str(closing_file(yard.home)),
+        max_body_bytes=yard.settings.gateway.max_body_bytes,
         max_request_tokens=yard.settings.gateway.max_request_tokens or 0,
     )
     return Deployment(bundle=bundle, folders={name: verified(yard, key) for name, key in keys.items() if key})

@@ -9,12 +9,11 @@ import json
 import logging
 import random
 import threading
-import time
 import traceback
-import uuid
 from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import aclosing, suppress
+from contextlib import aclosing, contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -23,17 +22,28 @@ from modelyard.core.redaction import describe, redact
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.evaluation.functions import load_function
 from modelyard.installation.endpoints import ensure_running
+from modelyard.installation.settings import ExternalSettings
 from modelyard.installation.spec import BlendSpec, ExternalSpec, FunctionSpec, spec_of
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import SERVING, Submission
+from modelyard.serving.apis import (
+    CHAT_API,
+    ApiRequest,
+    Chunks,
+    Json,
+    as_object,
+    chunks_of,
+    completion_of,
+    delta_choices,
+    reply_header,
+)
 from modelyard.serving.client import (
     CHAT,
     Cause,
-    Chunks,
-    Json,
     Model,
     ModelError,
     OwnServer,
+    Pieces,
     RefusedError,
     Server,
     TransientModelError,
@@ -91,6 +101,14 @@ def endpoint_at(yard: Yard, id: str, url: str, **timeouts: float) -> Model:
     return OwnServer(id, url, yard.endpoint_key, **timeouts)
 
 
+def hosted_model(yard: Yard, entry: str) -> Model:
+    """The model under `external` in the settings, without the defaults of any spec."""
+    api, name = yard.settings.external_api(entry), f"The API '{entry}'"
+    return Server(
+        name, api.url, api.key(name), model=api.model, api=api.api, silence_seconds=api.timeout_seconds
+    )
+
+
 def in_daemon_thread(work: Callable[[], T]) -> asyncio.Future[T]:
     """Run work that may take minutes or never end. A thread of a pool would keep the process from exiting."""
     result: Future[T] = Future()
@@ -117,6 +135,7 @@ class Weightless(Model):
         self._yard = yard
         self._spec = spec_of(submission)
         self._others: dict[tuple[str, int], Weightless] = {}
+        self._server: tuple[ExternalSettings, Model] | None = None
         self._loading = threading.Lock()
         self._function: Callable[..., Any] | None = None
         self._hung: set[asyncio.Future[Any]] = set()
@@ -130,17 +149,50 @@ class Weightless(Model):
                 self._load_function(name)
         return self
 
+    @cached_property
+    def is_own(self) -> bool:  # type: ignore[override]
+        members = [self._yard.submissions.get(id) for id in self._spec.members]
+        return bool(members) and all(member.has_endpoint for member in members)
+
     async def chunks(self, route: str, request: Json, hops: int = 0) -> Chunks:
-        spec, at_least = self._spec, self._yard.settings.gateway.max_request_tokens or 0
-        limit = TokenLimit.default(spec.generation, has_weights=False, at_least=at_least)
-        request = limit.apply(_with_defaults(request | {"model": self.name}, spec.generation))
-        try:
+        defaults = _defaults_for(request, self._spec.generation)
+        request = self._token_limit().apply(_filled_in(request | {"model": self.name}, defaults))
+        with self._blaming_settings():
             async with aclosing(self._answer(route, request, hops)) as chunks:
                 async for chunk in chunks:
                     yield chunk | {"model": self.name}
+
+    async def relay(self, request: ApiRequest) -> Pieces:
+        """The request changes only as the spec's `generation` and the settings' `max_tokens_name` ask."""
+        if not isinstance(self._spec, ExternalSpec):
+            return
+        defaults = _defaults_for(request.body, self._spec.generation)
+        body = _filled_in(request.body, request.api.write_settings(defaults))
+        self._token_limit().apply(
+            body
+        )  # it refuses many long replies, and leaves a single one to the provider
+        with self._blaming_settings():
+            settings = self._yard.settings.external_api(self._spec.external)
+            if request.api is CHAT_API and (settings.max_tokens_name or "max_tokens" in defaults):
+                body = _with_limit_as(settings.limit_name, body)
+            async with aclosing(
+                self._hosted(self._spec.external).relay(replace(request, body=body))
+            ) as pieces:
+                async for piece in pieces:
+                    yield piece
+
+    def _token_limit(self) -> TokenLimit:
+        at_least = self._yard.settings.gateway.max_request_tokens or 0
+        return TokenLimit.default(self._spec.generation, has_weights=False, at_least=at_least)
+
+    @contextmanager
+    def _blaming_settings(self) -> Iterator[None]:
+        """A fault of the settings, such as a missing key, is neither the caller's nor the model's."""
+        try:
+            yield
         except RefusedError:
             raise
-        except InputError as error:  # a fault of the settings, which is neither the caller's nor the model's
+        except InputError as error:
             raise ModelError(Cause.UNFIT, self.name, "is not set up", describe(error)) from None
 
     def _answer(self, route: str, request: Json, hops: int) -> Chunks:
@@ -154,14 +206,15 @@ class Weightless(Model):
         raise TypeError(f"{self.name} has weights, so its endpoint answers.")
 
     def _hosted(self, api: str) -> Model:
-        settings, name = self._yard.settings.external_api(api), f"The API '{api}'"
-        key, seconds = settings.key(name), settings.timeout_seconds
-        return Server(name, settings.url, key, model=settings.model, silence_seconds=seconds)
+        """The client is kept until the settings change, since it learns which routes its provider has."""
+        settings = self._yard.settings.external_api(api)
+        if self._server is None or self._server[0] is not settings:
+            self._server = settings, hosted_model(self._yard, api)
+        return self._server[1]
 
     def _from_api(self, api: str, route: str, request: Json) -> Chunks:
-        limit_name = self._yard.settings.external_api(api).limit_name
-        if route == CHAT and "max_tokens" in request:
-            request = {limit_name if name == "max_tokens" else name: value for name, value in request.items()}
+        if route == CHAT:
+            request = _with_limit_as(self._yard.settings.external_api(api).limit_name, request)
         return self._hosted(api).chunks(route, request)
 
     async def _from_member(self, blend: dict[str, float], route: str, request: Json, hops: int) -> Chunks:
@@ -238,13 +291,13 @@ class Weightless(Model):
             case Iterator() if streams:
                 chunks = self._stream(result, seconds)
             case Iterator():
-                chunks = _chunks_of(
-                    _completion({"content": await self._run(lambda: "".join(result), seconds)}), streams
+                chunks = chunks_of(
+                    completion_of({"content": await self._run(lambda: "".join(result), seconds)}), streams
                 )
             case str():
-                chunks = _chunks_of(_completion({"content": result}), streams)
+                chunks = chunks_of(completion_of({"content": result}), streams)
             case {"content": str()} | {"tool_calls": [dict(), *_]}:
-                chunks = _chunks_of(_completion(dict(result)), streams)
+                chunks = chunks_of(completion_of(dict(result)), streams)
             case _:
                 detail = (
                     f"It gave a {type(result).__name__}. It must return a text, a message with 'content' or "
@@ -256,7 +309,7 @@ class Weightless(Model):
                 yield chunk
 
     async def _stream(self, pieces: Iterator[Any], seconds: float) -> Chunks:
-        head, opening = _reply_header("chat.completion.chunk"), {"role": "assistant"}
+        head, opening = reply_header("chat.completion.chunk"), {"role": "assistant"}
         texts = ("".join([piece]) for piece in pieces)  # join raises if a piece is not a string
         running = threading.Lock()
 
@@ -272,11 +325,11 @@ class Weightless(Model):
         try:
             while (text := await self._run(advance, seconds)) is not None:
                 delta, opening = opening | {"content": text}, {}
-                yield head | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
+                yield head | delta_choices(delta)
         finally:
             # A generator that is merely dropped would run the user's `finally` blocks on the event loop.
             threading.Thread(target=close, daemon=True).start()
-        yield head | {"choices": [{"index": 0, "delta": opening, "finish_reason": "stop"}]}
+        yield head | delta_choices(opening, "stop")
 
     async def _run(self, work: Callable[[], T], seconds: float) -> T:
         # A thread cannot be stopped, so a function that hangs would otherwise take one more for each request.
@@ -340,7 +393,7 @@ class Asked:
 
     def forward(self, *, streams: bool) -> Chunks:
         if "completion" in vars(self):
-            return _chunks_of(self.completion, streams)
+            return chunks_of(self.completion, streams)
         return self._send(self._request | {"stream": True} if streams else self._without_streaming())
 
     def _without_streaming(self) -> Json:
@@ -357,8 +410,8 @@ def draw_order(weights: Mapping[str, float], request: Json) -> Iterator[str]:
         yield member
 
 
-def _with_defaults(request: Json, generation: GenerationConfig) -> Json:
-    """Fill in the request's missing settings from the `generation` fields that the spec sets explicitly."""
+def _defaults_for(request: Json, generation: GenerationConfig) -> Json:
+    """The `generation` fields that the spec sets explicitly, as the chat API names them."""
     defaults = generation.model_dump(exclude_unset=True, exclude_none=True)
     limit, schema = defaults.pop("max_output_tokens", None), defaults.pop("json_schema", None)
     if limit and not any(map(request.get, OUTPUT_LIMITS)):
@@ -366,33 +419,18 @@ def _with_defaults(request: Json, generation: GenerationConfig) -> Json:
     if schema:
         wrapped = {"name": "reply", "schema": schema}
         defaults["response_format"] = {"type": "json_schema", "json_schema": wrapped}
-    return request | {name: value for name, value in defaults.items() if request.get(name) is None}
+    return defaults
 
 
-def _reply_header(kind: str) -> Json:
-    return {"id": f"chatcmpl-{uuid.uuid4().hex}", "object": kind, "created": int(time.time())}
+def _filled_in(request: Json, defaults: Json) -> Json:
+    missing = {name: value for name, value in defaults.items() if request.get(name) is None}
+    for name in defaults.keys() & {
+        "text",
+        "output_config",
+    }:  # these hold other settings beside the reply's format
+        missing[name] = defaults[name] | as_object(request.get(name))
+    return request | missing
 
 
-def _completion(message: Json) -> Json:
-    finish = "tool_calls" if message.get("tool_calls") else "stop"
-    choice = {
-        "index": 0,
-        "message": {"role": "assistant", "content": None} | message,
-        "finish_reason": finish,
-    }
-    return _reply_header("chat.completion") | {"choices": [choice]}
-
-
-async def _chunks_of(completion: Json, streams: bool) -> Chunks:
-    """Yield a finished completion, either whole or as the chunks of a stream."""
-    if not streams:
-        yield completion
-        return
-    head = _reply_header("chat.completion.chunk")
-    for index, choice in enumerate(completion["choices"]):
-        delta = {"role": "assistant"} | choice["message"]
-        if calls := delta.get("tool_calls"):
-            delta["tool_calls"] = [{"index": place} | call for place, call in enumerate(calls)]
-        yield head | {"choices": [{"index": index, "delta": delta, "finish_reason": None}]}
-        finish = choice.get("finish_reason") or "stop"
-        yield head | {"choices": [{"index": index, "delta": {}, "finish_reason": finish}]}
+def _with_limit_as(limit_name: str, request: Json) -> Json:
+    return {limit_name if name == "max_tokens" else name: value for name, value in request.items()}

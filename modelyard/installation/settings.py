@@ -139,8 +139,8 @@ class GatewaySettings(Section):
     """How long a request waits for a sleeping or dead endpoint to start."""
     drain_seconds: int = Field(default=30, ge=0, le=3600)
     """How long open requests may take to finish after SIGTERM."""
-    max_body_bytes: int = Field(default=2 << 20, ge=1024, le=1 << 30)
-    """The largest request, other than an upload."""
+    max_body_bytes: int | None = Field(default=None, ge=1024, le=1 << 30)
+    """The largest request, other than an upload. Left out, 32 MiB for a hosted model, and otherwise 2 MiB."""
     max_request_tokens: int | None = Field(default=None, ge=1)
     """The most tokens that one request may ask a model for: its prompts, times `n` or `best_of`, times `max_tokens`.
     Left out, 32,768, or 131,072 for a model without weights, and a single reply is cut there rather than refused."""
@@ -181,15 +181,15 @@ class Price(Section):
 
 
 class ExternalSettings(ApiSettings):
-    """A model behind an OpenAI-compatible API."""
+    """A hosted model."""
 
     price: Price | None = None
     """What the API charges, in any one currency. Reports need it to say what a takeover saves."""
     timeout_seconds: float = Field(600, gt=0, le=3600)
     """How long the API may be silent before the request fails."""
     max_tokens_name: Literal["max_tokens", "max_completion_tokens"] | None = None
-    """The name under which a chat's `max_tokens` is sent. Left out, it is `max_completion_tokens` for OpenAI and
-    Azure, and `max_tokens` for others."""
+    """The name under which a chat's `max_tokens` is sent. Left out, a caller's chat keeps its own, and any other
+    request has `max_completion_tokens` for OpenAI and Azure, and `max_tokens` for others."""
 
     @property
     def limit_name(self) -> str:

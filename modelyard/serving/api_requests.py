@@ -36,11 +36,18 @@ _TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 
 _IGNORED = {
     *("model", "user", "metadata", "safety_identifier", "store", "service_tier"),
-    *("prompt_cache_key", "prompt_cache_retention", "prediction", "reasoning_effort", "verbosity"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control", "prediction"),
+    *("reasoning_effort", "reasoning", "reasoning_format", "include_reasoning", "thinking", "verbosity"),
+    *("provider", "transforms", "usage", "session_id", "storage_routing", "access_programs", "extra_body"),
 }
 """Parameters that are accepted and ignored, since they are only labels or hints. That includes `model`: an endpoint
 has one model, whatever a client calls it.
 """
+_IGNORED_IN_MESSAGES = {
+    *("annotations", "parsed", "cache_control", "prompt_cache_breakpoint"),
+    *("reasoning_details", "thinking_blocks", "extra_content", "provider_specific_fields"),
+}
+"""Caching hints, and the fields of a hosted model's reply that clients send back unchanged in the next turn."""
 _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     "audio": (),
     "echo": (False,),
@@ -154,9 +161,18 @@ class _Message(Body):
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
     prefix: bool = Field(False, exclude=True)  # Mistral's and DeepSeek's name for continue_final_message
-    # Clients send a previous reply back unchanged, with these fields in it.
-    annotations: list[Any] = Field(default_factory=list, exclude=True)
-    parsed: Any = Field(None, exclude=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_hints(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        kept = {name: value for name, value in data.items() if name not in _IGNORED_IN_MESSAGES}
+        if (refusal := kept.pop("refusal", None)) and not kept.get("content"):
+            kept["content"] = refusal
+        if kept.get("reasoning_content"):  # some providers give it under both names
+            kept.pop("reasoning", None)
+        return kept
 
     @field_validator("content", mode="before")
     @classmethod
@@ -272,7 +288,8 @@ class ChatRequest(GenerationRequest):
                 raise ValueError('each must be {"type": "function", "function": {"name": ...}}.')
             if function.get("strict") and isinstance(function.get("parameters"), dict):
                 check_schema(function["parameters"])
-        return tools
+        # A chat template prints the whole tool, so a hint in it would change the prompt.
+        return [{name: part for name, part in tool.items() if name != "cache_control"} for tool in tools]
 
 
 class CompletionRequest(GenerationRequest):

@@ -1,4 +1,4 @@
-"""The routes of an endpoint: OpenAI's chat and completions, KServe's predict, health and metrics."""
+"""The routes of an endpoint: OpenAI's and Anthropic's APIs, KServe's predict, health and metrics."""
 
 import asyncio
 import re
@@ -27,20 +27,20 @@ from modelyard.serving.api_requests import (
     GenerationRequest,
     read_request,
 )
+from modelyard.serving.apis import CHAT_API, Api, Json
 from modelyard.serving.config import Bundle
 from modelyard.serving.endpoint import ChatReply, Endpoint, Usage, conform, read_whole
 from modelyard.serving.engines.interface import Logprob, Piece
-from modelyard.serving.guards import BodyLimit, KeyGuard, OriginGuard, TokenLimit
+from modelyard.serving.guards import MAX_BODY_BYTES, BodyLimit, KeyGuard, OriginGuard, TokenLimit
+from modelyard.serving.messages_api import MESSAGES_API
 from modelyard.serving.prompts import Planner, ReplyPlan
-from modelyard.serving.responses_api import ResponsesAdapter
-from modelyard.serving.traffic import Events, GenerationRoute, Handler, Json, Metrics
+from modelyard.serving.responses_api import RESPONSES_API
+from modelyard.serving.traffic import Events, GenerationRoute, Handler, Metrics
 
 _LOWEST_LOGPROB = -9999.0  # what OpenAI reports for a probability of 0, since JSON has no infinity
 
 # `:predict` accepts these parameters only with the values that turn them off.
 _NEEDS_OPENAI_ROUTES = {"n": 1, "stream": False, "tools": [], "logprobs": False, "top_logprobs": 0}
-
-_MAX_BODY_BYTES = 2 * 2**20
 
 
 # OpenAI's routes
@@ -321,15 +321,17 @@ def create_app(
         limit.check_instances(body)
         return await _predictions(body, planner, endpoint)
 
-    def generation(path: str, name: str, handler: Handler) -> Route:
+    def generation(path: str, name: str, handler: Handler, api: Api = CHAT_API) -> Route:
         async def limited(request: Request, body: Json) -> Json | Events:
             return await handler(request, limit.apply(body))
 
-        return Route(path, GenerationRoute(name, limited, metrics), methods=["POST"])
+        return Route(path, GenerationRoute(name, limited, metrics, api), methods=["POST"])
 
     return Starlette(
         routes=[
             generation("/v1/chat/completions", "chat", openai.chat),
+            generation("/v1/responses", "chat", openai.chat, RESPONSES_API),
+            generation("/v1/messages", "chat", openai.chat, MESSAGES_API),
             generation("/v1/completions", "completions", openai.completions),
             generation("/v1/models/{name}:predict", "predict", predict),
             Route("/v1/models/{name}", model),
@@ -341,8 +343,7 @@ def create_app(
         middleware=[
             Middleware(OriginGuard, bundle.allowed_hosts, any_host=not on_loopback),
             *([Middleware(KeyGuard, bundle.key_sha256, bundle.keyless_until)] if bundle.key_sha256 else []),
-            Middleware(BodyLimit, _MAX_BODY_BYTES),
-            Middleware(ResponsesAdapter),
+            Middleware(BodyLimit, bundle.max_body_bytes or MAX_BODY_BYTES),
         ],
         exception_handlers=EXCEPTION_HANDLERS,
     )

@@ -6,34 +6,70 @@ ten times the CPU for that. `Model.ask` and `Model.stream` are for code that has
 
 import asyncio
 import atexit
-import json
+import math
 import threading
+import time
 import urllib.request
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, Self, TypeVar
+from functools import cached_property
+from typing import Any, NamedTuple, Self, TypeVar
 from urllib.parse import urlsplit
 
 import aiohttp
 import tenacity
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from modelyard.chat.messages import Message, ended_by_itself, message_text
 from modelyard.core.errors import InputError, ModelyardError, TransientError
 from modelyard.core.redaction import redact
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.api_requests import reply_problem
+from modelyard.serving.apis import (
+    CHAT_API,
+    COMPLETIONS_API,
+    EMBEDDINGS_API,
+    Api,
+    ApiRequest,
+    Reader,
+    as_object,
+    as_objects,
+    calls_of,
+    first_choice,
+    message_of,
+    parsed,
+    reasoning_of,
+)
+from modelyard.serving.apis import Chunks as Chunks
+from modelyard.serving.apis import Json as Json
 from modelyard.serving.guards import is_loopback
+from modelyard.serving.messages_api import COUNT_TOKENS_API, MESSAGES_API
+from modelyard.serving.responses_api import RESPONSES_API
 
 T = TypeVar("T")
-Json = dict[str, Any]
-Chunks = AsyncGenerator[Json, None]
-"""A reply in OpenAI's format: the chunks of a stream, or a whole completion as the only chunk."""
 
-CHAT, COMPLETIONS = "chat/completions", "completions"
+CHAT, COMPLETIONS = CHAT_API.path, COMPLETIONS_API.path
+
+# The routes of each `api` in the settings. A request in any other API is translated to the first.
+_PROVIDERS: dict[str, tuple[Api, ...]] = {
+    "openai": (CHAT_API, COMPLETIONS_API, EMBEDDINGS_API, RESPONSES_API),
+    "openai-chat": (CHAT_API, COMPLETIONS_API, EMBEDDINGS_API),
+    "anthropic": (MESSAGES_API, COUNT_TOKENS_API),
+}
+# The headers that pass between a caller and a provider, by prefix. Any other may be a cookie or a proxy's credential.
+_REQUEST_HEADERS = (
+    *("anthropic-", "openai-", "x-stainless-", "user-agent", "idempotency-key"),
+    *("x-client-request-id", "http-referer", "x-title"),
+)
+_REPLY_HEADERS = (
+    *("retry-after", "x-should-retry", "x-request-id", "request-id", "apim-request-id"),
+    *("x-ratelimit-", "anthropic-ratelimit-", "openai-processing-ms", "openai-version", "openai-model"),
+)
+_NO_SUCH_ROUTE_STATUSES = (404, 405, 501)
+_TRANSLATE_SECONDS = 600  # how long a provider is taken to lack a route, before it is tried again
 
 _BAD_REQUEST_STATUSES = (400, 413, 422)
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504, 529)
@@ -72,6 +108,10 @@ class ModelError(ModelyardError):
         self.cause, self.problem, self.detail, self.status = cause, problem, detail, status
         self.retry_after: float | None = None
         self.reply_began = False
+        self.shown: ApiError | None = None
+        """The provider's own error, which the caller gets if no other model answers."""
+        self.is_relayed = False
+        """Whether the stream that was relayed ends with the provider's own event for this error."""
 
 
 class TransientModelError(ModelError, TransientError):
@@ -98,53 +138,89 @@ class Reply:
     """Each token of a chat reply with its `logprob`, if the request asked for them."""
     ended_by_itself: bool = True
     """False if anything cut it short: the limit on tokens, a content filter or an error."""
+    refused: bool = False
+    """Whether its text is a refusal, as OpenAI's API marks one."""
 
     @property
     def text(self) -> str:
         return str(self.message["content"])
+
+    @property
+    def confidence(self) -> float | None:
+        """The probability that the model gave its whole reply, or None if it gave no log probabilities."""
+        return math.exp(sum(each["logprob"] for each in self.logprobs)) if self.logprobs else None
 
     def problem(self, request: Json) -> str | None:
         """Why the client that sent `request` could not use this reply, or None if it could."""
         has_calls = "tool_calls" in self.message
         if not self.text.strip() and not has_calls:
             return "it is empty"
-        wants_json = _object(request.get("response_format")).get("type", "text") != "text"
+        wants_json = as_object(request.get("response_format")).get("type", "text") != "text"
         if not self.finished and (wants_json or has_calls):
             return "the limit on tokens cut it short"
         return reply_problem(request, self.message)
 
     @classmethod
     def of(cls, chunks: Sequence[Json]) -> Self:
-        choices = [choice for chunk in chunks for choice in chunk["choices"] if choice.get("index", 0) == 0]
-        parts = [_message_of(choice) or {"content": choice.get("text")} for choice in choices]
+        choices = list(filter(None, map(first_choice, chunks)))
+        parts = [message_of(choice) or {"content": choice.get("text")} for choice in choices]
         message: Json = {"role": "assistant", "content": "".join(map(message_text, parts))}
-        if reasoning := "".join(map(_reasoning_of, parts)):
+        if reasoning := "".join(map(reasoning_of, parts)):
             message["reasoning_content"] = reasoning
-        if calls := _calls_of(parts):
+        if calls := calls_of(parts):
             message["tool_calls"] = calls
         finished = all(choice.get("finish_reason") != "length" for choice in choices)
-        usage = _object(next((chunk["usage"] for chunk in reversed(chunks) if chunk.get("usage")), None))
+        usage = as_object(next((chunk["usage"] for chunk in reversed(chunks) if chunk.get("usage")), None))
         # An API that hides its reasoning may still count those tokens. If not, the only sign of reasoning is an empty
         # reply that reached the token limit.
-        counted = _object(usage.get("completion_tokens_details")).get("reasoning_tokens")
+        counted = as_object(usage.get("completion_tokens_details")).get("reasoning_tokens")
         is_hidden = bool(counted) or not (finished or message["content"] or calls)
         reasoned = bool(reasoning) or is_hidden or message["content"].lstrip().startswith("<think>")
         tokens = [
-            each for choice in choices for each in _objects(_object(choice.get("logprobs")).get("content"))
+            each
+            for choice in choices
+            for each in as_objects(as_object(choice.get("logprobs")).get("content"))
         ]
-        counts = usage.get("prompt_tokens"), usage.get("completion_tokens")
+        read, written = (
+            n if isinstance(n := usage.get(f"{kind}_tokens"), int) else None
+            for kind in ("prompt", "completion")
+        )
+        refused = any(part.get("refusal") for part in parts)
         is_whole = all(ended_by_itself(choice.get("finish_reason")) for choice in choices)
-        return cls(message, finished, reasoned, *counts, tokens, is_whole)
+        return cls(message, finished, reasoned, read, written, tokens, is_whole, refused)
+
+
+class Piece(NamedTuple):
+    """A part of a reply: the bytes for its caller, and the chunks that they hold."""
+
+    data: bytes
+    chunks: list[Json]
+    headers: Mapping[str, str] | None = None
+    """The provider's headers, if these are its own bytes."""
+
+
+Pieces = AsyncGenerator[Piece, None]
 
 
 class Model(ABC):
     """Anything that answers OpenAI's requests. Safe to share between threads."""
 
     name: str
+    is_own = False
+    """Whether only our own endpoints answer. Hosted models refuse settings, such as a seed, that ours take."""
 
     @abstractmethod
     def chunks(self, route: str, request: Json, hops: int = 0) -> Chunks:
         """Send a request to `CHAT` or `COMPLETIONS`. `hops` counts the blends and functions that passed it on."""
+
+    async def relay(self, request: ApiRequest) -> Pieces:
+        """Send a caller's request as it came, and yield the reply as it comes.
+
+        A model that is not hosted in the request's own API yields nothing, and must be asked through `chunks`.
+        """
+        nothing: list[Piece] = []
+        for piece in nothing:
+            yield piece
 
     async def complete(self, route: str, request: Json, hops: int = 0) -> Json:
         """The whole completion, even if the request asked for a stream."""
@@ -195,7 +271,7 @@ class Model(ABC):
 
 
 class Server(Model):
-    """A model behind an OpenAI-compatible API, whose base address, such as `https://host/v1`, is `url`."""
+    """A model behind a provider's API, whose base address, such as `https://host/v1`, is `url`."""
 
     def __init__(
         self,
@@ -204,46 +280,114 @@ class Server(Model):
         key: str | None = None,
         *,
         model: str | None = None,
+        api: str = "openai",
         silence_seconds: float = 600,
         connect_seconds: float = 10,
     ) -> None:
         self.name, self._url, self._key, self._model = name, url, key, model or name
+        self._apis = _PROVIDERS[api]
         self._silence_seconds, self._connect_seconds = silence_seconds, connect_seconds
+        if MESSAGES_API in self._apis:
+            self._url = url.removesuffix("/v1") + "/v1"  # Anthropic's own client takes the address without it
+        self._has_responses = False
+        self._translates_until = 0.0
 
     async def chunks(self, route: str, request: Json, hops: int = 0) -> Chunks:
-        async with self._post(route, request | {"model": self._model}) as response:
-            if request.get("stream") is not True:
-                async with self._silence_timeout():
-                    content = await response.read()
-                yield self._completion(content)
+        if (api := next((each for each in self._apis if each.route == route), None)) is None:
+            raise RefusedError(400, f"{self.name} has no /v1/{route}. Send a chat.")
+        try:
+            body = api.write_request(request)
+        except ApiError as error:
+            raise RefusedError(error.status, str(error), param=error.param, code=error.code) from None
+        async with aclosing(self._exchange(api, body)) as pieces:
+            async for piece in pieces:
+                for chunk in piece.chunks:
+                    yield chunk
+
+    async def relay(self, request: ApiRequest) -> Pieces:
+        # Many OpenAI-compatible servers have only the chat API, which shows when they are first asked for a response.
+        is_unproven = request.api is RESPONSES_API and not self._has_responses and request.problem is None
+        if request.api not in self._apis or (is_unproven and time.monotonic() < self._translates_until):
+            return
+        try:
+            async with aclosing(self._exchange(request.api, request.body, request)) as pieces:
+                async for piece in pieces:
+                    self._has_responses |= request.api is RESPONSES_API
+                    yield piece
+        except ModelError as error:
+            is_about_model = error.shown and "model" in f"{error.shown.code} {error.shown.param}"
+            if not is_unproven or error.status not in _NO_SUCH_ROUTE_STATUSES or is_about_model:
+                raise
+            self._translates_until = time.monotonic() + _TRANSLATE_SECONDS
+
+    async def _exchange(self, api: Api, body: Json, relayed: ApiRequest | None = None) -> Pieces:
+        reader = api.reader()
+        async with self._post(api, body, relayed) as response:
+            if body.get("stream") is True:
+                async with aclosing(self._stream(response, reader)) as pieces:
+                    async for piece in pieces:
+                        yield piece
                 return
-            is_whole = False
-            # Keep reading after [DONE], since a connection is freed only once its response is read to the end.
-            async with aclosing(sent_events(self._received(response))) as events:
-                async for data in events:
-                    if data == b"[DONE]":
-                        is_whole = True
-                    else:
-                        yield (chunk := self._completion(data))
-                        is_whole = is_whole or self._may_end_with(chunk)
-        if not is_whole:
+            async with self._silence_timeout():
+                content = await response.read()
+        if (chunk := reader.read(as_object(parsed(content)))) is None:
+            raise ModelError(Cause.BROKEN, self.name, f"sent something that is not in {api.maker}'s format")
+        if "choices" not in chunk:
+            fault = self._broke_off(chunk)
+            if relayed:
+                fault.shown = ApiError(
+                    200, fault.detail, headers=_with_prefix(response.headers, _REPLY_HEADERS)
+                )
+                fault.shown.verbatim = self._without_key(content)
+            raise fault
+        yield Piece(content, [chunk], _with_prefix(response.headers, _REPLY_HEADERS))
+
+    async def _stream(self, response: aiohttp.ClientResponse, reader: Reader) -> Pieces:
+        """Yield whole lines as they arrive, so that an event of ours can follow if the stream breaks off."""
+        headers, unfinished, may_end = _with_prefix(response.headers, _REPLY_HEADERS), b"", False
+        while not reader.ended and not response.content.at_eof():
+            received = unfinished + await self._receive(response)
+            end = len(received) if response.content.at_eof() else received.rfind(b"\n") + 1
+            lines, unfinished, chunks = received[:end], received[end:], []
+            for data in _data_in(lines):
+                if data == b"[DONE]":
+                    reader.ended = True
+                elif (chunk := reader.read(as_object(parsed(data)))) is None:
+                    continue
+                elif "choices" in chunk:
+                    chunks.append(chunk)
+                    may_end = may_end or self._may_end_with(chunk)
+                else:
+                    yield Piece(
+                        self._without_key(lines + unfinished + await _rest_of(response)), chunks, headers
+                    )
+                    fault = self._broke_off(chunk)
+                    fault.is_relayed = True
+                    raise fault
+            if reader.ended:
+                lines += unfinished + await _rest_of(response)
+            if lines:
+                yield Piece(lines, chunks, headers)
+        if not (reader.ended or may_end):
             raise TransientModelError(Cause.GONE, self.name, "ended its stream early")
 
     @asynccontextmanager
-    async def _post(self, route: str, request: Json) -> AsyncIterator[aiohttp.ClientResponse]:
-        authorization = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+    async def _post(
+        self, api: Api, body: Json, relayed: ApiRequest | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
             async with self._silence_timeout():
                 response = await _session().post(
-                    f"{self._url}/{route}",
-                    data=to_json(request),
-                    headers={"Content-Type": "application/json", **authorization},
+                    f"{self._url}/{api.path}",
+                    params=relayed.query if relayed else None,
+                    data=to_json(body | {"model": self._model}),
+                    headers=self._headers(relayed.headers if relayed else {}),
                     timeout=aiohttp.ClientTimeout(sock_connect=self._connect_seconds),
-                    proxy=self._proxy(),
+                    proxy=self._proxy,
                     allow_redirects=False,
                 )
                 if response.status != 200:
-                    raise self._failure(response, await response.read())
+                    raise self._failure(response, await response.read(), is_relayed=relayed is not None)
             async with response:
                 yield response
         except TimeoutError as error:
@@ -259,11 +403,26 @@ class Server(Model):
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError):
             raise TransientModelError(Cause.GONE, self.name, "dropped the connection") from None
 
-    async def _received(self, response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-        while not response.content.at_eof():
-            async with self._silence_timeout():
-                received = await response.content.readany()
-            yield received
+    def _headers(self, callers: Mapping[str, str]) -> dict[str, str]:
+        headers, is_anthropic = {"content-type": "application/json"}, MESSAGES_API in self._apis
+        if is_anthropic:
+            headers["anthropic-version"] = "2023-06-01"
+        # Anthropic's newer clients send a bearer token, and the key goes where the caller had put its own.
+        if self._key and is_anthropic and "authorization" not in callers:
+            headers["x-api-key"] = self._key
+        elif self._key:
+            headers["authorization"] = f"Bearer {self._key}"
+        return headers | _with_prefix(callers, _REQUEST_HEADERS)
+
+    async def _receive(self, response: aiohttp.ClientResponse) -> bytes:
+        """The next bytes of a stream. This runs for each token, so it avoids the task that `_silence_timeout` costs."""
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._silence_seconds):
+                    return await response.content.readany()
+            if not await self._is_working():
+                async with asyncio.timeout(_IN_FLIGHT_SECONDS):
+                    return await response.content.readany()
 
     @asynccontextmanager
     async def _silence_timeout(self) -> AsyncIterator[None]:
@@ -289,46 +448,52 @@ class Server(Model):
         """Some APIs end a stream with its last chunk, and send no [DONE]."""
         return any(choice.get("finish_reason") for choice in chunk["choices"])
 
+    @cached_property
     def _proxy(self) -> str | None:
         """The proxy from the environment. aiohttp's `trust_env` is avoided because it also sends `.netrc` logins."""
         address = urlsplit(self._url)
+        if self.is_own and address.scheme == "http":  # an endpoint, and not a gateway behind TLS
+            return None
         if is_loopback(address.hostname or "") or urllib.request.proxy_bypass(address.netloc):
             return None
         proxies = urllib.request.getproxies()
         return proxies.get(address.scheme) or proxies.get("all")
 
-    def _completion(self, data: bytes) -> Json:
-        match completion := _json(data):
-            case {"choices": list(choices)} if all(isinstance(choice, dict) for choice in choices):
-                return dict(completion)
-            case {"error": error}:
-                detail = self._redacted(_object(error).get("message", error))
-                raise TransientModelError(Cause.BROKEN, self.name, "failed while it replied", detail)
-        raise ModelError(Cause.BROKEN, self.name, "sent something that is not in OpenAI's format")
+    def _broke_off(self, chunk: Json) -> ModelError:
+        detail = self._redacted(as_object(chunk["error"]).get("message", chunk["error"]))
+        return TransientModelError(Cause.BROKEN, self.name, "failed while it replied", detail)
 
-    def _failure(self, response: aiohttp.ClientResponse, body: bytes) -> ModelyardError:
+    def _failure(self, response: aiohttp.ClientResponse, body: bytes, *, is_relayed: bool) -> ModelyardError:
         status, said = response.status, {}
-        match _json(body):
+        match parsed(body):
             case {"error": dict(found)} | [{"error": dict(found)}] | dict(found):
                 said = {name: self._redacted(value) for name, value in found.items() if value}
         detail = said.get("message") or said.get("error") or response.reason or ""
-        if status in _BAD_REQUEST_STATUSES:
-            return RefusedError(status, detail, param=said.get("param"), code=said.get("code"))
-        if status in (401, 403):
-            detail = self._auth_error_detail(detail)
+        headers = _with_prefix(response.headers, _REPLY_HEADERS + (("content-type",) if is_relayed else ()))
+        # A 404 that names another field than `model` is about the caller's own file or earlier response.
+        is_refusal = status in _BAD_REQUEST_STATUSES or (
+            status == 404 and said.get("param", "model") != "model"
+        )
+        error = (RefusedError if is_refusal else ApiError)(
+            status, detail, param=said.get("param"), code=said.get("code"), headers=headers
+        )
+        error.verbatim = self._without_key(body) if is_relayed else None
+        if is_refusal:
+            return error
+        # A provider's 401 is about our key and not the caller's. It may quote a part, which redaction would miss.
+        if status == 401 and not self.is_own:
+            detail = "It does not accept its key."
         cause = {429: Cause.BUSY, _STOPPING: Cause.GONE}.get(status, Cause.BROKEN)
         kind = TransientModelError if status in _TRANSIENT_STATUSES else ModelError
         failure = kind(cause, self.name, "is busy" if status == 429 else f"answered {status}", detail, status)
+        if status > 401 and not self.is_own:
+            failure.shown = error
         if (seconds := response.headers.get("retry-after", "")).isdecimal():
             failure.retry_after = float(seconds)
         return failure
 
-    def _auth_error_detail(self, detail: str) -> str:
-        """The detail to report for a 401 or 403.
-
-        The server's own text is dropped, because it may quote part of the key, which redaction would not recognise.
-        """
-        return "It does not accept its key."
+    def _without_key(self, body: bytes) -> bytes:
+        return body.replace(self._key.encode(), b"[redacted]") if self._key else body
 
     def _redacted(self, said: object) -> str:
         return redact(str(said).replace(self._key, "[redacted]") if self._key else str(said))[:1000].strip()
@@ -337,16 +502,20 @@ class Server(Model):
 class OwnServer(Server):
     """One of modelyard's own servers, an endpoint or a gateway, at its address without `/v1`."""
 
+    is_own = True
+
     def __init__(self, name: str, url: str, key: str | None = None, **timeouts: Any) -> None:
         super().__init__(name, f"{url}/v1", key, **timeouts)
         self._health_url = f"{url}/health"
+
+    relay = Model.relay  # its replies get the gateway's id, so they are always written anew
 
     async def _is_working(self) -> bool:
         """Whether the server has requests running or queued. An endpoint whose engine hangs answers 503."""
         timeout = aiohttp.ClientTimeout(self._connect_seconds)
         with suppress(aiohttp.ClientError, TimeoutError):
             async with _session().get(self._health_url, timeout=timeout, allow_redirects=False) as response:
-                match response.status, _json(await response.read()):
+                match response.status, parsed(await response.read()):
                     case 200, {"open_requests": int(open_requests)}:
                         return open_requests > 0
         return False
@@ -354,93 +523,40 @@ class OwnServer(Server):
     def _may_end_with(self, chunk: Json) -> bool:
         return False
 
-    def _proxy(self) -> str | None:
-        """Only a gateway behind TLS counts as an outside address that needs the proxy. Endpoints never do."""
-        return super()._proxy() if self._url.startswith("https://") else None
-
-    def _auth_error_detail(self, detail: str) -> str:
-        return detail
-
 
 async def sent_events(received: AsyncIterator[bytes]) -> AsyncGenerator[bytes, None]:
-    """Yields the data of each server-sent event.
-
-    Lines are split only at line feeds, because a reply may contain Unicode's other line breaks.
-    """
+    """Yields the data of each server-sent event."""
     unfinished = b""
     async for piece in received:
-        *lines, unfinished = (unfinished + piece).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:"):
-                yield line[5:].strip()
+        lines, _, unfinished = (unfinished + piece).rpartition(b"\n")
+        for data in _data_in(lines):
+            yield data
 
 
-def length_of(completion: Json) -> int:
-    """How many characters the model wrote in all choices, with its reasoning and its tool calls."""
-    length = 0
-    for choice in completion["choices"]:
-        message = _message_of(choice)
-        written = choice.get("text"), *map(message.get, ("content", "reasoning_content", "tool_calls"))
-        length += sum(len(str(part)) for part in written if part)
-    return length
+def _data_in(lines: bytes) -> list[bytes]:
+    """Lines are split only at line feeds, because a reply may contain Unicode's other line breaks."""
+    return [line[5:].strip() for line in lines.split(b"\n") if line.startswith(b"data:")]
 
 
-def _message_of(choice: Json) -> Json:
-    return _object(choice.get("message") or choice.get("delta"))
+async def _rest_of(response: aiohttp.ClientResponse) -> bytes:
+    """What follows a stream's last event. A connection is reused only if its response was read to the end.
+
+    It is read before that event is passed on, since a client may hang up as soon as it has it.
+    """
+    rest = b""
+    with suppress(TimeoutError, aiohttp.ClientError):
+        async with asyncio.timeout(_IN_FLIGHT_SECONDS):
+            while not response.content.at_eof():
+                rest += await response.content.readany()
+    return rest
 
 
-def _reasoning_of(message: Json) -> str:
-    """APIs show reasoning under one of three names, or as a part of the content."""
-    parts = [
-        part for part in _objects(message.get("content")) if part.get("type") in ("thinking", "reasoning")
-    ]
-    shown = [message.get("reasoning_content") or message.get("reasoning") or message.get("thinking")]
-    shown += [part.get(part["type"]) or part.get("text") for part in parts]
-    return "".join(message_text({"content": each}) or _as_text(each or None) for each in shown)
-
-
-def _calls_of(messages: Sequence[Json]) -> list[Json]:
-    """The tool calls in a message, or in a stream's deltas, where each call comes in pieces."""
-    pieces: list[list[Json]] = []
-    latest: dict[str, list[Json]] = {}
-    for message in messages:
-        older_form = [{"function": message["function_call"]}] if message.get("function_call") else []
-        for place, piece in enumerate(_objects(message.get("tool_calls")) or older_form):
-            # Some APIs give all calls the same index, or none. A name with a new id then begins the next call.
-            call = latest.get(index := str(piece.get("index", place)), [])
-            is_named = _object(piece.get("function")).get("name")
-            if not call or (is_named and piece.get("id") and piece["id"] != call[0].get("id")):
-                pieces.append(call := [])
-                latest[index] = call
-            call.append(piece)
-    calls = []
-    for call in pieces:
-        # A custom tool has `input` in place of arguments.
-        functions = [_object(piece.get("function") or piece.get("custom")) for piece in call]
-        name = "".join(_as_text(each.get("name")) for each in functions)
-        arguments = "".join(_as_text(each.get("arguments", each.get("input"))) for each in functions)
-        function = {"name": name, "arguments": arguments or "{}"}
-        calls.append({"id": call[0].get("id"), "type": "function", "function": function})
-    return calls
-
-
-def _as_text(value: Any) -> str:
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _object(value: Any) -> Json:
-    return value if isinstance(value, dict) else {}
-
-
-def _objects(value: Any) -> list[Json]:
-    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
-
-
-def _json(data: bytes) -> Any:
-    try:
-        return from_json(data)
-    except ValueError:
-        return None
+def _with_prefix(headers: Mapping[str, str], prefixes: tuple[str, ...]) -> dict[str, str]:
+    return {
+        name.lower(): value
+        for name, value in headers.items()
+        if name.lower().startswith(prefixes) and value.isascii()
+    }
 
 
 def _backoff(state: tenacity.RetryCallState) -> float:

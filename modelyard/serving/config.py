@@ -189,6 +189,8 @@ class Bundle(Stored):
     """The SHA-256 of the key that every route but /health asks for. It is required beyond loopback."""
     keyless_until: str | None = None
     """A file's absolute path. Until that file exists, callers on this machine need no key."""
+    max_body_bytes: int | None = Field(default=None, ge=1)
+    """The largest request. Left out, 2 MiB."""
     max_request_tokens: int = Field(default=0, ge=0)
     """Raises the limit on the tokens that one request may ask for, if it is above the default."""
     allowed_hosts: list[str] = Field(default_factory=list)

@@ -17,6 +17,7 @@ from modelyard.serving.api_errors import ApiError, as_api_error
 from modelyard.serving.config import GenerationConfig
 
 OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+MAX_BODY_BYTES = 2 << 20
 
 _PROXY_HEADERS = (
     "forwarded",
@@ -87,6 +88,12 @@ class OriginGuard:
             return False
 
 
+def key_in(headers: Headers) -> str:
+    """The key that a request carries, as a bearer token or in Anthropic's `x-api-key`. Without one, it is empty."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return (token if scheme.lower() == "bearer" else headers.get("x-api-key", "")).strip()
+
+
 def key_digest(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()
 
@@ -105,8 +112,7 @@ class KeyGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        has_key = scheme.lower() == "bearer" and hmac.compare_digest(key_digest(key), self._key_sha256)
+        has_key = hmac.compare_digest(key_digest(key_in(headers)), self._key_sha256)
         if has_key or scope["path"] == "/health" or (self._is_keyless() and not came_through_proxy(headers)):
             return await self._app(scope, receive, send)
         message = (

@@ -1,4 +1,4 @@
-"""OpenAI's Responses API, without stored state, as a translation to and from chat completions."""
+"""OpenAI's Responses API, translated to and from the chat API. Only a provider of this API keeps state for it."""
 
 import itertools
 import secrets
@@ -6,21 +6,36 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from pydantic_core import from_json, to_json
-from starlette.datastructures import MutableHeaders
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from pydantic_core import to_json
 
-from modelyard.chat.messages import join_parts
-from modelyard.serving.api_errors import ApiError, as_api_error
-from modelyard.serving.api_requests import json_object
-from modelyard.serving.traffic import Json
+from modelyard.chat.messages import ended_by_itself, join_parts, message_text
+from modelyard.serving.api_errors import ApiError
+from modelyard.serving.apis import (
+    CHAT_API,
+    Api,
+    Json,
+    Reader,
+    Writer,
+    as_object,
+    as_objects,
+    calls_of,
+    completion_of,
+    count_of,
+    delta_choices,
+    first_choice,
+    invalid_field,
+    list_field,
+    message_of,
+    named_events,
+    reasoning_of,
+    signature_of,
+    without_nulls,
+)
 
 _STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
 _REWRITTEN = {
     *("input", "instructions", "tools", "tool_choice", "text", "include", "max_output_tokens"),
-    *("stream_options", "reasoning", "truncation", "max_tool_calls", *_STATEFUL),
+    *("stream_options", "reasoning", "truncation", "max_tool_calls", "context_management", *_STATEFUL),
 }
 
 _ECHOED: Json = {
@@ -34,29 +49,22 @@ _ECHOED: Json = {
     "tools": [],
     "top_p": None,
 }
-_PARTS = {"reasoning": "reasoning_text", "message": "output_text"}
+# For each kind of text in a reply: the type of the item that holds it, and its field in its part.
+_PARTS = {
+    "reasoning_text": ("reasoning", "text"),
+    "output_text": ("message", "text"),
+    "refusal": ("message", "refusal"),
+}
+_DELTAS = {
+    "response.output_text.delta": "content",
+    "response.refusal.delta": "refusal",
+    "response.reasoning_text.delta": "reasoning_content",
+    "response.reasoning_summary_text.delta": "reasoning_content",
+}
+_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
-# Translating a request into a chat request
-
-
-def _as_chat(body: Json) -> Json:
-    """The body of the equivalent chat request. Shared fields are passed on, for the chat route to validate."""
-    for name in filter(body.get, _STATEFUL):
-        message = f"'{name}' needs stored state, and none is kept. Send the whole conversation in 'input'."
-        raise ApiError(400, message, param=name, code="unsupported_parameter")
-    system = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
-    chat = {
-        "messages": system + _messages(body.get("input")),
-        "tools": [_as_nested(tool, "function", "tools") for tool in _list_field(body, "tools")] or None,
-        "tool_choice": _as_nested(body.get("tool_choice"), "function", "tool_choice"),
-        "response_format": _response_format(body.get("text")),
-        "max_tokens": body.get("max_output_tokens"),
-        "logprobs": "message.output_text.logprobs" in _list_field(body, "include") or None,
-        "stream_options": {"include_usage": True} if body.get("stream") else None,
-    }
-    shared = {name: value for name, value in body.items() if name not in _REWRITTEN}
-    return shared | {name: value for name, value in chat.items() if value is not None}
+# Reading a request
 
 
 def _messages(items: Any) -> list[Json]:
@@ -73,34 +81,45 @@ def _messages(items: Any) -> list[Json]:
 
     for place, item in enumerate(items if isinstance(items, list) else [{"role": "user", "content": items}]):
         match item:
-            case {"type": "function_call", "call_id": id, "name": name, "arguments": arguments}:
-                call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
-                reply("").setdefault("tool_calls", []).append(call)
+            case {"type": "function_call", "call_id": _, "name": _, "arguments": _}:
+                reply("").setdefault("tool_calls", []).append(_chat_call(item))
             case {"type": "function_call_output", "call_id": id, "output": output}:
-                messages.append({"role": "tool", "tool_call_id": id, "content": _text(output)})
+                messages.append({"role": "tool", "tool_call_id": id, "content": _content(output)})
             case {"type": "reasoning"}:
-                reply("content")["reasoning_content"] = _text(
-                    item.get("content") or item.get("summary") or ""
-                )
+                if thought := _content(item.get("content") or item.get("summary") or ""):
+                    reply("content")["reasoning_content"] = thought
             case {"role": "assistant", "content": content}:
-                reply("content")["content"] = _text(content)
+                reply("content")["content"] = _content(content)
             case {"role": role, "content": content}:
-                messages.append({"role": role, "content": _text(content)})
+                messages.append({"role": role, "content": _content(content)})
             case _:
-                raise _invalid_field(
+                raise invalid_field(
                     "input", f"item {place} is no message, function call, output or reasoning."
                 )
     return messages
 
 
-def _text(content: Any) -> str:
+def _content(content: Any) -> str | list[Json]:
     if isinstance(content, str):
         return content
-    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-        texts = [part.get("text", part.get("refusal")) for part in content]
-        if all(isinstance(text, str) for text in texts):
-            return join_parts(texts)
-    raise _invalid_field("input", "must be text, or a list of items whose content is text.")
+    parts: list[Json] = []
+    for part in content if isinstance(content, list) else [None]:
+        match part:
+            case {"text": str(text)} | {"refusal": str(text)}:
+                parts.append({"type": "text", "text": text})
+            case {"type": "input_image", "image_url": str(url)}:
+                picture = without_nulls({"url": url, "detail": part.get("detail")})
+                parts.append({"type": "image_url", "image_url": picture})
+            case _:
+                raise invalid_field(
+                    "input", "must be text, or a list of items whose content is text or pictures."
+                )
+    return join_parts(part["text"] for part in parts) if all("text" in part for part in parts) else parts
+
+
+def _chat_call(item: Json) -> Json:
+    function = {"name": item.get("name"), "arguments": item.get("arguments", item.get("input"))}
+    return {"id": item.get("call_id"), "type": "function", "function": function, **signature_of(item)}
 
 
 def _response_format(text: Any) -> Any:
@@ -117,107 +136,161 @@ def _as_nested(value: Any, kind: str, field: str) -> Any:
     if not isinstance(value, dict):
         return value
     if value.get("type") != kind:
-        raise _invalid_field(field, f"only the type '{kind}' is supported, got {value.get('type')!r:.40}.")
+        raise invalid_field(field, f"only the type '{kind}' is supported, got {value.get('type')!r:.40}.")
     return {
         "type": kind,
         kind: {name: part for name, part in value.items() if name != "type" and part is not None},
     }
 
 
-def _list_field(body: Json, field: str) -> list[Any]:
-    if not isinstance(value := body.get(field) or [], list):
-        raise _invalid_field(field, "must be a list.")
-    return value
+# Replies
 
 
-def _invalid_field(field: str, problem: str) -> ApiError:
-    return ApiError(400, f"{field}: {problem}", param=field, code="invalid_parameter")
+class _Reader(Reader):
+    """A stream's last event holds the whole response, so its deltas matter only if it breaks off."""
+
+    def __init__(self) -> None:
+        self._streamed: set[str] = set()
+
+    def read(self, event: Json) -> Json | None:
+        match event:
+            case {"type": str(kind), "delta": str(text)} if kind in _DELTAS:
+                self._streamed.add(_DELTAS[kind])
+                return delta_choices({_DELTAS[kind]: text})
+            case {"type": str(kind), "response": dict(response)}:
+                self.ended = kind in _LAST_EVENTS
+                return self._rest_of(response) if self.ended else {"id": response.get("id"), "choices": []}
+            case {"type": "error"}:
+                return {"error": event.get("error") or event}
+            case {"output": list()} | {"error": dict()}:
+                return self._rest_of(event)
+        return None
+
+    def _rest_of(self, response: Json) -> Json:
+        if response.get("error") or response.get("status") == "failed":
+            return {"error": response.get("error")}
+        items = as_objects(response.get("output"))
+        parts = [part for item in items for part in as_objects(item.get("content") or item.get("summary"))]
+
+        def joined(field: str, *kinds: str) -> str:
+            return "".join(str(part.get(field, "")) for part in parts if part.get("type") in kinds)
+
+        said = {
+            "content": joined("text", "output_text"),
+            "refusal": joined("refusal", "refusal"),
+            "reasoning_content": joined("text", "reasoning_text", "summary_text"),
+            "tool_calls": [_chat_call(item) for item in items if "call_id" in item and "name" in item],
+        }
+        finish = None
+        if (status := response.get("status")) not in (None, "completed"):
+            reason = as_object(response.get("incomplete_details")).get("reason") or status
+            finish = "length" if reason == "max_output_tokens" else str(reason)
+        usage = as_object(response.get("usage"))
+        counts = {
+            "prompt_tokens": usage.get("input_tokens"),
+            "completion_tokens": usage.get("output_tokens"),
+            "completion_tokens_details": usage.get("output_tokens_details"),
+        }
+        unseen = {name: value for name, value in said.items() if value and name not in self._streamed}
+        return completion_of(unseen, finish) | {"id": response.get("id"), "usage": without_nulls(counts)}
 
 
-# Translating a chat's reply into a response
+class _Writer(Writer):
+    """Events refer to objects that keep changing, so each must be serialized before the next one is generated.
 
-
-class _Output:
-    """Builds a response, and the events of its stream, from the chunks of a chat. A whole reply is one chunk.
-
-    Events refer to objects that keep changing, so each must be serialized before the next one is generated.
+    Tool calls are written last and whole, since a chat stream may interleave them.
     """
 
     def __init__(self, request: Json) -> None:
-        self.response: Json = {
+        self._items: list[Json] = []
+        self._response: Json = {
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
-            "output": [],
+            "output": self._items,
             "usage": None,
-            **{
-                name: default if request.get(name) is None else request[name]
-                for name, default in _ECHOED.items()
-            },
+            **_ECHOED,
+            **without_nulls({name: request.get(name) for name in _ECHOED}),
         }
-        self._items: list[Json] = self.response["output"]
+        self._deltas: list[Json] = []
+        self._numbers = itertools.count()
 
-    def add(self, chunk: Json) -> Iterator[Json]:
-        if "id" not in self.response:  # the chat's id is kept, since feedback refers to a reply by it
-            self.response |= {"id": chunk.get("id"), "model": chunk.get("model")}
-            if "dropped_messages" in chunk:
-                self.response["dropped_messages"] = chunk["dropped_messages"]
+    def whole(self, completion: Json) -> bytes:
+        list(itertools.chain(self._events(completion), self._last_events()))
+        return to_json(self._response)
+
+    def add(self, chunk: Json) -> bytes:
+        return self._numbered(self._events(chunk))
+
+    def end(self) -> bytes:
+        return self._numbered(self._last_events())
+
+    def fail(self, error: ApiError) -> bytes:
+        if "id" not in self._response:  # the stream so far was the provider's own
+            return self._numbered([{**error.body()["error"], **error.body(), "type": "error"}])
+        self._response["error"] = {"code": "server_error", "message": str(error)}
+        return self.end()
+
+    def _numbered(self, events: Iterable[Json]) -> bytes:
+        return named_events(event | {"sequence_number": next(self._numbers)} for event in events)
+
+    def _events(self, chunk: Json) -> Iterator[Json]:
+        response = self._response
+        if "id" not in response:  # the chat's id is kept, since feedback refers to a reply by it
+            response |= {"id": chunk.get("id"), "model": chunk.get("model")}
+            response |= without_nulls({"dropped_messages": chunk.get("dropped_messages")})
             for stage in ("created", "in_progress"):
-                yield {"type": f"response.{stage}", "response": self.response}
-        if chunk.get("usage"):
-            self.response["usage"] = _usage(chunk["usage"])
-        for choice in chunk.get("choices", [])[:1]:
-            message_fields = choice.get("delta") or choice.get("message") or {}
-            if message_fields.get("reasoning_content"):
-                yield from self._write("reasoning", message_fields["reasoning_content"], [])
-            if message_fields.get("content"):
-                yield from self._write(
-                    "message", message_fields["content"], (choice.get("logprobs") or {}).get("content") or []
-                )
-            for call in message_fields.get("tool_calls") or ():
-                yield from self._call(call)
-            if choice.get("finish_reason") == "length":
-                self.response["incomplete_details"] = {"reason": "max_output_tokens"}
+                yield {"type": f"response.{stage}", "response": response}
+        if usage := as_object(chunk.get("usage")):
+            response["usage"] = _usage(usage)
+        self._deltas.append(delta := message_of(choice := first_choice(chunk)))
+        if thought := reasoning_of(delta):
+            yield from self._write("reasoning_text", thought, [])
+        if text := message_text(delta):
+            logprobs = as_objects(as_object(choice.get("logprobs")).get("content"))
+            yield from self._write("output_text" if delta.get("content") else "refusal", text, logprobs)
+        if (finish := choice.get("finish_reason")) == "error":
+            response["error"] = {"code": "server_error", "message": "The model failed while it replied."}
+        elif not ended_by_itself(finish):
+            reason = "max_output_tokens" if finish == "length" else "content_filter"
+            response["incomplete_details"] = {"reason": reason}
 
-    def end(self, error: Json | None = None) -> Iterator[Json]:
-        if not self._items and not error:
-            yield from self._write("message", "", [])
+    def _last_events(self) -> Iterator[Json]:
+        response = self._response
+        if not response["error"]:
+            for call in calls_of(self._deltas):
+                function, id = call["function"], call["id"] or f"call_{secrets.token_hex(12)}"
+                fields = {"call_id": id, "name": function["name"], "arguments": "", **signature_of(call)}
+                yield from self._open("function_call", fields)
+                self._items[-1]["arguments"] = function["arguments"]
+                yield self._event("function_call_arguments.delta", delta=function["arguments"])
+            if not self._items:
+                yield from self._write("output_text", "", [])
         yield from self._close()
-        status = "failed" if error else "incomplete" if self.response["incomplete_details"] else "completed"
-        self.response |= {
-            "status": status,
-            "error": error and {"code": "server_error", "message": error["message"]},
-        }
-        yield {"type": f"response.{status}", "response": self.response}
+        status = (
+            "failed" if response["error"] else "incomplete" if response["incomplete_details"] else "completed"
+        )
+        response["status"] = status
+        yield {"type": f"response.{status}", "response": response}
 
     def _write(self, kind: str, text: str, logprobs: list[Json]) -> Iterator[Json]:
-        if not self._items or self._items[-1]["type"] != kind:
-            is_message = kind == "message"
-            yield from self._open(
-                kind, {"content": [], **({"role": "assistant"} if is_message else {"summary": []})}
-            )
+        item, field = _PARTS[kind]
+        if not self._items or self._items[-1]["content"][0]["type"] != kind:
+            more = {"role": "assistant"} if item == "message" else {"summary": []}
+            yield from self._open(item, {"content": [], **more})
             part = {
-                "type": _PARTS[kind],
-                "text": "",
-                **({"annotations": [], "logprobs": []} if is_message else {}),
+                "type": kind,
+                field: "",
+                **({"annotations": [], "logprobs": []} if kind == "output_text" else {}),
             }
             self._items[-1]["content"].append(part)
             yield self._event("content_part.added", content_index=0, part=part)
         [written] = self._items[-1]["content"]
-        written["text"] += text
+        written[field] += text
         written.get("logprobs", []).extend(logprobs)
-        yield self._event(f"{_PARTS[kind]}.delta", content_index=0, delta=text, logprobs=logprobs)
-
-    def _call(self, call: Json) -> Iterator[Json]:
-        function = call.get("function") or {}
-        if function.get("name"):  # later pieces of the same call have only more of its arguments
-            fields = {"call_id": call.get("id"), "name": function["name"], "arguments": ""}
-            yield from self._open("function_call", fields)
-        if function.get("arguments") and self._items and "arguments" in self._items[-1]:
-            self._items[-1]["arguments"] += function["arguments"]
-            yield self._event("function_call_arguments.delta", delta=function["arguments"])
+        yield self._event(f"{kind}.delta", content_index=0, delta=text, logprobs=logprobs)
 
     def _open(self, kind: str, fields: Json) -> Iterator[Json]:
         yield from self._close()
@@ -233,12 +306,13 @@ class _Output:
                     "function_call_arguments.done", name=item["name"], arguments=item["arguments"]
                 )
             for part in item.get("content", ()):
-                logprobs = part.get("logprobs", [])
+                field, logprobs = _PARTS[part["type"]][1], part.get("logprobs", [])
                 yield self._event(
-                    f"{part['type']}.done", content_index=0, text=part["text"], logprobs=logprobs
+                    f"{part['type']}.done", content_index=0, logprobs=logprobs, **{field: part[field]}
                 )
                 yield self._event("content_part.done", content_index=0, part=part)
-            item["status"] = "incomplete" if self.response["incomplete_details"] else "completed"
+            is_cut = self._response["incomplete_details"] or self._response["error"]
+            item["status"] = "incomplete" if is_cut else "completed"
             yield self._event("output_item.done", item=item)
 
     def _event(self, name: str, /, **fields: object) -> Json:
@@ -247,78 +321,46 @@ class _Output:
 
 
 def _usage(usage: Json) -> Json:
+    read = {"cached_tokens": 0, "cache_write_tokens": 0} | as_object(usage.get("prompt_tokens_details"))
     return {
-        "input_tokens": usage.get("prompt_tokens", 0),
-        "input_tokens_details": {"cached_tokens": 0} | (usage.get("prompt_tokens_details") or {}),
-        "output_tokens": usage.get("completion_tokens", 0),
-        "output_tokens_details": {"reasoning_tokens": 0} | (usage.get("completion_tokens_details") or {}),
-        "total_tokens": usage.get("total_tokens", 0),
+        "input_tokens": count_of(usage, "prompt_tokens"),
+        "input_tokens_details": read,
+        "output_tokens": count_of(usage, "completion_tokens"),
+        "output_tokens_details": {"reasoning_tokens": 0} | as_object(usage.get("completion_tokens_details")),
+        "total_tokens": count_of(usage, "total_tokens"),
     }
 
 
-# The middleware
+class _ResponsesApi(Api):
+    reader, writer = _Reader, _Writer
+
+    def read_request(self, body: Json) -> Json:
+        """The fields that both APIs share are passed on, for the model to validate."""
+        for name in filter(body.get, _STATEFUL):
+            message = f"'{name}' needs stored state, and this model keeps none. Send the whole conversation in 'input'."
+            raise ApiError(400, message, param=name, code="unsupported_parameter")
+        system = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
+        chat = {
+            "messages": system + _messages(body.get("input")),
+            "tools": [_as_nested(tool, "function", "tools") for tool in list_field(body, "tools")] or None,
+            "tool_choice": _as_nested(body.get("tool_choice"), "function", "tool_choice"),
+            "response_format": _response_format(body.get("text")),
+            "verbosity": as_object(body.get("text")).get("verbosity"),
+            "reasoning_effort": as_object(body.get("reasoning")).get("effort"),
+            "max_tokens": body.get("max_output_tokens"),
+            "logprobs": "message.output_text.logprobs" in list_field(body, "include") or None,
+            "stream_options": {"include_usage": True} if body.get("stream") else None,
+        }
+        return {name: value for name, value in body.items() if name not in _REWRITTEN} | without_nulls(chat)
+
+    def write_settings(self, chat: Json) -> Json:
+        schema = as_object(chat.get("response_format")).get("json_schema")
+        settings = {
+            **{name: chat.get(name) for name in ("temperature", "top_p")},
+            "max_output_tokens": chat.get("max_tokens"),
+            "text": schema and {"format": {"type": "json_schema", **schema}},
+        }
+        return without_nulls(settings)
 
 
-class ResponsesAdapter:
-    """ASGI middleware that answers `/v1/responses` through the chat route of the app behind it."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if (scope.get("method"), scope.get("path")) != ("POST", "/v1/responses"):
-            return await self._app(scope, receive, send)
-        try:
-            request = json_object(await Request(scope, receive).body())
-            unread: list[Message] = [{"type": "http.request", "body": to_json(_as_chat(request))}]
-        except (ApiError, HTTPException, ClientDisconnect) as error:
-            return await as_api_error(error).response()(scope, receive, send)
-
-        async def receive_chat() -> Message:
-            return unread.pop() if unread else await receive()
-
-        return await self._app(
-            {**scope, "path": "/v1/chat/completions"}, receive_chat, _Rewriter(request, send)
-        )
-
-
-class _Rewriter:
-    """An ASGI `send` that translates the chat route's output.
-
-    It relies on that route sending a whole reply in one message, and never splitting an event of a stream.
-    """
-
-    def __init__(self, request: Json, send: Send) -> None:
-        self._output = _Output(request)
-        self._streams = request.get("stream") is True
-        self._send = send
-        self._numbers = itertools.count()
-        self._succeeded = False
-
-    async def __call__(self, message: Message) -> None:
-        if message["type"] == "http.response.start":
-            self._succeeded = message["status"] == 200
-            del MutableHeaders(scope=message)["content-length"]
-        elif self._succeeded:
-            message = {**message, "body": (self._events if self._streams else self._whole)(message["body"])}
-        await self._send(message)
-
-    def _whole(self, body: bytes) -> bytes:
-        list(itertools.chain(self._output.add(from_json(body)), self._output.end()))
-        return to_json(self._output.response)
-
-    def _events(self, body: bytes) -> bytes:
-        written = []
-        for data in (event.removeprefix(b"data: ") for event in body.split(b"\n\n") if event):
-            chunk = {} if data == b"[DONE]" else from_json(data)
-            written += self._encoded(
-                self._output.add(chunk) if "choices" in chunk else self._output.end(chunk.get("error"))
-            )
-        return b"".join(written)
-
-    def _encoded(self, events: Iterable[Json]) -> list[bytes]:
-        return [
-            b"event: %b\ndata: %b\n\n"
-            % (event["type"].encode(), to_json(event | {"sequence_number": next(self._numbers)}))
-            for event in events
-        ]
+RESPONSES_API = _ResponsesApi("responses", translates_to=CHAT_API.path)

@@ -1,27 +1,26 @@
 """How requests are admitted to the engine, counted, and tied to their connections."""
 
 import asyncio
-import json
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
-from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from modelyard.serving.api_errors import CLIENT_DISCONNECTED, ApiError, as_api_error
 from modelyard.serving.api_requests import json_object
+from modelyard.serving.apis import CHAT_API, Api, Writer
+from modelyard.serving.apis import Json as Json
 from modelyard.serving.engines.interface import Capacity
 
 _RETRY_AFTER_SECONDS = 2
 
 _HISTOGRAM_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128)
 
-Json = dict[str, Any]
 Events = AsyncGenerator[Json, None]
 Handler = Callable[[Request, Json], Awaitable[Json | Events]]
 
@@ -137,12 +136,13 @@ class Metrics:
 
 
 class GenerationRoute:
-    """Runs `handler` on a JSON body, sends or streams its answer, and counts the outcome.
+    """Runs `handler` on a request, sends or streams its answer in the caller's API, and counts the outcome.
 
     The work is cancelled as soon as the client disconnects.
     """
 
-    def __init__(self, name: str, handler: Handler, metrics: Metrics) -> None:
+    def __init__(self, name: str, handler: Handler, metrics: Metrics, api: Api = CHAT_API) -> None:
+        self._api = api
         self._name = name
         self._handler = handler
         self._metrics = metrics
@@ -170,34 +170,34 @@ class GenerationRoute:
             self._metrics.request_ended(self._name, status, began)
 
     async def _answer(self, request: Request, body: Json, send: Send) -> int:
-        answer = await self._handler(request, body)
+        answer, writer = await self._handler(request, self._api.read_request(body)), self._api.writer(body)
         if not isinstance(answer, dict):
-            return await _stream(answer, send)
-        await JSONResponse(answer)(request.scope, request.receive, send)
+            return await _stream(answer, writer, send)
+        await Response(writer.whole(answer), media_type="application/json")(
+            request.scope, request.receive, send
+        )
         return 200
 
 
-async def _stream(events: Events, send: Send) -> int:
-    async def write(data: str, *, more: bool = True) -> None:
+async def _stream(events: Events, writer: Writer, send: Send) -> int:
+    async def write(data: bytes, *, more: bool = True) -> None:
         async with asyncio.timeout(_STALL_SECONDS):
-            await send(
-                {"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": more}
-            )
+            await send({"type": "http.response.body", "body": data, "more_body": more})
 
     async with aclosing(events):
         # The headers wait for the first event, so that an early failure still gets its own HTTP status.
         first = await anext(events)
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         try:
-            await write(json.dumps(first))
+            await write(writer.add(first))
             async for event in events:
-                await write(json.dumps(event))
-            await write("[DONE]", more=False)
+                await write(writer.add(event))
+            await write(writer.end(), more=False)
         except TimeoutError:
             return CLIENT_DISCONNECTED
         except Exception as error:
             failure = as_api_error(error)
             with suppress(TimeoutError):
-                await write(json.dumps(failure.body()), more=False)
+                await write(writer.fail(failure), more=False)
             return failure.status
     return 200

@@ -241,7 +241,7 @@ class Rig(ExitStack):
         return id, "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
 
     def answerers(self, model, times=20):
-        return [self.chat(model).raise_for_status().json()["model"] for _ in range(times)]
+        return [self.chat(model).raise_for_status().headers["x-modelyard-model"] for _ in range(times)]
 
     def battle(self, arena):
         return self.http.post("/api/v1/battles", json={"arena": arena, "messages": HELLO})

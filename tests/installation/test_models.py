@@ -89,7 +89,7 @@ def test_a_request_arrives_as_it_was_sent_with_none_of_our_defaults(api, serve):
 
     reply = serve(external="incumbent")(**asked)
 
-    assert (said(reply), reply.json()["model"]) == ("Hi", "bot-v1")
+    assert (said(reply), reply.headers["x-modelyard-model"]) == ("Hi", "bot-v1")
     assert server.bodies == [{"messages": HELLO, "model": "big", **asked}]
     assert server.keys == {f"Bearer {KEY}"}
 
@@ -111,7 +111,7 @@ def test_a_hosted_model_takes_what_it_ordinarily_would_and_no_more(api, serve):
 
     asked = [(1, 128_000), (4, 16_384), (1, 1_000_000), (128, 16_384)]
     assert [chat(n=n, max_tokens=tokens).status_code for n, tokens in asked] == [200, 200, 200, 400]
-    assert [body["max_tokens"] for body in server.bodies] == [128_000, 16_384, 131_072]
+    assert [body["max_tokens"] for body in server.bodies] == [128_000, 16_384, 1_000_000]
 
 
 def test_a_stream_passes_piece_by_piece_and_one_that_breaks_off_says_so(api, serve):
@@ -128,7 +128,7 @@ def test_a_refusal_keeps_its_meaning_shows_neither_key_nor_address_and_is_not_pa
 ):
     server = api(speaker("Hi"))
     chat = serve(external="incumbent")
-    for theirs, ours in [(400, 400), (429, 429), (401, 502), (404, 502), (503, 502), (b"<html>", 502)]:
+    for theirs, ours in [(400, 400), (429, 429), (401, 502), (404, 404), (503, 503), (b"<html>", 502)]:
         server.answer, server.bodies = lambda _, answer=theirs: answer, []
 
         reply = chat()

@@ -82,6 +82,40 @@ def test_a_response_says_that_it_was_cut_and_refuses_state(endpoint):
             endpoint.openai.responses.create(model="any", input="Hi", **wrong)
 
 
+def test_anthropics_client_gets_a_tool_call_and_a_format_from_the_gateway_and_the_endpoint(gateway, endpoint):
+    import anthropic
+
+    asked = {"model": "bot-v1", "max_tokens": 100, "messages": QUESTION}
+    tools = [{"name": "file", "input_schema": Ticket.model_json_schema(), "strict": True}]
+    for url in (gateway.url, endpoint.url):
+        messages = anthropic.Anthropic(base_url=url, api_key="none", max_retries=0).messages
+        with messages.stream(**asked, tools=tools, tool_choice={"type": "tool", "name": "file"}) as stream:
+            called = stream.get_final_message()
+        assert (called.stop_reason, called.usage.input_tokens > 0) == ("tool_use", True)
+        Ticket.model_validate(called.content[-1].input)
+        schema = {"format": {"type": "json_schema", "schema": Ticket.model_json_schema()}}
+        Ticket.model_validate_json(messages.create(**asked, output_config=schema).content[0].text)
+        cut = messages.create(**asked | {"max_tokens": 1}, thinking={"type": "adaptive"})
+        assert cut.stop_reason == "max_tokens"
+
+
+def test_hints_for_hosted_models_are_accepted_and_change_nothing(endpoint):
+    def ask(hint, echoed, **fields):
+        system = {"role": "system", "content": [{"type": "text", "text": "Be brief.", **hint}], **hint}
+        chat = [system, *QUESTION, {"role": "assistant", "content": "Me.", **echoed}, *QUESTION]
+        tools = [{"type": "function", "function": {"name": "clock"}, **hint}]
+        reply = endpoint.chat(chat, tools=tools, temperature=0, **fields).raise_for_status().json()
+        return reply["choices"], reply["usage"]["prompt_tokens"]
+
+    echoed = {"reasoning_details": [{"type": "reasoning.encrypted"}], "extra_content": {"google": {}}}
+    hints = {
+        "prompt_cache_options": {"ttl": "30m"},
+        "reasoning": {"effort": "low"},
+        "provider": {"sort": "price"},
+    }
+    assert ask({"cache_control": {"type": "ephemeral"}}, echoed, **hints) == ask({}, {})
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["json_schema", "function_calling", "json_mode"])
 def test_langchain_gets_structured_output(gateway, encoder, method):

@@ -1,18 +1,30 @@
-"""OpenAI's API, where `model` is a submission's id, an alias or an arena."""
+"""OpenAI's and Anthropic's APIs, where `model` is a submission's id, an alias or an arena."""
 
+from contextlib import aclosing
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
 from modelyard.gateway.access import client_of
+from modelyard.gateway.dispatch import failure_of, unless_disconnected
 from modelyard.gateway.relay import Relay
 from modelyard.gateway.routing import names
-from modelyard.gateway.state import Gateway, state_of
+from modelyard.gateway.state import Gateway, GatewayState, state_of
+from modelyard.installation.models import hosted_model
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.api_requests import json_object
-from modelyard.serving.client import Json
+from modelyard.serving.apis import CHAT_API, COMPLETIONS_API, EMBEDDINGS_API, ApiRequest, Json
+from modelyard.serving.client import Model, ModelError
+from modelyard.serving.messages_api import COUNT_TOKENS_API, MESSAGES_API
+from modelyard.serving.responses_api import RESPONSES_API
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"])
+
+_APIS = {
+    f"/v1/{api.path}": api
+    for api in (CHAT_API, COMPLETIONS_API, RESPONSES_API, MESSAGES_API, EMBEDDINGS_API, COUNT_TOKENS_API)
+}
+_HELLO = [{"role": "user", "content": "Hello!"}]
 
 
 def _described_body(**example: object) -> dict[str, Any]:
@@ -21,35 +33,84 @@ def _described_body(**example: object) -> dict[str, Any]:
         "model": {"type": "string", "description": "A submission's id, an alias or an arena."},
         "stream": {"type": "boolean", "default": False},
     }
-    schema = {"type": "object", "required": ["model", *example], "properties": properties}
-    content = {"schema": schema, "example": {"model": "support", **example, "max_tokens": 64}}
+    schema = {"type": "object", "required": ["model", next(iter(example))], "properties": properties}
+    content = {"schema": schema, "example": {"model": "support", **example}}
     return {"requestBody": {"required": True, "content": {"application/json": content}}}
 
 
-@router.post(
-    "/chat/completions",
-    summary="Continue a chat",
-    openapi_extra=_described_body(messages=[{"role": "user", "content": "Hello!"}]),
-)
-@router.post("/completions", summary="Continue a text", openapi_extra=_described_body(prompt="Once upon"))
-async def complete(request: Request) -> Response:
-    """Takes any request that an endpoint takes. The reply's `model` is the submission that answered."""
-    # These are not injected, since resolving dependencies would take a third of the gateway's time on this route.
-    gateway, caller = await state_of(request), await client_of(request)
+async def _read(request: Request) -> tuple[str, ApiRequest]:
+    """The name of the model that a request asks for, and the request."""
     body = json_object(await request.body())
     name = body.get("model")
     if not isinstance(name, str) or not 0 < len(name) <= 200 or not name.isprintable():
         message = "`model` must name a submission, an alias or an arena. GET /v1/models lists them."
         raise ApiError(400, message, param="model", code="invalid_parameter")
+    query = request.scope["query_string"].decode("latin-1")
+    return name, ApiRequest.read(_APIS[request.scope["path"]], body, request.headers, query)
+
+
+@router.post(
+    "/chat/completions",
+    summary="Continue a chat",
+    openapi_extra=_described_body(messages=_HELLO, max_tokens=64),
+)
+@router.post(
+    "/completions",
+    summary="Continue a text",
+    openapi_extra=_described_body(prompt="Once upon", max_tokens=64),
+)
+@router.post("/responses", summary="OpenAI's Responses API", openapi_extra=_described_body(input="Hello!"))
+@router.post(
+    "/messages",
+    summary="Anthropic's Messages API",
+    openapi_extra=_described_body(messages=_HELLO, max_tokens=64),
+)
+async def complete(request: Request) -> Response:
+    """Any model answers in any of these APIs. The header `x-modelyard-model` names the submission that answered."""
+    # These are not injected, since resolving dependencies would take a third of the gateway's time on this route.
+    gateway, caller = await state_of(request), await client_of(request)
+    name, asked = await _read(request)
     route = await gateway.router.route(name)
-    await gateway.work_limit.check(body, (target.id for target in route.shares))
-    return Relay(
-        gateway,
-        route,
-        request.scope["path"].removeprefix("/v1/"),
-        body,
-        caller.key.name if caller.key else "",
-    )
+    await gateway.work_limit.check(asked.body, (target.id for target in route.shares))
+    return Relay(gateway, route, asked, caller.key.name if caller.key else "")
+
+
+@router.post("/embeddings", summary="Embed texts", openapi_extra=_described_body(input="Hello!"))
+@router.post(
+    "/messages/count_tokens",
+    summary="Count a request's tokens",
+    openapi_extra=_described_body(messages=_HELLO),
+)
+async def pass_on(request: Request, gateway: Gateway) -> Response:
+    """Only a hosted model answers these. They are relayed to its provider, and are neither logged nor judged."""
+    name, asked = await _read(request)
+    return await unless_disconnected(request.receive, _relayed(await _hosted_models(gateway, name), asked))
+
+
+async def _hosted_models(gateway: GatewayState, name: str) -> list[Model]:
+    """An embedding model cannot chat, so it cannot be submitted. The settings' own names for it are enough."""
+    for entry, api in gateway.yard.settings.external.items():
+        if name in (entry, api.model):
+            return [hosted_model(gateway.yard, entry)]
+    try:
+        route = await gateway.router.route(name)
+    except ApiError as error:
+        message = f"{error} For a provider's model, add an entry under `external` in modelyard.yaml."
+        raise ApiError(error.status, message, param=error.param, code=error.code) from None
+    return [each.model for each in (route.primary, route.fallback, *route.shares) if each and each.model]
+
+
+async def _relayed(models: list[Model], request: ApiRequest) -> Response:
+    request.body.pop("stream", None)
+    for model in models:
+        try:
+            async with aclosing(model.relay(request)) as pieces:
+                async for piece in pieces:
+                    return Response(piece.data, headers=piece.headers, media_type="application/json")
+        except ModelError as fault:
+            raise failure_of({request.body["model"]: fault}) from fault
+    assert request.problem is not None
+    raise request.problem
 
 
 @router.get("/models")
