@@ -17,6 +17,7 @@ from modelyard.control.card import model_card
 from modelyard.control.views import gateway_address, origins, public_reason
 from modelyard.core.errors import ModelyardError
 from modelyard.datasets.config import DatasetSummary
+from modelyard.datasets.labels import classifier_advice
 from modelyard.evaluation.load_tests import PICTURE_FILE
 from modelyard.evaluation.reports import EvaluationReport, ProfileReport, SafetyReport
 from modelyard.installation.stages import (
@@ -126,8 +127,9 @@ def dataset(step: Step) -> Product:
     data = DatasetSummary.model_validate(rows.summary)
     if unshared := [part for part in spec.omit if part not in data.shared.digests]:
         step.reporter.warn(f"`omit` keeps {name_parts(unshared)}, which the rows lack or do not all share.")
-    if not spec.omit and (advice := data.shared.advice()):
-        step.reporter.info(advice)
+    if not step.is_classifier:
+        for advice in filter(None, (not spec.omit and data.shared.advice(), classifier_advice(data.labels))):
+            step.reporter.info(advice)
     measured = with_lengths(step, rows, spec.training, spec.base_model, spec.chat_format_for(data))
     return replace(rows, summary=measured.model_dump(mode="json") | origins_of_rows(step))
 
@@ -304,13 +306,14 @@ def _show_safety(report: SafetyReport, _: Product) -> Metadata:
     _show_safety,
     kind="pytorch",
     retry=retries.DOWNLOAD,
-    when_empty="The spec turns the safety score off.",
+    when_empty="The spec turns the safety score off, or does not ask it of a classifier or a billed model.",
     priority=2,
 )
 def safety_score(step: Step) -> Product:
     """The share of replies to a prompt set that a classifier finds family-friendly."""
     config = step.spec.safety
-    if not config.enabled or (is_billed(step.yard, step.spec) and not asks_for_safety(step.spec)):
+    only_if_asked = step.is_classifier or is_billed(step.yard, step.spec)
+    if not config.enabled or (only_if_asked and not asks_for_safety(step.spec)):
         return Product()
     prompts = data_input(step, config.prompts) if config.prompts else None
     key = SAFETY_SCORE.key(

@@ -65,3 +65,38 @@ def write_model(folder: Path, model_type="llama", *, head="CausalLM", seed=0, te
     settings = transformers.AutoConfig.for_model(model_type, **shape | config)
     getattr(transformers, f"AutoModelFor{head}").from_config(settings).save_pretrained(folder)
     return folder
+
+
+def write_encoder(folder: Path, texts, model_type="bert", **config):
+    """A random text encoder that knows the words of `texts`. Its mean embedding tells words apart, as a real one's."""
+    import torch
+    import transformers
+    from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+
+    tokenizer = Tokenizer(models.WordLevel(unk_token="[UNK]"))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.Lowercase(), pre_tokenizers.BertPreTokenizer()
+    special = ["[CLS]", "[PAD]", "[SEP]", "[UNK]"]
+    tokenizer.train_from_iterator(
+        texts, trainers.WordLevelTrainer(special_tokens=special, show_progress=False)
+    )
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 0))
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "[PAD]"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    shape = {
+        "vocab_size": tokenizer.get_vocab_size(),
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 66,
+        "pad_token_id": 1,
+    }
+    torch.manual_seed(0)
+    model = transformers.AutoModel.from_config(
+        transformers.AutoConfig.for_model(model_type, **shape | config)
+    )
+    model.get_input_embeddings().weight.data *= 10
+    model.save_pretrained(folder)
+    return folder

@@ -5,6 +5,7 @@ Training, the gate and serving all come here, so they cannot disagree.
 
 import json
 import re
+import shutil
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -95,6 +96,10 @@ class TextRule(Section):
         reads_system = bool(kinds) and (
             median(map(len, kinds)) <= _SHORT_SYSTEM_CHARACTERS or 2 * len(kinds) > len(distinct)
         )
+        if (
+            not reads_system
+        ):  # the rule is exported with the model, so it keeps no more of the prompt than it needs
+            shared &= {line for _, said in distinct for line in _lines(said)}
         rule = cls(reads_system=reads_system, shared_lines=sorted(shared))
         texts = list({rule.text(prompt) for prompt in prompts})
         if len(texts) < _LEAST_PROMPTS:
@@ -160,12 +165,19 @@ class TextTokenizer:
     """Turns texts into an encoder's ids. Safe to share between threads."""
 
     def __init__(self, folder: Path, embedding: Embedding) -> None:
-        self.tokenizer = read_tokenizer(folder)
-        self.tokenizer.encode_special_tokens = True  # a typed "[SEP]" is plain text
-        self._embedding = embedding
+        self._tokenizer = read_tokenizer(folder)
+        self._tokenizer.encode_special_tokens = True  # a typed "[SEP]" is plain text
+        self._embedding, self._folder = embedding, folder
+        self.vocabulary_size: int = self._tokenizer.get_vocab_size()
+
+    def save(self, folder: Path) -> None:
+        self._tokenizer.save(str(folder / "tokenizer.json"))
+        for name in ("tokenizer_config.json", "special_tokens_map.json"):
+            if (self._folder / name).exists():
+                shutil.copyfile(self._folder / name, folder / name)
 
     def whole(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(self._embedding.prefix + text).ids)
+        return list(self._tokenizer.encode(self._embedding.prefix + text).ids)
 
     def ids(self, text: str) -> list[int]:
         """The ids that the encoder is given. A text that is too long loses its middle."""

@@ -107,6 +107,10 @@ class Checkpoint(Stored):
     base: str | None = None
     """If `weights` is an unmerged adapter, the artifact key of the checkpoint that it is served on."""
 
+    @property
+    def is_classifier(self) -> bool:
+        return self.engine == "onnxruntime"
+
 
 # Engines that are installed separately from modelyard.
 

@@ -144,15 +144,15 @@ def embed_texts(folder: Path, texts: Sequence[str], trust: Trust, reporter: Repo
 # The linear probe.
 
 
-def fit_probe(vectors: Tensor, labels: Tensor, classes: int, freedom: float = 10) -> torch.nn.Linear:
+def fit_probe(vectors: Tensor, labels: Tensor, classes: int, freedom: float = 6) -> torch.nn.Linear:
     """Fit a logistic regression. `freedom` is the inverse of its L2 penalty, which scikit-learn calls C.
 
-    It is fitted to centred vectors of unit spread, so one penalty suits an encoder such as RoBERTa, whose
-    embeddings all point nearly the same way, as well as a sentence encoder.
+    It is fitted to centred and whitened vectors, so one penalty suits an encoder such as RoBERTa, whose embeddings
+    all point nearly the same way, as well as a sentence encoder.
     """
     centre = vectors.mean(dim=0)
-    spread = (vectors - centre).square().sum(dim=1).mean().sqrt().clamp(min=1e-6)
-    inputs, probe = (vectors - centre) / spread, torch.nn.Linear(vectors.shape[1], classes)
+    whitening = _whitening(vectors - centre, labels, classes)
+    inputs, probe = (vectors - centre) @ whitening, torch.nn.Linear(vectors.shape[1], classes)
     for weight in probe.parameters():
         torch.nn.init.zeros_(weight)
     optimizer: Any = torch.optim.LBFGS(
@@ -168,6 +168,16 @@ def fit_probe(vectors: Tensor, labels: Tensor, classes: int, freedom: float = 10
 
     optimizer.step(loss)
     probe.requires_grad_(False)
-    probe.weight /= spread
+    probe.weight.copy_(probe.weight @ whitening.T)
     probe.bias -= probe.weight @ centre
     return probe
+
+
+def _whitening(centred: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """A matrix that damps the directions in which texts of one class differ, and leaves vectors of unit spread."""
+    sums = torch.zeros(classes, centred.shape[1]).index_add_(0, labels, centred)
+    within = centred - sums[labels] / torch.bincount(labels)[labels, None]
+    variances, directions = torch.linalg.eigh(within.T @ within / len(within))
+    # Most variances are measured badly from few rows, so all of them are shrunk towards their mean.
+    matrix: Tensor = directions * (variances.clamp(min=0) + 2 * variances.mean() + 1e-10).rsqrt()
+    return matrix / (centred @ matrix).square().sum(dim=1).mean().sqrt().clamp(min=1e-6)

@@ -4,13 +4,14 @@ import json
 import math
 import secrets
 import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from inspect import signature
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from modelyard.checkpoints.config import (
     CHECKPOINT_FILE,
@@ -233,30 +234,33 @@ def _is_finite(value: float | None) -> bool:
 # The gate itself.
 
 
-class Gate:
+class _Writer(Protocol):
+    @property
+    def profiles(self) -> list[Profile]: ...
+
+    def nearest(self, profile: Profile) -> Profile: ...
+
+    def write(self, profile: Profile, output: Path) -> Checkpoint: ...
+
+
+class ProfileGate(ABC):
     """Has a converter write profiles, measures each one, and keeps the right one."""
 
-    def __init__(
-        self,
-        converter: Converter,
-        limits: GateLimits,
-        dataset: Path | None,
-        reporter: Reporter,
-        vllm: VllmProgram,
-    ) -> None:
-        self._converter, self._limits, self._reporter, self._vllm = converter, limits, reporter, vllm
-        self._passages, self._text = choose_passages(
-            converter.encoder, dataset, limits.tokens, converter.info.context_length
-        )
+    def __init__(self, writer: _Writer, limits: GateLimits, reporter: Reporter, text: str) -> None:
+        """`text` says what the models are compared on."""
+        self._writer, self._limits, self._reporter, self._text = writer, limits, reporter, text
+
+    @abstractmethod
+    def measure(self, folder: Path, checkpoint: Checkpoint) -> Measurement: ...
 
     def select(
         self, quantization: Quantization, output: Path, scratch: Path
     ) -> tuple[Checkpoint, GateReport]:
         """Write the checkpoint into `output`. After a refusal, try other profiles to name one that passes."""
-        profiles = self._converter.profiles
+        profiles = self._writer.profiles
         if quantization == "auto" and {"q4", "iq4"} <= set(profiles):
             profiles.remove("q4")  # it is no smaller, and worse
-        first = profiles[0] if quantization == "auto" else self._converter.nearest(quantization)
+        first = profiles[0] if quantization == "auto" else self._writer.nearest(quantization)
         checkpoint, kept = self._write_and_measure(first, scratch)
         tried = [kept]
         too_big = kept.is_too_big(self._limits)
@@ -278,6 +282,32 @@ class Gate:
         return checkpoint, judge(
             kept, [trial for trial in tried if trial is not kept], self._limits, self._text
         )
+
+    def _write_and_measure(self, profile: Profile, scratch: Path) -> tuple[Checkpoint, Measurement]:
+        folder = scratch / profile
+        folder.mkdir()
+        checkpoint = self._writer.write(profile, folder)
+        measurement = self.measure(folder, checkpoint)
+        self._reporter.info(f"Measured {profile}: {measurement.figures()}")
+        return checkpoint, measurement
+
+
+class Gate(ProfileGate):
+    """The gate of a chat model, which compares predictions of the next token."""
+
+    def __init__(
+        self,
+        converter: Converter,
+        limits: GateLimits,
+        dataset: Path | None,
+        reporter: Reporter,
+        vllm: VllmProgram,
+    ) -> None:
+        self._converter, self._vllm = converter, vllm
+        self._passages, text = choose_passages(
+            converter.encoder, dataset, limits.tokens, converter.info.context_length
+        )
+        super().__init__(converter, limits, reporter, text)
 
     def measure(self, folder: Path, checkpoint: Checkpoint) -> Measurement:
         if self._converter.is_gguf:  # with no unquantized model to compare with, check that it runs
@@ -327,14 +357,6 @@ class Gate:
             if theirs and theirs != ours:
                 return f"llama.cpp writes {theirs[:40]!r} where the tokenizer has {ours[:40]!r}"
         return None
-
-    def _write_and_measure(self, profile: Profile, scratch: Path) -> tuple[Checkpoint, Measurement]:
-        folder = scratch / profile
-        folder.mkdir()
-        checkpoint = self._converter.write(profile, folder)
-        measurement = self.measure(folder, checkpoint)
-        self._reporter.info(f"Measured {profile}: {measurement.figures()}")
-        return checkpoint, measurement
 
     @cached_property
     def _reference(self) -> list[Prediction]:

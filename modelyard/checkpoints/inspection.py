@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from modelyard.chat.classifier import CLASSIFIER_FILE
 from modelyard.checkpoints.config import ONLY_WITH_VISION, Engine, Head, ModelInfo, Quantization
 from modelyard.checkpoints.families import FAMILIES
 from modelyard.checkpoints.files import check_pickle, read_json, weight_files
@@ -100,7 +101,14 @@ def inspect_adapter(folder: Path, model_folder: Path, trust: Trust) -> AdapterIn
             f"The model in {model_folder} is already quantized, so no adapter can be merged into it. "
             "Use the unquantized model as `base_model`."
         )
-    if model.weight_format == "safetensors":
+    if model.is_encoder != (folder / CLASSIFIER_FILE).exists():
+        raise InputError(
+            f"base_model is a text encoder, but the adapter in {folder} has no {CLASSIFIER_FILE}. "
+            "Give a classifier that `modelyard export --format adapter` wrote."
+            if model.is_encoder
+            else f"The adapter in {folder} is a classifier. Give the encoder that it was trained on as `base_model`."
+        )
+    if model.weight_format == "safetensors" and not model.is_encoder:
         weights = read_safetensors(*weight_files(model_folder, trust)[1])
         with suppress(NeedsPeftError):
             merge(weights, read_json(model_folder / "config.json"), folder)  # lazy: compares shapes only

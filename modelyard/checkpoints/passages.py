@@ -10,7 +10,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from modelyard.chat.classifier import TextRule
 from modelyard.chat.encoder import ChatEncoder
+from modelyard.datasets.labels import last_prompt
 from modelyard.datasets.rows import HELD_OUT_FILE, TRAIN_FILE, read_rows
 
 _BUNDLED = Path(__file__).with_name("passages.txt")
@@ -50,6 +52,16 @@ def choose_passages(
         if not tokens:
             break
     return list(passages.values()), f"{' and '.join(sources)} text"
+
+
+def choose_texts(rule: TextRule, dataset: Path | None, count: int) -> tuple[list[str], str]:
+    """Return up to `count` texts for a classifier, and a description of their source for the report."""
+    if dataset is None:
+        return _BUNDLED.read_text("utf-8").split("\n\n")[:count], "bundled text"
+    rows: list[Any] = [
+        row for file in (HELD_OUT_FILE, TRAIN_FILE) for row in islice(read_rows(dataset / file), _MOST_ROWS)
+    ]
+    return [rule.text(last_prompt(row["messages"])) for row in rows[:count]], "the dataset's text"
 
 
 def calibration_passages(encoder: ChatEncoder, dataset: Path | None, context_length: int) -> list[list[int]]:

@@ -18,7 +18,9 @@ from modelyard.checkpoints.config import (
     Precision,
     Quantization,
     VllmProgram,
+    target_hardware,
 )
+from modelyard.checkpoints.inspection import inspect_model
 from modelyard.core.schema import Section, Trust
 from modelyard.core.worker_protocol import Job
 
@@ -55,6 +57,32 @@ class ConvertSummary(Section):
 
 def run(task: ConvertTask, job: Job) -> ConvertSummary:
     """Convert and measure. A checkpoint that fails the gate is still written, and the summary says so."""
+    is_classifier = inspect_model(job.inputs["base_model"], task.trust).is_encoder
+    with tempfile.TemporaryDirectory(dir=job.output, prefix=".scratch-") as scratch:
+        summary = (_convert_classifier if is_classifier else _convert_chat_model)(task, job, Path(scratch))
+    job.reporter.info(summary.gate.message)
+    return summary
+
+
+def _convert_classifier(task: ConvertTask, job: Job, scratch: Path) -> ConvertSummary:
+    from modelyard.checkpoints.onnx_export import ClassifierConverter, ClassifierGate
+
+    converter = ClassifierConverter(
+        job.inputs["base_model"], job.inputs["adapter"], scratch, task.trust, job.reporter
+    )
+    gate = ClassifierGate(converter, task.gate, job.inputs.get("dataset"), job.reporter)
+    checkpoint, report = gate.select(task.quantization, job.output, scratch)
+    return ConvertSummary(
+        checkpoint=checkpoint,
+        gate=report,
+        hardware=target_hardware("auto"),
+        parameters=converter.info.parameters,
+        source_bytes=converter.info.size_bytes,
+        notes=converter.notes,
+    )
+
+
+def _convert_chat_model(task: ConvertTask, job: Job, scratch: Path) -> ConvertSummary:
     from modelyard.checkpoints.constraining import learn_constraints
     from modelyard.checkpoints.conversion import Converter, UnmergedConverter
     from modelyard.checkpoints.gate import Gate
@@ -62,29 +90,26 @@ def run(task: ConvertTask, job: Job) -> ConvertSummary:
     kind: Callable[..., Converter] = (
         partial(UnmergedConverter, job.inputs["base_checkpoint"], task.base) if task.base else Converter
     )
-    with tempfile.TemporaryDirectory(dir=job.output, prefix=".scratch-") as name:
-        scratch = Path(name)
-        converter = kind(
-            job.inputs["base_model"],
-            job.inputs.get("adapter"),
-            scratch,
-            task.engine,
-            task.chat_format,
-            task.trust,
-            job.reporter,
-            task.hardware,
-            qlora=task.qlora,
-            dataset=job.inputs.get("dataset"),
-        )
-        # This comes first, since the gate unloads the model that both of them run.
-        learned = task.constrain and learn_constraints(
-            converter, job.inputs["dataset"], job.reporter, classes=task.constrain == "classes"
-        )
-        if learned:
-            learned[0].write(job.output / CONSTRAINTS_FILE)
-        gate = Gate(converter, task.gate, job.inputs.get("dataset"), job.reporter, task.vllm)
-        checkpoint, report = gate.select(task.quantization, job.output, scratch)
-    job.reporter.info(report.message)
+    converter = kind(
+        job.inputs["base_model"],
+        job.inputs.get("adapter"),
+        scratch,
+        task.engine,
+        task.chat_format,
+        task.trust,
+        job.reporter,
+        task.hardware,
+        qlora=task.qlora,
+        dataset=job.inputs.get("dataset"),
+    )
+    # This comes first, since the gate unloads the model that both of them run.
+    learned = task.constrain and learn_constraints(
+        converter, job.inputs["dataset"], job.reporter, classes=task.constrain == "classes"
+    )
+    if learned:
+        learned[0].write(job.output / CONSTRAINTS_FILE)
+    gate = Gate(converter, task.gate, job.inputs.get("dataset"), job.reporter, task.vllm)
+    checkpoint, report = gate.select(task.quantization, job.output, scratch)
     return ConvertSummary(
         checkpoint=checkpoint,
         gate=report,

@@ -1,4 +1,4 @@
-"""Exports a model as a folder that peft, transformers, llama.cpp or Ollama loads.
+"""Exports a model as a folder that peft, transformers, llama.cpp, Ollama or ONNX Runtime loads.
 
 Every export has a README, and one for Ollama also has a Modelfile.
 """
@@ -7,13 +7,14 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
 import yaml
 
+from modelyard.chat.classifier import CLASSIFIER_FILE
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.chat.messages import Message
 from modelyard.checkpoints.config import CHECKPOINT_FILE, ONLY_WITH_VISION, Checkpoint, Engine, Profile
@@ -36,8 +37,11 @@ from modelyard.stages.checkpoint import trained_in_four_bits
 from modelyard.stages.step import Step, model_folder
 from modelyard.stages.workers import NO_RUN
 
+if TYPE_CHECKING:
+    from modelyard.checkpoints.onnx_export import ClassifierConverter
+
 _LIBRARIES = {"merged": "transformers", "adapter": "peft", "gguf": "gguf", "ollama": "gguf"}
-_RELATIONS = {"merged": "finetune", "adapter": "adapter", "gguf": "quantized", "ollama": "quantized"}
+_RELATIONS = {"merged": "finetune", "adapter": "adapter"}
 _USAGE_EXAMPLES = {
     "merged": """```python
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -69,6 +73,39 @@ model = PeftModel.from_pretrained(base, ".")
 tokenizer = AutoTokenizer.from_pretrained(".")
 ```"""
 
+_CLASSIFIER_LIBRARIES = {"merged": "sentence-transformers", "adapter": "peft", "onnx": "onnx"}
+_CLASSIFIER_EXAMPLES = {
+    "merged": """from sentence_transformers import SentenceTransformer
+
+logits = SentenceTransformer(".").encode(text)""",
+    "adapter": """import torch
+from peft import PeftConfig, PeftModel
+from transformers import AutoModel, AutoTokenizer
+
+adapter = PeftConfig.from_pretrained(".")
+base = AutoModel.from_pretrained(adapter.base_model_name_or_path, revision=adapter.revision)
+base.classifier = torch.nn.Linear(base.config.hidden_size, len(config["labels"]))
+model = PeftModel.from_pretrained(base, ".").eval()
+tokenizer = AutoTokenizer.from_pretrained(adapter.base_model_name_or_path, revision=adapter.revision)
+states = model(input_ids=torch.tensor([tokenizer.encode(text)])).last_hidden_state[0]
+pooled = states[0] if config["embedding"]["pooling"] == "cls" else states.mean(dim=0)
+logits = model.classifier(pooled / pooled.norm())""",
+    "onnx": """from onnxruntime import InferenceSession
+from tokenizers import Tokenizer
+
+ids = Tokenizer.from_file("tokenizer.json").encode(text).ids
+logits = InferenceSession("model.onnx").run(None, {"input_ids": [ids]})[0][0]""",
+}
+_CLASSIFIER_USAGE = f"""```python
+import json
+
+config = json.load(open("{CLASSIFIER_FILE}"))
+text = config["embedding"]["prefix"] + "The text to classify."
+
+{{}}
+label = config["labels"][int(logits.argmax())]["text"]
+```"""
+
 # Rendering these messages shows what a chat template writes around each of them.
 _SYSTEM: Message = {"role": "system", "content": "probe0system"}
 _QUESTION: Message = {"role": "user", "content": "probe0question"}
@@ -85,11 +122,15 @@ _FOUR_BITS = (
 
 def _readme(yard: Yard, submission: Submission, format: ExportFormat, contents: str) -> str:
     """The model card, with the Hub's metadata above it and instructions for loading the files below it."""
-    header = {"library_name": _LIBRARIES[format], "pipeline_tag": "text-generation"}
-    if base_model := hub_id(weights_spec_of(submission).base_model):
-        header |= {"base_model": base_model, "base_model_relation": _RELATIONS[format]}
-    use = _USAGE_EXAMPLES[format].format(id=submission.id)
     base = BASE_MODEL.result(yard.journal.stages(submission.id))
+    if base and base.is_encoder:
+        header = {"library_name": _CLASSIFIER_LIBRARIES[format], "pipeline_tag": "text-classification"}
+        use = _CLASSIFIER_USAGE.format(_CLASSIFIER_EXAMPLES[format])
+    else:
+        header = {"library_name": _LIBRARIES[format], "pipeline_tag": "text-generation"}
+        use = _USAGE_EXAMPLES[format].format(id=submission.id)
+    if base_model := hub_id(weights_spec_of(submission).base_model):
+        header |= {"base_model": base_model, "base_model_relation": _RELATIONS.get(format, "quantized")}
     if base and base.architecture in ONLY_WITH_VISION:
         use = (
             _ADAPTER_WITH_VISION if format == "adapter" else use.replace("ForCausalLM", "ForImageTextToText")
@@ -178,14 +219,9 @@ def export(
         )
     with scratch_space(yard) as scratch:
         model = _Model(yard, id, scratch, reporter)
-        write = {
-            "adapter": model.write_adapter,
-            "merged": model.write_merged,
-            "gguf": model.write_gguf,
-            "ollama": model.write_ollama,
-        }
+        write = model.writer(format)
         with _all_or_nothing(folder) as draft:
-            contents = write[format](draft)
+            contents = write(draft)
             (draft / "README.md").write_text(_readme(yard, model.submission, format, contents), "utf-8")
     return sorted(folder.iterdir())
 
@@ -205,6 +241,40 @@ class _Model:
             )
         self._qlora = trained_in_four_bits(self._spec, self._stages)
         self._base = BASE_MODEL.parse(self._stages[BASE_MODEL.name].summary)
+
+    def writer(self, format: ExportFormat) -> Callable[[Path], str]:
+        if self._base.is_encoder:
+            kind, writers = "a classifier", {"merged": self.write_merged_classifier, "onnx": self.write_onnx}
+        else:
+            kind = "a chat model"
+            writers = {"merged": self.write_merged, "gguf": self.write_gguf, "ollama": self.write_ollama}
+        if format not in (writers := writers | {"adapter": self.write_adapter}):
+            raise InputError(f"{self.submission.id} is {kind}. Export it as one of {', '.join(writers)}.")
+        return writers[format]
+
+    def write_merged_classifier(self, output: Path) -> str:
+        self._classifier_converter().write_sentence_transformer(output)
+        return f"The whole classifier, not quantized. The softmax of its output is calibrated. {_UNSCORED}"
+
+    def write_onnx(self, output: Path) -> str:
+        with suppress(DamagedError):  # a teardown has freed it
+            if (stage := self._stages.get(CHECKPOINT.name)) and stage.key:
+                _copy(
+                    (path for path in self._held(stage.key).iterdir() if path.name != CHECKPOINT_FILE), output
+                )
+                return "The checkpoint that is described above. The softmax of its output is calibrated."
+        self._classifier_converter().write("none", output)
+        (output / CHECKPOINT_FILE).unlink()
+        return f"The whole classifier, not quantized. The softmax of its output is calibrated. {_UNSCORED}"
+
+    def _classifier_converter(self) -> "ClassifierConverter":
+        from modelyard.checkpoints.onnx_export import ClassifierConverter
+
+        adapter, trust = self._adapter(), self._yard.settings.trust
+        assert adapter is not None
+        return ClassifierConverter(
+            self._base_folder(), adapter, self._scratch.new_folder(), trust, self._reporter
+        )
 
     def write_adapter(self, output: Path) -> str:
         adapter = self._adapter()
@@ -291,9 +361,8 @@ class _Model:
         )
 
     def _converter(self, engine: Engine, dataset: Path | None = None) -> Converter:
-        step = Step(self._yard, self.submission, self._reporter, lambda: nullcontext(NO_RUN))
         return Converter(
-            model_folder(step, self._spec.base_model),
+            self._base_folder(),
             self._adapter(),
             self._scratch.new_folder(),
             engine,
@@ -303,6 +372,10 @@ class _Model:
             qlora=self._qlora,
             dataset=dataset,
         )
+
+    def _base_folder(self) -> Path:
+        step = Step(self._yard, self.submission, self._reporter, lambda: nullcontext(NO_RUN))
+        return model_folder(step, self._spec.base_model)
 
     def _dataset(self) -> Path | None:
         """The prepared rows, unless they have been freed."""

@@ -2,4 +2,4 @@
 
 from typing import Literal
 
-ExportFormat = Literal["merged", "adapter", "gguf", "ollama"]
+ExportFormat = Literal["merged", "adapter", "gguf", "ollama", "onnx"]

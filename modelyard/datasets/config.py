@@ -150,6 +150,8 @@ class DatasetSummary(Section):
     exact_share: float = 0
     """The share of rows that teach a label, JSON or a tool call. Sampling can only make such a reply worse."""
     shared: SharedPrompt = Field(default_factory=SharedPrompt)
+    labels: int | None = None
+    """How many different replies there are, if they are a closed set."""
     preview: list[dict[str, str]]
     """The first training rows as a table: column name to shortened text."""
     files: list[str]

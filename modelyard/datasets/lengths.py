@@ -4,14 +4,16 @@ import heapq
 import math
 import random
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from json import loads
 from pathlib import Path
 from typing import Any
 
+from modelyard.chat.classifier import TextRule, TextTokenizer
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.core.errors import InputError
 from modelyard.datasets.config import LengthSummary
+from modelyard.datasets.labels import last_prompt
 from modelyard.datasets.rows import TRAIN_FILE
 
 TEXT_WINDOW = 512
@@ -24,13 +26,26 @@ def token_lengths(
     folder: Path, encoder: ChatEncoder, max_length: int, window: int = TEXT_WINDOW
 ) -> LengthSummary:
     """Measure the training rows. A row is as long as its longest sequence: of a pair, the longer side."""
+    return _measured(folder, lambda row, number: _length(row, number, encoder), max_length, window)
+
+
+def text_lengths(folder: Path, rule: TextRule, tokenizer: TextTokenizer, max_length: int) -> LengthSummary:
+    """Measure what a classifier reads of the training rows."""
+    return _measured(
+        folder, lambda row, _: len(tokenizer.whole(rule.text(last_prompt(row["messages"])))), max_length, 0
+    )
+
+
+def _measured(
+    folder: Path, length_of: Callable[[Any, int], int], max_length: int, window: int
+) -> LengthSummary:
     with (folder / TRAIN_FILE).open("rb") as file:
         sizes = array("Q", map(len, file))
     rows = len(sizes)
     sample = set(random.Random(0).sample(range(1, rows + 1), min(rows, _SAMPLE_ROWS)))
     largest = heapq.nlargest(_LARGEST_ROWS, range(1, rows + 1), key=lambda number: sizes[number - 1])
     found = {
-        number: (_length(row, number, encoder), "text" in row)
+        number: (length_of(row, number), "text" in row)
         for number, row in _rows_at(folder / TRAIN_FILE, sample.union(largest))
     }
     measured = [found[number] for number in sample]

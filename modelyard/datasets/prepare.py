@@ -196,6 +196,7 @@ def prepare(
         reasoning_rows=counts["reasoning"],
         exact_share=1 if reader.layout == "classification" else counts["exact"] / len(split.held_out),
         shared=reader.shared,
+        labels=reader.replies.labels,
         preview=[preview(row) for row in islice(read_rows(output / TRAIN_FILE), _PREVIEW_ROWS)],
         files=list(files),
         notes=notes,

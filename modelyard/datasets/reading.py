@@ -16,6 +16,7 @@ from modelyard.core.errors import InputError
 from modelyard.core.schema import Section, suggest
 from modelyard.datasets.config import DatasetConfig, Layout, SharedPrompt
 from modelyard.datasets.conversion import Features, rows_of
+from modelyard.datasets.labels import ReplyTally, classifier_advice
 from modelyard.datasets.layouts import ColumnFinder, is_metadata, kind_of
 from modelyard.datasets.records import GUESS, column_key, place, scan_records, with_paths
 from modelyard.datasets.rows import Kind, Row
@@ -155,7 +156,7 @@ class DatasetReader:
         self._files, self._config = files, config
         self._finder = ColumnFinder(config.columns)
         self._layouts: dict[str, Layout] = {}
-        self._shared = _SharedParts()
+        self._shared, self.replies = _SharedParts(), ReplyTally()
         self.records = 0
         self.notes: list[str] = []
 
@@ -204,6 +205,7 @@ class DatasetReader:
             else:
                 for each in rows:
                     self._shared.add(each)
+                    self.replies.add(each)
                 yield rows
         self.notes += omissions.notes(name, layout)
 
@@ -363,6 +365,10 @@ class CheckReport(Section):
     problems: list[Problem]
     """The first thousand problems."""
     shared: SharedPrompt
+    labels: int | None
+    """How many different replies there are, if they are a closed set."""
+    advice: list[str]
+    """What would make a model of these rows faster."""
     files: list[str]
     notes: list[str]
 
@@ -388,6 +394,8 @@ def check_files(files: Mapping[str, Path], config: DatasetConfig, limit: int | N
         bad_rows=bad_rows,
         problems=problems,
         shared=reader.shared,
+        labels=reader.replies.labels,
+        advice=list(filter(None, (classifier_advice(reader.replies.labels), reader.shared.advice()))),
         files=list(files),
         notes=reader.notes,
     )

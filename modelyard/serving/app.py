@@ -28,12 +28,13 @@ from modelyard.serving.api_requests import (
     read_request,
 )
 from modelyard.serving.apis import CHAT_API, Api, Json
+from modelyard.serving.classifier import AnyPlanner
 from modelyard.serving.config import Bundle
 from modelyard.serving.endpoint import ChatReply, Endpoint, Usage, conform, read_whole
 from modelyard.serving.engines.interface import Logprob, Piece
 from modelyard.serving.guards import MAX_BODY_BYTES, BodyLimit, KeyGuard, OriginGuard, TokenLimit
 from modelyard.serving.messages_api import MESSAGES_API
-from modelyard.serving.prompts import Planner, ReplyPlan
+from modelyard.serving.prompts import ReplyPlan
 from modelyard.serving.responses_api import RESPONSES_API
 from modelyard.serving.traffic import Events, GenerationRoute, Handler, Metrics
 
@@ -85,7 +86,7 @@ def _finite_logprob(token: Logprob) -> float:
 class _OpenAiApi:
     """OpenAI's chat completions and text completions, whole or streamed."""
 
-    def __init__(self, model: str, planner: Planner, endpoint: Endpoint) -> None:
+    def __init__(self, model: str, planner: AnyPlanner, endpoint: Endpoint) -> None:
         self._model = model
         self._planner = planner
         self._endpoint = endpoint
@@ -225,7 +226,7 @@ class _PredictRequest(Body):
     parameters: dict[str, Any] = Field(default_factory=dict)
 
 
-async def _predictions(body: Json, planner: Planner, endpoint: Endpoint) -> Json:
+async def _predictions(body: Json, planner: AnyPlanner, endpoint: Endpoint) -> Json:
     request = read_request(_PredictRequest, body)
     plans = await asyncio.to_thread(_plans, request, planner)
     replies = await endpoint.replies_to_each(plans, Usage())
@@ -242,7 +243,7 @@ async def _answer(reply: Piece, plan: ReplyPlan, endpoint: Endpoint) -> str:
     return str(conforming.message.get("content", ""))
 
 
-def _plans(request: _PredictRequest, planner: Planner) -> list[ReplyPlan]:
+def _plans(request: _PredictRequest, planner: AnyPlanner) -> list[ReplyPlan]:
     plans = []
     for position, instance in enumerate(request.instances):
         fields = (
@@ -256,7 +257,7 @@ def _plans(request: _PredictRequest, planner: Planner) -> list[ReplyPlan]:
     return plans
 
 
-def _plan(fields: Json, planner: Planner) -> ReplyPlan:
+def _plan(fields: Json, planner: AnyPlanner) -> ReplyPlan:
     for name, off in _NEEDS_OPENAI_ROUTES.items():
         if fields.get(name) not in (None, off):
             message = f"The parameter '{name}' is not supported here. Use /v1/chat/completions."
@@ -277,7 +278,7 @@ def _plan(fields: Json, planner: Planner) -> ReplyPlan:
 
 
 def create_app(
-    bundle: Bundle, planner: Planner, endpoint: Endpoint, metrics: Metrics, *, on_loopback: bool
+    bundle: Bundle, planner: AnyPlanner, endpoint: Endpoint, metrics: Metrics, *, on_loopback: bool
 ) -> Starlette:
     openai = _OpenAiApi(bundle.model, planner, endpoint)
     card = {"id": bundle.model, "object": "model", "created": int(time.time()), "owned_by": "modelyard"}

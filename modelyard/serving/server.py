@@ -27,7 +27,8 @@ from modelyard.core.processes import announce
 from modelyard.core.redaction import describe
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.app import create_app
-from modelyard.serving.config import Bundle, input_limit
+from modelyard.serving.classifier import AnyPlanner, ClassifierPlanner
+from modelyard.serving.config import Bundle
 from modelyard.serving.endpoint import Endpoint
 from modelyard.serving.engines.interface import Capacity, Engine, Generator
 from modelyard.serving.engines.selection import AdapterOnEngine, RollingEngine, select_engine
@@ -78,20 +79,26 @@ def load_app(
 ) -> Starlette:
     """Loads one model's tokenizer and reward model, and builds its routes. The engine need not have started yet."""
     slots = engine.capacity.slots
-    encoder = ChatEncoder.load(bundle.checkpoint, bundle.chat_format)
+    planner = _load_planner(bundle, checkpoint, window)
     scorer = _load_scorer(bundle) if bundle.reward_model else None
-    for note in encoder.notes:
-        _log.warning(note)
     _log.info(
         f"{bundle.model} runs on {checkpoint.engine} with {slots} slots. A prompt and its reply share "
-        f"{window} tokens, of which the prompt may take {input_limit(bundle.generation, window)}."
+        f"{window} tokens, of which the prompt may take {planner.max_input_tokens}."
     )
     metrics = Metrics(bundle.model, checkpoint.engine, slots, admission)
-    learned = Path(bundle.checkpoint) / CONSTRAINTS_FILE
-    constraints = Constraints.read(learned) if learned.exists() else None
-    planner = Planner(encoder, bundle.generation, window, scorer is not None, constraints)
     endpoint = Endpoint(engine, admission, scorer, metrics)
     return create_app(bundle, planner, endpoint, metrics, on_loopback=on_loopback)
+
+
+def _load_planner(bundle: Bundle, checkpoint: Checkpoint, window: int) -> AnyPlanner:
+    folder = Path(bundle.checkpoint)
+    if checkpoint.is_classifier:
+        return ClassifierPlanner(folder, bundle.generation)
+    encoder, learned = ChatEncoder.load(folder, bundle.chat_format), folder / CONSTRAINTS_FILE
+    for note in encoder.notes:
+        _log.warning(note)
+    constraints = Constraints.read(learned) if learned.exists() else None
+    return Planner(encoder, bundle.generation, window, bool(bundle.reward_model), constraints)
 
 
 def _load_scorer(bundle: Bundle) -> "RewardScorer":

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from modelyard.backends.interfaces import WorkRequest
+from modelyard.chat.classifier import Embedding, TextTokenizer
 from modelyard.chat.config import ChatFormat
 from modelyard.chat.encoder import ChatEncoder
-from modelyard.checkpoints.inspection import inspect_adapter
+from modelyard.checkpoints.inspection import inspect_adapter, inspect_model
 from modelyard.core.errors import InputError
 from modelyard.datasets.config import DatasetConfig, DatasetSummary, LengthSummary
-from modelyard.datasets.lengths import TEXT_WINDOW, token_lengths
+from modelyard.datasets.labels import LabelledTexts
+from modelyard.datasets.lengths import TEXT_WINDOW, text_lengths, token_lengths
 from modelyard.datasets.prepare import prepare
 from modelyard.installation import addresses
 from modelyard.installation.addresses import VOTES, as_list
@@ -53,10 +55,16 @@ def with_lengths(
     """
 
     def measure(*_: Path) -> LengthSummary:
+        folder = step.folder_of(str(rows.key))
         with model_outline(step, address) as model:
+            if training.classifies(info := inspect_model(model, step.yard.settings.trust)):
+                data = LabelledTexts.read(folder)
+                data.check(DatasetSummary.model_validate(rows.summary).layout)
+                embedding = Embedding.stated_by(model, training.length_limit(info.text_length))
+                return text_lengths(folder, data.rule, TextTokenizer(model, embedding), embedding.max_length)
             encoder, context = ChatEncoder.load(model, chat_format), ModelShape.read(model).context_length
             limit, window = training.length_limit(context), training.max_length or TEXT_WINDOW
-            return token_lengths(step.folder_of(str(rows.key)), encoder, limit, window)
+            return token_lengths(folder, encoder, limit, window)
 
     key = artifact_key(
         "token_lengths",

@@ -5,7 +5,7 @@ from modelyard.checkpoints.config import EngineName, Head
 from modelyard.checkpoints.dequantizing import can_dequantize
 from modelyard.checkpoints.files import read_json
 from modelyard.checkpoints.gguf_export import obstacle
-from modelyard.checkpoints.inspection import check_loadable, inspect_model
+from modelyard.checkpoints.inspection import check_loadable, inspect_model, is_encoder
 from modelyard.core.errors import InputError
 from modelyard.installation.spec import WeightsSpec
 from modelyard.installation.stages import BASE_MODEL, FetchedModel
@@ -36,6 +36,9 @@ def _check_small_files(step: Step, reference: FolderReference) -> None:
     folder = small_files(step, reference)
     check_loadable(folder, step.yard.settings.trust, spec.base_model)
     config = read_json(folder / "config.json")
+    if is_encoder(config) and not config.get("quantization_config"):
+        _check_classifier(spec)
+        return
     if spec.is_fine_tuned and can_dequantize(config):
         del config["quantization_config"]
     if config.get("quantization_config"):
@@ -49,6 +52,35 @@ def _check_small_files(step: Step, reference: FolderReference) -> None:
     _check_engine(step, spec.engine if spec.engine != "auto" else "llama.cpp" if converts else "transformers")
     if isinstance(reference, PinnedSource) and not spec.adapter:  # an adapter may bring the tokenizer
         ChatEncoder.load(folder, spec.chat_format)
+
+
+def _check_classifier(spec: WeightsSpec) -> None:
+    """Refuse a spec that gives a text encoder nothing to learn, or asks for what only a chat model has."""
+    if not spec.is_fine_tuned:
+        raise InputError(
+            f"{spec.base_model} is a text encoder, which has no replies until it learns them. "
+            "Give it a `dataset` of texts and labels, or choose a chat model."
+        )
+    training = spec.training
+    unsuited = {
+        f"training.method: {training.method}": training.method != "sft",
+        "training.lora_type: qlora": training.lora_type == "qlora",
+        "training.added_tokens": training.added_tokens,
+        "training.train_embeddings": training.train_embeddings,
+        "training.gradient_checkpointing": training.gradient_checkpointing,
+        "training.processes": (training.processes or 1) > 1,
+        f"engine: {spec.engine}": spec.engine != "auto",
+        "template": spec.template != "auto",
+        "formatter": spec.formatter,
+        "shared_base": spec.shared_base,
+        "speculate": spec.speculate,
+        "reward_model": spec.reward_model,
+    }
+    if given := [f"`{name}`" for name, is_set in unsuited.items() if is_set]:
+        raise InputError(
+            f"{spec.base_model} is a text encoder, so it becomes a classifier, which has no use for "
+            f"{', '.join(given)}. Remove that from the spec, or choose a chat model."
+        )
 
 
 def _check_engine(step: Step, engine: EngineName) -> None:
@@ -78,7 +110,7 @@ def fetch_model(step: Step, address: str, head: Head | None) -> Product:
         )
     with model_outline(step, address) as folder:
         info = inspect_model(folder, step.yard.settings.trust)
-    if head and info.head != head:
+    if head and info.head != head and not (head == "causal_lm" and info.is_encoder):
         raise InputError(f"{address} is not {_HEADS[head]}. Choose one that is.")
     fetched = FetchedModel(**info.model_dump(), address=address, revision=model.revision, files=model.files)
     summary = fetched.model_dump(mode="json")

@@ -23,7 +23,7 @@ from modelyard.installation.endpoints import deployment_of, throwaway, verified_
 from modelyard.installation.models import endpoint_at, model_named
 from modelyard.installation.snapshots import scratch_space
 from modelyard.installation.spec import ModelSpec, spec_of
-from modelyard.installation.stages import ENDPOINT, EVALUATION, REWARD_MODEL
+from modelyard.installation.stages import CHECKPOINT, ENDPOINT, EVALUATION, REWARD_MODEL
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Status, Submission
 from modelyard.serving.client import Model
@@ -57,14 +57,15 @@ def serving_capacity(step: Step) -> list[object]:
 
 
 def measure_speed(step: Step, output: Path) -> ProfileReport:
-    yard, submission = step.yard, step.submission
+    yard, submission, config = step.yard, step.submission, step.spec.profile
+    if step.is_classifier:  # its reply is one token, whatever is asked for
+        longest = min(config.input_tokens, step.result_of(CHECKPOINT).checkpoint.context_length)
+        config = config.model_copy(update={"input_tokens": longest, "output_tokens": 1})
     with yard.leases.hold("profiler", waiting=step.waiting_for("the profiler")):
         if yard.serves_locally(submission):
             _wait_for_quiet(step)
         with throwaway(yard, submission, "profile", deployment_of(yard, submission), step.reporter) as url:
-            return run_profile(
-                endpoint_at(yard, submission.id, url), step.spec.profile, output, step.reporter
-            )
+            return run_profile(endpoint_at(yard, submission.id, url), config, output, step.reporter)
 
 
 def _prompts_file(step: Step, prompts: Input, resume: Path) -> Path:
@@ -121,8 +122,8 @@ class Evaluation:
             step.reporter.warn(
                 f"No other version of '{submission.name}' is promoted, so the base model is the baseline."
             )
-        if not step.spec.has_weights:
-            return "itself, as it has no base model", self.replies_of_live_model(submission.id)
+        if not step.spec.has_weights or step.is_classifier:
+            return "itself, as it has no base model that replies", self.replies_of_live_model(submission.id)
         conversion = Conversion(step, fine_tuned=False)
 
         @contextmanager

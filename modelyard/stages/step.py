@@ -20,7 +20,7 @@ from modelyard.installation import snapshots
 from modelyard.installation.addresses import Content, is_local
 from modelyard.installation.snapshots import intact, scratch_space
 from modelyard.installation.spec import ModelSpec, WeightsSpec, spec_of, weights_spec_of
-from modelyard.installation.stages import Records, ResultT, Stage
+from modelyard.installation.stages import BASE_MODEL, Records, ResultT, Stage
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Submission
 from modelyard.store.manifest import Manifest, artifact_key
@@ -75,6 +75,11 @@ class Step:
     @property
     def computes_here(self) -> bool:
         return self.yard.settings.compute.profile(self.compute_profile).is_local
+
+    @property
+    def is_classifier(self) -> bool:
+        """Whether the base model is a text encoder. That is known once its stage has run."""
+        return self.spec.has_weights and self.result_of(BASE_MODEL).is_encoder
 
     def key_of(self, stage: Stage[Any]) -> str | None:
         """The key of what an earlier stage made, or None if it had nothing to do."""

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from modelyard.chat.config import ChatFormat
-from modelyard.checkpoints.config import Precision
+from modelyard.checkpoints.config import ModelInfo, Precision
 from modelyard.core.errors import InputError
 from modelyard.core.schema import Section, Trust
 
@@ -144,6 +144,10 @@ class TrainingConfig(Section):
         """Whether a mixture's experts can take LoRA. PEFT has neither dropout nor DoRA for them."""
         return not self.lora_dropout and self.lora_type != "dora"
 
+    def classifies(self, model: ModelInfo) -> bool:
+        """Whether training this model makes a classifier. An encoder can also become a reward model."""
+        return model.is_encoder and not self.traits.scores
+
     def length_limit(self, context_length: int | None) -> int:
         """The most tokens that an example may have, for a model with this context."""
         return min(self.max_length or _MAX_TOKENS, context_length or _MAX_TOKENS)
@@ -262,6 +266,8 @@ class TrainSummary(Losses):
     packed: bool
     """Whether rows were packed, which some architectures cannot do safely."""
     gradient_checkpointing: bool
+    labels: int = 0
+    """How many replies a classifier chooses among. It is 0 for any other model."""
     learned_tokens: list[str] = Field(default=[])
     """Control tokens that the base model had never learned, and whose embeddings were trained."""
     replies_checked: int = 0
@@ -288,7 +294,7 @@ class TrainSummary(Losses):
     def warnings(self) -> list[str]:
         found = [self.cut_short] if self.cut_short else []
         before, after = self.held_out_loss_before, self.held_out_loss_after
-        if before is not None and after is not None and after > before:
+        if before is not None and after is not None and after > before and not self.labels:
             found.append(
                 f"Held-out loss rose from {before:.3f} to {after:.3f}. "
                 "Try fewer training.epochs or a lower training.learning_rate."

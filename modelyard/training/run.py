@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import tempfile
+import time
 import traceback
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,6 +13,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
+from modelyard.checkpoints.inspection import inspect_model
 from modelyard.core.errors import ModelyardError, TransientError
 from modelyard.core.libraries import import_libraries
 from modelyard.core.redaction import describe
@@ -25,21 +27,34 @@ from modelyard.training.preparation import PreparedRun, prepare_run
 
 def run(task: TrainTask, job: Job) -> TrainSummary:
     """Train on the job's inputs: `base_model`, `dataset` (prepared) and optionally `parent_adapter`."""
-    prepared = prepare_run(task, job)
-    job.reporter.progress("loading the model", 0, 1)
-    if prepared.plan.processes > 1:
-        summary = _fit_in_parallel(prepared, job)
-    else:
-        import_libraries()
-        from modelyard.training.fitting import fit
-
-        summary = fit(prepared, job)
+    classifies = task.training.classifies(inspect_model(job.inputs["base_model"], task.trust))
+    summary = _train_classifier(task, job) if classifies else _train_language_model(task, job)
     for warning in summary.warnings:
         job.reporter.warn(warning)
     (job.output / LOSS_PICTURE).write_bytes(draw_run(summary))
     if (events := job.resume / "runs").is_dir():
         shutil.copytree(events, job.output / "tensorboard")
     return summary
+
+
+def _train_language_model(task: TrainTask, job: Job) -> TrainSummary:
+    prepared = prepare_run(task, job)
+    job.reporter.progress("loading the model", 0, 1)
+    if prepared.plan.processes > 1:
+        return _fit_in_parallel(prepared, job)
+    import_libraries()
+    from modelyard.training.fitting import fit
+
+    return fit(prepared, job)
+
+
+def _train_classifier(task: TrainTask, job: Job) -> TrainSummary:
+    began = time.monotonic()
+    job.reporter.progress("loading the model", 0, 1)
+    import_libraries()
+    from modelyard.training.classifier import train_classifier
+
+    return train_classifier(task, job, began)
 
 
 # Data-parallel training: one process for each device, of which the first reports progress.

@@ -69,7 +69,7 @@ def check(
             say(f"  {problem}")
         if report.bad_rows > _PROBLEMS_SHOWN:
             say(f"  and {report.bad_rows - _PROBLEMS_SHOWN} more; --json lists the first thousand.")
-        if advice := report.shared.advice():
+        for advice in report.advice:
             say(advice)
         for note in report.notes:
             remark(f"note: {note}")

@@ -277,7 +277,8 @@ def export(
     format: Annotated[
         ExportFormat,
         typer.Option(
-            help="merged is for transformers, adapter for peft, gguf for llama.cpp, ollama for Ollama."
+            help="merged is for transformers, adapter for peft, gguf for llama.cpp, ollama for Ollama, and a "
+            "classifier's onnx for ONNX Runtime."
         ),
     ] = "merged",
     as_json: JsonFlag = False,

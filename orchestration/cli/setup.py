@@ -40,16 +40,20 @@ def demo(
 @commands.command()
 def init(
     folder: Annotated[Path, typer.Argument(help="Where the spec and its data go.")] = Path(),
+    classifier: Annotated[
+        bool, typer.Option("--classifier", help="Start a classifier, in place of a chat model.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a commented spec with example data, and the home's settings. Nothing is overwritten."""
     home, spec = Home.default(), folder / "model.yaml"
+    example, data = ("classifier.yaml", "tickets.csv") if classifier else ("model.yaml", "chats.jsonl")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         home.folder()
-        written = {spec: _copy_if_absent("model.yaml", spec)}
+        written = {spec: _copy_if_absent(example, spec)}
         if written[spec]:  # a spec that was already there does not need the example data
-            written[folder / "chats.jsonl"] = _copy_if_absent("chats.jsonl", folder / "chats.jsonl")
+            written[folder / data] = _copy_if_absent(data, folder / data)
         written[home.settings_file] = _copy_if_absent("settings.yaml", home.settings_file)
     except OSError as error:
         raise InputError(

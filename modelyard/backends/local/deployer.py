@@ -197,6 +197,8 @@ def _claim(
         return nullcontext(Claim())
     bundle = bundle.within(folder)
     checkpoint = Checkpoint.read(Path(bundle.checkpoint) / CHECKPOINT_FILE)
+    if checkpoint.is_classifier:
+        return nullcontext(ON_THE_CPU)
     if (warning := unused_gpu(checkpoint.engine, bundle.programs)) and not label.is_throwaway:
         reporter.warn(warning)
     need = endpoint_need(label, bundle, checkpoint, cards, engine_uses_gpu=not warning)

@@ -25,7 +25,7 @@ fields.file.addEventListener("change", reporting(async () => {
   const columns = Object.keys(report.preview[0] ?? {}).map((name) => [name, "prose", (row) => row[name]]);
   check.replaceChildren(
     element("p", "", `${report.rows} rows in the ${report.layout} layout, ${report.bad_rows || "none"} of them bad. The method is ${dataset.method}.`),
-    element("ul", "note", ...[...problems, ...report.notes].map((text) => element("li", "", text))),
+    element("ul", "note", ...[...problems, ...report.notes, ...report.advice].map((text) => element("li", "", text))),
     table(columns, report.preview),
   );
   fields.skip.parentElement.hidden = !report.bad_rows;

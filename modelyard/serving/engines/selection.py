@@ -11,6 +11,7 @@ from modelyard.checkpoints.config import Checkpoint
 from modelyard.core.errors import InputError
 from modelyard.core.hardware import usable_cpus
 from modelyard.serving.config import Bundle
+from modelyard.serving.engines.classifier import ClassifierEngine
 from modelyard.serving.engines.interface import Capacity, Engine, EngineHealth, EngineRequest, Piece
 from modelyard.serving.engines.llama_cpp import LlamaCppEngine
 from modelyard.serving.engines.sizing import Footprint
@@ -24,6 +25,8 @@ def select_engine(
     weights = folder / checkpoint.weights
     if not weights.exists():
         raise InputError(f"The checkpoint's weights, {weights}, are missing. Convert the model again.")
+    if checkpoint.is_classifier:
+        return ClassifierEngine(weights, bundle.threads or usable_cpus(), bundle.slots)
     footprint = Footprint.of(bundle, checkpoint, window)
     if checkpoint.engine == "vllm":
         from modelyard.serving.engines.vllm import VllmEngine

@@ -15,7 +15,12 @@ from modelyard.serving.engines.interface import Capacity
 
 TORCH_BYTES = 1_500_000_000
 """The GPU memory that torch uses besides the weights: its CUDA context, and the activations of a batch."""
-_RUNTIME_BYTES = {"llama.cpp": 1_000_000_000, "transformers": TORCH_BYTES, "vllm": 3_000_000_000}
+_RUNTIME_BYTES = {
+    "llama.cpp": 1_000_000_000,
+    "transformers": TORCH_BYTES,
+    "vllm": 3_000_000_000,
+    "onnxruntime": 0,
+}
 _VLLM_SLOTS = 128
 _STATE_BYTES = 2**31  # the recurrent states of all slots, unless `slots` is set
 _MOST_SLOTS = 256  # llama.cpp's limit; the settings allow more, because vLLM takes more
@@ -174,6 +179,8 @@ def unused_gpu(engine: EngineName, programs: Programs) -> str | None:
     Raises if the engine is not installed.
     """
     program = {"llama.cpp": programs.find_llama_server, "vllm": programs.find_vllm}.get(engine, str)()
+    if engine == "onnxruntime":
+        return None  # a classifier takes milliseconds on a CPU
     if engine == "transformers" or not (gpus := expected_gpus()):
         return None  # the transformers engine itself refuses to start if torch cannot see a GPU
     if engine == "vllm":

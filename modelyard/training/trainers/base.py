@@ -105,11 +105,12 @@ class AdapterTrainer(Trainer):
         pass
 
 
-def make_arguments(
-    config: TrainingConfig, plan: TrainingPlan, good_share: float, folder: Path, run_name: str
-) -> Any:
+def common_arguments(
+    config: TrainingConfig, plan: TrainingPlan, folder: Path, run_name: str
+) -> dict[str, Any]:
+    """The arguments that transformers' own trainer takes, and so every method's."""
     whole_steps = config.traits.whole_steps
-    common: dict[str, Any] = {
+    return {
         "output_dir": str(folder),
         "run_name": run_name,
         "report_to": config.report_to or "none",
@@ -137,6 +138,12 @@ def make_arguments(
         "dataloader_pin_memory": plan.device.kind == "cuda",
         "ddp_broadcast_buffers": False,
     }
+
+
+def make_arguments(
+    config: TrainingConfig, plan: TrainingPlan, good_share: float, folder: Path, run_name: str
+) -> Any:
+    common = common_arguments(config, plan, folder, run_name)
     if not config.traits.scores:
         common["router_aux_loss_coef"] = 0.0  # routers stay frozen, so their balancing loss is left out
     return _trainer_class(config).configure(config, good_share, **common)
