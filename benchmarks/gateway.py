@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -59,9 +59,9 @@ def serve_stand_in(listener: socket.socket) -> None:
 
 
 @contextmanager
-def stand_in() -> Iterator[str]:
+def stand_in(serve: Callable[[socket.socket], None] = serve_stand_in) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        process = multiprocessing.Process(target=serve_stand_in, args=(listener,))
+        process = multiprocessing.Process(target=serve, args=(listener,))
         process.start()
         try:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}"

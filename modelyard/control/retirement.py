@@ -1,6 +1,7 @@
 """Deactivates losing models and later tears them down.
 
-A failing model that cannot be retired gets an alarm instead. A webhook is told of failures, retirements and alarms.
+A failing model that cannot be retired gets an alarm instead, and so does the version behind a failing alias. A webhook
+is told of failures, retirements and alarms.
 """
 
 import html
@@ -23,53 +24,88 @@ from modelyard.installation.stages import SAFETY_SCORE
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Status, Submission, Transition
 from modelyard.registry.statuses import end_alarm, raise_alarm
+from modelyard.registry.traffic import usage
 
 _ACTOR = "retirement policy"
 _EVENTS = {Status.FAILED: "failed", Status.INACTIVE: "retired"}
+# An alias is judged on its last five minutes, or on up to an hour if that is needed to find enough requests.
+_ALIAS_SECONDS, _QUIET_ALIAS_SECONDS, _ALIAS_REQUESTS = 300, 3600, 20
+_ALIAS_FAILURES, _ALIAS_FAILURE_SHARE = 5, 0.1
 _DISCORD_CHARACTERS = 990  # Discord takes 2,000 UTF-16 units, and one character can be two of them
 
 
 def review(yard: Yard) -> list[Verdict]:
     """The retirement policy's verdicts in every arena."""
-    return [verdict for _, found in _reviews(yard) for verdict in found.verdicts]
+    return [
+        verdict
+        for found in _reviews(yard, yard.submissions.find(Status.DEPLOYED))
+        for verdict in found.verdicts
+    ]
 
 
 def underperformers(yard: Yard) -> Iterator[Change]:
     """Deactivate the models that have a verdict, and raise or end alarms about those that cannot be retired."""
-    for deployed, found in _reviews(yard):
+    deployed, problems, judged = yard.submissions.find(Status.DEPLOYED), dict(_failing_aliases(yard)), set()
+    for found in _reviews(yard, deployed):
+        problems |= found.alarms
         for verdict in found.verdicts:
-            id = verdict.submission.id
+            judged.add(id := verdict.submission.id)
             if verdict.dry_run:
                 yield Change(f"Dry run, so {id} stays: {verdict.reason}", None)
             else:
                 retire = partial(yard.statuses.retire, verdict.submission, _ACTOR, verdict.reason)
                 yield Change(f"Deactivate {id}: {verdict.reason}", retire)
-        judged = {verdict.submission.id for verdict in found.verdicts}
-        for model in deployed:
-            problem = found.alarms.get(model.id)
-            if problem and model.alarm != "health":
-                alarm = partial(raise_alarm, yard.database, model, _ACTOR, problem)
-                yield Change(f"Raise an alarm about {model.id}: {problem}", alarm)
-            elif (
-                model.alarm == "health"
-                and not problem
-                and model.id not in judged
-                and _alarm_may_end(yard, model)
+    for model in deployed:
+        problem = problems.get(model.id)
+        if problem and model.alarm != "health":
+            alarm = partial(raise_alarm, yard.database, model, _ACTOR, problem)
+            yield Change(f"Raise an alarm about {model.id}: {problem}", alarm)
+        elif (
+            model.alarm == "health" and not problem and model.id not in judged and _alarm_may_end(yard, model)
+        ):
+            yield Change(f"End the alarm about {model.id}.", partial(end_alarm, yard.database, model, _ACTOR))
+
+
+def _failing_aliases(yard: Yard) -> Iterator[tuple[str, str]]:
+    """The current version of each alias whose callers get errors, with what they saw.
+
+    Any error that is not the request's own fault counts, such as a provider's spent quota. A request that a fallback
+    answered does not, and neither does one to a version that the alias has left.
+    """
+    now = time.time()
+    for alias in yard.aliases.all():
+        failed, requests, since = 0, 0, now
+        for each in reversed(
+            usage(yard.database, f"alias:{alias.name}", now - _QUIET_ALIAS_SECONDS, "minute")
+        ):
+            if requests >= _ALIAS_REQUESTS and each.start < min(since, now - _ALIAS_SECONDS):
+                break
+            if each.outcome in ("answered", "failed") and each.model in (
+                alias.current,
+                alias.canary,
+                alias.fallback,
             ):
-                end = partial(end_alarm, yard.database, model, _ACTOR)
-                yield Change(f"End the alarm about {model.id}.", end)
+                since = each.start
+                requests += each.requests
+                failed += each.requests if each.outcome == "failed" else 0
+        if failed >= _ALIAS_FAILURES and failed > _ALIAS_FAILURE_SHARE * requests:
+            yield (
+                alias.current,
+                f"{failed:,} of the last {requests:,} requests to the alias '{alias.name}' failed. "
+                f"The gateway's log, and `modelyard requests {alias.name}` if requests are logged, say why.",
+            )
 
 
-def _reviews(yard: Yard) -> Iterator[tuple[list[Submission], Review]]:
+def _reviews(yard: Yard, deployed: list[Submission]) -> Iterator[Review]:
     by_arena: defaultdict[str, list[Submission]] = defaultdict(list)
-    for submission in yard.submissions.find(Status.DEPLOYED):
+    for submission in deployed:
         if submission.arena:
             by_arena[submission.arena].append(submission)
     protected = yard.aliases.protected()
     health = Health(yard.database, time.time(), partial(_safety_score, yard))
-    for arena, deployed in by_arena.items():
+    for arena, models in by_arena.items():
         settings = yard.settings.arena(arena).retirement
-        yield deployed, review_arena(yard.database, arena, deployed, protected, health, settings)
+        yield review_arena(yard.database, arena, models, protected, health, settings)
 
 
 def _safety_score(yard: Yard, model: Submission) -> float | None:
