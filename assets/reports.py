@@ -1,6 +1,7 @@
 """The assets that show what the registry holds. After a change, a sensor refreshes them without launching a run."""
 
 import inspect
+import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from resources.namespace import Namespace
 from resources.reporting import attempt
 
 _ROWS_SHOWN = 500
+_REASON_CHARACTERS = 120  # a longer one squeezes the other columns; the endpoint's events have all of it
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,8 @@ class Report:
 
 def models(yard: Yard) -> dict[str, Any]:
     """Every model, the live ones first: its status and why, alias, arena, rating, origins and address."""
-    rows, gateway = overview(yard), gateway_address(yard)
+    rows = [row | {"reason": textwrap.shorten(row["reason"], _REASON_CHARACTERS)} for row in overview(yard)]
+    gateway = gateway_address(yard)
     metadata = {
         "dagster/row_count": len(rows),
         "serving": sum(row["status"] in SERVING for row in rows),

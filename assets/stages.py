@@ -9,9 +9,11 @@ from typing import Any, Generic
 import dagster as dg
 from pydantic import BaseModel
 
+from modelyard.control.views import public_reason
 from modelyard.installation.addresses import reads_callers_text
 from modelyard.installation.stages import Check, ResultT, Stage, Verdict
 from modelyard.installation.yard import Yard
+from modelyard.registry.records import Status
 from modelyard.stages.step import Product, Step
 from resources.namespace import Namespace
 from resources.pipeline import run_stage
@@ -131,7 +133,13 @@ class StageAsset(Generic[ResultT]):
             # materialized.
             made = {**self.show(result, product), "reused": product.cached} if result else {"note": note}
             yard, id = names.yard(context), context.partition_key
-            if reads_callers_text(yard.submissions.get(id).document):
+            submission = yard.submissions.get(id)
+            if submission.status in (
+                Status.TRAINED,
+                Status.FAILED,
+            ):  # this event hides the sensor's observation
+                made |= {"status": submission.status.value, "reason": public_reason(submission, submission)}
+            if reads_callers_text(submission.document):
                 made = {label: value for label, value in made.items() if label not in _QUOTING_METADATA}
             metadata = _tidy({**self.about(yard, id), **made})
             version = dg.DataVersion(product.key or "none")

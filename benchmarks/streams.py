@@ -2,7 +2,7 @@
 
 The same callers ask a stand-in provider directly, through the gateway, and through LiteLLM's proxy. All of them start
 at the same moment, and each then asks again as soon as its reply has ended. LiteLLM needs a virtual environment of its
-own, with `litellm[proxy]` in it. Both proxies run as one process and check a key, and the gateway also logs each request.
+own, with `litellm[proxy]` in it. Both proxies run as one process and check a key. The gateway also logs requests.
 """
 
 import argparse

@@ -45,6 +45,7 @@ dagsterDaemon:
         tagConcurrencyLimits:
           - {key: modelyard/kind, value: submission, limit: 8}
           - {key: modelyard/kind, value: scores, limit: 2}
+          - {key: dagster/backfill, limit: 2}
   # The chart's monitoring would fail runs that wait 300 s for a node, and the command line's, which have no Job.
   # modelyard's upkeep_sensor does its work, by each run's heartbeat.
   runMonitoring:

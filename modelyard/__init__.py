@@ -10,6 +10,7 @@ from typing import Any
 _OFFERED = {
     "Client": ("orchestration.api", ["orchestration"]),
     "build_definitions": ("orchestration.factory", ["orchestration", "assets", "resources"]),
+    "ModelyardComponent": ("orchestration.factory", ["orchestration", "assets", "resources"]),
 }
 
 
@@ -20,6 +21,16 @@ def __getattr__(name: str) -> Any:
     for package in packages:
         _refuse_clash(package)
     return getattr(import_module(module), name)
+
+
+def __dir__() -> list[str]:
+    """`dg` finds the component here. It reads every name, so one that cannot be imported would break all of `dg`."""
+    try:
+        for package in _OFFERED["ModelyardComponent"][1]:
+            _refuse_clash(package)
+    except ImportError:
+        return list(globals())
+    return [*globals(), *_OFFERED]
 
 
 def _refuse_clash(package: str) -> None:

@@ -12,15 +12,15 @@ concurrency:
     tag_concurrency_limits:
       - {key: modelyard/kind, value: submission, limit: 8}
       - {key: modelyard/kind, value: scores, limit: 2}
+      - {key: dagster/backfill, limit: 2}
 
 run_coordinator:
   module: dagster.core.run_coordinator
   class: QueuedRunCoordinator
   config:
     dequeue_interval_seconds: 1
-    # On a busy machine, the code server may not answer a launch in time.
-    max_user_code_failure_retries: 3
-    user_code_failure_retry_delay: 5
+    # Do not set max_user_code_failure_retries. A launch that timed out still starts its worker, which fails the run
+    # if that has been queued again.
 
 sensors:
   use_threads: true

@@ -5,9 +5,11 @@ There are three kinds: jobs that materialize assets, jobs that do what a command
 
 import inspect
 import os
+import re
 import time
 import types
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -28,7 +30,7 @@ from modelyard.control.intake import submit
 from modelyard.control.service import Action, Service
 from modelyard.control.staged_battles import stage_battles
 from modelyard.control.views import compare, comparison_rows, failure_rows, loss_picture, timestamp
-from modelyard.core.documents import Document, overlay, read_document
+from modelyard.core.documents import Document, dotted_fields, overlay, read_document
 from modelyard.core.errors import InputError, ModelyardError, TransientError, is_transient
 from modelyard.core.redaction import describe
 from modelyard.installation.addresses import asset_addresses, reads_callers_text
@@ -58,6 +60,18 @@ _ASSET_JOBS: dict[str, tuple[Sequence[str], str, str]] = {
         "List and rate the models, and snapshot each arena's preferences.",
     ),
 }
+# These change what callers get, so they go to the front of the queue.
+_URGENT_JOBS = (
+    "promote",
+    "rollback",
+    "unpromote",
+    "deactivate",
+    "cancel",
+    "settle_promotions",
+    "deactivate_underperformers",
+    "reconcile",
+)
+_URGENT = {"dagster/priority": "10"}
 
 
 def all_jobs(names: Namespace) -> dict[str, Any]:
@@ -105,7 +119,7 @@ def _single_op_job(
     @dg.job(
         name=names.name(name),
         description=description,
-        run_tags=names.tags(kind),
+        run_tags=names.tags(kind) | (_URGENT if name in _URGENT_JOBS else {}),
         executor_def=dg.in_process_executor,
     )
     def job() -> None:
@@ -142,6 +156,8 @@ def _config_type(annotation: Any, name: str) -> Any:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         return _config_type(arguments[0], name)
+    if float in (annotation, *arguments) and origin not in (list, dict):
+        return dg.Any  # Dagster reads 1e-3 as text, which its Float refuses. The spec checks the number.
     if origin is Literal:
         return dg.Enum(name, [dg.EnumValue(choice) for choice in arguments])
     if origin is list:
@@ -150,6 +166,8 @@ def _config_type(annotation: Any, name: str) -> Any:
         return dg.Permissive()  # type: ignore[no-untyped-call]
     if origin in (Union, types.UnionType):
         first, *others = (_config_type(arm, name) for arm in arguments if arm is not type(None))
+        if dg.Any in (first, *others):
+            return dg.Any
         kind = dg.ScalarUnion(first, others[0]) if others else first
         return dg.Noneable(kind) if type(None) in arguments and not isinstance(first, dg.Shape) else kind
     if annotation is Sweep:  # a sweep may list its grid among its own fields
@@ -163,6 +181,7 @@ def _config_type(annotation: Any, name: str) -> Any:
 
 
 _ACTOR = "Dagster UI"
+_FORM = "the form's spec"
 _ID = dg.Field(str, description="The submission, such as support-bot-v3.")
 _NAME = dg.Field(str, description="The alias, which is the spec's name.")
 _REASON = dg.Field(str, default_value="", description="Why, for the history.")
@@ -194,17 +213,22 @@ def _submit(yard: Yard, context: dg.OpExecutionContext) -> dict[str, Any]:
             "The form is empty. Under ops.submit.config, give `spec_file`, or `spec` with its fields."
         )
     file = start / Path(config["spec_file"]).expanduser() if "spec_file" in config else None
-    given = overlay(read_document(file).data if file else {}, _filled_in(config["spec"]))
-    folder = file.parent if file else start
-    # The key makes a retry of this op return the same submission.
-    created = submit(
-        yard,
-        Document(given, str(file or "spec")),
-        _ACTOR,
-        folder=folder,
-        until=config["until"],
-        request_key=context.run_id,
-    )
+    written, typed = read_document(file) if file else Document({}, _FORM), _filled_in(config["spec"])
+    try:
+        # The key makes a retry of this op return the same submission.
+        created = submit(
+            yard,
+            replace(written, data=overlay(written.data, typed)),
+            _ACTOR,
+            folder=file.parent if file else start,
+            until=config["until"],
+            request_key=context.run_id,
+        )
+    except InputError as error:
+        # A message begins with the file, perhaps a line, and the field. The form has the last word on its own fields.
+        fields = "|".join(map(re.escape, dotted_fields(typed))) or "$"
+        blamed = rf"(?m)^{re.escape(written.origin)}(, line \d+)?(?=: ({fields})\b)"
+        raise InputError(re.sub(blamed, _FORM, str(error))) from None
     ids = [submission.id for submission in created]
     links = {f"runs of {id}": "/runs?" + urlencode({"q[0]": f"tag:dagster/partition={id}"}) for id in ids}
     return {"submitted": ", ".join(ids), **{label: dg.MetadataValue.url(url) for label, url in links.items()}}

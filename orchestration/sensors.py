@@ -29,17 +29,18 @@ from modelyard.installation.addresses import ASSET, asset_addresses
 from modelyard.installation.endpoints import awaits_rebuilding
 from modelyard.installation.settings import AutomationSettings
 from modelyard.installation.spec import spec_of
-from modelyard.installation.stages import ENDPOINT, SCORE_STAGES, STAGES, due_scores
+from modelyard.installation.stages import ENDPOINT, SCORE_STAGES, STAGES, TRAINING_STAGES, due_scores
 from modelyard.installation.yard import Yard
-from modelyard.registry.records import SERVING, Status, Submission
+from modelyard.registry.records import SERVING, Status, Submission, Transition
 from orchestration.dead_runs import close_dead_runs, end_dead_runs
 from orchestration.jobs import CONTROLLERS, JOB_UNTIL
 from orchestration.launch import sensor_launches
 from resources.dagster_internals import wipe_partitions
-from resources.namespace import HOUSEKEEPING, OWNER_TAG, Namespace
+from resources.namespace import HOUSEKEEPING, OWNER_TAG, REGISTRY_TAG, Namespace, UnsharedHomeError
 
 _RUN_KEY = "dagster/run_key"
 _PARTITION = "dagster/partition"
+_RESOURCE_ERROR = dg.DagsterResourceFunctionError.__name__
 _RESPONSIVE_SECONDS = 10
 """The longest interval for work that a person may be waiting to see."""
 _LAUNCH_TRIES = 3
@@ -70,7 +71,7 @@ class Tick:
         return next(iter(self.instance.get_run_records(filters, limit=1)), None)
 
     def request(self, job: str, **options: Any) -> dg.RunRequest:
-        return dg.RunRequest(job_name=self.names.name(job), **options)
+        return dg.RunRequest(job_name=self.names.name(job), tags={REGISTRY_TAG: self.yard.id}, **options)
 
 
 Findings = Iterator[dg.RunRequest | dg.AssetObservation | dg.AssetMaterialization | str]
@@ -236,6 +237,8 @@ def _launch_submissions(tick: Tick) -> Findings:
             record = tick.latest_run(job, {_RUN_KEY: run_key})
             if record is None or not record.dagster_run.is_failure:
                 break
+            if UnsharedHomeError.__name__ in _last_error(tick, record.dagster_run):
+                break  # another try would fail in the same way
         if record is None:
             yield tick.request(job, run_key=run_key, partition_key=submission.id)
         elif record.dagster_run.is_finished:
@@ -247,9 +250,7 @@ def _give_up_launching(tick: Tick, submission: Submission, run: dg.DagsterRun) -
         status, reason = Status.CANCELLED, f"Its run {run.run_id} was terminated before it began."
     else:
         status, error = Status.FAILED, _last_error(tick, run)
-        reason = (
-            f"Its run could not be started in {_LAUNCH_TRIES} tries. The last, {run.run_id}, said: {error}"
-        )
+        reason = f"Its run could not be started. The last try, {run.run_id}, said: {error}"
     if tick.yard.submissions.get(submission.id).run_id is None:
         with suppress(ConflictError):
             tick.yard.statuses.move(submission, status, "reconciler", reason)
@@ -259,7 +260,9 @@ def _last_error(tick: Tick, run: dg.DagsterRun) -> str:
     entries = tick.instance.all_logs(run.run_id)
     events = [entry.dagster_event for entry in entries if entry.dagster_event]
     errors = [getattr(event.event_specific_data, "error", None) for event in events]
-    said = [error.message for error in errors if error] or [entry.message for entry in entries] or ["nothing"]
+    # Dagster wraps the error of a resource in one of its own, which says only which resource it was.
+    causes = [error.cause if error.cls_name == _RESOURCE_ERROR else error for error in errors if error]
+    said = [cause.message for cause in causes] or [entry.message for entry in entries] or ["nothing"]
     return str(said[-1]).strip()[:1000]
 
 
@@ -370,6 +373,8 @@ def _update_ui(tick: Tick) -> Findings:
         "roles": alias_roles(yard),
         "gateway": gateway_address(yard),
     }
+    if not shown:
+        events += _restore_endpoints(tick)
     if now != shown.get("endpoints") or not now["settled"]:
         events += _observe_endpoints(tick, shown.get("endpoints", {}), now)
         clear_outdated_colours(yard, tick.instance, names)
@@ -377,6 +382,18 @@ def _update_ui(tick: Tick) -> Findings:
     yield from events
     if events:
         yield f"Reported {len(events)} changes."
+
+
+def _restore_endpoints(tick: Tick) -> list[dg.AssetMaterialization]:
+    """Turn the models that serve green in a Dagster that has no history of them, such as a temporary one."""
+    key, serving = tick.names.key(ENDPOINT.name), tick.yard.submissions.find(*SERVING, documents=False)
+    known = tick.instance.get_materialized_partitions(key)
+    note = {"note": "It was deployed before this Dagster instance's history begins."}
+    return [
+        dg.AssetMaterialization(key, partition=each.id, metadata=note)
+        for each in serving
+        if each.id not in known
+    ]
 
 
 def _observe_endpoints(
@@ -399,14 +416,22 @@ def _observe_endpoints(
 
     news = [change for change in changes if change.submission in known]
     news += [submissions.history(id)[-1] for id in known if id not in moved]
+
+    def pages_of(change: Transition) -> list[str]:
+        """The UI shows no metadata for a partition that was never materialized, so the built stages show it too."""
+        has_stopped = change.status in (Status.TRAINED, Status.FAILED, Status.CANCELLED, Status.TORNDOWN)
+        built = tick.yard.journal.stages(change.submission) if has_stopped else {}
+        return [*(stage for stage in TRAINING_STAGES if stage in built), ENDPOINT.name]
+
     return [
         dg.AssetObservation(
-            tick.names.key(ENDPOINT.name),
+            tick.names.key(stage),
             description=f"{each.submission} is {each.status}.",
             partition=each.submission,
             metadata=status_of(known[each.submission], each, now["gateway"], roles.get(each.submission)),
         )
         for each in news
+        for stage in pages_of(each)
     ]
 
 

@@ -145,6 +145,8 @@ class _ServiceProcesses:
             HOME_VARIABLE: str(self._home.root),
             CALLER_FOLDER_VARIABLE: os.environ.get(CALLER_FOLDER_VARIABLE) or str(Path.cwd()),
             "DAGSTER_HOME": str(dagster_folder(self._home)),
+            # On a busy machine, the code server can take over Dagster's usual minute to launch a run.
+            "DAGSTER_GRPC_TIMEOUT_SECONDS": os.environ.get("DAGSTER_GRPC_TIMEOUT_SECONDS", "600"),
         }
         with suppress(FileNotFoundError):
             self.log(name).replace(self.log(name).with_suffix(".previous.log"))

@@ -22,6 +22,11 @@ from modelyard.serving.guards import OriginGuard
 from orchestration.instance import dagster_folder
 from resources.dagster_internals import sqlite_files, webserver_app
 
+_BACKFILL_FAILURES = (
+    ("AssetPartitionsStatusCounts", "numPartitionsFailed"),
+    ("UnpartitionedAssetStatus", "failed"),
+)
+
 
 class _LinkAndFrameGuard:
     """Blocks the two cross-site attacks that send no Origin header: a mutation by GET, and clickjacking."""
@@ -58,6 +63,28 @@ def _count_present_partitions(
     return present or resolve(parent, info, **arguments)
 
 
+def _count_true_failures(resolve: Callable[..., Any], parent: Any, info: Any, /, **arguments: Any) -> Any:
+    """GraphQL middleware for a backfill's page, on which an asset has failed only where its own step did.
+
+    Dagster also counts each partition that it never ran, such as the endpoint of a model that is only trained.
+    """
+    counted = resolve(parent, info, **arguments)
+    field = info.parent_type.name, info.field_name
+    if (
+        field not in _BACKFILL_FAILURES
+        or not counted
+        or not (backfill := info.variable_values.get("backfillId"))
+    ):
+        return counted
+    instance = info.context.instance
+    failed = dg.RunsFilter(tags={"dagster/backfill": backfill}, statuses=[dg.DagsterRunStatus.FAILURE])
+    return sum(
+        entry.step_key == parent.assetKey.path[-1]
+        for run_id in instance.get_run_ids(failed)
+        for entry in instance.all_logs(run_id, dg.DagsterEventType.STEP_FAILURE)
+    )
+
+
 @contextmanager
 def guarded_ui(home: Home, workspace: Path) -> Iterator[ASGIApp]:
     settings, folder = load_settings(home).ui, dagster_folder(home)
@@ -67,7 +94,9 @@ def guarded_ui(home: Home, workspace: Path) -> Iterator[ASGIApp]:
         # 32 KB index file each time, so that an idle daemon writes hundreds of megabytes an hour by only reading.
         for file in sqlite_files(folder):
             stack.enter_context(closing(sqlite3.connect(file))).execute("PRAGMA schema_version").fetchall()
-        app = stack.enter_context(webserver_app(instance, workspace, [_count_present_partitions]))
+        app = stack.enter_context(
+            webserver_app(instance, workspace, [_count_present_partitions, _count_true_failures])
+        )
         yield OriginGuard(_LinkAndFrameGuard(app), [settings.host, *settings.allowed_hosts])
 
 

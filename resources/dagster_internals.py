@@ -100,6 +100,13 @@ def log_link_to_run(instance: dg.DagsterInstance, run: dg.DagsterRun, message: s
     instance.report_engine_event(message, run, EngineEventData(metadata=metadata))
 
 
+def is_launched_apart(run: dg.DagsterRun) -> bool:
+    """Whether a launcher started the run somewhere other than its code server, such as in a pod or a container."""
+    from dagster._core.storage.tags import GRPC_INFO_TAG
+
+    return run.remote_job_origin is not None and GRPC_INFO_TAG not in run.tags
+
+
 def daemon_command() -> list[str]:
     """`dagster-daemon`, run as a module since the folder of this Python's scripts need not be on the PATH."""
     return python_module("dagster._daemon")

@@ -14,15 +14,41 @@ import dagster as dg
 from pydantic import Field, PrivateAttr
 
 from modelyard.control.runs import heartbeat
+from modelyard.core.errors import InputError
 from modelyard.core.home import Home
 from modelyard.core.s3_client import GIVEN_S3_CLIENT
+from modelyard.installation.settings import load_settings
 from modelyard.installation.yard import Yard
+from resources.dagster_internals import is_launched_apart
 
 OWNER_TAG = "modelyard/owner"
+REGISTRY_TAG = "modelyard/registry"
+"""The id of the registry that the sensor which launched a run has read."""
 _KIND_TAG = "modelyard/kind"
 HOUSEKEEPING = "housekeeping"
 """The kind of run that no model's lineage needs, and that therefore expires."""
 IMPLICIT_JOB = "__ASSET_JOB"
+
+
+class UnsharedHomeError(InputError):
+    def __init__(self, home: Home) -> None:
+        super().__init__(
+            f"This run does not share the home {home.root} with the code server, so what it did would be lost. "
+            "Mount that folder in every run. Or else set registry.url to PostgreSQL, store.url to S3, and "
+            "serving.default to a Kubernetes or SSH profile, and put that modelyard.yaml into the image's home."
+        )
+
+
+def _require_shared_state(home: Home, run: dg.DagsterRun) -> None:
+    """Refuse a run in a container of its own, as on Dagster+, if it would keep a model's state on its own disk.
+
+    The code server's sensors make the folder `services`, so a run that shares their disk finds it.
+    """
+    if is_launched_apart(run) and not (home.root / "services").exists():
+        settings = load_settings(home)
+        serves_here = settings.serving.profile(settings.serving.default).is_local
+        if serves_here or not settings.registry.url or not settings.store.url:
+            raise UnsharedHomeError(home)
 
 
 class YardResource(dg.ConfigurableResource["YardResource"]):
@@ -39,9 +65,14 @@ class YardResource(dg.ConfigurableResource["YardResource"]):
 
     @contextmanager
     def yield_for_execution(self, context: dg.InitResourceContext) -> Iterator["YardResource"]:
-        self._yard = Yard(Home.at(self.home) if self.home else Home.default())
+        home = Home.at(self.home) if self.home else Home.default()
+        if context.run:
+            _require_shared_state(home, context.run)
+        self._yard = Yard(home)
         with ExitStack() as stack:
             stack.callback(self._yard.database.close)
+            if context.run and context.run.tags.get(REGISTRY_TAG, self._yard.id) != self._yard.id:
+                raise UnsharedHomeError(home)
             if self.s3:
                 stack.callback(GIVEN_S3_CLIENT.set, GIVEN_S3_CLIENT.get())
                 GIVEN_S3_CLIENT.set(self.s3.get_client())

@@ -1,4 +1,7 @@
-"""A team's own Dagster project, with modelyard merged in. Run `dagster dev -f definitions.py` in this folder."""
+"""A team's own Dagster project, which adds modelyard as the component in `host/defs/ml/defs.yaml`.
+
+In this folder, run `DAGSTER_HOME=$PWD/dagster_home dagster dev -f definitions.py`.
+"""
 
 import os
 import time
@@ -7,8 +10,6 @@ from pathlib import Path
 import dagster as dg
 import duckdb
 import pandas as pd
-
-from modelyard import build_definitions
 
 FOLDER = Path(os.environ.get("HOST_FOLDER", Path(__file__).parent))
 
@@ -63,7 +64,5 @@ defs = dg.Definitions.merge(
         resources={"warehouse": DuckDbIoManager(database=str(FOLDER / "warehouse.duckdb"))},
         executor=dg.multiprocess_executor,
     ),
-    build_definitions(
-        home=dg.EnvVar("MODELYARD_HOME"), key_prefix="ml", datasets={"chats": dg.AssetKey("chats_table")}
-    ),
+    dg.load_from_defs_folder(path_within_project=Path(__file__).parent),
 )

@@ -24,10 +24,8 @@ LOCATION = "host"
 @pytest.fixture
 def host(installation):
     """The address of its UI, and its instance."""
-    project, dagster_home = installation.folder / "project", installation.folder / "dagster"
-    shutil.copytree(EXAMPLE, project)
-    dagster_home.mkdir()
-    (dagster_home / "dagster.yaml").write_text("telemetry: {enabled: false}\n")
+    project = shutil.copytree(EXAMPLE, installation.folder / "project")
+    dagster_home = project / "dagster_home"
     (project / "workspace.yaml").write_text(
         f"load_from: [python_file: {{relative_path: definitions.py, location_name: {LOCATION}}}]\n"
     )

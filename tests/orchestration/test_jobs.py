@@ -1,5 +1,6 @@
 import dagster as dg
 import pytest
+import yaml
 
 from modelyard.installation.spec import spec_of
 from orchestration.definitions import definitions
@@ -49,6 +50,20 @@ def test_the_form_adds_nothing_of_its_own_to_a_spec_file(yard, tmp_path):
 def test_the_form_is_typed(yard):
     with pytest.raises(dg.DagsterInvalidConfigError, match="quantization"):
         launch("submit", spec={"name": "bot", "base_model": "org/base", "quantization": "q7"})
+
+
+def test_the_form_takes_a_number_that_yaml_reads_as_text(yard):
+    spec = yaml.safe_load("{name: bot, base_model: org/base, training: {learning_rate: 1e-3}}")
+    assert launch("submit", spec=spec).success
+    assert spec_of(yard.submissions.get("bot-v1")).training.learning_rate == 0.001
+
+
+def test_a_mistake_is_blamed_on_the_form_or_on_the_file_whichever_has_it(yard, tmp_path):
+    (file := tmp_path / "bot.yaml").write_text("name: bot\nbase_model: a/b\ntraining: {epochs: 1, seed: x}\n")
+    result = launch("submit", spec_file=str(file), spec={"training": {"epochs": 0}})
+    [failure] = result.get_step_failure_events()
+    assert "the form's spec: training.epochs" in failure.event_specific_data.error.message
+    assert f"{file}, line 3: training.seed" in failure.event_specific_data.error.message
 
 
 def test_wrong_input_fails_without_a_retry(yard):

@@ -14,6 +14,7 @@ NEEDS_AN_EXTRA = {
     "modelyard/checkpoints/merging.py": "qlora",
     "modelyard/checkpoints/conversion.py": "compress",
     "modelyard/backends/kubernetes/api.py": "cluster",
+    "orchestration/factory.py": "cluster",
 }
 
 
