@@ -42,7 +42,7 @@ def dagster_home(yard: Yard) -> Path:
     """Dagster's folder, with a `dagster.yaml` made from the shipped one and the settings."""
     config = yaml.safe_load(_SHIPPED.read_text())
     for rule in config["concurrency"]["runs"]["tag_concurrency_limits"]:
-        if rule["value"] == "submission":
+        if rule.get("value") == "submission":
             rule["limit"] = yard.settings.compute.max_runs
     folder = dagster_folder(yard.home)
     config |= _storage(yard) | _compute_logs(yard)

@@ -87,7 +87,7 @@ def test_a_persons_run_in_a_container_is_refused_unless_the_home_is_mounted(yard
     def launch():
         run = dg.DagsterRun("gc", remote_job_origin=ORIGIN)
         with definitions.resources["home"].yield_for_execution(
-            dg.InitResourceContext(None, None, dagster_run=run, instance=instance)
+            dg.InitResourceContext(None, None, None, {}, instance=instance, dagster_run=run)
         ) as resource:
             return resource.yard.id
 
