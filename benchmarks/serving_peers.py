@@ -32,7 +32,7 @@ class LlamaCpp:
     def generate(self, prompts: list[list[int]], replies: int, tokens: int, fixed: int, greedy: bool) -> int:
         def complete(prompt: list[int]) -> int:
             sampling = {
-                "temperature": SAMPLING.temperature,
+                "temperature": SAMPLING.effective_temperature,
                 "top_k": 1 if greedy else SAMPLING.top_k,
                 "top_p": 1,
                 "min_p": 0,
@@ -74,7 +74,7 @@ class CTranslate2:
             min_length=tokens,
             include_prompt_in_result=False,
             sampling_topk=1 if greedy else SAMPLING.top_k,
-            sampling_temperature=SAMPLING.temperature,
+            sampling_temperature=SAMPLING.effective_temperature,
         )
         return sum(len(reply) for result in results for reply in result.sequences_ids)
 
@@ -99,7 +99,7 @@ class Transformers:
             ids,
             attention_mask=torch.ones_like(ids),
             do_sample=True,
-            temperature=SAMPLING.temperature,
+            temperature=SAMPLING.effective_temperature,
             top_k=1 if greedy else SAMPLING.top_k,
             num_return_sequences=replies,
             max_new_tokens=tokens,
