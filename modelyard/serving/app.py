@@ -140,18 +140,26 @@ class _OpenAiApi:
         """
         replies = [ChatReply(index) for index in range(plan.keep)]
         readers = [plan.reader() for _ in replies]
-        is_draft = bool(plan.demands)
-        live = ("reasoning_content",) if is_draft else ("reasoning_content", "content")
+        streaming: set[int] = set()  # the replies whose answers are known to stand
         async with aclosing(self._endpoint.stream(plan, usage)) as pieces:
             async for piece in pieces:
                 delta = readers[piece.index].read(piece.text, last=piece.finish is not None)
-                replies[piece.index].add(piece, delta)
-                tokens = _logprobs(piece.logprobs, request) if piece.logprobs and not is_draft else None
-                yield _choice(piece.index, None, tokens, delta={k: delta[k] for k in live if k in delta})
+                (reply := replies[piece.index]).add(piece, delta)
+                delta.pop("tool_calls", None)
+                answer, tokens = reply.message.get("content", ""), piece.logprobs
+                if reply.index not in streaming and plan.may_decode_again(answer):
+                    delta.pop("content", None)
+                    tokens = ()
+                elif reply.index not in streaming:
+                    streaming.add(reply.index)
+                    delta, tokens = delta | ({"content": answer} if answer else {}), reply.logprobs
+                yield _choice(reply.index, None, _logprobs(tokens, request) if tokens else None, delta=delta)
         # This comes after the stream has freed its slots, because decoding again needs one.
         for draft in replies:
-            reply = await conform(draft, plan, self._endpoint, usage)
+            is_draft = draft.index not in streaming
+            reply = await conform(draft, plan, self._endpoint, usage) if is_draft else draft
             said, finish = _message_and_finish(reply, request)
+            live = ("reasoning_content",) if is_draft else ("reasoning_content", "content")
             rest = {name: part for name, part in said.items() if name not in live}
             for position, call in enumerate(rest.get("tool_calls", ())):
                 call["index"] = position

@@ -89,6 +89,8 @@ def test_a_task_is_served_without_its_shared_prompt_and_within_its_constraints(i
         assert json.loads(reply.message.content) == {"do": "sing", "song": "zvpmk"}
         assert "".join(token.token for token in reply.logprobs.content) == reply.message.content
         assert sum(token.logprob for token in reply.logprobs.content) < -3  # it was not what the model meant
+        streamed = "".join(chunk.choices[0].delta.content or "" for chunk in ask("kkbdg%", stream=True))
+        assert json.loads(streamed) == {"do": "read", "book": "kkbdg"}
         (call,) = ask("zvpmk>").choices[0].message.tool_calls
         assert (call.function.name, json.loads(call.function.arguments)) == ("go", {"to": "zvpmk"})
 
