@@ -17,7 +17,7 @@ from modelyard.datasets.config import Layout
 from modelyard.datasets.content import MEDIA_KEY, media_error, tools_of
 from modelyard.datasets.layouts import BAD_LABELS, GOOD_LABELS
 from modelyard.datasets.records import column_key
-from modelyard.datasets.rows import Row
+from modelyard.datasets.rows import ChatRow, Row
 from modelyard.datasets.services import ranked_replies
 from modelyard.datasets.turns import (
     UNFINISHED,
@@ -268,6 +268,16 @@ def rows_of(layout: Layout, record: Features) -> list[Row]:
     return [_with_tools(row, tools) for row in rows if row]
 
 
+def prompt_of(record: Features) -> ChatRow | None:
+    """A record's chat, if that waits for the assistant's reply."""
+    messages, tools = with_native_calls(record.context(), record.tools())
+    roles = [turn["role"] for turn in messages]
+    if "user" not in roles or roles[-1] == "assistant":
+        return None
+    record.refuse_media()
+    return {"messages": messages, "tools": tools} if tools else {"messages": messages}
+
+
 def _with_tools(row: Any, tools: list[Tool]) -> Any:
     for side, turns in row.items():
         if side != "label" and (tools or any("<tool" in message_text(turn) for turn in turns)):
@@ -310,7 +320,9 @@ def _check_answered(messages: list[Message]) -> None:
     if "user" not in roles:
         raise BadRecordError("the user never speaks. Add a prompt or remove the row.")
     if "assistant" not in roles[roles.index("user") :]:
-        raise BadRecordError("the assistant never replies, so there is nothing to learn. Add a reply.")
+        raise BadRecordError(
+            "the assistant never replies, so there is nothing to learn. Add a reply, or a `teacher`."
+        )
     _check_trained(messages[roles.index("user") :])
 
 

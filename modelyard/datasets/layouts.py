@@ -66,6 +66,7 @@ _NUMBERED_REPLY = re.compile(r"(?:output|response|reply|answer|completion|conver
 
 _CONTEXT = ("system", "history", "messages", "prompt", "input", "tools")
 _EXCHANGE = ("system", "history", "prompt", "input", "completion", "tools", "reasoning")
+_REPLY_FEATURES = ("completion", "expected", "chosen", "rejected", "reply_a", "label")
 _FEATURES: dict[Layout, tuple[str, ...]] = {
     "alpaca": _EXCHANGE,
     "prompt_completion": _EXCHANGE,
@@ -182,6 +183,19 @@ class ColumnFinder:
     def has(self, feature: str, fields: Mapping[str, Any]) -> bool:
         """Whether a record has the column that the spec names for this feature."""
         return self.named[feature] in map(column_key, fields)
+
+    def prompt_columns(self, fields: Mapping[str, Any]) -> dict[str, str] | None:
+        """The columns of a record's prompt, or None if another column holds its reply."""
+        found = self.find(fields)
+        replies = [key for feature in _REPLY_FEATURES for key in found.get(feature, ())]
+        # Beside a prompt, `category` only groups the rows.
+        replies += [key for key in found.get("class", ()) if "text" in found or key != "category"]
+        if not all(is_blank(fields[key]) for key in replies):
+            return None
+        columns = self.columns_for("labelled", fields)
+        if "text" in found:
+            columns.setdefault("input" if "prompt" in columns else "prompt", found["text"][0])
+        return columns
 
     def columns_for(self, layout: Layout, fields: Mapping[str, Any]) -> dict[str, str]:
         found, chosen = self.find(fields), {}

@@ -19,7 +19,7 @@ from modelyard.chat.messages import message_text
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import Reporter
 from modelyard.datasets.config import DatasetConfig, DatasetSummary
-from modelyard.datasets.reading import DatasetReader, Problem, Rejected
+from modelyard.datasets.reading import DatasetReader, Problem, Rejected, Teacher
 from modelyard.datasets.rows import (
     HELD_OUT_FILE,
     REJECTS_FILE,
@@ -156,11 +156,15 @@ def _folded(text: str) -> bytes:
 
 
 def prepare(
-    files: Mapping[str, Path], config: DatasetConfig, output: Path, reporter: Reporter
+    files: Mapping[str, Path],
+    config: DatasetConfig,
+    output: Path,
+    reporter: Reporter,
+    teacher: Teacher | None = None,
 ) -> DatasetSummary:
     """Read, check and split a dataset into `output`. `files` is keyed by the names to show in messages."""
     output.mkdir(parents=True, exist_ok=True)
-    reader, splitter = DatasetReader(files, config), _Splitter(config)
+    reader, splitter = DatasetReader(files, config, teacher), _Splitter(config)
     with tempfile.TemporaryFile(dir=output) as spool:
         with (output / REJECTS_FILE).open("w", encoding="utf-8", errors="backslashreplace") as rejects:
             problems, counts = _read(reader, splitter, spool, rejects, reporter)

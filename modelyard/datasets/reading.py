@@ -5,7 +5,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -15,11 +15,12 @@ from modelyard.chat.messages import message_text
 from modelyard.core.errors import InputError
 from modelyard.core.schema import Section, suggest
 from modelyard.datasets.config import DatasetConfig, Layout, SharedPrompt
-from modelyard.datasets.conversion import Features, rows_of
+from modelyard.datasets.conversion import Features, prompt_of, rows_of
 from modelyard.datasets.labels import ReplyTally, classifier_advice
 from modelyard.datasets.layouts import ColumnFinder, is_metadata, kind_of
+from modelyard.datasets.logs import CallReader
 from modelyard.datasets.records import GUESS, column_key, place, scan_records, with_paths
-from modelyard.datasets.rows import Kind, Row
+from modelyard.datasets.rows import ChatRow, Kind, Row
 from modelyard.datasets.services import (
     best_thread,
     in_usual_shape,
@@ -47,6 +48,9 @@ _TEST_ROWS = "they are marked as test or validation data. To train on them, remo
 
 _MAX_PROBLEMS = 1000
 
+Teacher = Callable[[ChatRow], ChatRow | None]
+"""Completes a row that has only a prompt. One that only takes note of the prompts returns None."""
+
 
 class Problem(Section):
     file: str
@@ -70,7 +74,11 @@ class _Reshaped(NamedTuple):
     layout: Layout | None
     """The layout that this record fits, which may not be its file's."""
     extras: Extras
-    fault: str | None
+    fault: BadRecordError | None = None
+    prompt: ChatRow | None = None
+    """The chat to ask a teacher, if there is a teacher and the record has no reply."""
+    unused: Mapping[str, Any] = {}
+    """The columns that `prompt` leaves out."""
 
 
 class _Omissions:
@@ -152,8 +160,11 @@ class _SharedParts:
 class DatasetReader:
     """Yields each record's rows, or its rejection. Iterate over it only once, which also fills in its attributes."""
 
-    def __init__(self, files: Mapping[str, Path], config: DatasetConfig) -> None:
-        self._files, self._config = files, config
+    def __init__(
+        self, files: Mapping[str, Path], config: DatasetConfig, teacher: Teacher | None = None
+    ) -> None:
+        self._files, self._config, self._teacher = files, config, teacher
+        self._calls = CallReader(lambda: (each.value for each in self._read_ahead() if not each.fault))
         self._finder = ColumnFinder(config.columns)
         self._layouts: dict[str, Layout] = {}
         self._shared, self.replies = _SharedParts(), ReplyTally()
@@ -182,9 +193,12 @@ class DatasetReader:
             yield from self._scan(name, path)
 
     def _read(self, name: str, path: Path) -> Iterator[list[Row] | Rejected]:
-        records = map(self._reshaped, self._scan(name, path))
+        scanned = self._scan(name, path)
+        records = (
+            self._reshaped(raw) for raw in scanned if raw.fault or not self._calls.is_joined(raw.value)
+        )
         first = list(itertools.islice(records, _LAYOUT_SAMPLE_RECORDS))
-        if not first:
+        if not first and not any(DatasetReader({name: path}, self._config).raw_records()):
             raise InputError(f"{name} has no rows. Add some, or leave the file out.")
         layout, omissions = None, _Omissions()
         for row, record in enumerate(itertools.chain(first, records), start=1):
@@ -193,9 +207,17 @@ class DatasetReader:
                 if _is_test_row(record.raw) and self._has_training_rows:
                     raise LeftOutError(_TEST_ROWS)
                 if record.fault:
-                    raise BadRecordError(record.fault)
-                layout = layout or self._decide_layout(name, first if row <= len(first) else [record])
-                rows = self._convert(layout, record, omissions)
+                    raise record.fault
+                sample = first if row <= len(first) else [record]
+                if name not in self._layouts:
+                    self._require_named_columns(name, sample)
+                if record.prompt:
+                    self._layouts.setdefault(name, "openai")
+                    rows = self._taught(record.prompt, record.extras)
+                    omissions.add(record.unused, record.extras, is_tie=False)
+                else:
+                    layout = layout or self._decide_layout(name, sample)
+                    rows = self._convert(layout, record, omissions)
             except LeftOutError as why:
                 omissions.left_out[str(why)] += 1
                 yield []
@@ -212,8 +234,11 @@ class DatasetReader:
     @cached_property
     def _has_training_rows(self) -> bool:
         """Whether any row is not marked as test data. Someone who names only test data means to read it."""
-        records = DatasetReader(self._files, self._config).raw_records()
-        return any(not record.fault and not _is_test_row(record) for record in records)
+        return any(not record.fault and not _is_test_row(record) for record in self._read_ahead())
+
+    def _read_ahead(self) -> Iterator[RawRecord]:
+        """All the records, from a reader of their own, so that no note is made twice."""
+        return DatasetReader(self._files, self._config).raw_records()
 
     def _scan(self, name: str, path: Path) -> Iterator[RawRecord]:
         layout, suffix = self._config.layout, PurePath(name.lower().removesuffix(".gz")).suffix
@@ -227,14 +252,14 @@ class DatasetReader:
         """Give a record the usual column names, apart from the columns that the spec names."""
         fields, extras = raw.value, Extras()
         if raw.fault:
-            return _Reshaped(raw, {}, None, extras, raw.fault)
+            return _Reshaped(raw, {}, None, extras, BadRecordError(raw.fault))
         try:
             if names := self._finder.named:
                 fields = with_paths(fields, names.values())
                 named = {f: key for key in fields for f, name in names.items() if column_key(key) == name}
                 fields = unwrapped(fields, named.values())
             else:
-                named, fields = {}, in_usual_shape(unwrapped(fields), extras)
+                named, fields = {}, self._calls.chat_in(fields) or in_usual_shape(unwrapped(fields), extras)
             if not names.keys() & {"input", "chosen", "reply_a"}:
                 fields = with_choices(
                     fields, named.get("prompt"), named.get("completion", named.get("label"))
@@ -247,9 +272,19 @@ class DatasetReader:
                     layout, fields = fitting, other
             if layout == "message_tree" and self._config.layout in ("openai", "sharegpt"):
                 fields = {"messages": best_thread(fields[self._finder.find(fields)["prompt"][0]])}
+            if self._teacher and (columns := self._finder.prompt_columns(fields)):
+                features = Features(fields, columns, extras)
+                if prompt := prompt_of(features):
+                    return _Reshaped(raw, fields, None, extras, prompt=prompt, unused=features.unused())
         except BadRecordError as fault:
-            return _Reshaped(raw, {}, None, extras, str(fault))
-        return _Reshaped(raw, fields, layout, extras, None)
+            return _Reshaped(raw, {}, None, extras, fault)
+        return _Reshaped(raw, fields, layout, extras)
+
+    def _taught(self, prompt: ChatRow, extras: Extras) -> list[Row]:
+        if not (self._teacher and (row := self._teacher(prompt))):
+            return []
+        extras.notes.add(f"the reply is model-labelled, by {row['model_labelled_by']}.")
+        return [row]
 
     def _may_guess(self) -> bool:
         """Whether a file with a `text` column may be more than plain text, since the spec does not say."""
@@ -271,14 +306,17 @@ class DatasetReader:
         omissions.add(unused if rows else {}, record.extras, is_tie=not rows)
         return rows
 
-    def _decide_layout(self, name: str, records: Sequence[_Reshaped]) -> Layout:
+    def _require_named_columns(self, name: str, records: Sequence[_Reshaped]) -> None:
         sample = [record.fields for record in records if not record.fault]
-        columns = list(dict.fromkeys(key for fields in sample for key in fields))
         for feature, column in self._finder.named.items():
             if not any(self._finder.has(feature, fields) for fields in sample):
+                columns = list(dict.fromkeys(key for fields in sample for key in fields))
                 raise InputError(
                     f"{name} has no column {column!r} for the {feature}. {suggest(column, columns)}"
                 )
+
+    def _decide_layout(self, name: str, records: Sequence[_Reshaped]) -> Layout:
+        sample = [record.fields for record in records if not record.fault and not record.prompt]
         layout = self._config.layout
         if layout == "auto":
             votes = Counter(record.layout for record in records if record.layout)
@@ -293,15 +331,20 @@ class DatasetReader:
                     "text."
                 )
             if not votes:
+                columns = list(dict.fromkeys(key for fields in sample for key in fields))
                 shown = ", ".join(repr(column[:40]) for column in columns[:20]) or "none"
                 raise InputError(
                     f"{name}: no layout fits its columns ({shown}). If that is not the header, add one. "
                     "Otherwise say which column is which: `columns: {prompt: NAME, completion: NAME}` in the "
-                    "spec, or --column prompt=NAME."
+                    "spec, or --column prompt=NAME. If it has only prompts, set `teacher: MODEL`."
                 )
             layout = votes.most_common(1)[0][0]
             if layout == "text" and self._may_guess():
                 self._refuse_possible_labels(name, [each.fields for each in records if each.layout == "text"])
+        if self._teacher and kind_of(layout) != "chat":
+            raise InputError(
+                f"{name} holds {kind_of(layout)} rows, but a teacher writes chats. Remove `teacher`."
+            )
         for other, theirs in self._layouts.items():
             if kind_of(theirs) != kind_of(layout):
                 raise InputError(
@@ -378,8 +421,10 @@ def check(path: Path, config: DatasetConfig, limit: int | None = None) -> CheckR
     return check_files({str(file): file for file in data_files(path)}, config, limit)
 
 
-def check_files(files: Mapping[str, Path], config: DatasetConfig, limit: int | None = None) -> CheckReport:
-    reader = DatasetReader(files, config)
+def check_files(
+    files: Mapping[str, Path], config: DatasetConfig, limit: int | None = None, teacher: Teacher | None = None
+) -> CheckReport:
+    reader = DatasetReader(files, config, teacher)
     problems: list[Problem] = []
     bad_rows = 0
     for outcome in itertools.islice(reader, limit):

@@ -16,6 +16,7 @@ from typing import IO, Any, cast
 import chardet
 
 from modelyard.core.errors import InputError, NotFoundError
+from modelyard.datasets.logs import with_traces_split
 from modelyard.datasets.tables import IsKnown, delimited_records, is_prose, prose_records
 from modelyard.datasets.values import (
     TOO_LONG,
@@ -104,7 +105,8 @@ def scan_records(
         raise InputError(f"{name} is not an ordinary file. Name the file that holds the data.")
     try:
         with ExitStack() as stack:
-            for record in _by_format(_unpacked(path, stack), name, is_known, encoding, notes, may_be_prose):
+            records = _by_format(_unpacked(path, stack), name, is_known, encoding, notes, may_be_prose)
+            for record in with_traces_split(records):
                 try:
                     yield record if record.fault else RawRecord(record.line, _fields(record.value))
                 except BadRecordError as fault:

@@ -17,6 +17,8 @@ REJECTS_FILE = "rejects.jsonl"
 class ChatRow(TypedDict):
     messages: list[Message]
     tools: NotRequired[list[Tool]]
+    model_labelled_by: NotRequired[str]
+    """The teacher that wrote the last reply."""
 
 
 class TextRow(TypedDict):

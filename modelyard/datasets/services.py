@@ -51,7 +51,14 @@ _PARENT_NOT_ABOVE = "a message's parent is not above it. Keep each tree's rows t
 
 
 def unwrapped(fields: _Fields, keep: Collection[str] = ()) -> _Fields:
-    """Turn the fields that LangSmith and Label Studio nest into columns, except within the columns in `keep`."""
+    """Turn what LangSmith, Langfuse and Label Studio nest into columns, except within the columns in `keep`."""
+    if "expectedoutput" in fields and not keep:  # an item of a Langfuse dataset
+        is_nested = (
+            isinstance(inner := parsed(fields.get("input")), dict) and not {"role", "messages"} & inner.keys()
+        )
+        fields = _renamed(
+            fields, {"expectedoutput": "expected_output", "input": "inputs" if is_nested else "input"}
+        )
     for key in _ENVELOPES:
         if key in fields and key not in keep and isinstance(inner := parsed(fields[key]), dict):
             lifted = {name.strip().lower(): value for name, value in inner.items()}

@@ -14,6 +14,7 @@ from modelyard.chat.messages import Message, Tool, join_parts, message_text
 from modelyard.core.errors import InputError
 from modelyard.datasets.content import tools_of
 from modelyard.datasets.layouts import BAD_LABELS, CLASS_COLUMNS
+from modelyard.datasets.logs import CallReader, NoReplyError
 from modelyard.datasets.records import column_key, detect_encoding, read_records
 from modelyard.datasets.services import asking_with, choices_of, in_usual_shape, unwrapped, with_other_names
 from modelyard.datasets.turns import (
@@ -111,17 +112,24 @@ class Prompt:
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    rows, prompts = [], []
+    rows, prompts, fix = {}, [], "Give each a row, in a column named 'prompt'."
+    calls = CallReader(lambda: _rows(path, _PROMPT_COLUMNS))
     for number, row in enumerate(_rows(path, _PROMPT_COLUMNS), start=1):
         with _errors_naming_row(path, number):
-            rows.append(_with_usual_names(row))
+            try:
+                if not calls.is_joined(row):
+                    rows[number] = calls.chat_in(row) or _with_usual_names(row)
+            except NoReplyError as unanswered:
+                rows[number] = unanswered.prompt
+            except LeftOutError as why:
+                fix = f"Its rows are left out, since {why}"
     if not rows:
-        raise InputError(f"{path} holds no prompts. Give each a row, in a column named 'prompt'.")
-    filled = {name for row in rows for name, value in row.items() if not is_blank(value)}
+        raise InputError(f"{path} holds no prompts. {fix}")
+    filled = {name for row in rows.values() for name, value in row.items() if not is_blank(value)}
     # Beside a `text` column, `category` is the class to predict. Beside a `prompt`, it only groups the prompts.
     groups = [*_REFERENCE_COLUMNS, CLASS_COLUMNS] if "text" in filled else _REFERENCE_COLUMNS
     reference_columns = next((group for group in groups if filled.intersection(group)), ())
-    for number, row in enumerate(rows, start=1):
+    for number, row in rows.items():
         with _errors_naming_row(path, number):
             prompts.append(_prompt(number, row, reference_columns))
     return _with_choices_resolved(path, prompts)
@@ -181,7 +189,7 @@ def _with_usual_names(row: dict[str, Any]) -> dict[str, Any]:
         match parsed(row.get(column)):
             case {"messages": [{"role": _}, *_]} as request:
                 row = {name: value for name, value in row.items() if name != column} | dict(request)
-    if _first_filled(row, _PROMPT_COLUMNS) is None:
+    if _first_filled(row, _PROMPT_COLUMNS) is None or "expectedoutput" in row:  # the latter is Langfuse's
         row = with_other_names(in_usual_shape(unwrapped(row), Extras()))
     return row
 

@@ -5,10 +5,16 @@ from datetime import UTC, datetime
 
 import openai
 import pytest
+from aiohttp import web
 
 from modelyard import Client
+from modelyard.control.intake import submit
+from modelyard.core.documents import Document
+from modelyard.registry import traffic
 from modelyard.registry.request_log import Exchange
 from tests.commands import run, run_json
+from tests.gateway.rig import HELLO
+from tests.homes import wait_until
 
 SYSTEM = {"role": "system", "content": "You work for Élan Bank, at 100% effort. " * 20}
 
@@ -22,6 +28,49 @@ def log(rig, id, text="Hi", day=1, model="bot-v1", system=(), **fields):
 
 def ids(*options):
     return [each["id"] for each in run_json("requests", *options)]
+
+
+@pytest.mark.parametrize("days", [1, None])
+def test_every_request_is_counted_however_it_ends_and_only_a_whole_reply_is_trained_on(rig, days):
+    bot = rig.deploy("bot")
+    rig.serve(log_requests_days=days)
+    for bot.mode in (500, 400):
+        rig.chat(bot.id)
+    bot.mode = "ok"
+    bot.flowing.clear()
+    rig.openai.chat.completions.create(model=bot.id, messages=HELLO, stream=True).close()
+    wait_until(lambda: bot.disconnects == 1)
+    usage = {"prompt_tokens": 12, "completion_tokens": 3}
+
+    async def answer(*_):
+        return web.json_response({"choices": [{"message": {"content": "Yes."}}], "usage": usage})
+
+    bot._answer = answer
+    rig.chat(bot.id, user="cus_4711").raise_for_status()
+    rig.stop()
+
+    sums = {each.outcome: (each.requests, each.prompt_tokens) for each in traffic.usage(rig.yard.database)}
+    assert sums == {"answered": (1, 12), "abandoned": (1, 0), "failed": (1, 0), "refused": (1, 0)}
+    logged = [
+        (each["outcome"], each["status"], each["completion_tokens"], each["user"])
+        for each in run_json("requests")
+    ]
+    if not days:
+        assert logged == []
+        return
+    assert logged == [
+        ("answered", 200, 3, "cus_4711"),
+        ("abandoned", 200, None, None),
+        ("refused", 400, None, None),
+        ("failed", 502, None, None),
+    ]
+    assert len(run("dataset", "convert", "requests://bot-v1").splitlines()) == 1
+    submit(
+        rig.yard,
+        Document({"name": "next", "base_model": "org/base", "dataset": "requests://bot-v1?since=1d"}, "spec"),
+        "test",
+    )
+    assert run_json("forget", "cus_4711", "--dry-run")["models"] == ["next-v1"]
 
 
 def test_pages_cover_an_alias_once_even_where_requests_ended_at_the_same_instant(rig):
