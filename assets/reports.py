@@ -10,11 +10,12 @@ import dagster as dg
 
 from assets.arena import UNCHANGING
 from assets.retries import BOOKKEEPING
-from assets.stages import table
+from assets.stages import picture, table
 from modelyard.control.promotion import latest_shadow
+from modelyard.control.report import draw_curve, report
 from modelyard.control.views import gateway_address, overview, overview_version
 from modelyard.installation.yard import Yard
-from modelyard.registry import traffic
+from modelyard.registry import successors
 from modelyard.registry.records import SERVING
 from resources.namespace import Namespace
 from resources.reporting import attempt
@@ -94,13 +95,33 @@ def logged_requests(yard: Yard) -> dict[str, Any]:
 
 
 def shadows(yard: Yard) -> dict[str, Any]:
-    """How often each alias's latest shadow agrees. `modelyard report ALIAS` shows where it differs."""
-    trials = filter(None, (latest_shadow(yard, alias) for alias in yard.aliases.all()))
-    return {"shadows": table([trial.report() for trial in trials]) or "none yet"}
+    """Each alias's takeover or trial: its share, its agreement and what it saves. `modelyard report ALIAS` also shows
+    where the replies differ.
+    """
+    rows, pictures = [], {}
+    for alias in yard.aliases.all():
+        if alias.canary or latest_shadow(yard, alias):
+            found = report(yard, alias.name)
+            for trial in filter(None, (found, found.next)):
+                # Lists and alarms may quote callers, whose text must not reach Dagster.
+                figures = {
+                    name: value for name, value in vars(trial).items() if isinstance(value, float | int)
+                }
+                for each in trial.accuracy:
+                    figures |= {
+                        f"accuracy_on_{each.on}": each.successor,
+                        f"incumbent_accuracy_on_{each.on}": each.incumbent,
+                    }
+                rows.append({"alias": alias.name, "model": trial.model, "state": trial.state, **figures})
+                if trial.curve:
+                    pictures[f"curve of {trial.model}"] = picture(
+                        draw_curve(trial), "share against agreement"
+                    )
+    return {"shadows": table(rows) or "none yet", **pictures}
 
 
 REPORTS = (
     Report(models, overview_version, ["endpoint", "votes"]),
     Report(logged_requests, lambda yard: yard.requests.version(), data_version=UNCHANGING),
-    Report(shadows, lambda yard: traffic.version(yard.database), ["endpoint", "logged_requests"]),
+    Report(shadows, lambda yard: successors.version(yard.database), ["endpoint", "logged_requests"]),
 )

@@ -23,6 +23,7 @@ from orchestration.connection.opening import open_yard
 
 if TYPE_CHECKING:
     from modelyard.arena.leaderboard import Row
+    from modelyard.control.report import Report
     from modelyard.control.service import Action
     from modelyard.control.views import FullStatusView
     from modelyard.registry.request_log import Outcome
@@ -152,14 +153,21 @@ class Client:
         return self._act("unpin", id, reason)
 
     def promote(
-        self, id: str, reason: str = "", *, canary: float | None = None, shadow: bool = False
+        self,
+        id: str,
+        reason: str = "",
+        *,
+        canary: float | None = None,
+        shadow: bool = False,
+        cascade: float | None = None,
     ) -> Alias:
         """Point the alias, which is the spec's name, at this version.
 
-        A canary first gets that percentage of its requests. A shadow only gets a copy of each.
+        A canary first gets that percentage of its requests. A shadow only gets a copy of each. `cascade` is a minimum
+        agreement, and starts a shadow that takes over the share on which it can prove that.
         """
         with self._connected() as service:
-            return service.promote(id, reason, canary, shadow)
+            return service.promote(id, reason, canary, shadow, cascade)
 
     def rollback(self, name: str, reason: str = "") -> Alias:
         """End an alias's canary or shadow, or else take it one version further back."""
@@ -174,6 +182,11 @@ class Client:
     def aliases(self) -> list[Alias]:
         with self._connected() as service:
             return service.aliases()
+
+    def report(self, name: str) -> "Report":
+        """How an alias's takeover, canary or latest shadow is doing, and what it saves."""
+        with self._connected() as service:
+            return service.report(name)
 
     def evaluation(
         self, id: str, *, again: bool = False, prompts: _Path | None = None, against: str | None = None

@@ -290,10 +290,16 @@ def _life_cycle_job(names: Namespace, action: Action) -> dg.JobDefinition:
 _CANARY = dg.Field(
     float, is_required=False, description="First give it only this percentage of the alias's traffic."
 )
+_CASCADE = dg.Field(
+    float, is_required=False, description="Shadow, and then take over the share that proves this agreement."
+)
 _SHADOW = dg.Field(bool, default_value=False, description="Only send it a copy of the alias's requests.")
 _ACTION_JOBS: dict[str, tuple[Work, dict[str, dg.Field]]] = {
     "submit": (_submit, _SUBMIT_FORM),
-    "promote": (_promote, {"id": _ID, "canary": _CANARY, "shadow": _SHADOW, "reason": _REASON}),
+    "promote": (
+        _promote,
+        {"id": _ID, "canary": _CANARY, "shadow": _SHADOW, "cascade": _CASCADE, "reason": _REASON},
+    ),
     "rollback": (_rollback, {"name": _NAME, "reason": _REASON}),
     "unpromote": (_unpromote, {"name": _NAME}),
     "compare": (_compare, {"ids": dg.Field([str], description="The submissions.")}),

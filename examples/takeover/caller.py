@@ -1,4 +1,7 @@
-"""The caller, which never changes: `python caller.py GATEWAY COUNT`. Its messages are model-written."""
+"""A help desk that sorts its tickets, and never changes: `python caller.py GATEWAY COUNT`.
+
+Its customers' messages are model-written. A quarter of them are too vague to sort with any certainty.
+"""
 
 import random
 import sys
@@ -8,11 +11,15 @@ from typing import Literal
 from openai import OpenAI
 from pydantic import BaseModel
 
-OPENINGS = ("", "Hello. ", "Hi there! ", "Urgent: ", "This is urgent. ")
+SYSTEM = """You sort the tickets of an online shop's help desk.
+billing: charges, invoices and refunds. shipping: parcels, deliveries and couriers. login: passwords and accounts.
+A ticket is urgent if the customer says that it cannot wait. If a ticket is vague, make your best guess."""
+OPENINGS = ("", "Hello. ", "Hi there! ", "Good morning. ", "Urgent: ", "This is urgent. ")
 TROUBLES = (
     *("I was charged twice", "the invoice is wrong", "I want a refund"),
     *("my parcel is lost", "the delivery is late", "the courier never came"),
     *("I forgot my password", "I cannot sign in", "my account is locked"),
+    *("something is wrong", "it does not work", "I need some help"),
 )
 
 
@@ -26,7 +33,7 @@ def main(gateway: str, count: int) -> None:
     answered: Counter[str] = Counter()
     for _ in range(count):
         text = f"{random.choice(OPENINGS)}Order {random.randrange(1000, 10_000)}: {random.choice(TROUBLES)}."
-        messages = [{"role": "system", "content": "Sort it."}, {"role": "user", "content": text}]
+        messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": text}]
         reply = client.chat.completions.parse(
             model="triage", messages=messages, response_format=Ticket, temperature=0
         )

@@ -1,8 +1,6 @@
 name: triage
-base_model: HuggingFaceTB/SmolLM2-135M-Instruct
+base_model: sentence-transformers/all-MiniLM-L6-v2
 dataset: requests://triage
-training: {epochs: 2}
-generation: {max_output_tokens: 32}
-takeover: {min_agreement: 0.8}
+takeover: {min_agreement: 0.9, cascade: true, audit: 0.2}  # more audits than the default, for a short tutorial
 safety: {enabled: false}
 profile: {enabled: false}

@@ -28,6 +28,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from modelyard.chat.messages import is_empty_system, join_parts
+from modelyard.registry.successors import Novelty, ShadowCall
 from modelyard.serving.api_requests import Demands
 
 if TYPE_CHECKING:
@@ -44,6 +45,8 @@ AUDITS_PER_ALPHA = 10_000
 """A successor at its minimum is wrongly handed back within this many audits with a probability of at most alpha."""
 # The detector watches for two rises in the rate of disagreement: a small one that takes long to show, and a large one.
 _RISES = (1.5, 3)
+_MAX_CONTEXTS = 1000
+_REQUESTS_FOR_A_CONTEXT = 5
 
 
 def log_evidence(agreed: float, disagreed: float, minimum: float) -> float:
@@ -221,6 +224,68 @@ class Detector:
                 self.alarm = run
             elif run.log_ratio <= 0:
                 self.excursions[place] = Excursion()
+
+
+@dataclass
+class Evidence:
+    """All that the comparisons of one trial have shown, before its takeover and since."""
+
+    traffic: Tally = field(default_factory=Tally)
+    new: Tally = field(default_factory=Tally)
+    """The requests that the successor was not trained on, and had not been sent before."""
+    compared: int = 0
+    agreed: int = 0
+    failed: int = 0
+    new_requests: int = 0
+    new_agreed: int = 0
+    trained_on: int = 0
+    audits: int = 0
+    audits_agreed: int = 0
+    by_predecessor: float = 0
+    """The weight of the requests that an earlier successor answered while this one was a shadow."""
+    contexts: dict[str, int] = field(default_factory=dict)
+    """How many requests it had as a shadow with each system prompt and set of tools."""
+    unproven_at: float = 0
+    """When a request last came with a system prompt or tools that it was not proven on."""
+    detector: Detector | None = None
+    took_over_at: float = 0
+
+    def add(self, call: ShadowCall, novelty: Novelty) -> None:
+        if call.serving and not call.weight:
+            self.unproven_at = call.at
+            return
+        self.traffic.add(outcome := Outcome(call.confidence, call.agrees, call.weight))
+        self.compared += 1
+        self.agreed += call.agrees
+        self.failed += call.shadow_seconds is None
+        self.trained_on += novelty == "trained"
+        if novelty == "new":
+            self.new.add(outcome)
+            self.new_requests += 1
+            self.new_agreed += call.agrees
+        if not call.serving:
+            self.by_predecessor += call.weight * call.local
+            if call.context and (call.context in self.contexts or len(self.contexts) < _MAX_CONTEXTS):
+                self.contexts[call.context] = self.contexts.get(call.context, 0) + 1
+        elif self.detector and call.at >= self.took_over_at:
+            self.audits += call.local
+            self.audits_agreed += call.local and call.agrees
+            self.detector.add(call.agrees or not call.local, call.weight)
+
+    def proven(self, minimum: float, alpha: float) -> float | None:
+        """The threshold that is proven both on all traffic and on the new requests.
+
+        Agreement on all traffic could hide that the successor only repeats its training data, and agreement on new
+        requests could hide that it is wrong on the frequent ones. A wrong takeover must pass a test whose claim is
+        false, so each of the two tests may use the whole of alpha.
+        """
+        on_all, on_new = self.traffic.proven(minimum, alpha), self.new.proven(minimum, alpha)
+        return None if on_all is None or on_new is None else max(on_all, on_new)
+
+    def proven_contexts(self) -> list[str] | None:
+        """None if most requests had a system prompt of their own, which is then part of the question."""
+        usual = {each: count for each, count in self.contexts.items() if count >= _REQUESTS_FOR_A_CONTEXT}
+        return sorted(usual) if 2 * sum(usual.values()) >= self.compared else None
 
 
 def flaw_of(reply: "Reply", request: dict[str, Any]) -> str | None:

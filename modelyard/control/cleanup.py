@@ -19,7 +19,7 @@ from modelyard.core.errors import ModelyardError
 from modelyard.installation.endpoints import deployer_of
 from modelyard.installation.snapshots import SCRATCH_PREFIX
 from modelyard.installation.yard import Yard
-from modelyard.registry import traffic
+from modelyard.registry import successors
 from modelyard.registry.holds import Hold
 from modelyard.registry.records import Status, Submission
 
@@ -129,7 +129,7 @@ def _tidy_up(yard: Yard, expired: Iterable[Hold]) -> None:
     gateway = yard.settings.gateway
     yard.votes.forget_unvoted(time.time() - gateway.history_days * 86_400)
     yard.requests.expire(gateway.log_requests_days)
-    traffic.expire(yard.database, time.time() - gateway.history_days * 86_400)
+    successors.expire(yard.database, time.time() - gateway.history_days * 86_400)
 
 
 def delete_if_unheld(yard: Yard, key: str, computes: Iterable[Compute] = ()) -> int:

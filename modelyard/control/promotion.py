@@ -1,38 +1,49 @@
 """Moves an alias, either on request or on the verdict of a trial.
 
 A trial compares a candidate with the alias's incumbent. A canary answers a share of the alias's requests, a shadow
-answers copies of them, and a challenger meets the incumbent in an arena. Each kind gathers its own evidence and has
-its own statistical test, in `modelyard.arena`. A verdict takes effect only in `Trial.settle`.
+answers copies of them, and a challenger meets the incumbent in an arena. Once a shadow has taken over, its trial goes
+on as an audit. Each kind gathers its own evidence and has its own statistical test, in `modelyard.arena`. A verdict
+takes effect only in `Trial.settle`.
 """
 
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from modelyard.arena.agreement import fingerprints_taught, is_proven, lower_bound
+from pydantic import TypeAdapter
+
+from modelyard.arena.agreement import AUDITS_PER_ALPHA, Detector, Evidence, fingerprints_taught
 from modelyard.arena.canary import CanaryReview, review_canary
 from modelyard.arena.retirement import proven_better
-from modelyard.chat.messages import message_text
 from modelyard.control.changes import Change
-from modelyard.core.errors import InputError, NotFoundError
+from modelyard.core.errors import InputError
 from modelyard.datasets.rows import TRAIN_FILE, read_rows
 from modelyard.installation.endpoints import verified_folder
 from modelyard.installation.settings import PromotionSettings
-from modelyard.installation.spec import spec_of
+from modelyard.installation.spec import Takeover, spec_of
 from modelyard.installation.yard import Yard
-from modelyard.registry.records import Alias, Status, Submission
-from modelyard.registry.traffic import Call, Novelty, ShadowCall, ShadowCalls, Thumb, Traffic
+from modelyard.registry import successors
+from modelyard.registry.aliases import takeover_of
+from modelyard.registry.records import Alias, Status, Submission, Successor
+from modelyard.registry.statuses import end_alarm, raise_alarm
+from modelyard.registry.successors import Novelty, ShadowCalls
+from modelyard.registry.traffic import Call, Thumb, Traffic
 
-_REVIEW_BATCH = 1000
-_DISAGREEMENTS_SHOWN = 50
+_REVIEW_BATCH = 5000
+_REVIEW_SECONDS = 3600
+_UNPROVEN_ALARM_SECONDS = 86_400
+_SHARE_WORTH_WIDENING = 0.005
 
 
 class Verdict(NamedTuple):
     action: Literal["promote", "undo"]
     reason: str
+    threshold: float | None = None
+    """For a cascade, the confidence from which it answers."""
+    contexts: list[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -64,7 +75,15 @@ class Trial(ABC):
     def settle(self, verdict: Verdict) -> None:
         aliases, warm_seconds = self.yard.aliases, self.yard.settings.promotion.warm_seconds
         if verdict.action == "promote":
-            aliases.promote(self.candidate.id, self.actor, verdict.reason, warm_seconds, seen=self.alias)
+            aliases.promote(
+                self.candidate.id,
+                self.actor,
+                verdict.reason,
+                warm_seconds,
+                seen=self.alias,
+                threshold=verdict.threshold,
+                contexts=verdict.contexts,
+            )
         else:
             aliases.roll_back(self.alias.name, self.actor, verdict.reason, warm_seconds, seen=self.alias)
 
@@ -73,25 +92,22 @@ def trial_changes(yard: Yard, alias: Alias) -> Iterator[Change]:
     """Start the shadow that a spec asks for, or else settle the first of the alias's trials that is due."""
     if successor := _successor(yard, alias):
         reason = "its spec has `takeover`"
-        start = partial(yard.aliases.start_shadow, successor.id, Shadow.actor, reason, seen=alias)
+        start = partial(
+            yard.aliases.start_shadow,
+            successor.id,
+            Shadow.actor,
+            reason,
+            _terms(spec_of(successor).takeover),
+            seen=alias,
+        )
         yield Change(f"Let {successor.id} shadow '{alias.name}'.", start)
     elif change := next(filter(None, (trial.due() for trial in _trials(yard, alias))), None):
         yield change
 
 
-def trial_report(yard: Yard, name: str) -> dict[str, Any]:
-    """How the alias's canary is doing, or else how its latest shadow is doing or did."""
-    alias = yard.aliases.get(name)
-    if alias.canary:
-        return Canary(yard, alias, yard.submissions.get(alias.canary)).report()
-    if shadow := latest_shadow(yard, alias):
-        return shadow.report() | {"disagreements": shadow.disagreements()}
-    raise NotFoundError(
-        f"'{name}' has no canary, and has had no shadow. `modelyard promote ID --shadow` starts one."
-    )
-
-
 def _trials(yard: Yard, alias: Alias) -> Iterator[Trial]:
+    if audit := audit_of(yard, alias):
+        yield audit
     if alias.canary:
         yield Canary(yard, alias, yard.submissions.get(alias.canary))
         return
@@ -117,21 +133,9 @@ class Canary(Trial):
 
     def test(self) -> Verdict | None:
         seconds = time.time() - self.alias.changed_at
-        return canary_verdict(self._review(), seconds, self.yard.settings.promotion)
+        return canary_verdict(self.review(), seconds, self.yard.settings.promotion)
 
-    def report(self) -> dict[str, Any]:
-        review = self._review()
-        return {
-            "alias": self.alias.name,
-            "canary": self.candidate.id,
-            "state": "canary",
-            "requests": review.requests,
-            "failed": review.errors,
-            "over_a_limit": review.suspicion,
-            "so_far": review.summary,
-        }
-
-    def _review(self) -> CanaryReview:
+    def review(self) -> CanaryReview:
         traffic = Traffic(self.yard.database, f"alias:{self.alias.name}")
         ids, since = [self.candidate.id, self.alias.current], self.alias.changed_at
         evidence = traffic.calls(ids, since), traffic.thumbs(ids, since)
@@ -159,28 +163,45 @@ def canary_verdict(review: CanaryReview, seconds: float, settings: PromotionSett
 
 @dataclass(frozen=True)
 class Shadow(Trial):
-    """A trial of whether the candidate's replies agree with the replies that the clients got."""
+    """A trial of whether the candidate's replies agree with the incumbent's."""
 
     actor: ClassVar[str] = "takeover policy"
-    calls: ShadowCalls
+    terms: Successor
+
+    @cached_property
+    def calls(self) -> ShadowCalls:
+        return ShadowCalls(self.yard.database, self.terms.id, self.terms.since)
+
+    @cached_property
+    def evidence(self) -> Evidence:
+        """What the reviewed calls show. It is this object's own copy."""
+        return TypeAdapter(Evidence).validate_python(self.calls.stored("evidence") or {})
+
+    @property
+    def alpha(self) -> float:
+        return self.yard.settings.promotion.alpha
+
+    @property
+    def incumbent(self) -> str:
+        """The model that it is compared with. A next generation is held to the same one as its predecessor."""
+        alias = self.alias
+        is_replaced = alias.current == self.candidate.id or audit_of(self.yard, alias)
+        return (alias.fallback if is_replaced else None) or alias.current
 
     def test(self) -> Verdict | None:
-        takeover, alpha = spec_of(self.candidate).takeover, self.yard.settings.promotion.alpha
-        if takeover is None:
+        minimum, found = self.terms.min_agreement, self.evidence
+        if minimum is None:
             return None
-        # Both rates are tested. Agreement on all traffic could hide that the shadow only repeats its training data,
-        # and agreement on new requests could hide that it is wrong on the frequent ones. A wrong takeover must pass
-        # a test whose claim is false, so each of the two tests may use the whole of alpha.
-        tallies = self.calls.tallies()
-        traffic, new = tallies.traffic, tallies.new
-        if not all(is_proven(*each, takeover.min_agreement, alpha) for each in (traffic, new)):
+        if self.terms.cascade:
+            return self._test_cascade(minimum)
+        if not all(tally.proves(0, minimum, self.alpha) for tally in (found.traffic, found.new)):
             return None
+        on_all, on_new = (tally.at(0, self.alpha).agreement_low for tally in (found.traffic, found.new))
         return Verdict(
             "promote",
-            f"As a shadow it agreed on {traffic.agreed:,} of {sum(traffic):,} requests, and on {new.agreed:,} of "
-            f"the {sum(new):,} that were new to it, so both rates are above {takeover.min_agreement:.1%} "
-            f"(sequential test: lower bounds {lower_bound(*traffic, alpha):.1%} and "
-            f"{lower_bound(*new, alpha):.1%}, alpha = {alpha:g}).",
+            f"As a shadow it agreed on {found.agreed:,} of {found.compared:,} requests, and on {found.new_agreed:,} "
+            f"of the {found.new_requests:,} that were new to it, so both rates are above {minimum:.1%} "
+            f"(sequential test: lower bounds {on_all:.1%} and {on_new:.1%}, alpha = {self.alpha:g}).",
         )
 
     def due(self) -> Change | None:
@@ -190,62 +211,153 @@ class Shadow(Trial):
             return Change(f"Review the replies of the shadow {self.candidate.id}.", self._review_and_settle)
         return None
 
-    def report(self) -> dict[str, Any]:
-        """The shadow's figures. They contain no text from callers."""
-        id, takeover, tallies = self.candidate.id, spec_of(self.candidate).takeover, self.calls.tallies()
-        traffic, new, alpha = tallies.traffic, tallies.new, self.yard.settings.promotion.alpha
-        states = {self.alias.current: "took over", self.alias.shadow: "shadowing"}
-        return {
-            "alias": self.alias.name,
-            "shadow": id,
-            "state": states.get(id, "ended"),
-            "min_agreement": takeover.min_agreement if takeover else None,
-            "requests": sum(traffic),
-            "agreed": traffic.agreed,
-            "failed": tallies.failed,
-            "agreement": traffic.agreed / sum(traffic) if sum(traffic) else None,
-            "agreement_low": lower_bound(*traffic, alpha),
-            "new_requests": sum(new),
-            "new_agreed": new.agreed,
-            "new_agreement_low": lower_bound(*new, alpha),
-            "trained_on": tallies.trained,
-            "unreviewed": tallies.unreviewed,
-            **{
-                f"{model}_{name}_seconds": value
-                for model, each in self.calls.latencies().items()
-                for name, value in each.items()
-            },
-        }
+    def previewed(self, novelty: Novelty) -> "Shadow":
+        """This trial with the calls that wait for a review added to its evidence, but not stored."""
+        trial = replace(self)
+        for call in self.calls.unreviewed(_REVIEW_BATCH).values():
+            trial.evidence.add(call, novelty)
+        return trial
 
-    def disagreements(self) -> list[dict[str, Any]]:
-        """The latest disagreements, with their text for as long as the request log has it."""
-        return [_disagreement(call) for call in self.calls.disagreements(_DISAGREEMENTS_SHOWN)]
+    def _test_cascade(self, minimum: float) -> Verdict | None:
+        traffic, threshold = self.evidence.traffic, self.evidence.proven(minimum, self.alpha)
+        if threshold is None or not traffic.is_ready(threshold, minimum):
+            return None
+        reason = self._proof(threshold)
+        if predecessor := audit_of(self.yard, self.alias):
+            to_beat = self.evidence.by_predecessor / traffic.total
+            if traffic.share(threshold) < to_beat + _SHARE_WORTH_WIDENING:
+                return None
+            reason += f" {predecessor.candidate.id} answered {to_beat:.1%} of the same requests."
+        return Verdict("promote", reason, threshold, self.evidence.proven_contexts())
+
+    def _proof(self, threshold: float) -> str:
+        point = self.evidence.traffic.at(threshold, self.alpha)
+        return (
+            f"It answers from a confidence of {threshold}, which {point.share:.1%} of requests reach. By "
+            f"{self.evidence.compared:,} comparisons, {point.agreement:.1%} of the alias's replies then agree with the "
+            f"incumbent's (sequential test: above {self.terms.min_agreement:.1%}, alpha = {self.alpha:g})."
+        )
 
     def _review_and_settle(self) -> None:
         """Decide which requests were new to the shadow. That reads its dataset, which is too slow for a sensor."""
-        taught = _trained_fingerprints(self.yard, self.candidate)
+        trial, taught = replace(self), trained_fingerprints(self.yard, self.candidate)
         while calls := self.calls.unreviewed(_REVIEW_BATCH):
             counted = self.calls.counted_among({call.fingerprint for call in calls.values()})
             novelties: dict[int, Novelty] = {}
             for number, call in calls.items():
                 if call.fingerprint in taught:
                     novelties[number] = "trained"
+                elif call.fingerprint in counted or not call.weight:
+                    novelties[number] = "repeat"
                 else:
-                    novelties[number] = "repeat" if call.fingerprint in counted else "new"
+                    novelties[number] = "new"
                     counted.add(call.fingerprint)
-            self.calls.review(novelties)
+                trial.evidence.add(call, novelties[number])
+            self.calls.store(novelties, evidence=asdict(trial.evidence), compared=trial.evidence.compared)
             if len(calls) < _REVIEW_BATCH:
                 break
-        if verdict := self.verdict():
-            self.settle(verdict)
+        if verdict := trial.verdict():
+            trial.settle(verdict)
+
+
+@dataclass(frozen=True)
+class Audit(Shadow):
+    """The trial of a shadow that has taken over. It widens a cascade as evidence comes in, or hands the alias back."""
+
+    took_over_at: float
+
+    @cached_property
+    def evidence(self) -> Evidence:
+        found = super().evidence
+        if found.took_over_at != self.took_over_at:
+            found.took_over_at, found.audits, found.audits_agreed = self.took_over_at, 0, 0
+            found.detector = Detector(self.terms.min_agreement or 0, self.alpha)
+        return found
+
+    def test(self) -> Verdict | None:
+        found, minimum, serving = self.evidence, self.terms.min_agreement or 0, self.terms.threshold
+        if run := found.detector and found.detector.alarm:
+            return Verdict(
+                "undo",
+                f"{run.disagreed:,.0f} of its latest audits disagreed with {self.alias.fallback}, which puts the "
+                f"alias's agreement at {1 - run.disagreed / run.total:.1%}, under the minimum of {minimum:.1%} (change "
+                f"detector: alpha = {self.alpha:g} for each {AUDITS_PER_ALPHA:,} audits).",
+            )
+        if (
+            serving is None
+            or (threshold := found.proven(minimum, self.alpha)) is None
+            or threshold >= serving
+        ):
+            return None
+        # Each step is a line in the alias's history, so small ones are saved up, unless they complete the takeover.
+        share = found.traffic.share
+        if share(threshold) < min(share(serving) + _SHARE_WORTH_WIDENING, share(0)):
+            return None
+        return Verdict("promote", self._proof(threshold), threshold, self.terms.contexts)
+
+    def due(self) -> Change | None:
+        # An audit never ends, so it is reviewed only if that may change something, or if much has gathered.
+        id, waiting, ahead = self.candidate.id, self.calls.unreviewed(_REVIEW_BATCH), self.previewed("new")
+        is_stale = any(call.at < time.time() - _REVIEW_SECONDS for call in waiting.values())
+        if ahead.verdict() or is_stale or len(waiting) == _REVIEW_BATCH:
+            return Change(f"Review the audits of {id}.", self._review_and_settle)
+        meets_unproven = ahead.evidence.unproven_at > max(
+            self.took_over_at, time.time() - _UNPROVEN_ALARM_SECONDS
+        )
+        if meets_unproven and not self.candidate.alarm:
+            problem = (
+                f"requests have a system prompt or tools that it was not proven on, so {self.alias.fallback} answers "
+                f"them. To prove a version on them, submit `from: {id}`."
+            )
+            return Change(f"Raise an alarm on {id}: {problem}", partial(self._raise_alarm, problem))
+        if not meets_unproven and self.candidate.alarm == "takeover":
+            end = partial(
+                end_alarm, self.yard.database, self.candidate, self.actor, "it serves what it was proven on"
+            )
+            return Change(f"End the alarm on {id}.", end)
+        return None
+
+    def settle(self, verdict: Verdict) -> None:
+        if verdict.action == "promote":
+            super().settle(verdict)
+            return
+        aliases, id = self.yard.aliases, self.candidate.id
+        reason = f"{id} handed back the traffic: {verdict.reason}"
+        alias = aliases.hand_back(self.alias, self.actor, reason, self.yard.settings.promotion.warm_seconds)
+        self._raise_alarm(f"it handed back the traffic: {verdict.reason}")
+        # What a cascade proved is void once its traffic has changed, but it may still earn a stricter threshold.
+        if self.terms.cascade and not alias.shadow:
+            terms = {name: getattr(self.terms, name) for name in ("min_agreement", "cascade", "audit")}
+            aliases.start_shadow(
+                id, self.actor, "It proves itself anew on today's traffic.", terms, seen=alias
+            )
+
+    def _raise_alarm(self, problem: str) -> None:
+        raise_alarm(
+            self.yard.database, self.yard.submissions.get(self.candidate.id), self.actor, problem, "takeover"
+        )
 
 
 def latest_shadow(yard: Yard, alias: Alias) -> Shadow | None:
     """The trial of the alias's latest shadow, which may be over. A deleted model leaves none."""
-    starts = [move for move in yard.aliases.history(alias.name) if move.action == "shadow"]
-    if not starts or not (found := yard.submissions.find(id=starts[-1].submission)):
+    started = list(successors.of_alias(yard.database, alias.name).values())
+    if not started or not (found := yard.submissions.find(id=started[-1].id)):
         return None
-    return Shadow(yard, alias, found[0], ShadowCalls(yard.database, found[0].id, starts[-1].at))
+    return Shadow(yard, alias, found[0], started[-1])
+
+
+def audit_of(yard: Yard, alias: Alias) -> Audit | None:
+    """The audit of the alias's current version, if that took over."""
+    if not alias.fallback or not (
+        terms := takeover_of(alias, successors.of_alias(yard.database, alias.name))
+    ):
+        return None
+    moves = [move.at for move in yard.aliases.history(alias.name) if move.action in ("promote", "rollback")]
+    return Audit(yard, alias, yard.submissions.get(alias.current), terms, max(moves, default=0))
+
+
+def _terms(takeover: Takeover | None) -> dict[str, Any]:
+    return takeover.model_dump(include={"min_agreement", "cascade", "audit"}) if takeover else {}
 
 
 def _successor(yard: Yard, alias: Alias) -> Submission | None:
@@ -260,22 +372,15 @@ def _successor(yard: Yard, alias: Alias) -> Submission | None:
     return next((each for each in _untried(yard, alias, newest_rival) if each.id == asking[-1].id), None)
 
 
-def _trained_fingerprints(yard: Yard, submission: Submission) -> set[str]:
+def trained_fingerprints(yard: Yard, submission: Submission) -> set[str]:
     """The fingerprints of the requests that the model was trained on, including those of adapters that it continues."""
     dataset = yard.journal.stages(submission.id).get("dataset")
     is_stored = dataset and dataset.key and yard.store.find(dataset.key)
     rows = read_rows(verified_folder(yard, str(dataset.key)) / TRAIN_FILE) if dataset and is_stored else ()
     parents = yard.submissions.find(id=spec_of(submission).continues_from or "")
     return {each for row in rows for each in fingerprints_taught(row)}.union(
-        *(_trained_fingerprints(yard, each) for each in parents)
+        *(trained_fingerprints(yard, each) for each in parents)
     )
-
-
-def _disagreement(call: ShadowCall) -> dict[str, Any]:
-    texts = call.texts or {}
-    last_turn = next((message_text(turn) for turn in reversed(texts.get("messages", ()))), None)
-    replies = {name: texts.get(name) for name in ("incumbent", "shadow", "error")}
-    return {"id": call.reply_id, "prompt": last_turn, **replies}
 
 
 @dataclass(frozen=True)
@@ -303,16 +408,31 @@ def _challengers(yard: Yard, alias: Alias) -> list[Challenger]:
 
 
 def promote(
-    yard: Yard, id: str, actor: str, reason: str = "", canary: float | None = None, *, shadow: bool = False
+    yard: Yard,
+    id: str,
+    actor: str,
+    reason: str = "",
+    canary: float | None = None,
+    *,
+    shadow: bool = False,
+    cascade: float | None = None,
 ) -> Alias:
     """Point the alias, which is the spec's name, at this version.
 
-    A canary first gets that percentage of its requests. A shadow only gets a copy of each.
+    A canary first gets that percentage of its requests. A shadow only gets a copy of each. `cascade` is a minimum
+    agreement, and starts a shadow that takes over the share on which it can prove that.
     """
-    if shadow and canary is not None:
-        raise InputError("A version is either a shadow or a canary. Choose one.")
-    if shadow:
-        return yard.aliases.start_shadow(id, actor, reason)
+    if shadow or cascade is not None:
+        if canary is not None:
+            raise InputError("A version is either a shadow or a canary. Choose one.")
+        takeover = spec_of(yard.submissions.get(id)).takeover
+        if cascade is not None:
+            if not 0 < cascade < 1:
+                raise InputError(
+                    f"A cascade's minimum agreement is above 0 and below 1, such as 0.95, got {cascade:g}."
+                )
+            takeover = Takeover(**_terms(takeover) | {"min_agreement": cascade, "cascade": True})
+        return yard.aliases.start_shadow(id, actor, reason, _terms(takeover))
     if canary is None:
         return yard.aliases.promote(id, actor, reason, yard.settings.promotion.warm_seconds)
     if not 0 < canary < 100:

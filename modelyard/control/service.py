@@ -13,6 +13,7 @@ from pydantic import Field
 from modelyard.arena.leaderboard import Row
 from modelyard.control import actions, feedback, promotion, views
 from modelyard.control.actions import undeployed_best
+from modelyard.control.report import Report, draw_curve, report
 from modelyard.control.runs import is_abandoned, is_building, run_lease, runner_lease
 from modelyard.core.errors import NotFoundError
 from modelyard.installation.spec import MAX_SWEEP
@@ -213,13 +214,19 @@ class Service:
 
     @route("POST", "/models/{id}/promote")
     def promote(
-        self, id: str, reason: _Reason = "", canary: float | None = None, shadow: bool = False
+        self,
+        id: str,
+        reason: _Reason = "",
+        canary: float | None = None,
+        shadow: bool = False,
+        cascade: float | None = None,
     ) -> Alias:
         """Point the alias, which is the spec's name, at this version.
 
-        A `canary` first gets that percentage of its requests. A `shadow` only gets a copy of each.
+        A `canary` first gets that percentage of its requests. A `shadow` only gets a copy of each. `cascade` is a
+        minimum agreement, and starts a shadow that takes over the share on which it can prove that.
         """
-        return promotion.promote(self.yard, id, self.actor, reason, canary, shadow=shadow)
+        return promotion.promote(self.yard, id, self.actor, reason, canary, shadow=shadow, cascade=cascade)
 
     @route("POST", "/aliases/{name}/rollback")
     def rollback(self, name: str, reason: _Reason = "") -> Alias:
@@ -245,9 +252,16 @@ class Service:
         return self.yard.aliases.history(name)
 
     @route("GET", "/aliases/{name}/report")
-    def report(self, name: str) -> Json:
-        """How an alias's canary or latest shadow is doing."""
-        return promotion.trial_report(self.yard, name)
+    def report(self, name: str) -> Report:
+        """How an alias's takeover, canary or latest shadow is doing, and what it saves."""
+        return report(self.yard, name)
+
+    @route("GET", "/aliases/{name}/curve.png")
+    def curve_picture(self, name: str) -> bytes:
+        """A cascade's share against the alias's agreement, for each threshold."""
+        if (found := report(self.yard, name)).curve:
+            return draw_curve(found)
+        raise NotFoundError(f"'{name}' has no cascade that has been compared with its incumbent.")
 
     # The request log.
 

@@ -29,13 +29,14 @@ from modelyard.core.errors import ConflictError, ModelyardError, NotFoundError, 
 from modelyard.core.redaction import describe
 from modelyard.installation.models import in_daemon_thread
 from modelyard.installation.settings import GatewaySettings
-from modelyard.registry import traffic
+from modelyard.registry import successors, traffic
 from modelyard.registry.database import Database
 from modelyard.registry.records import Status
 from modelyard.registry.request_log import Exchange, RequestLog
 from modelyard.registry.statuses import raise_alarm
 from modelyard.registry.submissions import Submissions
-from modelyard.registry.traffic import Call, Mark, ShadowCall, Traffic
+from modelyard.registry.successors import ShadowCall
+from modelyard.registry.traffic import Call, Mark, Traffic
 
 MAX_MESSAGES = 4096
 _FLUSH_SECONDS = 0.5
@@ -118,7 +119,7 @@ class Ledger:
         self._exchanges = _Queue("logged requests", log)
         self._usage = _Queue("usage figures", partial(traffic.record_usage, database))
         self._calls = _Queue("traffic figures", self._traffic.record)
-        self._comparisons = _Queue("shadow replies", partial(traffic.record, database))
+        self._comparisons = _Queue("shadow replies", partial(successors.record, database))
         self._marks = _Queue("reply ids", self._traffic.mark)
         self._queues = (self._exchanges, self._usage, self._calls, self._comparisons, self._marks)
         self._unwritten_bytes = 0
@@ -267,7 +268,7 @@ class Ledger:
         try:
             self._requests.expire(self._settings.log_requests_days)
             self._traffic.forget(before)
-            traffic.expire(self._database, before)
+            successors.expire(self._database, before)
         except Exception as error:
             _log.error("Expired records could not be deleted this time: %s", describe(error))
 

@@ -15,16 +15,18 @@ from pydantic_core import from_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from modelyard.arena.agreement import flaw_of
 from modelyard.core.errors import TransientError
 from modelyard.gateway.dispatch import unless_disconnected
 from modelyard.gateway.ledger import chat_of, marks_left, marks_quoted, new_reply_id
 from modelyard.gateway.routing import Route, Target
 from modelyard.gateway.state import GatewayState
+from modelyard.gateway.takeover import Cascade
 from modelyard.registry.request_log import Exchange, Outcome
 from modelyard.registry.traffic import Call, Form
 from modelyard.serving.api_errors import CLIENT_DISCONNECTED, ApiError, as_api_error
 from modelyard.serving.api_requests import Demands
-from modelyard.serving.apis import ApiRequest, Chunks, Json, Writer, as_objects, length_of
+from modelyard.serving.apis import ApiRequest, Chunks, Json, Writer, as_objects, chunks_of, length_of
 from modelyard.serving.client import CHAT, Cause, Model, ModelError, Piece, Pieces, RefusedError, Reply
 
 _LOGGED_FIELDS = ("messages", "prompt", "tools", "tool_choice", "response_format")
@@ -64,6 +66,7 @@ class Relay(Response):
         self._messages = chat_of(request.chat)
         self._scope = f"{route.name} {caller} {request.user or ''}"
         self._sticky = route.is_alias_or_arena and self._is_chat and request.problem is None
+        self._cascade = Cascade.of(route, request)
         self._attempt: _Attempt | None = None
         self._calls: list[Call] = []
         self._began = time.monotonic()
@@ -99,14 +102,15 @@ class Relay(Response):
     async def _ask(self, target: Target, model: Model) -> tuple[_Attempt, int]:
         """Get one model's reply. A stream is held back until it has content, so that another model can take over.
 
-        A provider's own stream is not held if no other model is left. If the request demands a format and the alias
-        has a fallback, the whole reply is held back to be checked.
+        A provider's own stream is not held if no other model is left. If the request has a format or tools and the
+        alias has a fallback, the whole reply is held back to be checked.
         """
         request, route = self._request, self._route
         attempt = self._attempt = _Attempt(
             target, request.api.writer(request.body), new_reply_id(chat=self._is_chat)
         )
-        may_send = request.streams and not (self._has_fallback(target) and Demands.of(request.chat))
+        must_check = self._has_fallback(target) and (request.chat.get("tools") or Demands.of(request.chat))
+        may_send = request.streams and not must_check
         is_last = target == route.fallback or (route.fallback is None and len(route.shares) == 1)
         try:
             with self._handling_refusal(target):
@@ -119,7 +123,11 @@ class Relay(Response):
             fault.reply_began = self._first_byte_at is not None
             attempt.has_told_error = fault.is_relayed and attempt.headers is not None
             raise
-        if self._first_byte_at is None and self._has_fallback(target) and attempt.reply.problem(request.chat):
+        if (
+            self._first_byte_at is None
+            and self._has_fallback(target)
+            and flaw_of(attempt.reply, request.chat)
+        ):
             cause = Cause.BROKEN if attempt.reply.finished else Cause.UNFIT
             raise ModelError(cause, target.id, "gave an invalid reply")
         return attempt, attempt.length
@@ -127,15 +135,19 @@ class Relay(Response):
     async def _pieces(self, attempt: _Attempt, model: Model) -> Pieces:
         """The reply in the caller's API: the provider's own bytes if there are any, or else a translation."""
         request, writer = self._request, attempt.writer
-        async with aclosing(model.relay(request)) as pieces:
-            async for piece in pieces:
-                yield piece
-        if attempt.headers is not None:
-            return
-        if request.problem:
-            raise request.problem
+        if self._cascade and self._cascade.terms.id == attempt.target.id:
+            chunks = chunks_of(await self._cascade.complete(model), request.streams)
+        else:
+            async with aclosing(model.relay(request)) as pieces:
+                async for piece in pieces:
+                    yield piece
+            if attempt.headers is not None:
+                return
+            if request.problem:
+                raise request.problem
+            chunks = self._chunks(attempt.target, model)
         attempt.is_id_final, head = True, {"id": attempt.id, "model": attempt.target.id}
-        async with aclosing(self._chunks(attempt.target, model)) as chunks:
+        async with aclosing(chunks):
             async for chunk in chunks:
                 yield Piece((writer.add if request.streams else writer.whole)(chunk | head), [chunk])
         if request.streams:
@@ -230,8 +242,8 @@ class Relay(Response):
         gateway.replies.add(exchange)
         if self._sticky:
             gateway.ledger.mark(marks_left(self._scope, self._messages, reply.text), target.id)
-        if route.shadow and exchange.finished and request.is_text:
-            gateway.shadowing.copy(route.shadow, request.api.route, request.chat, exchange)
+        if route.shadow or route.takeover:
+            gateway.comparisons.follow(route, request, exchange, reply, self._cascade)
 
 
 def _outcome(error: ApiError | None) -> Outcome:

@@ -18,9 +18,9 @@ from modelyard.core.redaction import describe
 from modelyard.core.schema import suggest
 from modelyard.installation.models import Weightless, split_name
 from modelyard.installation.yard import Yard
-from modelyard.registry.aliases import read_routes
+from modelyard.registry.aliases import read_routes, takeover_of
 from modelyard.registry.keys import Key
-from modelyard.registry.records import SERVING, Alias, Status, blocking
+from modelyard.registry.records import SERVING, Alias, Status, Successor, blocking
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.client import Model
 
@@ -52,6 +52,8 @@ class Target(NamedTuple):
 class Snapshot:
     models: dict[str, Target]
     aliases: dict[str, Alias]
+    successors: dict[str, Successor]
+    """The aliases' shadows, and the shadows that have taken over."""
     arenas: dict[str, tuple[str, ...]]
     """The ids that take each arena's traffic."""
     keys: dict[str, Key]
@@ -97,7 +99,7 @@ class Directory:
             self._read_at, self._reading = began, None
 
     def _read(self) -> Snapshot:
-        rows, aliases, keys = read_routes(self._yard.database)
+        rows, aliases, successors, keys = read_routes(self._yard.database)
         models: dict[str, Target] = {}
         arenas: dict[str, tuple[str, ...]] = {}
         for id, arena, status, awaiting, url, asleep, created_at, attempt in sorted(rows):
@@ -107,7 +109,7 @@ class Directory:
                 )
             if arena and status == Status.DEPLOYED and not awaiting:
                 arenas[arena] = (*arenas.get(arena, ()), id)
-        return Snapshot(models, {alias.name: alias for alias in aliases}, arenas, keys)
+        return Snapshot(models, {alias.name: alias for alias in aliases}, successors, arenas, keys)
 
     def _model_of(self, id: str, attempt: int) -> Model | None:
         """The model to call if it has no weights, or else None.
@@ -186,9 +188,11 @@ class Route:
     shares: Mapping[Target, float]
     primary: Target | None
     """The model that the id names, or the alias's promoted version. An arena has none."""
-    shadow: str | None = None
+    shadow: Successor | None = None
     fallback: Target | None = None
     """Answers when the others fail, or give a reply that the client could not use."""
+    takeover: Successor | None = None
+    """The terms on which the promoted version serves in the fallback's place."""
 
     @property
     def is_alias_or_arena(self) -> bool:
@@ -235,7 +239,9 @@ class Router:
             if alias.canary:
                 shares[alias.canary] = alias.canary_percent
             primary, fallback = snapshot.models.get(alias.current), snapshot.models.get(alias.fallback or "")
-            return Route(f"alias:{name}", _targets(snapshot, shares), primary, alias.shadow, fallback)
+            shadow = snapshot.successors.get(alias.shadow or "")
+            takeover = takeover_of(alias, snapshot.successors) if fallback else None
+            return Route(f"alias:{name}", _targets(snapshot, shares), primary, shadow, fallback, takeover)
         if "arena" in kinds and (ids := snapshot.arenas.get(name)):
             return Route(f"arena:{name}", _targets(snapshot, await self._rankings.shares(name, ids)), None)
         return None

@@ -13,10 +13,11 @@ from fastapi import Depends, Request
 from modelyard.core.errors import InputError
 from modelyard.core.redaction import describe
 from modelyard.gateway.access import WorkLimit
-from modelyard.gateway.dispatch import Dispatcher, Shadowing, Starter
+from modelyard.gateway.dispatch import Dispatcher, Starter
 from modelyard.gateway.ledger import Ledger, Replies
 from modelyard.gateway.readers import Readers
 from modelyard.gateway.routing import Directory, Rankings, Router
+from modelyard.gateway.takeover import Comparisons
 from modelyard.installation.settings import GatewaySettings
 from modelyard.installation.yard import Yard
 from modelyard.serving.client import close_connections
@@ -39,7 +40,7 @@ class GatewayState:
         self.work_limit = WorkLimit(yard.submissions, settings.max_request_tokens)
         starter = Starter(ensure_running, self.directory)
         self.dispatcher = Dispatcher(self.directory, starter, settings, yard.endpoint_key)
-        self.shadowing = Shadowing(yard, self.directory, self.dispatcher, self.ledger)
+        self.comparisons = Comparisons(yard, self.directory, self.dispatcher, self.ledger, self.rng)
         self.readers = Readers(yard)
         self._writer = ThreadPoolExecutor(1, "votes")
 
@@ -48,7 +49,7 @@ class GatewayState:
         closing = asyncio.Event()
         writing = asyncio.create_task(self.ledger.write_until(closing))
         try:
-            async with aclosing(self.shadowing):
+            async with aclosing(self.comparisons):
                 yield
         finally:
             await close_connections()

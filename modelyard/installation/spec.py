@@ -137,7 +137,11 @@ class Takeover(Section):
     """Shadow the alias, and take it over once agreement with the incumbent is proven."""
 
     min_agreement: float = Field(gt=0, lt=1)
-    """The share of new requests on which the replies must agree."""
+    """The share of the alias's replies that must agree with the incumbent's, on all requests and on new ones."""
+    cascade: bool = False
+    """Answer only the requests that it is sure enough of, and leave the rest to the incumbent."""
+    audit: float = Field(0.05, ge=0, le=1)
+    """The share of its replies that the incumbent checks after the takeover."""
     scorer: SettingName | None = None
     """The scorer that may accept a reply which differs from the incumbent's: `judge`, or a function under
     `scorers`. Left out, the replies must be equal."""
@@ -348,6 +352,10 @@ class WeightsSpec(DatasetConfig, _AnyKind):
             raise ValueError("vLLM has no 5-bit format. Set `quantization` to q8, q4, none or auto.")
         if self.speculate and self.engine in ("vllm", "transformers"):
             raise ValueError(f"`speculate` is for llama.cpp. Remove it, or `engine: {self.engine}`.")
+        if self.speculate and self.takeover and self.takeover.cascade:
+            raise ValueError(
+                "A cascade needs log probabilities, and `speculate` gives none. Remove one of them."
+            )
         if self.generation.best_of > 1 and not self.reward_model:
             raise ValueError(
                 "generation.best_of above 1 needs a `reward_model` to choose. Add one, or set it to 1."

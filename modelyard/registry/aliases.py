@@ -3,14 +3,24 @@
 import time
 from dataclasses import asdict, replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from modelyard.core.errors import ConflictError, NotFoundError
+from modelyard.registry import successors
 from modelyard.registry.database import Database
 from modelyard.registry.keys import Key, by_digest
-from modelyard.registry.records import SERVING, Alias, Move, Promotion, Status, Submission, blocking
+from modelyard.registry.records import (
+    SERVING,
+    Alias,
+    Move,
+    Promotion,
+    Status,
+    Submission,
+    Successor,
+    blocking,
+)
 from modelyard.registry.submissions import load, require_passed_evaluation, select, update
 from modelyard.registry.tables import aliases, promotions, submissions
 
@@ -34,10 +44,20 @@ class Serving(NamedTuple):
 _SERVING = sa.select(*submissions.c[Serving._fields]).where(submissions.c.status.in_(SERVING))
 
 
-def read_routes(database: Database) -> tuple[list[Serving], list[Alias], dict[str, Key]]:
-    """Read the serving models, the aliases and the API keys (by digest) in one consistent snapshot."""
+def read_routes(
+    database: Database,
+) -> tuple[list[Serving], list[Alias], dict[str, Successor], dict[str, Key]]:
+    """Read the serving models, the aliases, their successors and the API keys (by digest) in one snapshot."""
     with database.read() as connection:
-        return list(map(Serving._make, connection.execute(_SERVING))), _all(connection), by_digest(connection)
+        serving, named = list(map(Serving._make, connection.execute(_SERVING))), _all(connection)
+        ids = [id for alias in named for id in (alias.fallback and alias.current, alias.shadow) if id]
+        return serving, named, successors.find(connection, ids), by_digest(connection)
+
+
+def takeover_of(alias: Alias, known: dict[str, Successor]) -> Successor | None:
+    """The alias's current version, if it serves in its fallback's place and has promised to agree with it."""
+    successor = known.get(alias.current)
+    return successor if alias.fallback and successor and successor.min_agreement else None
 
 
 class Aliases:
@@ -73,9 +93,17 @@ class Aliases:
         }
 
     def promote(
-        self, id: str, actor: str, reason: str, warm_seconds: float, *, seen: Alias | None = None
+        self,
+        id: str,
+        actor: str,
+        reason: str,
+        warm_seconds: float,
+        *,
+        seen: Alias | None = None,
+        threshold: float | None = None,
+        contexts: list[str] | None = None,
     ) -> Alias:
-        """Point the alias at `id`.
+        """Point the alias at `id`. With a `threshold`, it answers only what it is that sure of, as a cascade.
 
         A sensor passes the alias that it based its decision on as `seen`. If the alias has changed since, the
         promotion is refused, so that it cannot undo a newer decision.
@@ -85,12 +113,22 @@ class Aliases:
             alias = _find(connection, submission.name)
             if seen and alias != seen:
                 raise ConflictError(f"The alias '{seen.name}' has just changed.")
+            known = successors.find(connection, [id, alias.current] if alias else [id])
+            earned = {"cascade": threshold is not None, "threshold": threshold, "contexts": contexts}
             if alias and alias.current == id:
+                # The alias itself stays as it is, so that a canary's trial is not started again.
+                if id in known and known[id].threshold not in (None, threshold):
+                    successors.change(connection, id, **earned)
+                    _record(connection, alias.name, id, "widen", actor, reason or "It answers every request.")
                 return alias
             update(connection, id, awaiting=[])  # promoting a model overrules its evaluation
-            return _save(
-                connection, _pointed_at(submission, alias, warm_seconds), id, "promote", actor, reason
-            )
+            successors.change(connection, id, **earned)
+            moved = _pointed_at(submission, alias, warm_seconds)
+            if alias and (alias.shadow == id or (id in known and known[id].min_agreement)):
+                # Each generation is held to the model that the first one replaced.
+                is_next = takeover_of(alias, known) and alias.fallback != id
+                moved = replace(moved, fallback=alias.fallback if is_next else alias.current)
+            return _save(connection, moved, id, "promote", actor, reason)
 
     def start_canary(self, id: str, percent: float, actor: str, reason: str) -> Alias:
         with self._database.write() as connection:
@@ -116,8 +154,10 @@ class Aliases:
             )
             return _save(connection, alias, id, "canary", actor, reason or f"{percent:g}% of traffic")
 
-    def start_shadow(self, id: str, actor: str, reason: str, *, seen: Alias | None = None) -> Alias:
-        """Copy the alias's requests to `id`, in place of any other shadow."""
+    def start_shadow(
+        self, id: str, actor: str, reason: str, terms: dict[str, Any], *, seen: Alias | None = None
+    ) -> Alias:
+        """Copy the alias's requests to `id`, in place of any other shadow. `terms` are fields of its `Successor`."""
         with self._database.write() as connection:
             name = _promotable(connection, id).name
             alias = _find(connection, name)
@@ -130,8 +170,10 @@ class Aliases:
                 )
             if alias.canary:
                 raise ConflictError(f"{alias.canary} is a canary. End that with `rollback {name}`.")
-            if alias.shadow == id:
+            running = successors.find(connection, [id]).get(id) if alias.shadow == id else None
+            if running and running == replace(running, **terms):
                 return alias
+            successors.begin(connection, id, terms)
             return _save(connection, replace(alias, shadow=id), id, "shadow", actor, reason)
 
     def roll_back(
@@ -160,6 +202,18 @@ class Aliases:
             previous, warm_until = (earlier[-1], moved.warm_until) if earlier else (None, None)
             moved = replace(moved, previous=previous, warm_until=warm_until, rejected=alias.current)
             return _save(connection, moved, target.id, "rollback", actor, reason)
+
+    def hand_back(self, seen: Alias, actor: str, reason: str, warm_seconds: float) -> Alias:
+        """Return all of a takeover's traffic to its fallback. The trial of a next generation goes on."""
+        with self._database.write() as connection:
+            if _get(connection, seen.name) != seen:
+                raise ConflictError(f"The alias '{seen.name}' has just changed.")
+            if seen.canary:
+                _record(connection, seen.name, seen.canary, "undo canary", actor, "The takeover has ended.")
+            moved = _pointed_at(load(connection, str(seen.fallback)), seen, warm_seconds)
+            shadow = None if seen.shadow == moved.current else seen.shadow
+            moved = replace(moved, previous=None, warm_until=None, shadow=shadow, rejected=seen.current)
+            return _save(connection, moved, moved.current, "rollback", actor, reason)
 
     def remove(self, name: str, actor: str) -> None:
         with self._database.write() as connection:
@@ -199,6 +253,12 @@ def release(connection: sa.Connection, submission: Submission, actor: str, reaso
     if alias and submission.id == alias.shadow:
         alias = _save(connection, replace(alias, shadow=None), submission.id, "end shadow", actor, reason)
     if alias and submission.id == alias.fallback:
+        takeover = takeover_of(alias, successors.find(connection, [alias.current]))
+        if takeover and takeover.threshold is not None:
+            raise ConflictError(
+                f"{submission.id} answers what {alias.current} is not sure of. First end that cascade with "
+                f"`modelyard rollback {alias.name}`, or give it every request with `modelyard promote {alias.current}`."
+            )
         _save(connection, replace(alias, fallback=None), submission.id, "end fallback", actor, reason)
 
 
@@ -217,9 +277,7 @@ def _promotable(connection: sa.Connection, id: str) -> Submission:
 
 def _pointed_at(submission: Submission, alias: Alias | None, warm_seconds: float) -> Alias:
     previous, warm_until = (alias.current, time.time() + warm_seconds) if alias else (None, None)
-    fallback = (previous if alias.shadow == submission.id else alias.fallback) if alias else None
-    if fallback == submission.id:
-        fallback = None
+    fallback = alias.fallback if alias and alias.fallback != submission.id else None
     return Alias(
         submission.name, submission.id, previous, warm_until, None, 0, time.time(), fallback=fallback
     )
@@ -232,8 +290,9 @@ def _earlier_versions(connection: sa.Connection, alias: Alias) -> list[str]:
         if move.action == "remove":
             lineage = []
         elif move.action in ("promote", "rollback"):
-            kept = lineage[:-1] if move.action == "rollback" else lineage
-            lineage = [*(id for id in kept if id != move.submission), move.submission]
+            if move.action == "rollback" and move.submission in lineage:
+                del lineage[lineage.index(move.submission) :]
+            lineage = [*(id for id in lineage if id != move.submission), move.submission]
     existing = {each.id for each in select(connection, submissions.c.id.in_(lineage), documents=False)}
     return [id for id in lineage if id in existing and id != alias.current]
 

@@ -8,10 +8,11 @@ Until = Literal["adapter", "endpoint"]
 Launcher = Literal["sensor", "command"]
 Source = Literal["people", "model"]
 """Who labelled a vote. The two are never mixed in one rating or one test."""
-Alarm = Literal["health", "lost_records"]
-"""What an alarm is about: requests that keep failing or lagging, or records that the gateway could not write."""
+Alarm = Literal["health", "lost_records", "takeover"]
+"""What an alarm is about: requests that keep failing or lagging, records that the gateway could not write, or a
+takeover that no longer fits its traffic."""
 Move = Literal[
-    "promote", "rollback", "remove", "canary", "undo canary", "shadow", "end shadow", "end fallback"
+    "promote", "rollback", "remove", "canary", "undo canary", "shadow", "end shadow", "widen", "end fallback"
 ]
 
 
@@ -152,6 +153,26 @@ class Alias:
     """The version that a shadow took over from. It answers when `current` fails or gives an invalid reply."""
     rejected: str | None = None
     """The version that was rolled back, if the alias's last change was a rollback."""
+
+
+@dataclass(frozen=True)
+class Successor:
+    """The terms of a version's latest trial as a shadow, and what it has earned."""
+
+    id: str
+    since: float
+    min_agreement: float | None = None
+    """None for a shadow that is only watched, and never takes over by itself."""
+    cascade: bool = False
+    audit: float = 0
+    compared: int = 0
+    """How many of its comparisons have been reviewed."""
+    threshold: float | None = None
+    """The confidence from which it answers, if it took over as a cascade."""
+    contexts: list[str] | None = None
+    """Hashes of the system prompts and tools that a cascade was proven on. None if they vary with each request."""
+    measured_at: float | None = None
+    """When its accuracy was last measured."""
 
 
 @dataclass(frozen=True)

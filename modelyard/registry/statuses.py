@@ -186,10 +186,13 @@ def raise_alarm(
     _announce(database, seen, actor, f"alarm: {problem}", about)
 
 
-def end_alarm(database: Database, seen: Submission, actor: str) -> None:
-    _announce(
-        database, seen, actor, "the alarm is over: its requests no longer keep failing or lagging", None
-    )
+def end_alarm(
+    database: Database,
+    seen: Submission,
+    actor: str,
+    why: str = "its requests no longer keep failing or lagging",
+) -> None:
+    _announce(database, seen, actor, f"the alarm is over: {why}", None)
 
 
 def _announce(database: Database, seen: Submission, actor: str, reason: str, alarm: Alarm | None) -> None:

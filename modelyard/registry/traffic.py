@@ -1,13 +1,11 @@
-"""The gateway's record of how each model answered, on which retirement, canaries and shadows are judged.
+"""The gateway's record of how each model answered, on which retirement and canaries are judged.
 
-`Traffic` has each call to a model, and `usage` the sums of what clients got in the end. `ShadowCalls` has a shadow's
-answers to its copies of an alias's requests, which the gateway records and a sensor reviews.
+`Traffic` has each call to a model, and `usage` the sums of what clients got in the end.
 """
 
 import math
-import statistics
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 from typing import Any, Literal, NamedTuple
@@ -18,12 +16,8 @@ from modelyard.registry.database import Database, add_to_sums
 from modelyard.registry.records import Status
 from modelyard.registry.request_log import Exchange, Outcome
 from modelyard.registry.tables import (
-    aliases,
     authors,
     calls,
-    promotions,
-    requests,
-    shadow_calls,
     submissions,
     thumbs,
     usage_sums,
@@ -31,8 +25,6 @@ from modelyard.registry.tables import (
 
 Form = Literal["kept", "broken", "json", "text", "empty", "refused"]
 """How a reply turned out: `kept` or `broken` if its request had a format or tools, or else what it holds."""
-Novelty = Literal["new", "trained", "repeat"]
-"""A request is new if the shadow was not trained on it, and has not been sent it before."""
 _LATENCY_SAMPLE = 10_000
 _SPANS = {"minute": 60, "day": 86_400}
 _BUCKET_RATIO = 1.1  # so that a latency is within 5% of its bucket's middle
@@ -239,126 +231,3 @@ def percentile(latencies: Counter[float], share: float) -> float | None:
     seconds = sorted(latencies)
     ended = zip(seconds, accumulate(latencies[each] for each in seconds), strict=True)
     return next((each for each, count in ended if count >= share * latencies.total()), None)
-
-
-class ShadowCall(NamedTuple):
-    shadow: str
-    reply_id: str
-    """The id of the reply that the client got."""
-    fingerprint: str
-    texts: dict[str, Any] | None
-    """For a logged disagreement: the `messages`, the `incumbent`'s and the `shadow`'s replies, and any `error`."""
-    incumbent_seconds: float
-    shadow_seconds: float | None
-    """None if the shadow failed."""
-    agrees: bool
-    at: float
-
-
-class Tally(NamedTuple):
-    agreed: int
-    disagreed: int
-
-
-class Tallies(NamedTuple):
-    traffic: Tally
-    """Every reviewed call, repeats included."""
-    new: Tally
-    trained: int
-    failed: int
-    unreviewed: int
-
-
-def record(database: Database, calls: Sequence[ShadowCall]) -> None:
-    with database.write() as connection:
-        connection.execute(shadow_calls.insert(), [call._asdict() for call in calls])
-
-
-def version(database: Database) -> str:
-    """A token that changes whenever a shadow's calls are reviewed or an alias changes."""
-    reviewed = sa.select(sa.func.max(shadow_calls.c.number)).where(shadow_calls.c.novelty.is_not(None))
-    with database.read() as connection:
-        return str((connection.scalar(reviewed), connection.scalar(sa.select(sa.func.max(promotions.c.id)))))
-
-
-def expire(database: Database, before: float) -> None:
-    """Delete old shadow calls, except those of a running shadow, whose test needs every outcome.
-
-    A call also loses its text once the request log no longer has its request.
-    """
-    running = sa.exists().where(aliases.c.shadow == shadow_calls.c.shadow)
-    logged = sa.exists().where(requests.c.id == shadow_calls.c.reply_id)
-    database.change_in_turns(shadow_calls.delete(), (shadow_calls.c.at < before) & ~running)
-    database.change_in_turns(
-        shadow_calls.update().values(texts=None), shadow_calls.c.texts.is_not(None) & ~logged
-    )
-
-
-@dataclass(frozen=True)
-class ShadowCalls:
-    """The calls of one shadow since it began."""
-
-    database: Database
-    shadow: str
-    since: float
-
-    def unreviewed(self, limit: int) -> dict[int, ShadowCall]:
-        query = self._select(shadow_calls.c.number, *shadow_calls.c[ShadowCall._fields])
-        query = query.where(shadow_calls.c.novelty.is_(None)).order_by(shadow_calls.c.at).limit(limit)
-        with self.database.read() as connection:
-            return {number: ShadowCall(*call) for number, *call in connection.execute(query)}
-
-    def counted_among(self, fingerprints: Collection[str]) -> set[str]:
-        query = self._select(shadow_calls.c.fingerprint).where(
-            shadow_calls.c.fingerprint.in_(fingerprints), shadow_calls.c.novelty == "new"
-        )
-        with self.database.read() as connection:
-            return set(connection.scalars(query))
-
-    def review(self, novelties: dict[int, Novelty]) -> None:
-        with self.database.write() as connection:
-            for number, novelty in novelties.items():
-                change = shadow_calls.update().filter_by(number=number, novelty=None)
-                connection.execute(change.values(novelty=novelty))
-
-    def tallies(self) -> Tallies:
-        novelty, agrees = shadow_calls.c["novelty", "agrees"]
-        reviewed, new = novelty.is_not(None), novelty == "new"
-        kinds = (
-            *(reviewed & agrees, reviewed & ~agrees, new & agrees, new & ~agrees),
-            *(novelty == "trained", reviewed & shadow_calls.c.shadow_seconds.is_(None), ~reviewed),
-        )
-        with self.database.read() as connection:
-            counts = connection.execute(
-                self._select(*(sa.func.count(sa.case((each, 1))) for each in kinds))
-            ).one()
-        return Tallies(Tally(*counts[:2]), Tally(*counts[2:4]), *counts[4:])
-
-    def latencies(self) -> dict[str, dict[str, float]]:
-        """The median and 90th percentile seconds of both models, on the latest requests that both answered."""
-        query = self._select(*shadow_calls.c["incumbent_seconds", "shadow_seconds"])
-        query = query.where(shadow_calls.c.shadow_seconds.is_not(None)).order_by(shadow_calls.c.at.desc())
-        with self.database.read() as connection:
-            pairs = connection.execute(query.limit(_LATENCY_SAMPLE)).all()
-        return {
-            model: {
-                "median": statistics.median(seconds),
-                "p90": sorted(seconds)[(9 * len(seconds) - 1) // 10],
-            }
-            for model, seconds in zip(("incumbent", "shadow"), zip(*pairs, strict=True), strict=False)
-        }
-
-    def disagreements(self, limit: int) -> list[ShadowCall]:
-        query = self._select(*shadow_calls.c[ShadowCall._fields]).where(~shadow_calls.c.agrees)
-        with self.database.read() as connection:
-            return list(
-                map(
-                    ShadowCall._make,
-                    connection.execute(query.order_by(shadow_calls.c.at.desc()).limit(limit)),
-                )
-            )
-
-    def _select(self, *columns: Any) -> sa.Select[*tuple[Any, ...]]:
-        return sa.select(*columns).where(
-            shadow_calls.c.shadow == self.shadow, shadow_calls.c.at >= self.since
-        )

@@ -6,7 +6,6 @@ ten times the CPU for that. `Model.ask` and `Model.stream` are for code that has
 
 import asyncio
 import atexit
-import math
 import threading
 import time
 import urllib.request
@@ -144,11 +143,6 @@ class Reply:
     @property
     def text(self) -> str:
         return str(self.message["content"])
-
-    @property
-    def confidence(self) -> float | None:
-        """The probability that the model gave its whole reply, or None if it gave no log probabilities."""
-        return math.exp(sum(each["logprob"] for each in self.logprobs)) if self.logprobs else None
 
     def problem(self, request: Json) -> str | None:
         """Why the client that sent `request` could not use this reply, or None if it could."""

@@ -150,12 +150,18 @@ def promote(
         bool,
         typer.Option("--shadow", help="Only send it a copy of each request. Its replies reach no client."),
     ] = False,
+    cascade: Annotated[
+        float | None,
+        typer.Option(
+            metavar="AGREEMENT", help="Shadow, and then take over the share that proves this, such as 0.95."
+        ),
+    ] = None,
     reason: Reason = "",
     as_json: JsonFlag = False,
 ) -> None:
     """Point the alias, which is the spec's name, at this version."""
     service = connect()
-    alias = service.promote(id, reason, canary, shadow)
+    alias = service.promote(id, reason, canary, shadow, cascade)
     _print_alias(alias, as_json)
     if not as_json:
         other = alias.previous if alias.current == id else alias.current
@@ -221,18 +227,43 @@ def aliases(
 
 @commands.command()
 def report(name: _Name, as_json: JsonFlag = False) -> None:
-    """Show how an alias's canary or latest shadow is doing, and where the shadow disagrees."""
-    found = connect().report(name)
+    """Show how an alias's takeover, canary or latest shadow is doing, what it saves, and where it disagrees."""
+    found = asdict(connect().report(name))
     if as_json:
         print_json(found)
         return
-    disagreements = found.pop("disagreements", [])
-    for figure, value in found.items():
-        if value is not None:
-            say(f"{figure.replace('_', ' ')}: {f'{value:.3f}' if isinstance(value, float) else value}")
-    if disagreements:
-        say("\nThe latest disagreements. Only those in the request log have their text.")
-        print_table(list(disagreements[0]), (list(row.values()) for row in disagreements))
+    _print_trial({"alias": name} | found)
+    if found["next"]:
+        say("\nOn trial beside it:")
+        _print_trial(found["next"])
+
+
+def _print_trial(found: dict[str, Any]) -> None:
+    def shown(name: str, value: object) -> object:
+        # A threshold may differ from 1 only in a late digit, and a small sum of money from 0.
+        digits = (
+            ".12g"
+            if name == "threshold"
+            else ".4f"
+            if name.startswith(("cost", "saved", "audit_cost"))
+            else ".3f"
+        )
+        return format(value, digits) if isinstance(value, float) else value
+
+    for name, value in found.items():
+        if value is not None and not isinstance(value, list | dict):
+            say(f"{name.replace('_', ' ')}: {shown(name, value)}")
+    if found.get("cost", 0) is None:
+        say("To see what it saves, give the incumbent a `price` in the settings.")
+    headings = {
+        "accuracy": "Accuracy by people's labels.",
+        "curve": "What each threshold would give.",
+        "disagreements": "The latest disagreements. Only those in the request log have their text.",
+    }
+    for name, heading in headings.items():
+        if rows := found[name]:
+            say(f"\n{heading}")
+            print_table(list(rows[0]), ([shown(*pair) for pair in row.items()] for row in rows))
 
 
 def _print_alias(alias: Alias, as_json: bool) -> None:

@@ -188,7 +188,8 @@ class Rig(ExitStack):
         app = create_app(
             self.yard, self.yard.settings.gateway.model_copy(update=settings), self._ensure_running
         )
-        app.state.gateway.rng.seed(0)
+        self.gateway = app.state.gateway
+        self.gateway.rng.seed(0)
         listener = socket.create_server(("127.0.0.1", 0))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         server = uvicorn.Server(uvicorn.Config(app, ws="none", log_config=None, timeout_graceful_shutdown=1))

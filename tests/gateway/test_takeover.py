@@ -5,7 +5,7 @@ import json
 import pytest
 
 from modelyard.control.changes import apply_all
-from modelyard.control.feedback import correct, find_requests
+from modelyard.control.feedback import correct
 from modelyard.control.promotion import promote, promotions, rollback
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT
@@ -13,6 +13,7 @@ from modelyard.datasets.rows import TRAIN_FILE
 from modelyard.installation.snapshots import write_requests
 from modelyard.registry.submissions import update
 from modelyard.registry.tables import shadow_calls
+from tests.commands import run_json
 from tests.gateway.rig import HELLO
 from tests.homes import wait_until
 from tests.records import record_stage
@@ -29,7 +30,7 @@ def test_nothing_is_logged_unless_the_settings_ask(rig, tmp_path):
     rig.deploy("bot")
     rig.serve().chat("bot-v1")
     rig.stop()
-    assert find_requests(rig.yard) == []
+    assert run_json("requests") == []
     with pytest.raises(InputError, match=r"Set gateway\.log_requests_days"):
         write_requests(rig.yard, "bot-v1", tmp_path)
 
@@ -50,13 +51,13 @@ def test_the_log_becomes_a_dataset_with_corrections_and_without_rejected_replies
     said = {turns[-2]["content"]: turns[-1]["content"] for turns in rows}
     assert said == {"good": "As said.", "fixed": "By hand.", "thumbed": "By thumb.", "later": "As said."}
     assert [turn.get("weight") for turn in max(rows, key=len)] == [None, 0, None, None]
-    rejected = find_requests(rig.yard, "bot-v1", "1d", "down")
+    rejected = run_json("requests", "bot-v1", "--since", "1d", "--thumb", "down")
     assert [(each["id"], each["comment"]) for each in rejected] == [
         (ids["thumbed"], None),
         (ids["bad"], "No."),
     ]
     rig.yard.requests.expire(days=1e-9)
-    assert {each["id"] for each in find_requests(rig.yard)} == {
+    assert {each["id"] for each in run_json("requests")} == {
         ids[name] for name in ("fixed", "thumbed", "bad")
     }
 

@@ -208,7 +208,7 @@ def test_logged_requests_outlast_a_locked_registry_and_a_loss_is_announced(home_
         rig.serve(log_requests_days=1)
         with locked():
             rig.answerers("bot-v1", 20)
-            wait_until(lambda: health().get("unwritten_records") == 60, 20)
+            wait_until(lambda: health().get("unwritten_records") == 80, 20)
             assert (health()["status"], "lost_records" in health()) == ("degraded", False)
         wait_until(lambda: health() == {"status": "ok"})
         assert len(rig.rows(requests)) == 20

@@ -8,7 +8,7 @@ from modelyard.control.actions import teardown
 from modelyard.control.intake import submit
 from modelyard.control.promotion import promote
 from modelyard.core.documents import Document
-from modelyard.registry import traffic
+from modelyard.registry import successors
 from modelyard.registry.request_log import Exchange
 from orchestration.definitions import definitions
 from tests.records import deployed
@@ -62,9 +62,7 @@ def test_the_shadows_asset_has_figures_and_no_text(yard, instance):
         "shadow": "B",
         "error": None,
     }
-    call = traffic.ShadowCall("bot-v2", "reply", "f", texts, 1, 1, False, time.time())
-    traffic.record(yard.database, [call])
-    with yard.database.write() as connection:
-        connection.exec_driver_sql("UPDATE shadow_calls SET novelty = 'new'")
+    call = successors.ShadowCall("bot-v2", "reply", "f", texts, 1, 1, False, time.time())
+    successors.record(yard.database, [call])
     succeeded, events = events_of(instance, ["shadows"])
     assert (succeeded, "shadowing" in events, SECRET in events) == (True, True, False)

@@ -6,7 +6,8 @@ from alembic import command
 from alembic.config import Config
 
 from modelyard.control.changes import apply_all
-from modelyard.control.promotion import promotions, trial_report
+from modelyard.control.promotion import promotions
+from modelyard.control.report import report
 from modelyard.core.reporting import SILENT
 from modelyard.installation.yard import Yard
 from modelyard.registry import migrations
@@ -48,8 +49,8 @@ def test_a_stored_shadow_keeps_its_traffic_but_proves_itself_anew_and_an_alarm_s
 
     yard = Yard()
     assert apply_all(promotions(yard), SILENT) == []
-    report = trial_report(yard, "bot")
-    assert [report[name] for name in ("state", "agreed", "requests", "new_requests")] == [
+    found = report(yard, "bot")
+    assert [getattr(found, name) for name in ("state", "agreed", "requests", "new_requests")] == [
         "shadowing",
         50,
         100,

@@ -1,0 +1,253 @@
+"""Cascades and audits, from the first shadow to the hand-back, through a real gateway and the command line."""
+
+import json
+import re
+
+import pytest
+from aiohttp import web
+
+from modelyard.control.changes import apply_all
+from modelyard.control.intake import submit
+from modelyard.control.promotion import promotions
+from modelyard.core.documents import Document
+from modelyard.core.errors import ConflictError
+from modelyard.core.reporting import SILENT
+from modelyard.registry.records import Status
+from modelyard.registry.submissions import update
+from modelyard.serving.apis import chunks_of, completion_of
+from tests.commands import run
+from tests.gateway.rig import StandIn
+from tests.homes import wait_until
+
+SYSTEM = {"role": "system", "content": "Sort it."}
+PARAMETERS = {"type": "object", "properties": {"sku": {"type": "string"}}, "required": ["sku"]}
+TOOLS = [{"type": "function", "function": {"name": "stock", "parameters": PARAMETERS}}]
+PRICE_OF_A_REQUEST = (1000 * 2 + 10 * 10) / 1e6
+
+
+def script(model, reply):
+    """Make a stand-in answer with `reply(text)`, which gives a text or a message, and its log probability."""
+
+    async def answer(request, body):
+        model.requests.append(body)
+        said, logprob = reply(body["messages"][-1]["content"])
+        completion = completion_of({"content": said} if isinstance(said, str) else said)
+        completion["usage"] = {"prompt_tokens": 1000, "completion_tokens": 10}
+        if body.get("logprobs"):
+            completion["choices"][0]["logprobs"] = {"content": [{"token": "t", "logprob": logprob / 2}] * 2}
+        if not body.get("stream"):
+            return web.json_response(completion)
+        events = [*[json.dumps(chunk) async for chunk in chunks_of(completion, True)], "[DONE]"]
+        return web.Response(
+            text="".join(f"data: {each}\n\n" for each in events), content_type="text/event-stream"
+        )
+
+    model._answer = answer
+
+
+def knowing(levels):
+    """A successor that is less sure at each level of difficulty, and wrong from `levels` on."""
+
+    def reply(text):
+        level = int(re.search(r"\d+", text)[0])
+        return "right" if level < levels else "wrong", -(
+            level + 1
+        ) / 1e5  # crowded near 1, as a chat model's are
+
+    return reply
+
+
+class Desk:
+    """The alias `bot`, with a hosted model behind it."""
+
+    def __init__(self, rig):
+        self.rig, self.sent = rig, 0
+        self.hosted = rig.endpoints["hosted"] = StandIn("hosted", rig._loop)
+        script(self.hosted, lambda text: ("right", 0))
+        api = {"url": f"{self.hosted.url}/v1", "model": "big", "price": {"input": 2, "output": 10}}
+        rig.configure(external={"big": api}, gateway={"log_requests_days": 1})
+        rig.yard.refresh_settings()
+        [incumbent] = submit(rig.yard, Document({"name": "bot", "external": "big"}, "spec"), "test")
+        rig.yard.statuses.move(incumbent, Status.DEPLOYED, "test", "")
+        run("promote", "bot-v1")
+        rig.serve()
+
+    def successor(self, reply, **takeover):
+        model = self.rig.deploy("bot")
+        script(model, reply)
+        document = self.rig.yard.submissions.get(model.id).document | {"takeover": takeover or None}
+        with self.rig.yard.database.write() as connection:
+            update(connection, model.id, document=document)
+        self.settle()
+        return model
+
+    def ask(self, text, system=SYSTEM, **fields):
+        self.sent += 1
+        messages = [system, {"role": "user", "content": f"{text}, case {self.sent}"}]
+        return self.rig.chat("bot", messages, **fields).raise_for_status()
+
+    def answerer(self, text, **fields):
+        return self.ask(text, **fields).headers["x-modelyard-model"]
+
+    def send(self, count, levels=range(10), **fields):
+        """Send requests of each level in turn, let the sensor act, and return who answered."""
+        answerers = [self.answerer(f"Level {levels[n % len(levels)]}", **fields) for n in range(count)]
+        self.settle()
+        return answerers
+
+    def settle(self):
+        gateway = self.rig.gateway
+        wait_until(lambda: not any(waiting for _, waiting in gateway.comparisons._lanes.values()))
+        wait_until(lambda: not gateway.ledger._unwritten_bytes)
+        for _ in range(2):
+            assert apply_all(promotions(self.rig.yard), SILENT) == []
+        gateway.directory.expire()
+
+    def report(self):
+        return json.loads(run("report", "bot", "--json"))
+
+    def history(self):
+        return [(move["action"], move["submission"]) for move in json.loads(run("aliases", "bot", "--json"))]
+
+
+@pytest.fixture
+def desk(rig, monkeypatch):
+    monkeypatch.setattr("modelyard.gateway.ledger._FLUSH_SECONDS", 0.02)
+    desk = Desk(rig)
+    monkeypatch.setitem(vars(rig.yard.settings.automation), "sensor_seconds", 0)  # review calls at once
+    return desk
+
+
+def test_a_cascade_answers_what_it_is_sure_of_saves_money_and_hands_back_when_it_drifts(desk, rig):
+    small = desk.successor(knowing(6), min_agreement=0.8, cascade=True, audit=0.25)
+    assert set(desk.send(40)) == {"bot-v1"}
+
+    paid_before = len(desk.hosted.requests)
+    assert desk.send(100) == ([small.id] * 6 + ["bot-v1"] * 4) * 10
+    report, paid = desk.report(), len(desk.hosted.requests)
+    assert 5 < report["audits"] == paid - paid_before - 40 < 30
+    assert [report[name] for name in ("state", "requests", "local_share", "agreement")] == [
+        "cascade",
+        100,
+        0.6,
+        1,
+    ]
+    assert report["agreement_low"] > 0.8
+    assert (report["cost"], report["saved"]) == pytest.approx(
+        (paid * PRICE_OF_A_REQUEST, (140 - paid) * PRICE_OF_A_REQUEST)
+    )
+    assert sum(period["saved"] for period in report["series"]) == pytest.approx(report["saved"])
+    assert {period["agreement"] for period in report["series"]} == {1}
+    assert report["curve"][-1]["agreement"] < 0.7
+    assert rig.http.get("/api/v1/aliases/bot/report").json()["saved"] == report["saved"]
+    assert rig.http.get("/api/v1/aliases/bot/curve.png").content.startswith(b"\x89PNG")
+    assert "local share: 0.600" in run("report", "bot")
+    assert len(run("dataset", "convert", "requests://bot").splitlines()) == paid  # audits are trained on too
+    with pytest.raises(ConflictError, match="answers what bot-v2 is not sure of"):
+        rig.yard.statuses.move(rig.yard.submissions.get("bot-v1"), Status.INACTIVE, "test", "")
+
+    script(small, lambda text: knowing(2)(text))
+    desk.send(160, levels=range(2, 6))
+    report = desk.report()
+    assert desk.history()[-2:] == [("rollback", "bot-v1"), ("shadow", small.id)]
+    assert "handed back" in report["alarm"]
+    assert [report["disagreements"][0][name] for name in ("incumbent", "shadow")] == ["right", "wrong"]
+    assert set(desk.send(40)) == {"bot-v1"}
+    assert desk.send(10) == [small.id] * 2 + ["bot-v1"] * 8
+    assert desk.report()["alarm"] is None
+
+
+def test_deferred_requests_widen_the_share_up_to_everything(desk):
+    small = desk.successor(knowing(10), min_agreement=0.8, cascade=True)
+    desk.send(30, levels=range(5))
+    assert desk.send(10) == [small.id] * 5 + ["bot-v1"] * 5
+    assert set(desk.send(10)) == {small.id}
+    assert desk.history()[-2:] == [("promote", small.id), ("widen", small.id)]
+
+
+def test_a_flood_of_deferred_requests_does_not_pass_for_a_fair_sample(desk):
+    """Half of the hard requests are wrong, so all of them would take the alias under its minimum."""
+    small = desk.successor(knowing(5), min_agreement=0.8, cascade=True, audit=0.01)
+    desk.send(20, levels=[0])
+    script(small, lambda text: ("wrong" if desk.sent % 4 == 0 else "right", -1))
+    assert set(desk.send(60, levels=[9])) == {"bot-v1"}
+    assert desk.report()["compared"] == 80
+    assert desk.report()["agreement_low"] < 0.83  # what 20 requests prove, and not 80
+
+
+def test_each_api_and_each_stream_gets_one_models_reply_and_the_hosted_model_the_untouched_request(desk, rig):
+    small = desk.successor(knowing(5))
+    run("promote", small.id, "--cascade", "0.8")
+    desk.settle()
+    desk.send(40)
+    for level, model in ((0, small.id), (9, "bot-v1")):
+        whole, stream = desk.ask(f"Level {level}"), desk.ask(f"Level {level}", stream=True)
+        assert whole.json()["choices"][0].get("logprobs") is None
+        assert ("right" in stream.text, "wrong" in stream.text, 'logprob"' in stream.text) == (
+            True,
+            False,
+            False,
+        )
+        assert {each.headers["x-modelyard-model"] for each in (whole, stream)} == {model}
+    assert not any("logprobs" in request for request in desk.hosted.requests)
+    response = rig.openai.responses.create(model="bot", instructions="Sort it.", input="Level 0")
+    body = {
+        "model": "bot",
+        "system": "Sort it.",
+        "messages": [{"role": "user", "content": "Level 0"}],
+        "max_tokens": 9,
+    }
+    assert (response.model, rig.http.post("/v1/messages", json=body).json()["model"]) == (small.id, small.id)
+
+    assert desk.answerer("Level 0", system={"role": "system", "content": "Translate it."}) == "bot-v1"
+    assert desk.answerer("Level 0", tools=TOOLS) == desk.answerer("Level 0", n=2) == "bot-v1"
+    desk.settle()
+    assert "not proven on" in desk.report()["alarm"]
+
+    run("promote", small.id)
+    desk.settle()
+    assert (desk.answerer("Level 9"), desk.report()["state"]) == (small.id, "took over")
+
+
+@pytest.mark.parametrize("cascade", [True, False])
+def test_a_call_that_misses_its_tool_goes_to_the_incumbent_though_the_tool_is_not_strict(desk, cascade):
+    def calling(name, arguments):
+        call = {"id": "1", "type": "function", "function": {"name": name, "arguments": arguments}}
+        return lambda text: ({"tool_calls": [call]}, 0)
+
+    script(desk.hosted, calling("stock", '{"sku": "A1"}'))
+    small = desk.successor(calling("stock", '{"sku": "A1"}'), min_agreement=0.6, cascade=cascade)
+    desk.send(12, tools=TOOLS)
+    assert desk.answerer("Level 0", tools=TOOLS, stream=True) == small.id
+    for wrong in (calling("stocks", '{"sku": "A1"}'), calling("stock", '{"sku": 1}')):
+        script(small, wrong)
+        assert {desk.answerer("Level 0", tools=TOOLS, stream=each) for each in (True, False)} == {"bot-v1"}
+
+
+def test_a_takeover_won_on_near_copies_of_one_question_is_handed_back_on_other_traffic(desk):
+    small = desk.successor(knowing(1), min_agreement=0.9, audit=0.5)
+    desk.send(45, levels=[0])
+    assert set(desk.send(40, levels=range(1, 10))) == {small.id}
+    report = desk.report()
+    assert (report["state"], desk.answerer("Level 0")) == ("handed back", "bot-v1")
+    assert "audits disagreed with bot-v1" in report["alarm"]
+    assert desk.history()[-1] == ("rollback", "bot-v1")
+
+
+def test_a_next_generation_is_held_to_the_hosted_model_and_must_prove_a_larger_share(desk, rig):
+    terms = {"min_agreement": 0.8, "cascade": True, "audit": 0.5}
+    first = desk.successor(knowing(4), **terms)
+    desk.send(40)
+    script(first, lambda text: ("wrong", -1e-5) if "Level 0" in text else knowing(4)(text))
+
+    desk.successor(knowing(4), **terms)
+    desk.send(40)
+    report = desk.report()
+    assert (report["model"], report["next"]["state"], report["next"]["agreed"]) == (first.id, "shadowing", 16)
+
+    third = desk.successor(knowing(7), **terms)
+    desk.send(40)
+    assert desk.send(10) == [third.id] * 7 + ["bot-v1"] * 3
+    run("rollback", "bot")
+    desk.settle()
+    assert desk.send(10) == [first.id] * 4 + ["bot-v1"] * 6
