@@ -1,4 +1,4 @@
-# Trains two adapters, deploys the one with the lower held-out loss, and compares it with the base model.
+# Trains two adapters, deploys the one that does better on the held-out rows, and compares it with the base model.
 name: pebble
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset: chats.jsonl

@@ -106,7 +106,7 @@ def _training(submission: Submission, stages: Records) -> Iterator[str]:
         return
     spec = weights_spec_of(submission)
     config = spec.training
-    shape = "" if config.continue_from or spec.adapter else f" of rank {config.lora_rank}"
+    shape = "" if config.continue_from or spec.adapter else f" of rank {config.lora_rank or run.lora_rank}"
     yield f"Method: {config.method.upper()}, on a {config.lora_type} adapter{shape}"
     yield f"Trained parameters: {run.trainable_parameters:,}, in {run.precision}"
     yield f"Rows: {data.train_rows:,} trained on, {data.held_out_rows:,} held out"

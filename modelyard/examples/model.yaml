@@ -15,10 +15,12 @@ dataset: chats.jsonl
 training:
   # sft learns from conversations, dpo from chosen and rejected replies, kto from good and bad ones.
   method: sft
-  epochs: 3
-  lora_rank: 16
-  # Left out, it follows the model's size.
+  # Left out, these follow the data and the model's size.
+  #epochs: 3
+  #lora_rank: 16
   #learning_rate: 2.0e-4
+  # Take fewer steps, if need be, to end by then.
+  #max_minutes: 30
 
 # none, q8, q5, iq4, or auto for the smallest that still predicts what the unquantized model does.
 quantization: q8
@@ -35,7 +37,7 @@ generation:
 # Models in one arena share its traffic and compete for votes. The losers are retired.
 #arena: guides
 
-# Train one version for each value, and deploy the one with the lowest held-out loss.
+# Train one version for each value, and deploy the one with the best held-out accuracy, or else loss.
 #sweep:
 #  training.lora_rank: [8, 32]
 #  deploy_best: true

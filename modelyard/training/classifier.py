@@ -186,8 +186,8 @@ def _load(task: TrainTask, job: Job, embedding: Embedding, classes: int) -> Any:
         if isinstance(layer, torch.nn.Dropout):
             layer.p = 0  # a few passes of LoRA do not need it, and on a CPU it is slow
     settings: Any = LoraConfig(
-        r=config.lora_rank,
-        lora_alpha=config.lora_alpha or 2 * config.lora_rank,
+        r=config.effective_rank,
+        lora_alpha=config.lora_alpha or 2 * config.effective_rank,
         use_dora=config.lora_type == "dora",
         target_modules=config.target_modules
         or [name for name, layer in encoder.named_modules() if isinstance(layer, torch.nn.Linear)],

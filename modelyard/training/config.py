@@ -67,8 +67,8 @@ METHODS: dict[MethodName, Method] = {
 class TrainingConfig(Section):
     method: MethodName = "sft"
     """`sft` learns from conversations or text. The training guide gives each method's dataset and loss."""
-    epochs: float = Field(default=3, gt=0, le=1000)
-    """Passes over the training rows."""
+    epochs: float | None = Field(default=None, gt=0, le=1000)
+    """Passes over the training rows. Left out: 3, and more for a few hundred labels, JSON replies or tool calls."""
     max_steps: int | None = Field(default=None, ge=1)
     """Train for this many steps, whatever `epochs` says."""
     max_minutes: float | None = Field(default=None, gt=0, le=1_000_000)
@@ -91,10 +91,10 @@ class TrainingConfig(Section):
 
     lora_type: Literal["lora", "dora", "qlora"] = "lora"
     """`dora` also learns each weight's magnitude. `qlora` holds the base model in 4 bits."""
-    lora_rank: int = Field(default=16, ge=1, le=1024)
-    """The rank of each weight's update."""
+    lora_rank: int | None = Field(default=None, ge=1, le=1024)
+    """The rank of each weight's update. Left out: 16, or 32 where a small model learns labels, JSON or tool calls."""
     lora_alpha: int | None = Field(default=None, ge=1, le=8192)
-    """Updates are scaled by alpha / rank. Left out: twice the rank."""
+    """Updates are scaled by alpha / rank. Left out: twice the rank, or 256 where the rank defaults to 32."""
     lora_dropout: float = Field(default=0.0, ge=0, lt=1)
     """Dropout on the adapter's input, in SFT."""
     target_modules: list[_Name] | None = Field(default=None, min_length=1)
@@ -138,6 +138,14 @@ class TrainingConfig(Section):
     def traits(self) -> Method:
         """The method's entry in `METHODS`."""
         return METHODS[self.method]
+
+    @property
+    def effective_epochs(self) -> float:
+        return self.epochs or 3
+
+    @property
+    def effective_rank(self) -> int:
+        return self.lora_rank or 16
 
     @property
     def can_adapt_experts(self) -> bool:
@@ -243,6 +251,8 @@ class TrainSummary(Losses):
     """Whether it was stopped by request before its schedule ended."""
     rows_per_step: int
     learning_rate: float
+    lora_rank: int | None = None
+    """None for an adapter that continues another, whose rank it keeps."""
     held_out_loss_before: float | None
     """Held-out loss before training. None where no row is held out."""
     held_out_loss_after: float | None

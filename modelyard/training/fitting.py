@@ -338,6 +338,7 @@ def run_trainer(
         stopped=monitor.stopped,
         rows_per_step=plan.rows_per_step,
         learning_rate=plan.learning_rate,
+        lora_rank=None if "parent_adapter" in job.inputs else config.effective_rank,
         held_out_loss_before=before.loss if before else None,
         held_out_loss_after=after.loss if after else None,
         held_out_accuracy=after.accuracy if after else None,

@@ -74,8 +74,8 @@ def _lora_config(
     token_rows = dict.fromkeys(list(tables)[:1] if tied else tables, token_ids)
     return LoraConfig(
         task_type="SEQ_CLS" if config.traits.scores else "CAUSAL_LM",
-        r=config.lora_rank,
-        lora_alpha=config.lora_alpha or 2 * config.lora_rank,
+        r=config.effective_rank,
+        lora_alpha=config.lora_alpha or 2 * config.effective_rank,
         lora_dropout=config.lora_dropout,
         use_dora=config.lora_type == "dora",
         target_modules=config.target_modules or default,

@@ -23,6 +23,10 @@ _RUNTIME_BYTES = 700e6
 
 _ENOUGH_STEPS = 200
 _MAX_ROWS_PER_STEP = 32
+# A small dataset of exact replies is repeated until this many examples are seen, or for this many epochs.
+_ENOUGH_EXAMPLES = 2000
+_MOST_EPOCHS = 8
+_SMALL_WIDTH = 1024
 
 
 # The device and its precision.
@@ -220,7 +224,7 @@ def estimate_bytes(
     if any(_EXPERT_MARKER in name for name in adapted):
         # PEFT adds the update to a copy of a layer's experts, which the backward pass needs, with its gradient.
         weights += shape.expert_parameters * size / shape.layers * (2 if recompute else shape.layers + 1)
-    trained = config.lora_rank * sum(sum(shape.matrices[name]) for name in adapted)
+    trained = config.effective_rank * sum(sum(shape.matrices[name]) for name in adapted)
     trained += shape.embedding_parameters if config.train_embeddings else 0
     # In float32: the weight, its gradient, two moments, and a copy as the reference or the best so far.
     optimizer = trained * 20
@@ -265,15 +269,40 @@ class TrainingPlan:
     longest: int
 
 
+def _usual_rate(config: TrainingConfig, shape: ModelShape, share: float = 1) -> float:
+    """The best rate falls with the model's width: 1e-3 for SFT at 576, 2e-4 at 4096."""
+    return float(f"{share * config.traits.learning_rate * min(5.0, (4096 / shape.width) ** 0.85):.1e}")
+
+
+def fitted_to_exact_replies(
+    config: TrainingConfig, shape: ModelShape, device: Device, examples: int, *, is_continued: bool
+) -> TrainingConfig:
+    """Fill in the defaults for labels, JSON and tool calls. One wrong token spoils such a reply, so the model has to
+    fit them much more closely than it should fit prose.
+    """
+    changes: dict[str, Any] = {}
+    if config.epochs is None and config.max_steps is None:
+        epochs = min(_MOST_EPOCHS, max(config.effective_epochs, _ENOUGH_EXAMPLES // examples))
+        # The batch size that pays grows with the square root of the rows seen: 8 at 3,000, and 16 at 12,000.
+        rows = min(_MAX_ROWS_PER_STEP, math.sqrt(examples * epochs) / 7)
+        batches = max(1, round(rows / (config.batch_size * device.processes(config))))
+        changes |= {"epochs": epochs, "gradient_accumulation": config.gradient_accumulation or batches}
+    # These three only suit each other, so a spec that gives one of them gets the usual values of the rest.
+    is_tuned = config.lora_rank or config.lora_alpha or config.learning_rate
+    if shape.width <= _SMALL_WIDTH and not (is_tuned or is_continued):
+        # LoRA's second factor starts at zero and has the most to learn. A high alpha at a lower rate moves it
+        # faster without unsettling the first.
+        changes |= {"lora_rank": 32, "lora_alpha": 256, "learning_rate": _usual_rate(config, shape, 0.6)}
+    return config.model_copy(update=changes)
+
+
 def make_plan(
     config: TrainingConfig, shape: ModelShape, device: Device, examples: int, longest: int
 ) -> TrainingPlan:
     processes = device.processes(config)
     # Use more rows per step only while that leaves enough steps for the model to learn the data.
-    affordable_rows = min(_MAX_ROWS_PER_STEP, int(examples * config.epochs) // _ENOUGH_STEPS)
+    affordable_rows = min(_MAX_ROWS_PER_STEP, int(examples * config.effective_epochs) // _ENOUGH_STEPS)
     accumulation = config.gradient_accumulation or max(1, affordable_rows // (config.batch_size * processes))
-    # The best rate falls with the model's width: 1e-3 for SFT at 576, 2e-4 at 4096.
-    width_factor = min(5.0, (4096 / shape.width) ** 0.85)
     recompute = config.gradient_checkpointing
     if recompute is None:
         # The rest of the memory is left for fragmentation and for other processes.
@@ -285,7 +314,7 @@ def make_plan(
         processes=processes,
         accumulation=accumulation,
         rows_per_step=config.batch_size * accumulation * processes,
-        learning_rate=config.learning_rate or float(f"{config.traits.learning_rate * width_factor:.1e}"),
+        learning_rate=config.learning_rate or _usual_rate(config, shape),
         gradient_checkpointing=recompute,
         pass_tokens=pass_tokens(config, device, longest),
         longest=longest,

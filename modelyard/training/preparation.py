@@ -27,6 +27,7 @@ from modelyard.training.plan import (
     TrainingPlan,
     check_fits,
     find_device,
+    fitted_to_exact_replies,
     make_plan,
     safetensors_files,
 )
@@ -40,7 +41,7 @@ _RECORD_SCHEMA = pa.schema(
     ]
 )
 _RECORDS_PER_WRITE = 256
-# Accuracy is measured where at least this share of the rows teach a label, JSON or a tool call.
+# Where at least this share of the rows teach a label, JSON or a tool call, accuracy is measured and sets the defaults.
 _LEAST_EXACT_SHARE = 0.5
 
 # A token counts as unlearned if another row is within this distance of its row, as a share of the median row's
@@ -269,6 +270,9 @@ def prepare_run(task: TrainTask, job: Job) -> PreparedRun:
         reporter.warn(warning)
 
     device, longest = find_device(), max(train.longest, held_out.longest)
+    if config.method == "sft" and task.exact_share >= _LEAST_EXACT_SHARE:
+        config = fitted_to_exact_replies(config, shape, device, train.count, is_continued=parent is not None)
+        task = task.model_copy(update={"training": config})
     check_fits(job.inputs["base_model"], config, longest, device)
     plan = make_plan(config, shape, device, train.count, longest)
     reporter.info(

@@ -1,5 +1,7 @@
 """Held-out accuracy, which one forward pass gives, against the replies that the model really generates."""
 
+import json
+
 import pytest
 import torch
 from peft import PeftModel
@@ -52,3 +54,16 @@ def test_accuracy_chooses_the_weights_that_are_kept(train, monkeypatch):
     best = train(LABELS, LABELS, max_steps=4, eval_steps=1, scheduler="constant")
     assert (best.summary.kept_step, best.summary.held_out_accuracy) == (3, 0.79)
     torch.testing.assert_close(best.weights, train(LABELS, max_steps=3, scheduler="constant").weights)
+
+
+def test_exact_replies_get_their_own_defaults_unless_the_spec_was_tuned(train):
+    def settings(**config):
+        result = train(LABELS, **{"epochs": None, "learning_rate": None} | config)
+        adapter = json.loads((result.folder / "adapter_config.json").read_text())
+        assert result.summary.lora_rank == adapter["r"]
+        return result.summary.steps, adapter["r"], adapter["lora_alpha"], result.summary.learning_rate
+
+    assert settings(exact_share=1) == (8, 32, 256, 6e-4)
+    assert settings(exact_share=1, learning_rate=0.01) == (8, 16, 32, 0.01)
+    # Every spec that an earlier release stored has these two.
+    assert settings(exact_share=1, epochs=3, lora_rank=16) == settings(exact_share=0) == (3, 16, 32, 1e-3)

@@ -96,7 +96,7 @@ def _as_job(yard: Yard, submission: Submission) -> dict[str, Any]:
         "queued" if is_waiting and not submission.run_id else _STATUSES.get(submission.status, "succeeded")
     )
     method = "dpo" if training["method"] == "dpo" else "supervised"
-    hyperparameters = {"n_epochs": training["epochs"], "batch_size": training["batch_size"]}
+    hyperparameters = {"n_epochs": training["epochs"] or "auto", "batch_size": training["batch_size"]}
     error = {"code": "training_failed", "message": submission.reason, "param": None}
     return {
         "id": _JOB_PREFIX + submission.id,

@@ -41,7 +41,7 @@ form.addEventListener("submit", reporting(async (event) => {
     dataset: dataset.address,
     skip_bad_rows: fields.skip.checked,
     arena: fields.arena.value.trim() || null,
-    training: { method: dataset.method, epochs: fields.epochs.valueAsNumber },
+    training: { method: dataset.method, epochs: fields.epochs.valueAsNumber || null },
   };
   fields.start.disabled = true;
   try {

@@ -115,7 +115,7 @@ def common_arguments(
         "run_name": run_name,
         "report_to": config.report_to or "none",
         "seed": config.seed,
-        "num_train_epochs": config.epochs,
+        "num_train_epochs": config.effective_epochs,
         "max_steps": config.max_steps or -1,
         "per_device_train_batch_size": config.batch_size * (plan.accumulation if whole_steps else 1),
         "gradient_accumulation_steps": 1 if whole_steps else plan.accumulation,
