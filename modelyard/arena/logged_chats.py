@@ -135,7 +135,11 @@ def _chat(request: Json, reply: Json) -> Json:
         or not all(map(_is_text, turns))
         or all(turn["role"] != "user" for turn in turns)
     ):
-        raise _UnusableError("the request is a plain completion, or has more than text")
+        raise _UnusableError(
+            "the request is a plain completion, has more than text, or needs a provider's state"
+        )
+    if turns[-1]["role"] == "assistant":
+        raise _UnusableError("the reply only continues one that the caller began")
     tools = request.get("tools")
     if isinstance(tools, list) and not all(map(_is_function, tools)):
         raise _UnusableError("the request offers a tool that is not a function")

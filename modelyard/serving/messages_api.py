@@ -36,6 +36,7 @@ from modelyard.serving.apis import (
 )
 
 _SAMPLING = ("temperature", "top_p", "top_k")
+_SYSTEM_ROLES = ("system", "developer")
 _ONLY_AT_ANTHROPIC = ("container", "mcp_servers")
 _NO_EQUIVALENT = ("audio", "functions", "web_search_options")
 _MAX_TOKENS = 16_384  # the API requires a limit, and this one leaves room for reasoning
@@ -394,7 +395,6 @@ class _MessagesApi(Api):
             "response_format": schema
             and {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}},
             "stop": body.get("stop_sequences") or None,
-            "user": self.user(body),
             "continue_final_message": True if messages and messages[-1]["role"] == "assistant" else None,
             "stream_options": {"include_usage": True} if body.get("stream") else None,
         }
@@ -407,7 +407,7 @@ class _MessagesApi(Api):
         if chat.get("n") not in (None, 1):
             raise invalid_field("n", "Anthropic's API gives one reply to a request.")
         messages = as_objects(chat.get("messages"))
-        instructions = [each for each in messages if each.get("role") in ("system", "developer")]
+        instructions = [each for each in messages if each.get("role") in _SYSTEM_ROLES]
         system = [block for each in instructions for block in _blocks(each)]
         if as_object(chat.get("response_format")).get("type") == "json_object":  # the API has no such mode
             system.append(
@@ -420,7 +420,7 @@ class _MessagesApi(Api):
         body = {
             "max_tokens": _MAX_TOKENS,
             "system": system or None,
-            "messages": _turns([each for each in messages if each not in instructions]),
+            "messages": _turns([each for each in messages if each.get("role") not in _SYSTEM_ROLES]),
             "tools": tools or None,
             "tool_choice": _tool_choice(chat) if tools else None,
             "metadata": {"user_id": user} if user else None,

@@ -108,7 +108,7 @@ def _content(content: Any) -> str | list[Json]:
             case {"text": str(text)} | {"refusal": str(text)}:
                 parts.append({"type": "text", "text": text})
             case {"type": "input_image", "image_url": str(url)}:
-                picture = without_nulls({"url": url, "detail": part.get("detail")})
+                picture = without_nulls({"url": url, "detail": as_object(part).get("detail")})
                 parts.append({"type": "image_url", "image_url": picture})
             case _:
                 raise invalid_field(
@@ -120,6 +120,36 @@ def _content(content: Any) -> str | list[Json]:
 def _chat_call(item: Json) -> Json:
     function = {"name": item.get("name"), "arguments": item.get("arguments", item.get("input"))}
     return {"id": item.get("call_id"), "type": "function", "function": function, **signature_of(item)}
+
+
+def continuing(body: Json, history: list[Json]) -> Json:
+    """The request with a chat's messages before its own input, in place of its `previous_response_id`."""
+    # As at OpenAI, new instructions replace the earlier ones.
+    is_replaced = body.get("instructions") and history[0].get("role") == "system"
+    earlier = [item for message in history[1 if is_replaced else 0 :] for item in _items(message)]
+    given = body.get("input")
+    own = given if isinstance(given, list) else [{"role": "user", "content": given}]
+    return {name: value for name, value in body.items() if name != "previous_response_id"} | {
+        "input": earlier + own
+    }
+
+
+def _items(message: Json) -> Iterator[Json]:
+    content: str | list[Json] = message_text(message)
+    if pictures := [part["image_url"] for part in as_objects(message.get("content")) if "image_url" in part]:
+        images = [{"type": "input_image", "image_url": as_object(each).get("url")} for each in pictures]
+        content = [{"type": "input_text", "text": content}, *images]
+    if message.get("role") == "tool":
+        yield {"type": "function_call_output", "call_id": message.get("tool_call_id"), "output": content}
+    elif content:
+        yield {"role": message.get("role"), "content": content}
+    for call in as_objects(message.get("tool_calls")):
+        yield {
+            "type": "function_call",
+            "call_id": call.get("id"),
+            **as_object(call.get("function")),
+            **signature_of(call),
+        }
 
 
 def _response_format(text: Any) -> Any:
@@ -278,7 +308,7 @@ class _Writer(Writer):
     def _write(self, kind: str, text: str, logprobs: list[Json]) -> Iterator[Json]:
         item, field = _PARTS[kind]
         if not self._items or self._items[-1]["content"][0]["type"] != kind:
-            more = {"role": "assistant"} if item == "message" else {"summary": []}
+            more: Json = {"role": "assistant"} if item == "message" else {"summary": []}
             yield from self._open(item, {"content": [], **more})
             part = {
                 "type": kind,

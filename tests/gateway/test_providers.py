@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 
 import httpx
 import openai
@@ -11,8 +12,9 @@ from modelyard.control.intake import submit
 from modelyard.control.promotion import promote
 from modelyard.core.documents import Document
 from modelyard.registry.records import Status
-from tests.commands import run
+from tests.commands import run, run_json
 from tests.gateway.provider import ARGUMENTS, ERRORS, KEY, SIGNATURE, USEFUL_HEADERS, Provider
+from tests.gateway.test_fuzzing import mutated
 from tests.homes import wait_until
 
 pytestmark = pytest.mark.xdist_group("clients")
@@ -208,6 +210,8 @@ def test_what_we_cannot_read_is_neither_shadowed_nor_trained_on(rig, provider):
     respond(model="gpt", input=asking([{"type": "input_image", "image_url": PICTURE}]))
     respond(model="gpt", input="filtered")
     rig.chat("gpt", asking("Today's news?"), web_search_options={})
+    begun = [*asking("Count."), {"role": "assistant", "content": "One,"}]
+    rig.chat("gpt-v1", begun)
     respond(model="gpt", input="Plain", instructions="Sort it.")
 
     wait_until(lambda: shadow.requests)
@@ -226,6 +230,76 @@ def test_a_canary_hands_on_what_only_the_provider_can_answer(rig, provider):
         rig.openai.responses.create(model="gpt", input="Hi", previous_response_id="resp_0").model
         == "big-2030"
     )
+
+
+def test_a_chain_of_responses_goes_on_after_a_takeover_and_after_its_rollback(rig, provider):
+    successor = rig.deploy("gpt")
+    successor.text = "Hello."
+    promote(rig.yard, successor.id, "test")
+    first = rig.serve().openai.responses.create(model="gpt", input="Hi", instructions="Old.")
+    second = rig.openai.responses.create(
+        model="gpt", input="And?", instructions="New.", previous_response_id=first.id
+    )
+    run("rollback", "gpt")
+    rig.serve().openai.responses.create(model="gpt", input="Why?", previous_response_id=second.id)
+
+    assert [turn["content"] for turn in successor.requests[1]["messages"]] == ["New.", "Hi", "Hello.", "And?"]
+    [(path, _, body)] = provider.seen
+    assert (path, body.keys()) == ("/v1/responses", {"model", "input"})
+    assert [item["content"] for item in body["input"]] == ["New.", "Hi", "Hello.", "And?", "Hello.", "Why?"]
+
+
+def test_failed_and_abandoned_requests_are_logged_with_their_user(rig, provider):
+    rig.chat("gpt", asking("rate-limited"), user="ann")
+    rig.chat("gpt", asking("malformed"), user="bob")
+    anthropic_at(rig.url).messages.create(
+        model="claude", messages=asking("Hi"), max_tokens=500, metadata={"user_id": "cy"}
+    )
+    provider.may_answer.clear()
+    rig.openai.responses.create(model="gpt", input="Hi", user="di", stream=True).close()
+
+    def logged():
+        found = run_json("requests", "gpt") + run_json("requests", "claude")
+        return len(found) == 4 and {
+            row["user"]: (row["outcome"], row["status"], row["prompt_tokens"]) for row in found
+        }
+
+    assert wait_until(logged) == {
+        "ann": ("failed", 429, None),
+        "bob": ("refused", 400, None),
+        "cy": ("answered", 200, 7),
+        "di": ("abandoned", 200, None),
+    }
+
+
+def test_no_request_breaks_a_translation(rig, provider):
+    call = {"id": "c1", "type": "function", "function": {"name": "stock", "arguments": ARGUMENTS}}
+    blocks = [
+        {"type": "thinking", "thinking": "So."},
+        {"type": "tool_use", "id": "c1", "name": "stock", "input": {}},
+    ]
+    result = {"type": "tool_result", "tool_use_id": "c1", "content": [{"type": "text", "text": "3"}]}
+    item = {"type": "function_call", "call_id": "c1", **call["function"]}
+    valid = {
+        ("chat/completions", "claude"): {
+            "messages": [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "3"}],
+            "tools": CHAT_TOOLS,
+            "response_format": {"type": "json_schema", "json_schema": {"schema": PARAMETERS}},
+        },
+        ("messages", "gpt"): {
+            "messages": [{"role": "assistant", "content": blocks}, *asking([result])],
+            "tools": MESSAGE_TOOLS,
+            "tool_choice": {"type": "any"},
+        },
+        ("responses", "claude"): {"input": [*asking([{"text": "Hi"}]), item], "tools": RESPONSE_TOOLS},
+    }
+    rng = random.Random(0)
+    for (path, model), body in [*valid.items()] * 60:
+        sent = mutated(body, rng)
+        text = json.dumps(sent | {"model": model} if isinstance(sent, dict) else sent)
+        assert (
+            rig.http.post(f"/v1/{path}", content=text, headers={"connection": "close"}).status_code != 500
+        ), text
 
 
 def test_reasoning_is_not_held_back_and_a_stream_that_is_dropped_says_so(rig, provider):

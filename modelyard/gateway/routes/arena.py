@@ -26,7 +26,7 @@ from modelyard.registry.request_log import Exchange
 from modelyard.registry.votes import Winner, arenas
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.apis import length_of
-from modelyard.serving.client import CHAT, Json, Model, Reply
+from modelyard.serving.client import CHAT, Json, Model, RefusedError, Reply
 from modelyard.serving.config import Temperature, TokenCount
 
 router = APIRouter(prefix="/api/v1", tags=["Arena"])
@@ -222,7 +222,7 @@ async def _replies(
     try:
         return [side.result() for side in sides]
     except ApiError as error:
-        if error.status < 429:
+        if isinstance(error, RefusedError):
             raise
         # The gateway's log names the model, which a voter must not learn before voting.
         message = "One of the two models could not answer. Try again."

@@ -1,22 +1,25 @@
 """OpenAI's and Anthropic's APIs, where `model` is a submission's id, an alias or an arena."""
 
-from contextlib import aclosing
+import asyncio
+from contextlib import aclosing, suppress
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from modelyard.core.errors import NotFoundError
 from modelyard.gateway.access import client_of
 from modelyard.gateway.dispatch import failure_of, unless_disconnected
 from modelyard.gateway.relay import Relay
 from modelyard.gateway.routing import names
 from modelyard.gateway.state import Gateway, GatewayState, state_of
 from modelyard.installation.models import hosted_model
+from modelyard.registry.erasure import last_erasure
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.api_requests import json_object
-from modelyard.serving.apis import CHAT_API, COMPLETIONS_API, EMBEDDINGS_API, ApiRequest, Json
+from modelyard.serving.apis import CHAT_API, COMPLETIONS_API, EMBEDDINGS_API, ApiRequest, Json, as_objects
 from modelyard.serving.client import Model, ModelError
 from modelyard.serving.messages_api import COUNT_TOKENS_API, MESSAGES_API
-from modelyard.serving.responses_api import RESPONSES_API
+from modelyard.serving.responses_api import RESPONSES_API, continuing
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"])
 
@@ -38,15 +41,34 @@ def _described_body(**example: object) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {"application/json": content}}}
 
 
-async def _read(request: Request) -> tuple[str, ApiRequest]:
+async def _read(gateway: GatewayState, request: Request) -> tuple[str, ApiRequest]:
     """The name of the model that a request asks for, and the request."""
     body = json_object(await request.body())
     name = body.get("model")
     if not isinstance(name, str) or not 0 < len(name) <= 200 or not name.isprintable():
         message = "`model` must name a submission, an alias or an arena. GET /v1/models lists them."
         raise ApiError(400, message, param="model", code="invalid_parameter")
-    query = request.scope["query_string"].decode("latin-1")
-    return name, ApiRequest.read(_APIS[request.scope["path"]], body, request.headers, query)
+    api, query = _APIS[request.scope["path"]], request.scope["query_string"].decode("latin-1")
+    if api is RESPONSES_API and (history := await _chat_up_to(gateway, body.get("previous_response_id"))):
+        body = continuing(body, history)
+    return name, ApiRequest.read(api, body, request.headers, query)
+
+
+async def _chat_up_to(gateway: GatewayState, id: object) -> list[Json]:
+    """The chat that ended with a translated response, from memory or from the request log.
+
+    A provider knows only its own responses. Without this, a takeover would break every caller that chains them.
+    """
+    if not isinstance(id, str) or not id.startswith("chatcmpl-") or not id.isprintable():
+        return []
+    exchange = None
+    with suppress(NotFoundError):
+        exchange = (await gateway.replies.get(id)).exchange
+    # What the gateway remembers from before a `forget` may hold the text that was erased.
+    if exchange is None or exchange.at <= await asyncio.to_thread(last_erasure, gateway.yard.database):
+        entry = await asyncio.to_thread(gateway.yard.requests.get, id)
+        exchange = entry.exchange if entry else None
+    return [*as_objects(exchange.request.get("messages")), exchange.reply] if exchange else []
 
 
 @router.post(
@@ -69,7 +91,7 @@ async def complete(request: Request) -> Response:
     """Any model answers in any of these APIs. The header `x-modelyard-model` names the submission that answered."""
     # These are not injected, since resolving dependencies would take a third of the gateway's time on this route.
     gateway, caller = await state_of(request), await client_of(request)
-    name, asked = await _read(request)
+    name, asked = await _read(gateway, request)
     route = await gateway.router.route(name)
     await gateway.work_limit.check(asked.body, (target.id for target in route.shares))
     return Relay(gateway, route, asked, caller.key.name if caller.key else "")
@@ -83,7 +105,7 @@ async def complete(request: Request) -> Response:
 )
 async def pass_on(request: Request, gateway: Gateway) -> Response:
     """Only a hosted model answers these. They are relayed to its provider, and are neither logged nor judged."""
-    name, asked = await _read(request)
+    name, asked = await _read(gateway, request)
     return await unless_disconnected(request.receive, _relayed(await _hosted_models(gateway, name), asked))
 
 

@@ -78,20 +78,23 @@ export async function remove(path) {
   return (await send(path, undefined, undefined, "DELETE")).json();
 }
 
-/** The chunks of a streamed completion. */
+/** The chunks of a streamed completion. A hosted model's stream is the provider's own, and may end without [DONE]. */
 export async function* stream(path, body, signal) {
   const response = await send(path, { ...body, stream: true }, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unfinished = "";
+  const [model, id] = ["model", "reply-id"].map((name) => response.headers.get(`x-modelyard-${name}`));
+  let [unfinished, hasFinished] = ["", false];
   for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const events = (unfinished + read.value).split("\n\n");
-    unfinished = events.pop();
-    for (const data of events.map((event) => event.slice("data: ".length))) {
+    const lines = (unfinished + read.value).split("\n");
+    unfinished = lines.pop();
+    for (const data of lines.filter((line) => line.startsWith("data:")).map((line) => line.slice(5).trim())) {
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
       if (chunk.error) throw failure(chunk.error);
-      yield chunk;
+      hasFinished ||= chunk.choices.some((choice) => choice.finish_reason);
+      yield { ...chunk, model, id: id ?? chunk.id };
     }
   }
+  if (hasFinished) return;
   throw new Error("The reply broke off.");
 }
