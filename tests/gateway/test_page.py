@@ -9,6 +9,7 @@ from modelyard.registry.keys import Keys, Role
 from modelyard.registry.tables import thumbs
 from modelyard.registry.votes import Ballot
 from tests.gateway.rig import HELLO
+from tests.gateway.test_providers import provider  # noqa: F401
 from tests.homes import wait_until
 from tests.records import record_stage
 
@@ -117,6 +118,15 @@ def test_chat_with_a_key_streams_takes_a_thumb_and_shows_a_failure(rig, page):
     page.get_by_role("button", name="Close").click()
     expect(page.get_by_role("alert")).to_be_hidden()
     expect(page.get_by_role("link", name="Models")).to_be_hidden()
+
+
+def test_a_providers_own_stream_is_shown_and_takes_a_thumb(rig, page, provider):  # noqa: F811
+    page.goto(f"{rig.url}/#chat")
+    say(page, "Hello")
+    expect(page.locator(".text")).to_have_text("billing")
+    page.get_by_role("button", name="Bad reply").click()
+    wait_until(lambda: page.wait_for_timeout(20) or rig.rows(thumbs))
+    expect(page.get_by_text("It broke off")).to_be_hidden()
 
 
 def test_a_reply_is_rendered_says_if_it_is_unfinished_and_outlasts_a_reload(rig, page):

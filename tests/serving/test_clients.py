@@ -14,7 +14,7 @@ from modelyard.registry.records import Status
 from tests.gateway.rig import Rig
 from tests.homes import PATIENCE
 from tests.programs import installed
-from tests.serving.running import QUESTION
+from tests.serving.running import QUESTION, running
 
 pytestmark = pytest.mark.xdist_group("clients")
 
@@ -97,6 +97,12 @@ def test_anthropics_client_gets_a_tool_call_and_a_format_from_the_gateway_and_th
         Ticket.model_validate_json(messages.create(**asked, output_config=schema).content[0].text)
         cut = messages.create(**asked | {"max_tokens": 1}, thinking={"type": "adaptive"})
         assert cut.stop_reason == "max_tokens"
+
+
+@pytest.mark.slow
+def test_the_settings_limit_on_a_body_is_the_endpoints_too(checkpoint, tmp_path):
+    with running(tmp_path, checkpoint, max_body_bytes=4 << 20) as endpoint:
+        assert [endpoint.chat(user="a" * (size << 20)).status_code for size in (3, 5)] == [200, 413]
 
 
 def test_hints_for_hosted_models_are_accepted_and_change_nothing(endpoint):
