@@ -121,9 +121,10 @@ def test_chat_with_a_key_streams_takes_a_thumb_and_shows_a_failure(rig, page):
 
 
 def test_a_providers_own_stream_is_shown_and_takes_a_thumb(rig, page, provider):  # noqa: F811
-    page.goto(f"{rig.url}/#chat")
+    page.goto(f"{rig.url}/#chat/gpt")
     say(page, "Hello")
     expect(page.locator(".text")).to_have_text("billing")
+    assert provider.seen[0].path == "/v1/chat/completions"
     page.get_by_role("button", name="Bad reply").click()
     wait_until(lambda: page.wait_for_timeout(20) or rig.rows(thumbs))
     expect(page.get_by_text("It broke off")).to_be_hidden()
