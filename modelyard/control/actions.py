@@ -25,7 +25,8 @@ _NOT_ACTIVE = (Status.INACTIVE, Status.TRAINED, Status.FAILED, Status.CANCELLED,
 
 def undeployed_best(yard: Yard, members: Sequence[Submission]) -> tuple[Submission, HeldOutScore] | None:
     """The member with the best held-out score, and that score, if a finished sweep has yet to deploy its best."""
-    if not members or not (sweep := weights_spec_of(members[0]).sweep) or not sweep.deploy_best:
+    sweep = weights_spec_of(members[0]).sweep if members and members[0].sweep else None
+    if not sweep or not sweep.deploy_best:
         return None
     if any(member.status is Status.PENDING or member.until == "endpoint" for member in members):
         return None
