@@ -91,6 +91,8 @@ class TrialReport:
     trained_on: int | None = None
     audits: int | None = None
     audits_agreed: int | None = None
+    thumbs_down: int = 0
+    """On any of the model's replies."""
     incumbent_median_seconds: float | None = None
     incumbent_p90_seconds: float | None = None
     shadow_median_seconds: float | None = None
@@ -162,6 +164,7 @@ def _of_canary(trial: Canary) -> TrialReport:
         requests=review.requests,
         local_share=_answered(trial.yard, alias, id, alias.current, alias.changed_at)[1],
         failed=review.errors,
+        thumbs_down=trial.yard.votes.thumb_counts().get((id, False), 0),
         incumbent_median_seconds=percentile(latencies[alias.current], 0.5),
         incumbent_p90_seconds=percentile(latencies[alias.current], 0.9),
         shadow_median_seconds=percentile(latencies[id], 0.5),
@@ -195,6 +198,7 @@ def _of_shadow(trial: Shadow) -> TrialReport:
         new_requests=found.new_requests,
         new_agreed=found.new_agreed,
         trained_on=found.trained_on,
+        thumbs_down=trial.yard.votes.thumb_counts().get((model.id, False), 0),
         audits=found.audits if isinstance(trial, Audit) else None,
         audits_agreed=found.audits_agreed if isinstance(trial, Audit) else None,
         incumbent_median_seconds=latencies.get("incumbent", {}).get("median"),

@@ -232,7 +232,9 @@ class Comparisons:
         if target and (target.model or logged):
             reply, id = answer.reply, new_reply_id(chat=True)
             said = (logged or {}, reply.message, reply.ended_by_itself, answer.seconds, time.time())
-            exchange = Exchange(id, target.id, answered.route.name, *said, "audit")
+            exchange = Exchange(
+                id, target.id, answered.route.name, *said, "audit", user=answered.exchange.user
+            )
             self._ledger.log(
                 exchange._replace(
                     prompt_tokens=reply.prompt_tokens, completion_tokens=reply.completion_tokens

@@ -254,7 +254,9 @@ def _print_trial(found: dict[str, Any]) -> None:
         if value is not None and not isinstance(value, list | dict):
             say(f"{name.replace('_', ' ')}: {shown(name, value)}")
     if found.get("cost", 0) is None:
-        say("To see what it saves, give the incumbent a `price` in the settings.")
+        say(
+            "The saving is unknown. It needs the incumbent's `price` in the settings, and replies that count tokens."
+        )
     headings = {
         "accuracy": "Accuracy by people's labels.",
         "curve": "What each threshold would give.",

@@ -11,9 +11,13 @@ from modelyard.control.report import report
 from modelyard.core.reporting import SILENT
 from modelyard.installation.yard import Yard
 from modelyard.registry import migrations
+from modelyard.registry.aliases import read_routes
+from modelyard.registry.successors import ShadowCall, record
 
 
-def test_a_stored_shadow_keeps_its_traffic_but_proves_itself_anew_and_an_alarm_stands(home_path):
+def test_a_stored_shadow_keeps_its_traffic_but_proves_itself_anew_an_alarm_stands_and_a_takeover_is_audited(
+    home_path,
+):
     home_path.mkdir()
     engine, tables, config = sa.create_engine(f"sqlite:///{home_path}/registry.db"), sa.MetaData(), Config()
     config.set_main_option("script_location", str(Path(*migrations.__path__)))
@@ -33,6 +37,11 @@ def test_a_stored_shadow_keeps_its_traffic_but_proves_itself_anew_and_an_alarm_s
             insert("submissions", **model, document=document, sources={}, awaiting=[], reason=reason)
         insert("aliases", name="bot", current="bot-v1", shadow="bot-v2")
         insert("promotions", name="bot", submission="bot-v2", action="shadow", at=1)
+        for version in (1, 2):
+            model = {"id": f"won-v{version}", "name": "won", "version": version, "status": "deployed"}
+            insert("submissions", **model, document=document, sources={}, awaiting=[], reason="deployed")
+        insert("aliases", name="won", current="won-v2", fallback="won-v1")
+        insert("promotions", name="won", submission="won-v2", action="shadow", at=1)
         # An agent's first turns counted as new and agreed. Its second turns were taken for repeats.
         for number in range(50):
             call = {
@@ -56,5 +65,11 @@ def test_a_stored_shadow_keeps_its_traffic_but_proves_itself_anew_and_an_alarm_s
         100,
         0,
     ]
-    assert [model.alarm for model in yard.submissions.find()] == ["health", None]
+    assert [model.alarm for model in yard.submissions.find(name="bot")] == ["health", None]
+
+    assert read_routes(yard.database)[2]["won-v2"].audit == 0.05
+    audit = ShadowCall("won-v2", "reply", "f", None, 1, 1, False, time.time(), serving=True, local=True)
+    record(yard.database, [audit] * 20)
+    assert apply_all(promotions(yard), SILENT) == []
+    assert (report(yard, "won").state, yard.aliases.get("won").current) == ("handed back", "won-v1")
     yard.database.close()
