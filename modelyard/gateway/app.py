@@ -135,6 +135,7 @@ def serve(
         signal.signal(number, server.handle_exit)
     # Otherwise a full garbage collection would stall every open request while it walks the imported modules.
     gc.freeze()
+    gc.set_threshold(50_000)  # the default, 700 objects, is passed every few requests of a burst
     with inherited or _listen(settings.host, settings.port, config.backlog) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if inherited and address_file:

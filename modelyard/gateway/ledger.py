@@ -21,6 +21,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import prometheus_client as prometheus
 from cachetools import LRUCache
 from pydantic_core import from_json, to_json
 
@@ -47,6 +48,7 @@ _UNWRITTEN_BYTES = 64 << 20
 _BATCH = 1000  # so that catching up does not keep other writers waiting
 _TEXT_BYTES = 64 << 20
 _ENTRY_OVERHEAD_BYTES = 300
+_SECONDS_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 _REPLY_ID = re.compile(
     r"(?![0-9a-f]{24}\Z)[\w.:-]{1,200}", re.ASCII
 )  # 24 hexadecimal digits are a conversation's mark
@@ -108,6 +110,37 @@ class _Queue:
     waiting: list[tuple[Any, str, int]] = field(default_factory=list)
 
 
+class Metrics:
+    """The gateway's Prometheus metrics. Their labels are names from the registry, and never what a caller wrote."""
+
+    def __init__(self, lost_records: Callable[[], float]) -> None:
+        self.registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=self.registry)
+        ours: dict[str, Any] = {"namespace": "modelyard_gateway", "registry": self.registry}
+        where = ("route", "model")
+        self._requests = prometheus.Counter(
+            "requests", "Requests that ended.", (*where, "outcome", "status"), **ours
+        )
+        self._tokens = prometheus.Counter("tokens", "Tokens that models reported.", (*where, "kind"), **ours)
+        timed = partial(prometheus.Histogram, labelnames=where, buckets=_SECONDS_BUCKETS, **ours)
+        self._seconds = timed("request_seconds", "Duration of answered requests.")
+        self.first_byte_seconds = timed("first_byte_seconds", "Time until a reply began to be sent.")
+        self.open_requests = prometheus.Gauge(
+            "open_requests", "Requests that wait for a model, or stream.", **ours
+        )
+        prometheus.Gauge("lost_records", "Records that the registry never got.", **ours).set_function(
+            lost_records
+        )
+
+    def count(self, exchange: Exchange) -> None:
+        where = exchange.route, exchange.model
+        self._requests.labels(*where, exchange.outcome, exchange.status or "").inc()
+        self._tokens.labels(*where, "prompt").inc(exchange.prompt_tokens or 0)
+        self._tokens.labels(*where, "completion").inc(exchange.completion_tokens or 0)
+        if exchange.outcome == "answered":
+            self._seconds.labels(*where).observe(exchange.seconds)
+
+
 class Ledger:
     def __init__(self, database: Database, settings: GatewaySettings) -> None:
         self._database = database
@@ -128,6 +161,7 @@ class Ledger:
         self._lost = 0
         self._unannounced: dict[str, Counter[str]] = {}
         """By model, how many records of each queue were lost and have no alarm yet."""
+        self.metrics = Metrics(lambda: self._lost)
         self._forgot_at = 0.0
         self._forgetting: asyncio.Future[None] | None = None
 
@@ -136,7 +170,8 @@ class Ledger:
         """Collect the calls that one request leads to. They are recorded together, to see if every model failed."""
         calls: list[Call] = []
         try:
-            yield calls
+            with self.metrics.open_requests.track_inprogress():
+                yield calls
         finally:
             failed = {call.submission for call in calls if call.failed}
             shared = len(failed) > 1 and all(call.submission in failed for call in calls)
@@ -158,6 +193,7 @@ class Ledger:
             for count in (exchange.prompt_tokens, exchange.completion_tokens)
         )
         exchange = exchange._replace(prompt_tokens=prompt, completion_tokens=completion)
+        self.metrics.count(exchange)
         self._add(self._usage, exchange._replace(request={}, reply={}, error=None, user=None), exchange.model)
         if self._settings.log_requests_days and exchange.request:
             self._add(self._exchanges, exchange, exchange.model)

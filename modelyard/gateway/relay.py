@@ -46,6 +46,8 @@ class _Attempt:
     headers: Mapping[str, str] | None = None
     """The provider's headers, if its reply is relayed."""
     chunks: list[Json] = field(default_factory=list)
+    words: list[str] = field(default_factory=list)
+    """The text of the latest chunks, if they held nothing else."""
     unsent: list[bytes] = field(default_factory=list)
     length: int = 0
     has_told_error: bool = False
@@ -53,7 +55,35 @@ class _Attempt:
     @cached_property
     def reply(self) -> Reply:
         """Read this only once the attempt has ended."""
+        self._join_words()
         return Reply.of(self.chunks)
+
+    def add(self, chunk: Json) -> None:
+        """Keep a chunk. Of most, only the text is kept, so that a long stream is small and quick to read at its end."""
+        if (text := _only_text(chunk)) is not None:
+            self.words.append(text)
+            self.length += len(text)
+        else:
+            self._join_words()
+            self.chunks.append(chunk)
+            self.length += length_of(chunk)
+
+    def _join_words(self) -> None:
+        if self.words:
+            self.chunks.append({"choices": [{"delta": {"content": "".join(self.words)}}]})
+            self.words.clear()
+
+
+def _only_text(chunk: Json) -> str | None:
+    """The text of a chunk that adds some to the first choice, and says nothing else."""
+    if len(chunk["choices"]) != 1 or chunk.get("usage"):
+        return None
+    [choice] = chunk["choices"]
+    delta = choice.get("delta")
+    says_more = choice.get("index", 0) != 0 or choice.get("finish_reason") or choice.get("logprobs")
+    if says_more or "message" in choice or not isinstance(delta, dict) or len(delta) != 1:
+        return None
+    return text if isinstance(text := delta.get("content"), str) else None
 
 
 class Relay(Response):
@@ -164,8 +194,7 @@ class Relay(Response):
         attempt.headers = piece.headers
         attempt.unsent.append(piece.data)
         for chunk in piece.chunks:
-            attempt.chunks.append(chunk)
-            attempt.length += length_of(chunk)
+            attempt.add(chunk)
             if not attempt.is_id_final and (chunk.get("id") or attempt.length):
                 attempt.is_id_final = True
                 if await self._gateway.replies.adopt(chunk.get("id")):
@@ -176,6 +205,10 @@ class Relay(Response):
         attempt.unsent.clear()
         if self._first_byte_at is None:
             self._first_byte_at = time.monotonic()
+            waited = self._gateway.ledger.metrics.first_byte_seconds.labels(
+                self._route.name, attempt.target.id
+            )
+            waited.observe(self._first_byte_at - self._began)
             headers = {
                 **(
                     _STREAM_HEADERS

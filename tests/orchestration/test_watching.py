@@ -3,7 +3,9 @@
 import time
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
+from modelyard.registry.keys import Keys, Role
 from modelyard.registry.statuses import raise_alarm
 from orchestration.definitions import definitions
 from tests.commands import run
@@ -68,3 +70,39 @@ def test_the_webhook_fits_discord_and_mentions_nobody(yard, tick, webhook):  # n
     assert (before, after, "bot-v1 alarm" in shown, "org/model@main" in shown) == ("", "", True, True)
     assert "@everyone" not in body["content"] + body["text"]
     assert "<" not in body["text"]
+
+
+def test_metrics_count_each_outcome_for_an_admin_and_hold_no_callers_text(rig):
+    bot = rig.deploy("bot")
+    run("promote", bot.id)
+    rig.serve()
+    rig.answerer("bot", stream=True), rig.answerer("bot")
+    for bot.mode in (500, 400):
+        rig.chat("bot", user="a-secret-user")
+    rig.chat("a-secret-name")
+
+    text = rig.http.get("/metrics").raise_for_status().text
+    assert "secret" not in text
+    samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+    def values(name):
+        return {
+            (*each.labels.values(),): each.value
+            for each in samples
+            if each.name == f"modelyard_gateway_{name}"
+        }
+
+    assert values("requests_total") == {
+        ("bot-v1", "answered", "alias:bot", "200"): 2,
+        ("bot-v1", "failed", "alias:bot", "502"): 1,
+        ("bot-v1", "refused", "alias:bot", "400"): 1,
+    }
+    assert (
+        values("request_seconds_count") == values("first_byte_seconds_count") == {("bot-v1", "alias:bot"): 2}
+    )
+    assert values("open_requests") == {(): 0}
+
+    keys = {role: Keys(rig.yard.database).create(role, role) for role in Role}
+    rig.serve()
+    asking = [{}, *({"Authorization": f"Bearer {keys[role]}"} for role in (Role.CHAT, Role.ADMIN))]
+    assert [rig.http.get("/metrics", headers=each).status_code for each in asking] == [401, 403, 200]

@@ -1,10 +1,11 @@
-"""The web page, the routes that only it uses, and the health check."""
+"""The web page, the routes that only it uses, the health check and the metrics."""
 
 import asyncio
 from pathlib import Path
 
 from fastapi import APIRouter
-from fastapi.responses import FileResponse
+from fastapi.responses import FileResponse, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from modelyard.core.processes import service_address
 from modelyard.gateway.access import Caller
@@ -49,3 +50,9 @@ async def health(gateway: Gateway) -> Json:
     if not gateway.directory.healthy:
         raise ApiError(503, "The registry cannot be read. The gateway's log has the details.")
     return gateway.ledger.health()
+
+
+@router.get("/metrics", tags=["Health"], response_class=Response)
+def metrics(gateway: Gateway) -> Response:
+    """This gateway's requests, tokens and latencies since it started, for Prometheus."""
+    return Response(generate_latest(gateway.ledger.metrics.registry), media_type=CONTENT_TYPE_LATEST)
