@@ -80,9 +80,11 @@ class ClassifierPlanner:
                 self._defaults.json_schema, demands.parameters, demands.strict, demands.must_call
             )
 
+        offered = set() if asked["tool_choice"] == "none" else set(demands.parameters)
+        if not (asked["tools"] or demands) and all(label.is_call for label in self._config.labels):
+            return {}  # a bare text, as `predict` and the stress check send
+
         def problem(reply: dict[str, Any]) -> str | None:
-            # A request that names no tools is a bare text to classify, and may get any label.
-            offered = set() if asked["tool_choice"] == "none" else set(demands.parameters or _called(reply))
             if missing := [name for name in _called(reply) if name not in offered]:
                 return f"The reply calls {missing[0]!r:.80}, which the request does not offer."
             return demands.problem(reply)

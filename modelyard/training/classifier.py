@@ -10,7 +10,7 @@ import random
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -112,15 +112,17 @@ def train_classifier(task: TrainTask, job: Job, began: float) -> TrainSummary:
     held_out = rows.dataset(rows.unseen) if rows.held_out else None
     summary = run_trainer(trainer, config, plan, held_out, job, began_for_deadline)
 
-    kept = tuned = _Candidate.fit(_vectors(model, rows, job, "embedding with the tuned encoder"), rows)
-    if tuned.score and frozen.score:
-        job.reporter.info(
-            f"Held out, the frozen encoder has {frozen.score}, and the tuned one {tuned.score}."
-        )
-        if config.keep_best and ranked([frozen.score, tuned.score])[0] == 0:
-            job.reporter.info("Tuning did not help, so the encoder stays as it was.")
-            restore_weights(model, untuned)
-            kept = frozen
+    baseline = frozen.score if config.keep_best else None
+    kept = frozen
+    if not (baseline and held_out) or _keep_some_tuning(trainer, untuned, baseline, held_out, job):
+        tuned = _Candidate.fit(_vectors(model, rows, job, "embedding with the tuned encoder"), rows)
+        if not (baseline and tuned.score) or ranked([baseline, tuned.score])[0]:
+            kept = tuned
+    if kept is frozen:
+        job.reporter.info("Tuning did not help on the held-out rows, so the encoder stays as it was.")
+        restore_weights(model, untuned)
+    if kept.score:
+        job.reporter.info(f"Held-out with the final head: {kept.score}")
     _head(model).load_state_dict(kept.final_head(rows).state_dict())
 
     save_adapter(model, task.base_model_name, job.output)
@@ -132,7 +134,7 @@ def train_classifier(task: TrainTask, job: Job, began: float) -> TrainSummary:
         update={
             "held_out_loss_after": kept.score and kept.score.loss,
             "held_out_accuracy": kept.score and kept.score.accuracy,
-            "kept_step": summary.kept_step if kept is tuned else 0,
+            "kept_step": 0 if kept is frozen else summary.kept_step,
             "truncated_examples": sum(len(ids) == limit for ids in rows.ids[: rows.trained]),
             "labels": rows.classes,
             "seconds": time.monotonic() - began,
@@ -182,9 +184,6 @@ def _plan(config: TrainingConfig, shape: ModelShape, rows: _Rows) -> tuple[Train
 def _load(task: TrainTask, job: Job, embedding: Embedding, classes: int) -> Any:
     config, parent = task.training, job.inputs.get("parent_adapter")
     encoder = load_encoder(job.inputs["base_model"], task.trust)
-    for layer in encoder.modules():
-        if isinstance(layer, torch.nn.Dropout):
-            layer.p = 0  # a few passes of LoRA do not need it, and on a CPU it is slow
     settings: Any = LoraConfig(
         r=config.effective_rank,
         lora_alpha=config.lora_alpha or 2 * config.effective_rank,
@@ -345,6 +344,30 @@ def _collate(records: Sequence[dict[str, Any]], pass_tokens: int) -> Batch:
         "passes": [padded([records[at]["ids"] for at in group]) for group in groups],
         "labels": [torch.tensor([records[at]["label"] for at in group]) for group in groups],
     }
+
+
+def _keep_some_tuning(
+    trainer: AdapterTrainer,
+    untuned: Mapping[str, Tensor],
+    baseline: HeldOutScore,
+    held_out: Dataset,
+    job: Job,
+) -> bool:
+    """Leave the tuned weights in the model, or those halfway to them, and return whether they beat the baseline.
+
+    A sentence encoder often does best halfway, where it has lost less of what it knew.
+    """
+    tuned, scores = trained_weights(trainer.model), [baseline]
+    halfway = {name: (weight + untuned[name]) / 2 for name, weight in tuned.items()}
+    for name, weights in (("halfway", halfway), ("tuned", tuned)):
+        restore_weights(trainer.model, weights)
+        scores.append(
+            trainer.measure(held_out, partial(job.reporter.progress, f"evaluating the {name} weights"))
+        )
+    job.reporter.info(f"Held-out halfway to the tuned weights: {scores[1]}")
+    best = ranked(scores)[0]
+    restore_weights(trainer.model, (untuned, halfway, tuned)[best])
+    return best > 0
 
 
 def _make_trainer(

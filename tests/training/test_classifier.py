@@ -40,11 +40,11 @@ def is_tuned(result):
 def test_tuning_learns_what_no_probe_can_and_is_dropped_where_it_does_harm(train, encoder):
     def either_but_not_both(count):
         generator = random.Random(count)
-        pairs = [(generator.choice(WORDS[:2]), generator.choice(WORDS[2:4])) for _ in range(count)]
-        return [chat(f"{a} {b}", str((a == WORDS[0]) != (b == WORDS[2]))) for a, b in pairs]
+        pairs = [(generator.randrange(10), generator.randrange(10, 20)) for _ in range(count)]
+        return [chat(f"{WORDS[a]} {WORDS[b]}", str(a % 2 != b % 2)) for a, b in pairs]
 
-    tuned = train(either_but_not_both(96), either_but_not_both(40), model=encoder, max_steps=40)
-    assert (tuned.summary.held_out_accuracy, tuned.summary.kept_step, is_tuned(tuned)) == (1, 40, True)
+    tuned = train(either_but_not_both(200), either_but_not_both(40), model=encoder, max_steps=80)
+    assert (tuned.summary.held_out_accuracy, tuned.summary.kept_step, is_tuned(tuned)) == (1, 80, True)
     assert tuned.summary.held_out_loss_after < tuned.summary.held_out_loss_before
 
     ruined = train(ROWS, HELD_OUT, model=encoder, learning_rate=1, max_steps=6)
