@@ -359,9 +359,8 @@ def profile(step: Step) -> Product:
 def _show_evaluation(report: EvaluationReport, _: Product) -> Metadata:
     return {
         **fields_of(report, *EVALUATION_FIGURES),
-        "accuracy_by_field": table(
-            [{"field": name, "accuracy": share} for name, share in report.fields.items()]
-        ),
+        **{f"accuracy_by_{what}": table(tallies) for what, tallies in report.tallies.items()},
+        "confusions": table(report.confusions),
         "failures": table(report.failures[:_FAILURES_SHOWN]),
         **fields_of(
             report, "wins", "ties", "losses", "baseline", "scorer", "candidate_score", "baseline_score"

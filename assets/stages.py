@@ -21,7 +21,10 @@ from resources.pipeline import run_stage
 _LONGEST_CELL = 600
 _NO_WEIGHTS = "This model has no weights: it is an external API, a blend or a function."
 # These entries quote rows or replies. A model that was trained on callers' text can repeat it.
-_QUOTING_METADATA = ("preview", "failures", "worst_regressions", "accuracy_by_field", "worst_replies")
+_QUOTING_METADATA = (
+    *("preview", "failures", "worst_regressions", "worst_replies"),
+    *("accuracy_by_class", "accuracy_by_tool", "accuracy_by_field", "confusions"),
+)
 
 Metadata = Mapping[str, Any]
 
@@ -52,6 +55,8 @@ def megabytes(size: int) -> float:
 
 
 def _cell(value: Any) -> str:
+    if isinstance(value, list):
+        value = "; ".join(map(str, value))
     text = "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
     return text if len(text) <= _LONGEST_CELL else text[: _LONGEST_CELL - 1] + "…"
 

@@ -189,12 +189,27 @@ class Client:
             return service.report(name)
 
     def evaluation(
-        self, id: str, *, again: bool = False, prompts: _Path | None = None, against: str | None = None
+        self,
+        id: str,
+        *,
+        again: bool = False,
+        prompts: _Path | None = None,
+        against: str | None = None,
+        system: str | None = None,
+        tools: list[dict[str, Any]] | None = None,
     ) -> dict[str, Any]:
         """The report that `modelyard evaluation --json` prints. The arguments match that command's flags."""
         with self._connected() as service:
             if prompts or against:
-                return service.measure_file(id, Path(prompts) if prompts else None, against, SILENT)
+                return service.measure_file(
+                    id,
+                    Path(prompts) if prompts else None,
+                    against,
+                    SILENT,
+                    system=system,
+                    tools=tools or [],
+                    again=again,
+                )
             if again:
                 service.evaluate_and_wait(id)
             return service.evaluation(id)
@@ -224,6 +239,18 @@ class Client:
         """Store the reply that should have been given."""
         with self._connected() as service:
             service.correct(reply_id, text)
+
+    def correct_file(self, file: _Path) -> dict[str, int]:
+        """Store all of a file's corrections or none, as `modelyard correct --file` does, and count them."""
+        from modelyard.control.feedback import read_sheet
+
+        with self._connected() as service:
+            return service.correct_all(read_sheet(Path(file)), str(file)).model_dump()
+
+    def suspects(self, id: str, limit: int = 100) -> list[dict[str, Any]]:
+        """The rows of a submission's dataset whose replies are likeliest to be wrong."""
+        with self._connected() as service:
+            return [each.model_dump() for each in service.suspects(id, limit)]
 
     def withdraw_correction(self, reply_id: str) -> None:
         with self._connected() as service:

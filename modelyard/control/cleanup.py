@@ -24,6 +24,11 @@ from modelyard.registry.holds import Hold
 from modelyard.registry.records import Status, Submission
 
 CHECKPOINT_PREFIX = "quantized_checkpoint-"
+REPLIES_PREFIX = "file_replies-"
+"""The replies that `evaluation --prompts` collected. Like the checkpoint, they are not needed after a teardown."""
+SUSPECTS_HOLDER = "suspects"
+"""Holds each list of suspect rows for `SUSPECTS_DAYS`, so that corrections can be checked against it."""
+SUSPECTS_DAYS = 30
 BACKUP_LEASE = "backup"
 """A backup holds this lease, and no artifact is deleted meanwhile. The next `gc` catches up."""
 
@@ -102,7 +107,7 @@ def _unfinished_work(yard: Yard) -> dict[str, list[Compute]]:
 
 
 def _expired_holds(yard: Yard, all_holds: set[Hold], work: Iterable[str]) -> set[Hold]:
-    """The holds of dead processes, and those of torn-down submissions on a checkpoint or on half-done work."""
+    """The holds of dead processes, those on old lists of suspects, and those that a teardown has made needless."""
     torn_down = {each.id: each.attempt for each in yard.submissions.find(Status.TORNDOWN, documents=False)}
     unfinished = {key for key in work if yard.store.find(key) is None}
     return {
@@ -111,9 +116,15 @@ def _expired_holds(yard: Yard, all_holds: set[Hold], work: Iterable[str]) -> set
         if (hold.holder.startswith(SCRATCH_PREFIX) and not yard.leases.is_held(hold.holder))
         or (
             hold.attempt <= torn_down.get(hold.holder, -1)
-            and (hold.key.startswith(CHECKPOINT_PREFIX) or hold.key in unfinished)
+            and (hold.key.startswith((CHECKPOINT_PREFIX, REPLIES_PREFIX)) or hold.key in unfinished)
         )
+        or (hold.holder == SUSPECTS_HOLDER and not _is_recent(yard, hold.key))
     }
+
+
+def _is_recent(yard: Yard, key: str) -> bool:
+    manifest = yard.store.find(key)
+    return manifest is not None and manifest.created_at > time.time() - SUSPECTS_DAYS * 86_400
 
 
 def _tidy_up(yard: Yard, expired: Iterable[Hold]) -> None:

@@ -30,7 +30,7 @@ from modelyard.datasets.prepare import prepare
 from modelyard.datasets.reading import DatasetReader
 from modelyard.datasets.rows import HELD_OUT_FILE, REJECTS_FILE, TRAIN_FILE
 from modelyard.installation.addresses import REQUESTS, UPLOAD, VOTES, as_list
-from modelyard.installation.snapshots import Scratch, scratch_space, snapshot
+from modelyard.installation.snapshots import Scratch, row_corrections, scratch_space, snapshot
 from modelyard.installation.spec import RewardTraining, WeightsSpec, spec_of
 from modelyard.installation.stages import BUILT_FROM_ROWS, due_scores
 from modelyard.installation.yard import Yard
@@ -88,6 +88,9 @@ def forget(
     with Leases(yard.database, _LEASE_SECONDS).hold("forget"):
         traces = find_traces(yard, phrase)
         _replace_sources(yard, traces, phrase)
+        for id, reply in row_corrections(yard).items():
+            if phrase.is_in(reply):  # or the successors would learn the phrase from the correction
+                yard.requests.withdraw(id, None)
         successors = _replace_models(yard, traces, actor, build)
 
         erasure.erase_rows(yard.database, phrase)

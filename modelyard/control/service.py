@@ -16,6 +16,11 @@ from modelyard.control.actions import undeployed_best
 from modelyard.control.report import Report, draw_curve, report
 from modelyard.control.runs import is_abandoned, is_building, run_lease, runner_lease
 from modelyard.core.errors import NotFoundError
+from modelyard.core.reporting import LineReporter
+from modelyard.datasets.config import DatasetConfig
+from modelyard.evaluation.reports import Suspect
+from modelyard.installation.addresses import as_list, resolve_paths
+from modelyard.installation.models import submission_behind
 from modelyard.installation.spec import MAX_SWEEP
 from modelyard.installation.stages import EVALUATION, training_of
 from modelyard.installation.yard import Yard
@@ -26,6 +31,8 @@ Json = dict[str, Any]
 Action = Literal["cancel", "stop", "retry", "redeploy", "deactivate", "teardown", "pin", "unpin"]
 ALL = 2**31 - 1
 """Pass this as a `limit` to get everything."""
+MEASURE_LOG = "measure"
+"""The `stage` of the log lines that `measure` writes."""
 NO_NUL = r"^[^\x00]*$"
 """Text that is stored in a column must match this, since PostgreSQL cannot store a NUL character."""
 
@@ -174,13 +181,27 @@ class Service:
         return views.status_view(self.yard, actions.evaluate_again(self.yard, id, self.actor))
 
     @route("POST", "/models/{id}/measure", reads_files=True)
-    def measure(self, id: str, prompts: str | None = None, against: str | None = None) -> Json:
-        """Evaluate a model on `prompts`, an upload's address, or `against` another model. This creates no version."""
+    def measure(
+        self,
+        id: str,
+        prompts: str | None = None,
+        against: str | None = None,
+        system: str | None = None,
+        tools: list[Json] | None = None,
+        again: bool = False,
+    ) -> Json:
+        """Evaluate a model on `prompts`, an upload's address, or `against` another model. This creates no version.
+
+        `system` and `tools` are for rows that have none. Progress goes to the model's log. The replies and the report
+        are kept, so sending this again continues where it stopped, and `again` asks the models anew.
+        """
         from modelyard.control.measuring import measure
         from modelyard.control.uploads import uploaded_files
 
         file = next(iter(uploaded_files(self.yard, prompts).values())) if prompts else None
-        return measure(self.yard, id, file, against)
+        id = submission_behind(self.yard, id).id
+        reporter = LineReporter(lambda line: self.yard.journal.log(id, MEASURE_LOG, line))
+        return measure(self.yard, id, file, against, reporter, system=system, tools=tools or (), again=again)
 
     @route("GET", "/models/{id}/losses")
     def losses(self, id: str) -> Json:
@@ -290,6 +311,32 @@ class Service:
     def correct(self, id: str, text: Annotated[str, Field(max_length=200_000)]) -> Json:
         """Store the reply that should have been given. A call is `{"name": ..., "arguments": {...}}`."""
         return feedback.correct(self.yard, id, text)
+
+    @route("POST", "/requests/corrections", reads_files=True)
+    def correct_all(
+        self, rows: Annotated[list[feedback.SheetRow], Field(max_length=50_000)], origin: str = "the list"
+    ) -> feedback.Corrected:
+        """Correct many logged replies or suspect rows, either all or none. Errors call the rows `origin`."""
+        return feedback.correct_all(self.yard, rows, origin)
+
+    @route("GET", "/models/{id}/suspects", reads_files=True)
+    def suspects(self, id: str, limit: _Limit = 100) -> list[Suspect]:
+        """The rows of a submission's dataset whose replies are likeliest to be wrong. The first call takes a while."""
+        from modelyard.control.suspects import suspects_of
+
+        return suspects_of(self.yard, id)[:limit]
+
+    @route("POST", "/suspects", reads_files=True)
+    def suspects_in_uploads(self, reading: DatasetConfig, encoder: str | None = None) -> list[Suspect]:
+        """The suspect rows of the uploads whose addresses are the `dataset`. An `encoder` is a Hub id."""
+        from modelyard.control.suspects import find_suspects
+        from modelyard.control.uploads import uploaded_files
+
+        uploads = [uploaded_files(self.yard, address) for address in as_list(reading.dataset)]
+        encoder = resolve_paths({"base_model": encoder}, None, "encoder")["base_model"]
+        return find_suspects(
+            self.yard, {name: each[name] for each in uploads for name in each}, reading, encoder
+        )
 
     @route("DELETE", "/requests/{id}/correction")
     def withdraw_correction(self, id: str) -> Json:

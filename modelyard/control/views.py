@@ -33,6 +33,8 @@ from modelyard.training.curves import draw_losses
 _LOWER_IS_BETTER = ("loss", "bytes", "kl_", "_seconds")
 """Figures whose names contain one of these are better when lower."""
 _SOURCE_STAGES = (BASE_MODEL.name, DATASET.name)
+REPORT_PREFIX = "file_report-"
+"""The reports of `evaluation --prompts`, each of which is its artifact's summary."""
 _NOT_SETTINGS = ("name", "from", "sweep", "description", "tags")
 
 
@@ -226,7 +228,11 @@ def evaluation_view(yard: Yard, submission: Submission) -> dict[str, Any]:
     if stage and stage.summary:
         return stage.summary
     if not spec_of(submission).evaluation:
-        raise NotFoundError(f"{submission.id} has no evaluation. Its spec asks for none.")
+        if reports := file_reports(yard, submission.id):
+            return reports[-1]
+        raise NotFoundError(
+            f"{submission.id} has no evaluation. Its spec asks for none, so give --prompts FILE."
+        )
     said = [line for line in yard.journal.lines(submission.id) if line.stage == EVALUATION.name]
     if said and said[-1].level == "error":
         raise NotFoundError(
@@ -234,6 +240,15 @@ def evaluation_view(yard: Yard, submission: Submission) -> dict[str, Any]:
             f"Once that is fixed, run `modelyard evaluation {submission.id} --again`."
         )
     raise NotFoundError(f"{submission.id} has no evaluation. It has not finished yet.")
+
+
+def file_reports(yard: Yard, id: str) -> list[dict[str, Any]]:
+    """A model's latest report on each file that it was evaluated on, oldest first."""
+    keys = {
+        hold.key for hold in yard.holds.each() if hold.holder == id and hold.key.startswith(REPORT_PREFIX)
+    }
+    manifests = sorted(filter(None, map(yard.store.find, keys)), key=lambda each: each.created_at)
+    return [each.summary for each in manifests]
 
 
 def timestamp(seconds: float) -> str:
@@ -302,6 +317,7 @@ def compare(yard: Yard, ids: Sequence[str]) -> dict[str, Any]:
         raise InputError("Name the submissions to compare.")
     submissions = [yard.submissions.get(id) for id in dict.fromkeys(ids)]
     stages = [yard.journal.stages(submission.id) for submission in submissions]
+    reports = [file_reports(yard, submission.id) for submission in submissions]
     settings = [
         dotted_fields(
             {name: value for name, value in submission.document.items() if name not in _NOT_SETTINGS}
@@ -318,8 +334,12 @@ def compare(yard: Yard, ids: Sequence[str]) -> dict[str, Any]:
             for name, values in _columns(settings).items()
             if any(value != values[0] for value in values)
         },
-        "figures": _columns([figures(found) | _field_accuracies(found) for found in stages]),
-        "failures": [_failures(found) for found in stages],
+        "figures": _columns([figures(found) | _field_accuracies(found) for found in stages])
+        | _columns(_file_figures(reports)),
+        "failures": [
+            _failures(found) + [failure for report in own for failure in report["failures"]]
+            for found, own in zip(stages, reports, strict=True)
+        ],
     }
 
 
@@ -349,7 +369,29 @@ def _field_accuracies(recorded: Records) -> dict[str, float]:
     return {f"accuracy of {name}": share for name, share in report.fields.items()} if report else {}
 
 
-def _failures(recorded: Records) -> list[dict[str, str]]:
+def _file_figures(reports: Sequence[Sequence[Mapping[str, Any]]]) -> list[dict[str, float]]:
+    """Each model's figures on the files that it was evaluated on. They share a row only if the test was the same."""
+    files = {report["test"]: report["prompts"] for own in reports for report in own}
+    names = {
+        test: file if list(files.values()).count(file) == 1 else f"{file} ({test[:6]})"
+        for test, file in files.items()
+    }
+    return [
+        {
+            f"{figure} on {names[report['test']]}": value
+            for report in own
+            for figure, value in {
+                "accuracy": report["accuracy"],
+                **{f"accuracy of {name}": share for name, share in report["fields"].items()},
+                f"win_rate against {report['baseline']}": report.get("win_rate"),
+            }.items()
+            if value is not None
+        }
+        for own in reports
+    ]
+
+
+def _failures(recorded: Records) -> list[dict[str, Any]]:
     report = EVALUATION.result(recorded)
     return [failure.model_dump() for failure in report.failures] if report else []
 

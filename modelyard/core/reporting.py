@@ -1,6 +1,7 @@
 """Reports the logs and progress of long-running work, and repeats a task in the background while it runs."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
@@ -27,6 +28,30 @@ class Reporter:
 
 
 SILENT = Reporter()
+_SECONDS_BETWEEN_LINES = 10
+
+
+class LineReporter(Reporter):
+    """Writes everything as lines, for a log or a pipe. Progress gets one as it starts and ends, and few between."""
+
+    def __init__(self, write: Callable[[str], object]) -> None:
+        self._write = write
+        self._last_line, self._last_activity, self._last_time = "", "", 0.0
+
+    def info(self, message: str) -> None:
+        self._write(message)
+
+    def warn(self, message: str) -> None:
+        self._write(f"warning: {message}")
+
+    def progress(self, activity: str, done: int, total: int | None, **figures: float) -> None:
+        line, now = progress_text(activity, done, total, figures), time.monotonic()
+        is_due = (
+            activity != self._last_activity or done == total or now > self._last_time + _SECONDS_BETWEEN_LINES
+        )
+        if is_due and line != self._last_line:
+            self._last_line, self._last_activity, self._last_time = line, activity, now
+            self._write(line)
 
 
 def progress_text(activity: str, done: int, total: int | None, figures: Mapping[str, float]) -> str:

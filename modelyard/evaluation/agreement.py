@@ -28,12 +28,12 @@ def as_text(message: Mapping[str, Any], *, had_tools: bool = False) -> str:
     text = message_text(message)
     if _starts_with_reasoning(text):
         text = text.partition("</think>")[2].lstrip()
-    return f"Text, not a call: {text}" if had_tools and _as_calls(_json_or_text(text)) else text
+    return f"Text, not a call: {text}" if had_tools and _as_calls(json_or_text(text)) else text
 
 
 def agrees(expected: str, reply: str) -> bool:
     """Whether two results of `as_text` agree. Parallel calls may come in any order."""
-    one, other = _json_or_text(expected), _json_or_text(reply)
+    one, other = json_or_text(expected), json_or_text(reply)
     calls, unmatched = _as_calls(one), _as_calls(other)
     if not (calls and unmatched):
         return _same(one, other)
@@ -45,13 +45,32 @@ def agrees(expected: str, reply: str) -> bool:
     return not unmatched
 
 
+def fields_in(text: str) -> dict[str, Any]:
+    """The values of a JSON object or a call, by dotted path. Any other text has none.
+
+    Parallel calls have no order, so they are sorted before they are numbered.
+    """
+    value = json_or_text(text)
+    calls = sorted(_as_calls(value), key=lambda call: (str(call["name"]), json.dumps(call, sort_keys=True)))
+    if len(calls) > 1:
+        return _fields({str(number): call for number, call in enumerate(calls, start=1)})
+    return _fields(calls[0] if calls else value)
+
+
 def fields_right(expected: str, reply: str) -> dict[str, bool]:
-    """For each field of a reference that is a JSON object, by its dotted path, whether the reply has its value."""
-    given = _fields(_json_or_text(reply))
+    """For each field that either text has, whether both have the same value there."""
+    wanted, given = fields_in(expected), fields_in(reply)
+    paths = wanted | given if wanted else {}
     return {
-        path: _same(value, given.get(path, _MISSING))
-        for path, value in _fields(_json_or_text(expected)).items()
+        path: _same(wanted.get(path, _MISSING), given.get(path, _MISSING))
+        for path, value in paths.items()
+        # Where one side's object is empty, the other side's fields already show the difference.
+        if value != {} or not any(other.startswith(f"{path}.") for other in paths)
     }
+
+
+def tools_called(text: str) -> list[str]:
+    return sorted(str(call["name"]) for call in _as_calls(json_or_text(text)))
 
 
 def _starts_with_reasoning(text: str) -> bool:
@@ -66,7 +85,7 @@ def _calls_of(message: Mapping[str, Any]) -> list[dict[str, Any]]:
 def _call(function: Mapping[str, Any]) -> dict[str, Any]:
     """APIs write a call without arguments as "", null or {}. A custom tool has `input` in their place."""
     arguments = function.get("arguments", function.get("input"))
-    parsed = _json_or_text(arguments) if isinstance(arguments, str) else arguments
+    parsed = json_or_text(arguments) if isinstance(arguments, str) else arguments
     return {"name": function["name"], "arguments": parsed or {}}
 
 
@@ -78,7 +97,7 @@ def _as_calls(value: Any) -> list[dict[str, Any]]:
     return [_call(each) for each in functions if each] if are_calls else []
 
 
-def _json_or_text(text: str) -> Any:
+def json_or_text(text: str) -> Any:
     """The parsed JSON if the text is an object or a list, and otherwise the stripped text."""
     with suppress(ValueError):
         if isinstance(value := from_json(text, allow_inf_nan=False), dict | list):

@@ -1,13 +1,15 @@
 """Turns replies into a verdict: the win rate against a baseline, the accuracy, and the report on both."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT, Reporter
-from modelyard.evaluation.agreement import fields_right
+from modelyard.datasets.rows import Row
+from modelyard.datasets.values import as_json
+from modelyard.evaluation.agreement import fields_in, fields_right, tools_called
 from modelyard.evaluation.config import EvaluationConfig
 from modelyard.evaluation.prompts import Prompt, unused_columns
 from modelyard.evaluation.replies import Answer, Replies, fingerprint
@@ -15,17 +17,23 @@ from modelyard.evaluation.reports import (
     Accuracy,
     AccuracyReport,
     Comparison,
+    Confusion,
+    Difference,
     EvaluationReport,
     Failure,
     Regression,
+    Tally,
     share_interval,
 )
 from modelyard.evaluation.scorers import Scorer, Scores
+from modelyard.evaluation.training_rows import nearest_rows
 from modelyard.evaluation.workers import run_each
 
 _REGRESSIONS_SHOWN = 10
-
 _MAX_FAILURES_SHOWN = 1000
+_CONFUSIONS_SHOWN = 50
+_MAX_CLASSES = 200
+_MAX_LABEL_CHARACTERS = 100
 
 
 # The win rate: a candidate's replies against a baseline's, prompt by prompt.
@@ -132,41 +140,65 @@ def check_min_accuracy(config: EvaluationConfig, prompts: Sequence[Prompt]) -> N
         )
 
 
-def measure_accuracy(prompts: Sequence[Prompt], replies: Replies) -> Accuracy:
-    """Count the right answers. A prompt that the endpoint refused counts as answered wrongly."""
-    failures, checked = [], 0
-    fields: defaultdict[str, list[bool]] = defaultdict(list)
+def measure_accuracy(prompts: Sequence[Prompt], replies: Replies, taught: Iterable[Row] = ()) -> Accuracy:
+    """Count the right answers, and show where the wrong ones are. `taught` are the model's training rows.
+
+    A prompt that the endpoint refused counts as answered wrongly.
+    """
+    failures, graded = [], []
     for prompt, answer in zip(prompts, replies.answers, strict=True):
         if not prompt.has_right_answer:
             continue
-        checked += 1
         reply = answer.replies[-1] if answer.replies else answer.refusal or ""
-        equal_to = next((each.value for each in prompt.checks if each.kind == "equals"), prompt.reference)
-        for path, is_right in fields_right(equal_to or "", reply).items():
-            fields[path].append(is_right)
-        if (expected := _unmet_checks(prompt, reply if answer.replies else None)) is not None:
+        unmet = _unmet_checks(prompt, reply if answer.replies else None)
+        equals = next((each for each in prompt.checks if each.kind == "equals"), None)
+        # Where several answers are allowed, a reply that is one of them has no wrong field.
+        expected = (
+            reply if equals and equals.holds(reply) and equals.alternatives else equals and equals.value
+        )
+        graded.append(outcome := _Graded(expected or prompt.reference or "", reply, unmet is None))
+        if unmet is not None:
             asked = prompt.questions[-1]
-            failures.append(Failure(id=prompt.id, prompt=asked, expected=expected, reply=reply))
-    if not checked:
+            failures.append(
+                Failure(
+                    id=prompt.id, prompt=asked, expected=unmet, reply=reply, differences=outcome.differences
+                )
+            )
+    if not graded:
         return Accuracy()
-    correct = checked - len(failures)
-    low, high = share_interval(correct / checked, checked)
+    correct, shown = len(graded) - len(failures), failures[:_MAX_FAILURES_SHOWN]
+    low, high = share_interval(correct / len(graded), len(graded))
+    nearest = nearest_rows([failure.prompt for failure in shown], taught)
+    classes = _classes(graded)
+    expected_fields = (
+        (path, each.fields.get(path, False)) for each in graded for path in each.expected_fields
+    )
     return Accuracy(
-        accuracy=correct / checked,
+        accuracy=correct / len(graded),
         accuracy_low=low,
         accuracy_high=high,
         correct=correct,
-        checked=checked,
-        fields={path: fmean(outcomes) for path, outcomes in fields.items()},
-        failures=failures[:_MAX_FAILURES_SHOWN],
+        checked=len(graded),
+        fields={tally.name: tally.accuracy for tally in _tallies(expected_fields)},
+        by_class=_tallies((name, each.is_right) for name, each in classes),
+        by_tool=_tallies((tool, each.is_right) for each in graded for tool in set(each.expected_tools)),
+        by_field=_tallies(field for each in graded for field in each.fields.items()),
+        confusions=_confusions(graded, has_classes=bool(classes)),
+        failures=[
+            each.model_copy(update={"nearest": rows}) for each, rows in zip(shown, nearest, strict=True)
+        ],
     )
 
 
 def accuracy_report(
-    prompts: Sequence[Prompt], replies: Replies, config: EvaluationConfig, served: Mapping[str, Any]
+    prompts: Sequence[Prompt],
+    replies: Replies,
+    config: EvaluationConfig,
+    served: Mapping[str, Any],
+    taught: Iterable[Row] = (),
 ) -> AccuracyReport:
     """The report on one model. `served` holds the `generation` settings that its callers get."""
-    found, unused = measure_accuracy(prompts, replies), unused_columns(prompts)
+    found, unused = measure_accuracy(prompts, replies, taught), unused_columns(prompts)
     asked = config.model_dump(include={"temperature", "max_output_tokens"}, exclude_none=True)
     other_settings = {name: value for name, value in asked.items() if value != served.get(name)}
     sentences = [*_describe_accuracy(found, config), *_describe_cuts(replies, "its", config)]
@@ -193,9 +225,10 @@ def evaluation_report(
     comparison: Comparison,
     config: EvaluationConfig,
     served: Mapping[str, Any],
+    taught: Iterable[Row] = (),
 ) -> EvaluationReport:
     """The candidate's own report, with its comparison and the verdict on both."""
-    own = accuracy_report(prompts, candidate, config, served)
+    own = accuracy_report(prompts, candidate, config, served, taught)
     sentences = [own.reason, comparison.reason, *_describe_cuts(baseline, "the baseline's", config)]
     # A small model is often meant to be good enough, and not as good as the large one that it replaces.
     only_accuracy = (
@@ -240,3 +273,82 @@ def _describe_cuts(replies: Replies, whose: str, config: EvaluationConfig) -> It
 def _unmet_checks(prompt: Prompt, reply: str | None) -> str | None:
     """What the reply should have been, or None if it is right."""
     return "; ".join(str(each) for each in prompt.checks if reply is None or not each.holds(reply)) or None
+
+
+# Where the mistakes are: by class, tool and field, and what is given in place of what.
+
+
+class _Graded:
+    """A reply beside the reply that was expected, which is empty for a row that has only other assertions."""
+
+    def __init__(self, expected: str, reply: str, is_right: bool) -> None:
+        self.expected, self.reply, self.is_right = expected.strip(), reply.strip(), is_right
+        self.expected_fields, self.expected_tools = fields_in(expected), tools_called(expected)
+        self.fields = fields_right(expected, reply)
+        wanted, given = (
+            {path: as_json(value) for path, value in side.items()}
+            for side in (self.expected_fields, fields_in(reply))
+        )
+        self.differences = [
+            Difference(field=path, expected=wanted.get(path), reply=given.get(path))
+            for path, is_same in self.fields.items()
+            if not is_same
+        ]
+
+
+def _classes(graded: Sequence[_Graded]) -> list[tuple[str, _Graded]]:
+    """Each reply with its class, or none if the references have no classes.
+
+    A label is its own class. For JSON it is the first text field that every row has and whose values repeat, such as
+    `intent`.
+    """
+    rows = [each for each in graded if each.expected and not each.expected_tools]
+    if not any(each.expected_fields for each in rows):
+        labels = {each.expected for each in rows}
+        are_labels = len(labels) <= _MAX_CLASSES and all(
+            len(each) <= _MAX_LABEL_CHARACTERS for each in labels
+        )
+        return [(each.expected, each) for each in rows] if are_labels or 2 * len(labels) <= len(rows) else []
+    for path in rows[0].expected_fields:
+        values = [each.expected_fields.get(path) for each in rows]
+        if all(isinstance(value, str) for value in values) and 1 < len(set(values)) <= len(rows) / 2:
+            return [(str(value), each) for value, each in zip(values, rows, strict=True)]
+    return []
+
+
+def _tallies(outcomes: Iterable[tuple[str, bool]]) -> list[Tally]:
+    checked, wrong = Counter[str](), Counter[str]()
+    for name, is_right in outcomes:
+        checked[name] += 1
+        wrong[name] += not is_right
+    return [
+        Tally(
+            name=name,
+            wrong=wrong[name],
+            checked=checked[name],
+            accuracy=(checked[name] - wrong[name]) / checked[name],
+        )
+        for name in sorted(checked, key=lambda name: (-wrong[name], checked[name], name))
+    ]
+
+
+def _confusions(graded: Sequence[_Graded], has_classes: bool) -> list[Confusion]:
+    counts = Counter[tuple[str, str, str]]()
+    for each in graded:
+        if each.is_right or not each.expected:
+            continue
+        if (called := tools_called(each.reply)) != each.expected_tools:
+            counts["tool", ", ".join(each.expected_tools) or "no call", ", ".join(called) or "no call"] += 1
+        elif has_classes and not each.expected_fields:
+            counts["class", each.expected, each.reply] += 1
+        else:
+            given_in = {wrong.reply: wrong.field for wrong in each.differences if wrong.reply}
+            for wrong in each.differences:
+                if wrong.expected and wrong.expected in given_in:
+                    counts["field", wrong.field, given_in[wrong.expected]] += 1
+                elif wrong.expected and wrong.reply:
+                    counts[wrong.field, wrong.expected, wrong.reply] += 1
+    return [
+        Confusion(of=of, expected=expected, reply=reply, count=count)
+        for (of, expected, reply), count in counts.most_common(_CONFUSIONS_SHOWN)
+    ]

@@ -81,6 +81,8 @@ class Prompt:
     choices: list[str] = field(default_factory=list)
     unused_columns: list[str] = field(default_factory=list)
     """The row's columns that have a value, but are neither sent to the model nor used to check its reply."""
+    logged_tokens: tuple[int, int] | None = None
+    """How many tokens the request and its reply had, if the row is from a log that says."""
 
     @property
     def checks(self) -> list[Assertion]:
@@ -111,11 +113,13 @@ class Prompt:
         return messages
 
 
-def read_prompts(path: Path) -> list[Prompt]:
-    rows, prompts, fix = {}, [], "Give each a row, in a column named 'prompt'."
+def read_prompts(path: Path, system: str | None = None, tools: Sequence[Tool] = ()) -> list[Prompt]:
+    """Read a prompt set. `system` and `tools` are for the rows that have none of their own."""
+    rows, tokens, prompts, fix = {}, {}, [], "Give each a row, in a column named 'prompt'."
     calls = CallReader(lambda: _rows(path, _PROMPT_COLUMNS))
     for number, row in enumerate(_rows(path, _PROMPT_COLUMNS), start=1):
         with _errors_naming_row(path, number):
+            tokens[number] = next(_token_counts(row), None)
             try:
                 if not calls.is_joined(row):
                     rows[number] = calls.chat_in(row) or _with_usual_names(row)
@@ -131,8 +135,18 @@ def read_prompts(path: Path) -> list[Prompt]:
     reference_columns = next((group for group in groups if filled.intersection(group)), ())
     for number, row in rows.items():
         with _errors_naming_row(path, number):
-            prompts.append(_prompt(number, row, reference_columns))
+            prompt = _prompt(number, row, reference_columns, system, tools)
+        prompts.append(replace(prompt, logged_tokens=tokens[number]))
     return _with_choices_resolved(path, prompts)
+
+
+def checked_tools(given: object, origin: str) -> list[Tool]:
+    """Tools in OpenAI's form, from JSON in any form that a `tools` column may have, or from a request that has them."""
+    value = parsed(given)
+    try:
+        return tools_of(value.get("tools", value) if isinstance(value, dict) else value, "it")
+    except BadRecordError as fault:
+        raise InputError(f"{origin}: {fault}") from None
 
 
 def unused_columns(prompts: Sequence[Prompt]) -> list[str]:
@@ -194,11 +208,28 @@ def _with_usual_names(row: dict[str, Any]) -> dict[str, Any]:
     return row
 
 
+def _token_counts(record: Any, depth: int = 3) -> Iterator[tuple[int, int]]:
+    """The counts in a log's own columns, or in a `usage` such as that of a response's body."""
+    if not isinstance(record, dict):
+        return
+    for names in (("prompt_tokens", "completion_tokens"), ("input_tokens", "output_tokens")):
+        if all(re.fullmatch(r"\d{1,9}", str(record.get(name))) for name in names):
+            yield int(record[names[0]]), int(record[names[1]])
+    for inner in record.values() if depth else ():
+        yield from _token_counts(parsed(inner), depth - 1)
+
+
 def _first_filled(row: Mapping[str, Any], columns: Sequence[str]) -> str | None:
     return next((name for name in columns if not is_blank(row.get(name))), None)
 
 
-def _prompt(number: int, row: dict[str, Any], reference_columns: Sequence[str]) -> Prompt:
+def _prompt(
+    number: int,
+    row: dict[str, Any],
+    reference_columns: Sequence[str],
+    system: str | None,
+    offered: Sequence[Tool],
+) -> Prompt:
     column = _first_filled(row, _PROMPT_COLUMNS)
     if column is None:
         raise BadRecordError(
@@ -227,7 +258,9 @@ def _prompt(number: int, row: dict[str, Any], reference_columns: Sequence[str]) 
     if not is_blank(row.get("system")):
         messages.insert(0, {"role": "system", "content": text_of(row["system"], "'system'")})
     tools = [] if is_blank(row.get("tools")) else tools_of(row["tools"], "'tools'")
-    messages, tools = with_native_calls(messages, tools)
+    messages, tools = with_native_calls(messages, tools or list(offered))
+    if system and all(message["role"] != "system" for message in messages):
+        messages.insert(0, {"role": "system", "content": system})
     assertions, right = assertions_in(row), _take_last_reply(messages, tools)
     answer_column = _first_filled(row, reference_columns)
     is_explicit = answer_column in _EXPLICIT_REFERENCE_COLUMNS

@@ -8,7 +8,7 @@ import hashlib
 import json
 import shutil
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -30,8 +30,10 @@ from modelyard.serving.client import Model, RefusedError, Reply
 _REPLIES_FILE = "replies.json"
 _ATTEMPTS = 4
 _REASONING_TOKENS = 2048
-
 _PREDICT_CONCURRENCY = 4
+
+Confidence = Callable[[Reply, dict[str, Any]], float | None]
+"""How sure a model is of its reply to a request."""
 
 
 class Answer(Section):
@@ -41,6 +43,10 @@ class Answer(Section):
     """Why the endpoint refused the prompt, for example because it is too long."""
     cut: bool = False
     """Whether one of the replies ran into a limit on tokens."""
+    confidence: float | None = None
+    """The probability of the last reply. None without log probabilities, or if a caller could not use the reply."""
+    tokens: tuple[int, int] | None = None
+    """How many tokens the last request and its reply had, if the model said."""
 
 
 class Replies(Stored):
@@ -66,9 +72,12 @@ def collect_replies(
     resume: Path,
     output: Path,
     reporter: Reporter = SILENT,
+    confidence: Confidence | None = None,
 ) -> Replies:
     """Asks for the replies and writes them into `output`. Of `config`, only `reply_settings` affects them."""
-    replies = ask_all(model, prompts, reply_settings(config), config.concurrency, resume, reporter)
+    replies = ask_all(
+        model, prompts, reply_settings(config), config.concurrency, resume, reporter, confidence
+    )
     output.mkdir(parents=True, exist_ok=True)
     replies.write(output / _REPLIES_FILE)
     return replies
@@ -94,9 +103,25 @@ def ask_all(
     concurrency: int,
     resume: Path,
     reporter: Reporter,
+    confidence: Confidence | None = None,
 ) -> Replies:
-    """Ask every prompt that has no saved answer in `resume`. It is an error if the endpoint refuses all of them."""
+    """Ask every prompt that has no saved answer in `resume`. It is an error if the endpoint refuses all of them.
+
+    With `confidence`, the model is also asked for log probabilities.
+    """
     journal = _Journal(resume / "replies.jsonl")
+    if journal.kept:
+        reporter.info(f"Continuing with the {len(journal.kept):,} replies that {model.name} has given.")
+    refuses_logprobs = threading.Event()
+
+    def ask(messages: list[Message], **request: Any) -> Reply:
+        """Some models refuse a request for log probabilities, and their replies can be scored all the same."""
+        if confidence and not refuses_logprobs.is_set():
+            with suppress(RefusedError):
+                return ask_for_scoring(model, messages, logprobs=True, **request)
+        reply = ask_for_scoring(model, messages, **request)
+        refuses_logprobs.set()
+        return reply
 
     def answer(number: int) -> Answer:
         prompt = prompts[number]
@@ -106,16 +131,21 @@ def ask_all(
         found = Answer()
         try:
             while len(found.replies) <= len(prompt.follow_ups):
-                reply = ask_for_scoring(
-                    model,
+                reply = ask(
                     prompt.conversation(found.replies),
                     attempts=_ATTEMPTS,
-                    seed=number,
+                    seed=number if model.is_own else None,
                     tools=prompt.tools or None,
                     **settings,
                 )
                 text = as_text(reply.message, had_tools=bool(prompt.tools))
-                found = Answer(replies=[*found.replies, text], cut=found.cut or not reply.finished)
+                tokens = reply.prompt_tokens, reply.completion_tokens
+                found = Answer(
+                    replies=[*found.replies, text],
+                    cut=found.cut or not reply.finished,
+                    confidence=confidence(reply, {"tools": prompt.tools}) if confidence else None,
+                    tokens=(tokens[0], tokens[1] or 0) if tokens[0] else None,
+                )
         except RefusedError as error:
             return Answer(refusal=str(error))
         journal.keep(asked, found)
@@ -193,7 +223,7 @@ def predict(model: Model, file: Path, output: Path, reporter: Reporter = SILENT)
         | ({"error": "The reply was cut at the model's limit on tokens."} if answer.cut else {})
         for prompt, answer in zip(prompts, answers, strict=True)
     ]
-    (_write_csv if output.suffix == ".csv" else _write_lines)(rows, progress / "output")
+    (write_csv if output.suffix == ".csv" else _write_lines)(rows, progress / "output")
     (progress / "output").replace(output)
     shutil.rmtree(progress)
     return len(rows)
@@ -203,7 +233,7 @@ def _write_lines(rows: Sequence[dict[str, Any]], path: Path) -> None:
     path.write_text("".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows), "utf-8")
 
 
-def _write_csv(rows: Sequence[dict[str, Any]], path: Path) -> None:
+def write_csv(rows: Sequence[dict[str, Any]], path: Path) -> None:
     def cell(value: object) -> object:
         is_nested = isinstance(value, dict | list)
         return json.dumps(value, ensure_ascii=False, default=str) if is_nested else not_a_formula(value)

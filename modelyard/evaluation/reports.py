@@ -11,6 +11,8 @@ from pydantic import Field
 from modelyard.core.formats import Stored
 from modelyard.core.schema import Section
 
+ROW_PREFIX = "row-"
+"""What the id of a dataset's row begins with."""
 _Z_95 = 1.959963984540054
 
 
@@ -96,11 +98,55 @@ class SafetyReport(Stored):
     reason: str
 
 
+class Difference(Section):
+    """A field of a JSON reply or of a call that has the wrong value. Values are JSON, or None if it is absent."""
+
+    field: str
+    expected: str | None
+    reply: str | None
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.reply or 'absent'}, expected {self.expected or 'absent'}"
+
+
+class Neighbour(Section):
+    """A training row that resembles a prompt."""
+
+    text: str
+    label: str
+    similarity: float
+    """From 0 to 1, by the pieces of words that the two share."""
+
+    def __str__(self) -> str:
+        return f"{self.text} -> {self.label}"
+
+
 class Failure(Section):
     id: str
     prompt: str
     expected: str
     reply: str
+    differences: list[Difference] = Field(default_factory=list)
+    nearest: list[Neighbour] = Field(default_factory=list)
+
+
+class Tally(Section):
+    """How the prompts of one class, tool or field fared."""
+
+    name: str
+    wrong: int
+    checked: int
+    accuracy: float
+
+
+class Confusion(Section):
+    """One class, tool, value or field that was given in place of another."""
+
+    of: str
+    """`class`, `tool`, `field` for a value in the wrong field, or the name of a field that had the wrong value."""
+    expected: str
+    reply: str
+    count: int
 
 
 class Accuracy(Section):
@@ -113,8 +159,34 @@ class Accuracy(Section):
     checked: int = 0
     fields: dict[str, float] = Field(default_factory=dict)
     """The accuracy of each field, where the references are JSON objects."""
+    by_class: list[Tally] = Field(default_factory=list)
+    """The most wrong first, as are the tools and the fields."""
+    by_tool: list[Tally] = Field(default_factory=list)
+    by_field: list[Tally] = Field(default_factory=list)
+    """Unlike `fields`, this also counts a field against the reply that invented it."""
+    confusions: list[Confusion] = Field(default_factory=list)
+    """The commonest first."""
     failures: list[Failure] = Field(default_factory=list)
     """The first thousand prompts that it got wrong."""
+
+    @property
+    def tallies(self) -> dict[str, list[Tally]]:
+        return {"class": self.by_class, "tool": self.by_tool, "field": self.by_field}
+
+
+class Suspect(Section):
+    """A row of a dataset for which another reply is likelier than its own."""
+
+    id: str
+    """What `correct` knows it by. Rows that are alike share an id."""
+    file: str
+    row: int
+    """Counts the file's records from 1, leaving out the header and blank rows."""
+    text: str
+    label: str
+    likelier: str
+    doubt: float
+    """From 0 to 1: by how much the likelier reply leads."""
 
 
 class Regression(Section):

@@ -12,10 +12,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from modelyard.arena.logged_chats import export_chats, incumbents
+from modelyard.arena.logged_chats import corrected_reply, export_chats, incumbents
 from modelyard.arena.preferences import export_preferences
+from modelyard.chat.messages import Message
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.core.schema import Trust
@@ -29,6 +30,8 @@ from modelyard.store.sources.datasets import data_files
 from modelyard.store.sources.models import choose_files
 
 SCRATCH_PREFIX = "scratch:"
+CORRECTED_ROWS = "dataset://"
+"""The request log keeps the corrected rows of datasets as the replies of a model of this name."""
 _REQUESTS_VERSION = 2
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
@@ -174,6 +177,15 @@ def write_requests(yard: Yard, source: str, folder: Path, reporter: Reporter = S
     for note in notes:
         reporter.info(f"{REQUESTS}{name}: {note}")
     return path
+
+
+def row_corrections(yard: Yard) -> dict[str, Message]:
+    """The right reply for each row of a dataset that was corrected, by the row's id."""
+    return {
+        entry.exchange.id: cast(Message, corrected_reply(entry.exchange, entry.correction))
+        for entry in yard.requests.each(Search(CORRECTED_ROWS))
+        if entry.correction is not None
+    }
 
 
 def snapshot_requests(yard: Yard, scratch: Scratch, source: str) -> dict[str, Any]:

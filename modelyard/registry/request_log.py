@@ -149,10 +149,14 @@ class RequestLog:
         return self._find(search, _period(requests.c.at, search), newest_first=False)
 
     def correct(self, exchange: Exchange, text: str) -> None:
-        """Store a correction in place of any proposal. Its request then never expires."""
+        self.correct_all([(exchange, text)])
+
+    def correct_all(self, corrections: Sequence[tuple[Exchange, str]]) -> None:
+        """Store all of the corrections or none, each in place of any proposal. Their requests then never expire."""
         with self._database.write() as connection:
-            _keep(connection, exchange, correction=text)
-            connection.execute(thumbs.update().filter_by(reply_id=exchange.id).values(proposal=None))
+            for exchange, text in corrections:
+                _keep(connection, exchange, correction=text)
+                connection.execute(thumbs.update().filter_by(reply_id=exchange.id).values(proposal=None))
 
     def propose(self, exchange: Exchange, text: str) -> None:
         """Add a proposal to the reply's thumb. Its request does not expire while the proposal waits."""

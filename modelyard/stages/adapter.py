@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,12 @@ from modelyard.core.errors import InputError
 from modelyard.datasets.config import DatasetConfig, DatasetSummary, LengthSummary
 from modelyard.datasets.labels import LabelledTexts
 from modelyard.datasets.lengths import TEXT_WINDOW, text_lengths, token_lengths
-from modelyard.datasets.prepare import prepare
+from modelyard.datasets.prepare import prepare, preview
+from modelyard.datasets.rows import HELD_OUT_FILE, REJECTS_FILE, TRAIN_FILE, as_line, read_rows
+from modelyard.evaluation.training_rows import examples_in, with_corrections
 from modelyard.installation import addresses
 from modelyard.installation.addresses import VOTES, as_list
+from modelyard.installation.snapshots import row_corrections
 from modelyard.installation.spec import RewardTraining, WeightsSpec
 from modelyard.installation.stages import (
     ADAPTER,
@@ -85,20 +89,52 @@ def origins_of_rows(step: Step) -> dict[str, str | None]:
 
 def prepare_data(step: Step, config: WeightsSpec | RewardTraining) -> Product:
     """Read and split the rows, and refuse them if the training method cannot learn from their kind."""
-    sources = [(address, data_input(step, address)) for address in as_list(config.dataset)]
 
     def build(output: Path, resume: Path) -> DatasetSummary:
-        files: dict[str, Path] = {}
-        for number, (address, source) in enumerate(sources):
-            folder = data_folder(step, source, resume / str(number))
-            files |= {_display_name(address, source, name): folder / name for name in source.files}
-        return prepare(files, config, output, step.reporter)
+        return prepare(dataset_files(step, config, resume), config, output, step.reporter)
 
     reading = config.model_dump(include=set(DatasetConfig.model_fields) - {"dataset"})
-    data = [source.identity for _, source in sources]
+    data = [data_input(step, address).identity for address in as_list(config.dataset)]
     rows = step.obtain_here(DATASET.key(data=data, reading=reading), build)
     check_method(config.training, DatasetSummary.model_validate(rows.summary).kind)
-    return rows
+    return _corrected(step, rows)
+
+
+def dataset_files(step: Step, config: DatasetConfig, downloads: Path) -> dict[str, Path]:
+    """The files of a spec's dataset, by the names that messages give them."""
+    files: dict[str, Path] = {}
+    for number, address in enumerate(as_list(config.dataset)):
+        folder = data_folder(step, source := data_input(step, address), downloads / str(number))
+        files |= {_display_name(address, source, name): folder / name for name in source.files}
+    return files
+
+
+def _corrected(step: Step, rows: Product) -> Product:
+    """The rows with the replies that `correct` gave them.
+
+    The split stays as it is, so versions from before and after are measured on the same prompts. Only the corrections
+    that apply are in the key, so those of another dataset cause no training.
+    """
+    if not (corrections := row_corrections(step.yard)):
+        return rows
+    sides = [step.folder_of(str(rows.key)) / name for name in (TRAIN_FILE, HELD_OUT_FILE)]
+    ids = (each.id for side in sides for row in read_rows(side) for each in examples_in(row))
+    if not (used := [id for id in ids if id in corrections]):
+        return rows
+    note = f"{len(used):,} of its replies are those that `modelyard correct` gave."
+    step.reporter.info(note)
+
+    def build(output: Path, _resume: Path) -> dict[str, Any]:
+        shutil.copyfile(sides[0].with_name(REJECTS_FILE), output / REJECTS_FILE)
+        for side in sides:
+            with (output / side.name).open("wb") as file:
+                file.writelines(as_line(with_corrections(row, corrections)) for row in read_rows(side))
+        first = islice(read_rows(output / TRAIN_FILE), len(rows.summary["preview"]))
+        return rows.summary | {"preview": list(map(preview, first)), "notes": [*rows.summary["notes"], note]}
+
+    return step.obtain_here(
+        DATASET.key(rows=rows.key, corrections={id: corrections[id] for id in used}), build
+    )
 
 
 def _display_name(address: str, source: Input, name: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 from modelyard.core.errors import InputError
 from modelyard.core.hardware import usable_cpus
+from modelyard.datasets.rows import TRAIN_FILE, Row, read_rows
 from modelyard.evaluation.classifiers.loading import load_classifier
 from modelyard.evaluation.comparison import check_min_accuracy, compare, evaluation_report
 from modelyard.evaluation.config import EvaluationConfig
@@ -23,7 +24,7 @@ from modelyard.installation.endpoints import deployment_of, throwaway, verified_
 from modelyard.installation.models import endpoint_at, model_named
 from modelyard.installation.snapshots import scratch_space
 from modelyard.installation.spec import ModelSpec, spec_of
-from modelyard.installation.stages import CHECKPOINT, ENDPOINT, EVALUATION, REWARD_MODEL
+from modelyard.installation.stages import CHECKPOINT, DATASET, ENDPOINT, EVALUATION, REWARD_MODEL
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Status, Submission
 from modelyard.serving.client import Model
@@ -149,7 +150,13 @@ class Evaluation:
         )
         comparison, id = Comparison.model_validate(product.summary), step.submission.id
         report = evaluation_report(
-            self._prompts, ours, theirs, comparison, config, served_generation(step.yard, id)
+            self._prompts,
+            ours,
+            theirs,
+            comparison,
+            config,
+            served_generation(step.yard, id),
+            training_rows(step.yard, id),
         )
         names = {"candidate": id, "baseline": baseline_name, "baseline_replies_reused": baseline.cached}
         return replace(product, summary=report.model_dump() | names)
@@ -182,6 +189,13 @@ def scorer_of(yard: Yard, submission: Submission, prompts: Sequence[Prompt]) -> 
         trust=yard.settings.trust,
         home=yard.home,
     )
+
+
+def training_rows(yard: Yard, id: str) -> Iterator[Row]:
+    """The rows that a model was trained on, if they are stored here."""
+    dataset = yard.journal.stages(id).get(DATASET.name)
+    if dataset and dataset.key and (manifest := yard.store.find(dataset.key)):
+        yield from read_rows(yard.store.open(manifest) / TRAIN_FILE)
 
 
 def served_generation(yard: Yard, id: str) -> dict[str, Any]:

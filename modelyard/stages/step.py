@@ -5,7 +5,7 @@ Stages build artifacts through `Step.obtain`, which reuses a stored one, so that
 
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -50,12 +50,17 @@ class PipesLink:
     deliver: Callable[[Any], None]
 
 
+def _no_pipes() -> AbstractContextManager[PipesLink]:
+    """Outside a Dagster run, a worker has nobody to report to."""
+    return nullcontext(PipesLink({}, lambda _: None))
+
+
 @dataclass(frozen=True)
 class Step:
     yard: Yard
     submission: Submission
     reporter: Reporter
-    open_pipes: Callable[[], AbstractContextManager[PipesLink]]
+    open_pipes: Callable[[], AbstractContextManager[PipesLink]] = _no_pipes
     rerun_id: str | None = None
     """Becomes part of the scores' keys, so that a rerun measures the model again instead of reusing its scores."""
 

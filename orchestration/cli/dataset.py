@@ -1,4 +1,4 @@
-"""`modelyard dataset check` and `modelyard dataset convert`."""
+"""`modelyard dataset check`, `convert` and `suspects`."""
 
 import os
 import shutil
@@ -12,13 +12,24 @@ from typing import IO, TYPE_CHECKING, Annotated
 import typer
 
 from modelyard.core.errors import InputError
+from modelyard.core.home import Home
 from modelyard.core.reporting import SILENT
 from modelyard.datasets.rows import as_line
-from orchestration.cli.output import JsonFlag, TerminalReporter, print_json, remark, say
-from orchestration.connection.choosing import require_local
+from orchestration.cli.output import (
+    JsonFlag,
+    Spinner,
+    TerminalReporter,
+    cell,
+    print_json,
+    print_table,
+    remark,
+    say,
+)
+from orchestration.connection.choosing import connect, require_local
 from orchestration.connection.opening import open_yard
 
 if TYPE_CHECKING:
+    from modelyard.chat.messages import Message
     from modelyard.datasets.config import DatasetConfig
 
 commands = typer.Typer()
@@ -89,19 +100,25 @@ def convert(
 ) -> None:
     """Print a dataset as JSON Lines of messages, or of prompt, chosen and rejected."""
     from modelyard.datasets.reading import DatasetReader, Rejected
+    from modelyard.evaluation.training_rows import with_corrections
 
     config = _config(layout, columns or [], encoding)
-    bad_rows = 0
+    bad_rows = corrected = 0
+    corrections = _row_corrections()
     # Buffer the output until the end, so that a failure never leaves a partial dataset that looks complete.
     with _local_files(source) as files, tempfile.SpooledTemporaryFile(2**24) as lines:
         reader = DatasetReader(files, config)
         for outcome in reader:
             if not isinstance(outcome, Rejected):
-                lines.writelines(map(as_line, outcome))
+                rows = [with_corrections(row, corrections) for row in outcome]
+                corrected += rows != outcome
+                lines.writelines(map(as_line, rows))
             elif (bad_rows := bad_rows + 1) <= _PROBLEMS_SHOWN:
                 remark(str(outcome.problem))
         for note in reader.notes:
             remark(f"note: {note}")
+        if corrected:
+            remark(f"note: {corrected:,} rows have the replies that `modelyard correct` gave them.")
         if bad_rows and not skip_bad_rows:
             raise InputError(
                 f"{bad_rows} of {reader.records} rows are bad. Fix them, or pass --skip-bad-rows."
@@ -109,6 +126,67 @@ def convert(
         if bad_rows:
             remark(f"Skipped {bad_rows} of {reader.records} rows.")
         _print_all(lines)
+
+
+@_dataset.command()
+def suspects(
+    source: _Source,
+    layout: _Layout = "auto",
+    columns: _Columns = None,
+    encoding: _Encoding = "auto",
+    encoder: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODEL", help="The text encoder to compare rows with. The default reads English."
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A new .csv file, to fill in and give to `correct --file`."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """List the rows whose label, JSON or call is likeliest to be wrong. The dataset is not changed."""
+    from modelyard.evaluation.replies import write_csv
+
+    if output and (output.exists() or output.suffix != ".csv" or not output.parent.is_dir()):
+        raise InputError(
+            f"--output {output}: name a .csv file that does not exist yet, in a folder that does."
+        )
+    if encoder and Path(encoder).is_dir():
+        encoder = str(Path(encoder).absolute())
+    config = _config(layout, columns or [], encoding)
+    with _local_files(source) as files, Spinner("reading") as reporter:
+        found = connect().suspects_in_files(files, config, encoder, reporter)
+    if output and found:
+        order = ["row", "text", "label", "likelier", "correction", "doubt", "file", "id"]
+        write_csv([dict.fromkeys(order) | each.model_dump() for each in found], output)
+    if as_json:
+        print_json([each.model_dump() for each in found])
+    elif not found:
+        say("No row has a reply that the other rows dispute.")
+    elif output:
+        say(
+            f"Wrote {len(found):,} suspects. Fill in `correction`, then run `modelyard correct --file {output}`."
+        )
+    else:
+        header = [*["file"] * (len(files) > 1), "row", "text", "label", "likelier", "doubt"]
+        print_table(
+            header, ([cell(getattr(each, name)) for name in header] for each in found[:_PROBLEMS_SHOWN])
+        )
+        say(
+            f"There are {len(found):,} suspects. --output FILE.csv writes them all, for `modelyard correct --file`."
+        )
+
+
+def _row_corrections() -> dict[str, "Message"]:
+    """The corrections that this machine's home has. Converting a file must not create a home."""
+    if not ((home := Home.default()).settings_file.exists() or any(home.root.glob("*.db"))):
+        return {}
+    from modelyard.installation.snapshots import row_corrections
+    from modelyard.installation.yard import Yard
+
+    return row_corrections(Yard())
 
 
 def _print_all(lines: IO[bytes]) -> None:

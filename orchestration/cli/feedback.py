@@ -94,7 +94,10 @@ def requests(
 
 @commands.command()
 def correct(
-    reply_id: Annotated[str, typer.Argument(metavar="REPLY_ID", help="The `id` of a completion.")],
+    reply_id: Annotated[
+        str | None,
+        typer.Argument(metavar="[REPLY_ID]", help="The `id` of a completion, or of a suspect row."),
+    ] = None,
     text: Annotated[
         str | None,
         typer.Argument(
@@ -102,14 +105,25 @@ def correct(
             help='The reply that should have been given. A call is {"name": ..., "arguments": {...}}.',
         ),
     ] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option(
+            "--file",
+            metavar="FILE",
+            help="Many corrections: a table with `id` and `correction`, such as an edited list of suspects.",
+        ),
+    ] = None,
     accept: Annotated[bool, typer.Option("--accept", help="Accept the proposed correction.")] = False,
     reject: Annotated[bool, typer.Option("--reject", help="Reject the proposed correction.")] = False,
     withdraw: Annotated[bool, typer.Option("--withdraw", help="Take the reply's correction back.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Correct a logged reply. Training on `requests://` then uses the correction instead."""
-    if (text is not None) + accept + reject + withdraw != 1:
-        raise InputError("Give one of TEXT, --accept, --reject and --withdraw.")
+    """Correct logged replies, or the rows of a dataset. Training then uses the corrections instead."""
+    if (text is not None) + accept + reject + withdraw + bool(file) != 1 or bool(reply_id) == bool(file):
+        raise InputError("Give one of TEXT, --accept, --reject and --withdraw after an id, or --file alone.")
+    if not reply_id:
+        _correct_from(Path(str(file)), as_json)
+        return
     if text is not None:
         result = connect().correct(reply_id, text)
     elif withdraw:
@@ -121,7 +135,25 @@ def correct(
     elif reject or withdraw:
         say("Rejected the proposal." if reject else "Withdrew the correction.")
     else:
-        say(f"Corrected the reply of {result['model']}.")
+        say(
+            "Corrected the row."
+            if reply_id.startswith("row-")
+            else f"Corrected the reply of {result['model']}."
+        )
+
+
+def _correct_from(file: Path, as_json: bool) -> None:
+    from modelyard.control.feedback import read_sheet
+
+    done = connect().correct_all(read_sheet(file), str(file))
+    if as_json:
+        print_json(done.model_dump())
+        return
+    say(f"Corrected {done.requests + done.rows:,}, and left {done.unchanged:,} as they were.")
+    if done.rows:
+        say(
+            "Your dataset's file is not changed. Training applies the corrections, as `dataset convert` shows."
+        )
 
 
 def _short(text: object) -> str | None:

@@ -2,6 +2,8 @@
 
 import importlib
 import json
+import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 _FAILURES_SHOWN = 20
+_GROUPS_SHOWN = 10
 _SHOWN_CHARACTERS = 100
 
 
@@ -175,30 +178,52 @@ def evaluation(
     against: Annotated[
         str | None, typer.Option(metavar="MODEL", help="Compare it with this submission or alias.")
     ] = None,
+    system: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TEXT|FILE", help="The system prompt, for the rows of --prompts that have none."
+        ),
+    ] = None,
+    tools: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The tools as JSON, for the rows that have none.")
+    ] = None,
     again: Annotated[
         bool,
         typer.Option(
-            "--again", help="First repeat the spec's evaluation, for example after a promotion or a failure."
+            "--again",
+            help="Repeat the spec's evaluation, say after a promotion. With --prompts or --against, get new replies.",
         ),
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show a model's accuracy and failures, and its win rate against a baseline."""
+    """Show a model's accuracy and mistakes, its win rate against a baseline, and what a cascade would save."""
     service = connect()
-    if again and (prompts or against):
-        raise InputError(
-            "--again repeats the spec's own evaluation. It cannot be combined with --prompts or --against."
-        )
-    if again:
-        remark(f"Evaluating {id}. `modelyard logs {id} --follow` shows how far it is.")
-        service.evaluate_and_wait(id)
-    with Spinner("evaluating") as reporter:
-        report = (
-            service.measure_file(id, prompts, against, reporter)
-            if prompts or against
-            else service.evaluation(id)
-        )
+    if prompts or against:
+        from modelyard.evaluation.prompts import checked_tools
+
+        offered = checked_tools(_read(tools), str(tools)) if tools else []
+        # One word with a suffix is meant as a file, so a mistyped path is not sent as the system prompt.
+        if system and (re.fullmatch(r"\S+\.\w+", system) or os.path.isfile(system)):  # noqa: PTH113
+            system = _read(Path(system)).strip()
+        with Spinner("evaluating") as reporter:
+            report = service.measure_file(
+                id, prompts, against, reporter, system=system, tools=offered, again=again
+            )
+    elif system or tools:
+        raise InputError("--system and --tools are for the rows of a file. Name it with --prompts FILE.")
+    else:
+        if again:
+            remark(f"Evaluating {id}. `modelyard logs {id} --follow` shows how far it is.")
+            service.evaluate_and_wait(id)
+        report = service.evaluation(id)
     (print_json if as_json else _print_report)(report)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, UnicodeError):
+        raise InputError(f"{path} cannot be read as UTF-8 text. Check the path and the encoding.") from None
 
 
 @commands.command()
@@ -222,21 +247,67 @@ def predict(
 
 
 def _print_report(report: dict[str, Any]) -> None:
+    from modelyard.evaluation.reports import Accuracy
+
     say(f"Against {report['baseline']}: {report['reason']}" if report["baseline"] else report["reason"])
     if report.get("baseline_accuracy") is not None:
         say(f"The accuracy of {report['baseline']} is {report['baseline_accuracy']:.1%}.")
-    if report.get("fields"):
-        print_table(
-            ["field", "accuracy"], ([name, f"{share:.1%}"] for name, share in report["fields"].items())
-        )
-    if failures := report.get("failures"):
-        columns = ["id", "prompt", "expected", "reply"]
-        print_table(columns, ([each[name] for name in columns] for each in failures[:_FAILURES_SHOWN]))
-        if len(failures) > _FAILURES_SHOWN:
-            say("--json lists more failures.")
-    if report.get("regressions"):
-        rows = ([each["prompt"], each["candidate"], each["baseline"]] for each in report["regressions"])
-        print_table(["where it lost", report["candidate"], report["baseline"]], rows)
+    found = Accuracy.model_validate(report, extra="ignore")
+    for what, tallies in found.tallies.items():
+        counts = [[each.name, each.wrong, each.checked, f"{each.accuracy:.1%}"] for each in tallies]
+        _print_first([what, "wrong", "of", "accuracy"], counts, _GROUPS_SHOWN)
+    confusions = [[each.of, each.expected, each.reply, each.count] for each in found.confusions]
+    _print_first(["confused", "expected", "reply", "times"], confusions, _GROUPS_SHOWN)
+    for failure in found.failures[:_FAILURES_SHOWN]:
+        lines = [f"wrong     {each}" for each in failure.differences]
+        lines = lines or [f"expected  {failure.expected}", f"reply     {failure.reply}"]
+        lines += [f"trained   {_short(each.text)} -> {_short(each.label)}" for each in failure.nearest]
+        say("\n  ".join([f"\n{failure.id}: {failure.prompt}", *lines]))
+    if len(found.failures) > _FAILURES_SHOWN:
+        say("\n--json lists more failures.")
+    lost = [[each["prompt"], each["candidate"], each["baseline"]] for each in report.get("regressions", ())]
+    _print_first(["where it lost", report["candidate"], report["baseline"]], lost, _GROUPS_SHOWN)
+    if report.get("cascade"):
+        _print_curve(report["cascade"])
+
+
+def _print_first(header: list[str], rows: list[list[Any]], limit: int) -> None:
+    if rows:
+        say()
+        print_table(header, rows[:limit])
+    if len(rows) > limit:
+        say(f"--json lists {len(rows) - limit:,} more.")
+
+
+def _print_curve(curve: dict[str, Any]) -> None:
+    others, cost = curve["agrees_with"] or "the file's replies", curve["cost"]
+    say(f"\nAs a cascade, on these {curve['requests']:,} requests, by agreement with {others}:")
+    print_table(
+        [
+            "confidence from",
+            "local share",
+            "agreement",
+            "provable",
+            "among local",
+            *(["saved"] if cost else []),
+        ],
+        (
+            [
+                f"{point['threshold']:.12g}",
+                *(
+                    f"{point[name]:.1%}"
+                    for name in ("share", "agreement", "agreement_low", "local_agreement")
+                ),
+                *([f"{cell(point['saved'])} ({point['saved'] / cost:.0%})"] if cost else []),
+            ]
+            for point in curve["points"]
+        ),
+    )
+    if cost:
+        basis = ", at an estimated four characters a token" if curve["tokens_estimated"] else ""
+        say(f"{curve['priced_as']} charges {cell(cost)} for them all{basis}. The savings are before audits.")
+    else:
+        say("To see the saving, give the hosted model a `price` in the settings, and name it with --against.")
 
 
 @commands.command()

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from modelyard.core.reporting import Reporter, progress_text
+from modelyard.core.reporting import LineReporter, Reporter, progress_text
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -58,10 +58,11 @@ class TerminalReporter(Reporter):
         remark(f"warning: {message}")
 
 
-class Spinner(TerminalReporter):
-    """Shows progress as a spinner, on a terminal only."""
+class Spinner(LineReporter):
+    """Shows progress as a spinner on a terminal, and otherwise as a line now and then."""
 
     def __init__(self, activity: str) -> None:
+        super().__init__(remark)
         self._status = console(stderr=True).status(activity)
 
     def __enter__(self) -> Reporter:
@@ -72,7 +73,10 @@ class Spinner(TerminalReporter):
         self._status.stop()
 
     def progress(self, activity: str, done: int, total: int | None, **figures: float) -> None:
-        self._status.update(f"{activity}: {done / total:.0%}" if total else activity)
+        if sys.stderr.isatty():
+            self._status.update(progress_text(activity, done, total, figures))
+        else:
+            super().progress(activity, done, total, **figures)
 
 
 def print_json(value: object) -> None:

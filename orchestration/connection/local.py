@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from modelyard.control import actions
-from modelyard.control.measuring import measure
 from modelyard.control.service import Action, Json, Service
 from modelyard.control.uploads import add_upload
 from modelyard.control.views import FullStatusView
 from modelyard.core.documents import Document
 from modelyard.core.reporting import Reporter
+from modelyard.datasets.config import DatasetConfig
+from modelyard.evaluation.reports import Suspect
 from modelyard.installation.models import model_named
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Submission, Until
@@ -71,8 +72,19 @@ class Local(Service):
     def evaluate_and_wait(self, id: str) -> None:
         evaluate_now(self.yard, id, self.actor)
 
-    def measure_file(self, model: str, prompts: Path | None, against: str | None, reporter: Reporter) -> Json:
-        return measure(self.yard, model, prompts, against, reporter)
+    def measure_file(
+        self, model: str, prompts: Path | None, against: str | None, reporter: Reporter, **options: Any
+    ) -> Json:
+        from modelyard.control.measuring import measure
+
+        return measure(self.yard, model, prompts, against, reporter, **options)
+
+    def suspects_in_files(
+        self, files: Mapping[str, Path], reading: DatasetConfig, encoder: str | None, reporter: Reporter
+    ) -> list[Suspect]:
+        from modelyard.control.suspects import find_suspects
+
+        return find_suspects(self.yard, files, reading, encoder, reporter)
 
     def close(self) -> None:
         self.yard.database.close()

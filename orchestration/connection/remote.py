@@ -11,18 +11,20 @@ from typing import Any
 from urllib.parse import quote
 
 import httpx
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from modelyard.control.service import ROUTES, Action, Json, Route, Service
+from modelyard.control.service import MEASURE_LOG, ROUTES, Action, Json, Route, Service
 from modelyard.core.documents import Document, dotted_fields, with_fields
 from modelyard.core.errors import ConflictError, InputError, ModelyardError, NotFoundError
 from modelyard.core.redaction import holds_secret
-from modelyard.core.reporting import Reporter
+from modelyard.core.reporting import Reporter, every
 from modelyard.core.schema import Trust
+from modelyard.datasets.config import DatasetConfig
+from modelyard.evaluation.reports import Suspect
 from modelyard.installation.addresses import Content, addresses_in, as_list, is_local, resolve_paths
 from modelyard.installation.snapshots import model_files_in
 from modelyard.installation.spec import Sweep
-from modelyard.registry.records import Until
+from modelyard.registry.records import LogLine, Until
 from modelyard.serving.client import Model, OwnServer
 from modelyard.store.sources.datasets import data_files
 from orchestration.connection.opening import KEY_VARIABLE, URL_VARIABLE
@@ -81,8 +83,34 @@ class Remote(Service):
         while self.activity(id).evaluating:
             time.sleep(1)
 
-    def measure_file(self, model: str, prompts: Path | None, against: str | None, reporter: Reporter) -> Json:
-        return self.measure(model, self.upload(prompts) if prompts else None, against)
+    def measure_file(
+        self, model: str, prompts: Path | None, against: str | None, reporter: Reporter, **options: Any
+    ) -> Json:
+        id = next((alias.current for alias in self.aliases() if alias.name == model), model)
+        seen = [0]
+
+        def new_lines() -> list[LogLine]:
+            with suppress(ModelyardError):  # the evaluation itself reports what is wrong
+                lines = self.logs(id, seen[-1])
+                seen.extend(line.id for line in lines)
+                return [line for line in lines if line.stage == MEASURE_LOG]
+            return []
+
+        def show_progress() -> None:
+            for line in new_lines():
+                reporter.info(line.message)
+
+        new_lines()  # those of earlier evaluations
+        with every(2, show_progress):
+            report = self.measure(model, self.upload(prompts) if prompts else None, against, **options)
+        show_progress()
+        return report
+
+    def suspects_in_files(
+        self, files: Mapping[str, Path], reading: DatasetConfig, encoder: str | None, reporter: Reporter
+    ) -> list[Suspect]:
+        uploads = list(map(self.upload, files.values()))
+        return self.suspects_in_uploads(reading.model_copy(update={"dataset": uploads}), encoder)
 
     def close(self) -> None:
         self._http.close()
@@ -163,6 +191,10 @@ class Remote(Service):
         raise _ERRORS.get(response.status_code, ModelyardError)(message)
 
 
+def _plain(value: object) -> object:
+    return value.model_dump(mode="json") if isinstance(value, BaseModel) else str(value)
+
+
 def _as_json(body: Json) -> Json:
     """httpx's arguments for a JSON body. A spec's YAML may hold a date, which httpx itself would not encode."""
-    return {"content": json.dumps(body, default=str), "headers": {"Content-Type": "application/json"}}
+    return {"content": json.dumps(body, default=_plain), "headers": {"Content-Type": "application/json"}}

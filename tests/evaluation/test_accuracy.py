@@ -118,7 +118,9 @@ def test_any_model_is_measured_against_any_other_with_no_new_version(yard, scrip
     )
 
     assert (report["accuracy"], report["baseline_accuracy"], report["win_rate"]) == (0.75, 0.25, 0.75)
-    assert report["failures"] == [{"id": "4", "prompt": "3", "expected": "B", "reply": "A"}]
+    assert report["failures"] == [
+        {"id": "4", "prompt": "3", "expected": "B", "reply": "A", "differences": [], "nearest": []}
+    ]
     assert len(yard.submissions.find()) == 2
     with pytest.raises(InputError, match="Add a column named expected"):
         measure(yard, "a-v1", write_rows({"prompt": "Q"}))

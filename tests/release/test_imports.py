@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[2]
 SLOW = set(
     "accelerate aiohttp alembic bitsandbytes boto3 botocore chardet compressed_tensors dagster datasets fastapi "  # noqa: SIM905
     "gguf httpx huggingface_hub kubernetes matplotlib numpy onnxruntime openai openpyxl pandas peft "
-    "profanity_check pyarrow pydantic rich scipy sqlalchemy tokenizers torch transformers trl "
+    "profanity_check pyarrow pydantic rich scipy sklearn sqlalchemy tokenizers torch transformers trl "
     "urllib3 vllm xllamacpp".split()
 )
 FILES = {
