@@ -14,7 +14,7 @@ from modelyard.chat.config import ChatFormat, name_parts
 from modelyard.chat.constraints import ConstraintReport
 from modelyard.checkpoints.task import ConvertSummary
 from modelyard.control.card import model_card
-from modelyard.control.views import gateway_address, origins, public_reason
+from modelyard.control.views import alias_roles, gateway_address, origins, public_reason
 from modelyard.core.errors import ModelyardError
 from modelyard.datasets.config import DatasetSummary
 from modelyard.datasets.labels import classifier_advice
@@ -254,14 +254,10 @@ def _show_endpoint(running: RunningEndpoint, _: Product) -> Metadata:
     }
 
 
-def _address_and_origins(yard: Yard, id: str) -> Metadata:
-    """The gateway's address and the model's origins. Unlike the endpoint's URL, they survive a restart or teardown."""
-    gateway = gateway_address(yard)
-    return {
-        "gateway": gateway and dg.MetadataValue.url(gateway),
-        "model": id,
-        **origins(yard.submissions.get(id)),
-    }
+def _current_status(yard: Yard, id: str) -> Metadata:
+    """A materialization hides what the sensor observed before it, so it says the same again."""
+    submission, change = yard.submissions.get(id), yard.submissions.history(id)[-1]
+    return status_of(submission, change, gateway_address(yard), alias_roles(yard).get(id))
 
 
 def status_of(submission: Submission, change: Transition, gateway: str | None, role: str | None) -> Metadata:
@@ -280,7 +276,7 @@ def status_of(submission: Submission, change: Transition, gateway: str | None, r
     }
 
 
-@stage_asset(ENDPOINT, _show_endpoint, kind="openai", retry=retries.ENDPOINT, about=_address_and_origins)
+@stage_asset(ENDPOINT, _show_endpoint, kind="openai", retry=retries.ENDPOINT, about=_current_status)
 def endpoint(step: Step) -> Product:
     """An OpenAI-compatible server that outlives the run. The model is deployed once it passes the stress check."""
     if not step.spec.has_weights:
