@@ -166,7 +166,7 @@ def _program_path(program: str, setting: str) -> str:
 # The target hardware, which is part of a checkpoint's key, and the memory that the KV cache takes on it.
 
 
-def target_hardware(engine: Engine) -> str:
+def target_hardware(engine: Engine | EngineName) -> str:
     """The hardware to convert for.
 
     For vLLM it is this machine's oldest GPU, such as "sm90", or "cuda" if none is known. For the other engines it

@@ -169,7 +169,7 @@ def fit_probe(vectors: Tensor, labels: Tensor, classes: int, freedom: float = 6)
     optimizer.step(loss)
     probe.requires_grad_(False)
     probe.weight.copy_(probe.weight @ whitening.T)
-    probe.bias -= probe.weight @ centre
+    probe.bias.sub_(probe.weight @ centre)
     return probe
 
 

@@ -262,7 +262,7 @@ class _Candidate:
         temperature = _temperature(self.probe(self.vectors[rows.unseen]), rows.labels[rows.unseen])
         head = fit_probe(self.vectors, rows.labels, rows.classes, self.freedom)
         for weight in head.parameters():
-            weight /= temperature
+            weight.div_(temperature)
         return head
 
 
