@@ -269,7 +269,7 @@ class Audit(Shadow):
     @cached_property
     def evidence(self) -> Evidence:
         found = super().evidence
-        if found.took_over_at != self.took_over_at:
+        if not found.detector or found.took_over_at != self.took_over_at:
             found.took_over_at, found.audits, found.audits_agreed = self.took_over_at, 0, 0
             found.detector = Detector(self.terms.min_agreement or 0, self.alpha)
         return found
