@@ -173,7 +173,8 @@ class _Monitor(TrainerCallback):
         overdue = now - self._saved_at >= self._config.checkpoint_seconds
         own = [int(trainer.tokens_seen), overdue, self._job.is_asked_to_stop, steps_left]
         summed = trainer.accelerator.reduce(torch.tensor(own, device=args.device), "sum").tolist()
-        tokens, overdue, is_asked_to_stop, steps_left = *summed[:3], summed[3] // args.world_size
+        tokens, overdue, is_asked_to_stop, steps_left = summed
+        steps_left //= args.world_size
         self._tokens, trainer.tokens_seen = self._tokens + tokens, 0
         if is_asked_to_stop and steps_left:
             self.stopped, steps_left = True, 0

@@ -1,9 +1,12 @@
 import pytest
 
+from modelyard.backends.kubernetes.compute import KubernetesCompute
+from modelyard.backends.kubernetes.config import KubernetesComputeProfile
 from modelyard.backends.kubernetes.job_storage import JobStorage, stored_keys
 from modelyard.store.bucket import Bucket
 from modelyard.store.config import StoreSettings
 from modelyard.store.manifest import files_in
+from tests.backends.contexts import make_context
 
 pytestmark = pytest.mark.cluster
 
@@ -34,3 +37,26 @@ def test_a_new_pod_gets_the_last_whole_state_or_none(minio, tmp_path):
 
     storage.clear()
     assert stored_keys(store) == ["adapter-10"]
+
+
+def test_a_stop_reaches_the_pod_and_its_upload_is_stored_under_another_key(minio, tmp_path):
+    context = make_context(tmp_path / "home", StoreSettings(**minio.settings()))
+    compute = KubernetesCompute(KubernetesComputeProfile(kind="kubernetes", image="yard:1"), context)
+    store, pod, request = (
+        context.folders.store,
+        JobStorage(context.store_settings, "adapter-1"),
+        tmp_path / "stop",
+    )
+    compute.stop("adapter-1")
+    pod.withdraw_stop()
+    pod.relay_stop(request)
+    assert not request.exists()
+    compute.stop("adapter-1")
+    pod.relay_stop(request)
+    assert request.exists()
+
+    (output := tmp_path / "output").mkdir()
+    (output / "weights").write_text("half")
+    pod.put_build(store.stage("adapter-1", output, {}))
+    published = compute.publish("adapter-1", {"stopped": True}, stored_as="adapter-2")
+    assert (store.all_keys(), store.read(published, "weights")) == (["adapter-2"], b"half")
