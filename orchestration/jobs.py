@@ -268,7 +268,7 @@ def _alias_history(yard: Yard, name: str) -> dict[str, Any]:
 
 def _compare(yard: Yard, context: dg.OpExecutionContext) -> dict[str, Any]:
     """Submissions side by side: the settings that differ, losses, scores, speed and size."""
-    comparison = compare(yard, context.op_config["ids"])
+    comparison = compare(yard, context.op_config["ids"], quote_files=False)
     rows = [dict(zip(["", *comparison["ids"]], row, strict=True)) for row in comparison_rows(comparison)]
     drawn = loss_picture(yard, comparison["ids"])
     curves = picture(drawn, "Loss by step") if drawn else "None of them was trained here."

@@ -311,8 +311,11 @@ def _viewer(yard: Yard) -> Callable[[Submission, Records, list[str], str], Statu
 # Submissions side by side.
 
 
-def compare(yard: Yard, ids: Sequence[str]) -> dict[str, Any]:
-    """Compare submissions by the `settings` that differ and by `figures`, each with one value per id."""
+def compare(yard: Yard, ids: Sequence[str], *, quote_files: bool = True) -> dict[str, Any]:
+    """Compare submissions by the `settings` that differ and by `figures`, each with one value per id.
+
+    Without `quote_files`, the failures leave out those of `evaluation --prompts`, whose file may be callers' logs.
+    """
     if not ids:
         raise InputError("Name the submissions to compare.")
     submissions = [yard.submissions.get(id) for id in dict.fromkeys(ids)]
@@ -337,7 +340,7 @@ def compare(yard: Yard, ids: Sequence[str]) -> dict[str, Any]:
         "figures": _columns([figures(found) | _field_accuracies(found) for found in stages])
         | _columns(_file_figures(reports)),
         "failures": [
-            _failures(found) + [failure for report in own for failure in report["failures"]]
+            _failures(found) + [failure for report in own for failure in report["failures"] if quote_files]
             for found, own in zip(stages, reports, strict=True)
         ],
     }

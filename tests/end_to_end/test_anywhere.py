@@ -61,7 +61,10 @@ def test_it_chats_predicts_and_is_measured(user):
     assert len(replies) == 1
     user.run("predict", user.id, user.chats, "--output", "replies.jsonl")
     assert len((user.folder / "replies.jsonl").read_bytes().splitlines()) == 12
-    report = user.json("evaluation", user.id, "--prompts", user.chats, "--against", user.id)
+    measured = user.run("evaluation", user.id, "--prompts", user.chats, "--against", user.id, "--json")
+    report = json.loads(measured.stdout)
+    assert "collecting replies 12/12" in measured.stderr
+    assert report["failures"][0]["nearest"][0]["label"] == "My name is Pebble."
     assert (report["accuracy"], report["win_rate"], report["failures"][0]["expected"]) == (
         0,
         0.5,
@@ -76,6 +79,17 @@ def test_requests_are_found_and_corrected(user, server):
     wait_until(lambda: id in [each["id"] for each in user.json("requests", user.id, "--since", "1h")])
     user.run("correct", id, "Hello.")
     assert "Hello." in user.run("requests", user.id).stdout
+
+
+def test_suspect_rows_are_found_and_corrected(user):
+    rows = [{"prompt": f"Call {user.name} {n} now", "completion": {"who": str(n)}} for n in range(30)]
+    rows[6]["completion"]["who"] = "60"
+    (user.folder / "calls.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    first = user.json("dataset", "suspects", "calls.jsonl")[0]
+    assert (first["row"], first["likelier"]) == (7, '{"who": "6"}')
+    (user.folder / "fixes.json").write_text(json.dumps([first | {"correction": {"who": "6"}}]))
+    assert user.json("correct", "--file", "fixes.json")["rows"] == 1
+    assert user.json("requests", "dataset://")[0]["id"] == first["id"]
 
 
 def test_mistakes_have_the_same_words_and_exit_codes(user):
