@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sa
@@ -218,11 +219,11 @@ def usage(
     with database.read() as connection:
         rows = connection.execute(query.order_by(*usage_sums.primary_key)).all()
     found = []
-    for key, group in groupby(rows, lambda row: (row.start, row.route, row.model, row.outcome)):
+    for key, group in groupby(rows, attrgetter(*Usage._fields[:4])):
         buckets = list(group)
-        sums = {name: sum(getattr(row, name) for row in buckets) for name in Usage._fields[4:-1]}
+        sums = (sum(map(attrgetter(name), buckets)) for name in Usage._fields[4:-1])
         latencies = Counter({_BUCKET_RATIO**row.latency: row.requests for row in buckets})
-        found.append(Usage(*key, **sums, latencies=latencies))
+        found.append(Usage._make([*key, *sums, latencies]))
     return found
 
 

@@ -17,7 +17,7 @@ from modelyard.installation.yard import Yard
 from modelyard.registry import database, migrations, traffic
 from modelyard.registry.config import load_registry_settings
 from modelyard.registry.request_log import Exchange, Search
-from modelyard.registry.tables import requests, texts
+from modelyard.registry.tables import requests, shadow_calls, texts
 from tests.cluster.conftest import postgres, running_postgres  # noqa: F401
 from tests.commands import run_json
 from tests.records import deployed
@@ -79,6 +79,33 @@ def test_forget_reaches_a_shared_text_and_a_user(yard):
     assert [each["messages"][0] for each in run_json("requests")][1:] == [SYSTEM]
     assert run_json("forget", "cus_4711", "--yes")["left"] == []
     assert ([each["id"] for each in run_json("requests")], count(yard, texts)) == (["4"], 1)
+
+
+def test_searches_pages_and_queues_combine(yard):
+    odd = {"role": "user", "content": ODD_TEXT}
+    logged = [
+        exchange(1, SYSTEM),
+        exchange(2, odd),
+        exchange(3, SYSTEM, outcome="failed"),
+        exchange(4, SYSTEM),
+    ]
+    yard.requests.add(logged, 1)
+    yard.votes.thumb("1", "bot-v1", None, False, None, "voter")
+    with yard.database.write() as connection:
+        for id, agrees in (("2", False), ("4", True)):
+            call = {"shadow": "bot-v2", "fingerprint": id, "incumbent_seconds": 1, "at": 1}
+            connection.execute(shadow_calls.insert().values(reply_id=id, agrees=agrees, **call))
+
+    def ids(*options):
+        return "".join(each["id"] for each in run_json("requests", "bot-v1", *options))
+
+    assert (ids("--search", "quillon"), ids("--search", "%(X)s \\ É🙂")) == ("431", "2")
+    assert ids("--search", "quillon", "--before", 4, "--outcome", "answered") == "1"
+    assert (ids("--thumb", "down"), ids("--disagreed"), ids("--disagreed", "--outcome", "audit")) == (
+        "1",
+        "2",
+        "",
+    )
 
 
 def test_expiry_leaves_no_text_in_the_file_and_lets_other_writers_in(home_path, monkeypatch):
