@@ -5,6 +5,7 @@ Its inputs, checks and figures are declared by its stage, in `modelyard.installa
 """
 
 from dataclasses import replace
+from pathlib import Path
 
 import dagster as dg
 
@@ -31,10 +32,12 @@ from modelyard.installation.stages import (
     PROFILE,
     REWARD_MODEL,
     SAFETY_SCORE,
+    TEACHER,
     FetchedModel,
     ImportedAdapter,
     PreparedDataset,
     RunningEndpoint,
+    TeacherReplies,
     TrainedAdapter,
     asks_for_safety,
     fields_of,
@@ -43,6 +46,8 @@ from modelyard.installation.yard import Yard
 from modelyard.registry.records import SERVING, Submission, Transition
 from modelyard.stages.adapter import (
     copy_model,
+    dataset_files,
+    dataset_identity,
     origins_of_rows,
     parent_adapter,
     prepare_data,
@@ -61,6 +66,7 @@ from modelyard.stages.scores import (
     serving_capacity,
 )
 from modelyard.stages.step import Product, Step, data_input
+from modelyard.stages.teacher import earlier_replies, keep_as_source, prompts_in, write_replies
 from modelyard.training.config import LOSS_PICTURE, TrainSummary
 
 _FAILURES_SHOWN = 100
@@ -80,6 +86,44 @@ def base_model(step: Step) -> Product:
     """The model to start from: a Hub model pinned to its commit, or a copy of a local folder."""
     check_model(step)
     return fetch_model(step, step.weights_spec.base_model, "causal_lm")
+
+
+def _show_teacher(replies: TeacherReplies, product: Product) -> Metadata:
+    return {
+        "dagster/row_count": replies.rows,
+        "model_labelled_by": replies.teacher,
+        **fields_of(replies, "prompts", "asked", "prompt_tokens", "completion_tokens", "cost"),
+        "left_out": table([{"the reply": why, "prompts": count} for why, count in replies.left_out.items()]),
+        "folder": location(product),
+    }
+
+
+@stage_asset(
+    TEACHER,
+    _show_teacher,
+    kind="json",
+    retry=retries.DOWNLOAD,
+    when_empty="The spec has no teacher.",
+    reads=["logged_requests"],
+)
+def teacher(step: Step) -> Product:
+    """The replies that the spec's teacher wrote for the rows that have only a prompt. They are model-labelled."""
+    spec = step.weights_spec
+    if (model := spec.teacher) is None:
+        return Product()
+    if kept := step.kept(TEACHER):
+        return kept
+    earlier = earlier_replies(step, model)
+
+    def build(output: Path, resume: Path) -> TeacherReplies:
+        prompts = prompts_in(dataset_files(step, spec, resume), spec)
+        return write_replies(step, model, prompts, earlier, output, resume)
+
+    replies = step.obtain_here(
+        TEACHER.key(teacher=model, earlier=earlier, **dataset_identity(step, spec)), build
+    )
+    keep_as_source(step, model, str(replies.key))
+    return replies
 
 
 def _show_dataset(data: PreparedDataset, product: Product) -> Metadata:
@@ -123,7 +167,7 @@ def dataset(step: Step) -> Product:
     # Keep the rows that the adapter was trained on, even if this release would read the files differently.
     if step.kept(ADAPTER) and (kept := step.kept(DATASET)):
         return kept
-    rows = prepare_data(step, spec)
+    rows = prepare_data(step, spec, step.key_of(TEACHER) if spec.teacher else None)
     data = DatasetSummary.model_validate(rows.summary)
     if unshared := [part for part in spec.omit if part not in data.shared.digests]:
         step.reporter.warn(f"`omit` keeps {name_parts(unshared)}, which the rows lack or do not all share.")
@@ -389,6 +433,6 @@ def evaluation(step: Step) -> Product:
 
 
 PIPELINE = (
-    *(base_model, dataset, adapter, reward_model, quantized_checkpoint, endpoint),
+    *(base_model, teacher, dataset, adapter, reward_model, quantized_checkpoint, endpoint),
     *(safety_score, profile, evaluation),
 )

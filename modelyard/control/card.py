@@ -20,6 +20,7 @@ from modelyard.installation.stages import (
     EVALUATION,
     PROFILE,
     SAFETY_SCORE,
+    TEACHER,
     Records,
     training_of,
 )
@@ -79,6 +80,8 @@ def _lineage(submission: Submission, stages: Records) -> Iterator[str]:
         yield f"Adapter trained elsewhere: {_source(submission, spec.adapter)}"
     for address in as_list(spec.dataset):
         yield f"Data: {_source(submission, address)}"
+    if taught := TEACHER.result(stages):
+        yield f"Model-labelled: the replies to {taught.rows:,} prompts were written by {literal(taught.teacher)}"
     if isinstance(spec.reward_model, str):
         yield f"Reward model: {_source(submission, spec.reward_model)}"
     for name in BUILT_FROM_ROWS:

@@ -29,15 +29,16 @@ from modelyard.datasets.config import DatasetConfig
 from modelyard.datasets.prepare import prepare
 from modelyard.datasets.reading import DatasetReader
 from modelyard.datasets.rows import HELD_OUT_FILE, REJECTS_FILE, TRAIN_FILE
-from modelyard.installation.addresses import REQUESTS, UPLOAD, VOTES, as_list
+from modelyard.installation.addresses import REQUESTS, TAUGHT_BY, UPLOAD, VOTES, as_list
 from modelyard.installation.snapshots import Scratch, row_corrections, scratch_space, snapshot
 from modelyard.installation.spec import RewardTraining, WeightsSpec, spec_of
-from modelyard.installation.stages import BUILT_FROM_ROWS, due_scores
+from modelyard.installation.stages import BUILT_FROM_ROWS, TEACHER, due_scores
 from modelyard.installation.yard import Yard
 from modelyard.registry import erasure
 from modelyard.registry.erasure import Count
 from modelyard.registry.leases import Leases
 from modelyard.registry.records import Status, Submission, Until
+from modelyard.stages.teacher import stored_teacher
 from modelyard.store.manifest import Manifest, files_in
 from modelyard.store.sources.datasets import fetch_dataset
 from modelyard.store.sources.remote import PinnedSource
@@ -159,7 +160,10 @@ def obstacles(yard: Yard, traces: Traces, phrase: Phrase) -> list[str]:
                     }
                     if not files:
                         raise InputError("No row would be left.")
-                    prepare(files, config, scratch.new_folder(), SILENT)
+                    teacher, id = None, config.teacher if isinstance(config, WeightsSpec) else None
+                    if id and (replies := model.sources.get(TAUGHT_BY + id)):
+                        teacher = stored_teacher(_without(yard, scratch, replies, DatasetConfig(), phrase))
+                    prepare(files, config, scratch.new_folder(), SILENT, teacher)
             except ModelyardError as error:
                 found.append(f"{model.id} could not be trained again. {error}")
     return found
@@ -201,7 +205,7 @@ def out_of_reach(yard: Yard, traces: Traces) -> list[str]:
     places = [
         f"{address}: erase it there too, or the next submission reads it again"
         for address in sorted(origins)
-        if not address.startswith((UPLOAD, VOTES, REQUESTS))
+        if not address.startswith((UPLOAD, VOTES, REQUESTS, TAUGHT_BY))
     ]
     places += [
         "backups, exported models and the output of `predict`",
@@ -512,10 +516,10 @@ def _retire(yard: Yard, traces: Traces, successors: dict[str, str], actor: str) 
 
 
 def _prepared_datasets(yard: Yard, traces: Traces) -> set[str]:
-    """The prepared datasets that have the rows, even if they left out the column that contains the phrase."""
+    """The prepared datasets and teachers' replies that have the rows, even without the column that has the phrase."""
     learned = {each.id for each in traces.models}
     held = {key for key, holders in yard.holds.all().items() if holders <= learned}
-    return {key for key in held | traces.artifacts if key.startswith(_DATASET)}
+    return {key for key in held | traces.artifacts if key.startswith((_DATASET, f"{TEACHER.name}-"))}
 
 
 def _delete_artifacts(yard: Yard, traces: Traces, datasets: set[str]) -> None:

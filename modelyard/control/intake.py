@@ -25,6 +25,7 @@ from modelyard.installation import snapshots
 from modelyard.installation.addresses import (
     ADAPTER_OF,
     REQUESTS,
+    TAUGHT_BY,
     UPLOAD,
     VOTES,
     Content,
@@ -33,6 +34,7 @@ from modelyard.installation.addresses import (
     is_local,
     resolve_paths,
 )
+from modelyard.installation.models import submission_behind
 from modelyard.installation.snapshots import Scratch, scratch_space
 from modelyard.installation.spec import (
     MAX_SWEEP,
@@ -47,13 +49,22 @@ from modelyard.installation.spec import (
 )
 from modelyard.installation.stages import ADAPTER, BASE_MODEL
 from modelyard.installation.yard import Yard
-from modelyard.registry.records import Launcher, Submission, Until
+from modelyard.registry.records import SERVING, Launcher, Submission, Until
 from modelyard.registry.statuses import Draft
 from modelyard.registry.submissions import require_passed_evaluation
 from modelyard.training.config import check_method
 
 _KINDS = ("base_model", *WEIGHTLESS_KINDS)
-_NEED_WEIGHTS = ("dataset", "adapter", "reward_model", "sweep", "formatter", "template_variables", "serving")
+_NEED_WEIGHTS = (
+    "dataset",
+    "adapter",
+    "reward_model",
+    "sweep",
+    "formatter",
+    "template_variables",
+    "serving",
+    "teacher",
+)
 _PRECHECKED_ROWS = 5000
 _SPLIT_FIELDS = {"dataset", "held_out", "max_held_out_rows", "split_seed"}
 
@@ -179,14 +190,17 @@ class _SourcePinner:
 
     def _precheck_data(self, config: Spec | RewardTraining, skip: set[str]) -> None:
         addresses = [address for address in as_list(config.dataset) if address not in skip]
-        reading = config.model_dump_json(include=set(DatasetConfig.model_fields))
+        reading = config.model_dump_json(include={*DatasetConfig.model_fields, "teacher"})
+        has_teacher = isinstance(config, Spec) and config.teacher
         if reading not in self._reports:
             files = {
                 name: file for address in addresses for name, file in _files_at(self._yard, address).items()
             }
             if not files:
                 return
-            self._reports[reading] = check_files(files, config, _PRECHECKED_ROWS)
+            self._reports[reading] = check_files(
+                files, config, _PRECHECKED_ROWS, (lambda _: None) if has_teacher else None
+            )
         report = self._reports[reading]
         if report.bad_rows and not config.skip_bad_rows:
             raise InputError(
@@ -269,6 +283,7 @@ def submit(
             spec = _parse(overlay(inherited, own), document)
             _check_against_settings(yard, spec, document)
             kept = _inherited_sources(parent, own) if parent and not refresh else {}
+            spec, replies = _with_teacher(yard, spec, parent, document.origin)
             stored = spec.model_dump(mode="json", by_alias=True)
             if not spec.base_model:
                 _check_weightless(yard, spec, until, document.origin)
@@ -278,8 +293,26 @@ def submit(
                 # default.
                 if spec.safety.enabled and "safety.enabled" in dotted_fields(own):
                     stored["safety"]["even_if_billed"] = True
-            drafts.append(Draft(stored, pinner.gather(spec, kept), "adapter" if sweep else until))
+            drafts.append(Draft(stored, pinner.gather(spec, kept) | replies, "adapter" if sweep else until))
         return yard.statuses.create(drafts, actor, launcher, sweep=sweep is not None, request_key=request_key)
+
+
+def _with_teacher(
+    yard: Yard, spec: Spec, parent: Submission | None, origin: str
+) -> tuple[Spec, dict[str, Any]]:
+    """The spec with its teacher's id, since an alias may move to the student, and any replies that its parent has."""
+    if not (id := spec.teacher):
+        return spec, {}
+    inherited = parent.sources if parent else {}
+    try:
+        if TAUGHT_BY + id not in inherited:
+            id = (teacher := submission_behind(yard, id)).id
+            if teacher.status not in SERVING and TAUGHT_BY + id not in inherited:
+                raise InputError(f"{id} is {teacher.status}, so it cannot reply. Deploy it first.")
+    except InputError as error:
+        raise InputError(f"{origin}: teacher: {error}") from None
+    replies = {address: source for address, source in inherited.items() if address == TAUGHT_BY + id}
+    return spec.model_copy(update={"teacher": id}), replies
 
 
 def _parse(data: dict[str, Any], document: Document) -> Spec:

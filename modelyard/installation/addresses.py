@@ -13,6 +13,8 @@ from modelyard.core.redaction import holds_secret
 Content = Literal["model", "data"]
 UPLOAD, VOTES, ADAPTER_OF, ASSET = "upload://", "votes://", "adapter://", "asset://"
 REQUESTS = "requests://"
+TAUGHT_BY = "teacher://"
+"""Names a teacher's stored replies among a submission's sources. No spec has such an address."""
 _SCHEMES = {
     "model": ("s3://", "hf://", UPLOAD),
     "data": ("s3://", "hf://", "modelscope://", UPLOAD, VOTES, REQUESTS, ASSET),

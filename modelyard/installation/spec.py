@@ -267,6 +267,8 @@ class WeightsSpec(DatasetConfig, _AnyKind):
     base_model: str
     adapter: Address | None = None
     """A PEFT folder trained elsewhere. It is deployed as it is, or trained further if there is a dataset."""
+    teacher: str | None = Field(default=None, min_length=1, max_length=200)
+    """A deployed model, by its id or its alias, that writes the reply for each row that has only a prompt."""
     training: TrainingConfig = Field(default_factory=TrainingConfig)
     """How the adapter is trained."""
     template: str = Field(default="auto", max_length=200_000)
@@ -343,6 +345,10 @@ class WeightsSpec(DatasetConfig, _AnyKind):
         if self.training.method == "reward":
             raise ValueError(
                 "training.method 'reward' makes no chat model. Move it into a `reward_model:` block."
+            )
+        if self.teacher and not self.dataset:
+            raise ValueError(
+                "a `teacher` replies to the prompts of a `dataset`. Add one, or remove `teacher`."
             )
         if self.omit and not self.dataset:
             raise ValueError(

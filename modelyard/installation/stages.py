@@ -94,6 +94,19 @@ class FetchedModel(ModelInfo):
     files: list[str]
 
 
+class TeacherReplies(Section):
+    teacher: str
+    prompts: int
+    """The different prompts that lack a reply in the dataset."""
+    asked: int
+    """Those that no earlier version had asked. The figures below `rows` are about these."""
+    rows: int
+    left_out: dict[str, int]
+    prompt_tokens: int
+    completion_tokens: int
+    cost: float | None
+
+
 class PreparedDataset(DatasetSummary):
     lengths: LengthSummary
     sources: str | None = None
@@ -195,13 +208,22 @@ EVALUATION_FIGURES = (
 )
 
 BASE_MODEL = Stage("base_model", "1", "train", (FetchedModel,), needs_weights=True)
+TEACHER = Stage(
+    "teacher",
+    "1",
+    "train",
+    (TeacherReplies,),
+    needs_weights=True,
+    inputs=[BASE_MODEL],  # nothing is paid for until the base model is known to be usable
+    figures={"model_labelled_rows": attrgetter("rows"), "teacher_cost": attrgetter("cost")},
+)
 DATASET = Stage(
     "dataset",
-    "5",
+    "6",
     "train",
     (PreparedDataset,),
     needs_weights=True,
-    inputs=[BASE_MODEL],  # its tokenizer measures the rows
+    inputs=[BASE_MODEL, TEACHER],  # the base model's tokenizer measures the rows
     checks=[
         Check("duplicates", "No row repeats another.", _duplicates),
         Check("held_out_leaks", "No held-out row asks what a training row asks.", _leaks),
@@ -308,13 +330,13 @@ EVALUATION = Stage(
 )
 
 _IN_ORDER: list[Stage[Any]] = [
-    *(BASE_MODEL, DATASET, ADAPTER, REWARD_MODEL, CHECKPOINT, ENDPOINT),
+    *(BASE_MODEL, TEACHER, DATASET, ADAPTER, REWARD_MODEL, CHECKPOINT, ENDPOINT),
     *(SAFETY_SCORE, PROFILE, EVALUATION),
 ]
 STAGES = {stage.name: stage for stage in _IN_ORDER}
 TRAINING_STAGES = tuple(name for name, stage in STAGES.items() if stage.phase == "train")
 BUILD_STAGES = tuple(name for name, stage in STAGES.items() if stage.phase != "score")
-BUILT_FROM_ROWS = tuple(stage.name for stage in (DATASET, ADAPTER, REWARD_MODEL, CHECKPOINT))
+BUILT_FROM_ROWS = tuple(stage.name for stage in (TEACHER, DATASET, ADAPTER, REWARD_MODEL, CHECKPOINT))
 """The stages whose artifacts hold a submission's rows, or what it learned from them."""
 SCORE_STAGES = tuple(name for name, stage in STAGES.items() if stage.phase == "score")
 

@@ -183,7 +183,11 @@ class RequestLog:
             "thumbs_down_uncorrected": _has_thumb(~thumbs.c.up) & ~corrected,
         }
         names = request_counts.c["route", "model"]
-        totals = sa.select(*names, sa.func.sum(request_counts.c.requests)).group_by(*names).order_by(*names)
+        totals = (
+            sa.select(*names, sa.func.sum(request_counts.c.requests).label("total"))
+            .group_by(*names)
+            .order_by(*names)
+        )
         with self._database.read() as connection:
             feedback = {
                 kind: Counter(
@@ -192,10 +196,10 @@ class RequestLog:
                 for kind, which in kinds.items()
             }
             return [
-                {"route": route, "model": model, "requests": int(total)}
-                | {kind: counts[route, model] for kind, counts in feedback.items()}
-                for route, model, total in connection.execute(totals)
-                if total > 0
+                {"route": row.route, "model": row.model, "requests": int(row.total)}
+                | {kind: counts[row.route, row.model] for kind, counts in feedback.items()}
+                for row in connection.execute(totals)
+                if row.total > 0
             ]
 
     def version(self) -> str:
@@ -252,7 +256,8 @@ def _insert(connection: sa.Connection, exchanges: Sequence[Exchange], days: floa
         for place, value in long.items():
             values[digest := hashlib.blake2b(json.dumps(value).encode(), digest_size=16).digest()] = value
             links.append((each.id, place, digest))
-    numbers = dict(connection.execute(requests.insert().returning(*requests.c["id", "number"]), rows).all())
+    inserted = connection.execute(requests.insert().returning(*requests.c["id", "number"]), rows)
+    numbers = {row.id: row.number for row in inserted}
     if links:
         stored = {digest: _store_text(connection, digest, value) for digest, value in values.items()}
         connection.execute(
@@ -284,7 +289,7 @@ def _split(request: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def _store_text(connection: sa.Connection, digest: bytes, value: Any) -> int:
     number = connection.scalar(_TEXT_BY_DIGEST, {"digest": digest})
-    return number or connection.execute(_NEW_TEXT, {"digest": digest, "value": value}).scalar_one()
+    return int(number or connection.execute(_NEW_TEXT, {"digest": digest, "value": value}).scalar_one())
 
 
 def delete_requests(
@@ -353,7 +358,7 @@ def _entries(connection: sa.Connection, rows: Sequence[_Row]) -> list[Entry]:
     by_number = {row.number: row.request for row in rows}
     theirs = request_texts.c.request.in_(by_number)
     shared = texts.c.number.in_(sa.select(request_texts.c.text).where(theirs))
-    values = dict(connection.execute(sa.select(*texts.c["number", "value"]).where(shared)).all())
+    values = {row.number: row.value for row in connection.execute(texts.select().where(shared))}
     for number, place, text in connection.execute(request_texts.select().where(theirs)):
         if place.isdecimal():
             by_number[number]["messages"][int(place)] = values[text]["messages"]

@@ -41,8 +41,9 @@ from modelyard.stages.step import (
     model_input,
     model_outline,
 )
+from modelyard.stages.teacher import REPLIES_FILE, stored_teacher
 from modelyard.stages.workers import build_in_worker
-from modelyard.store.manifest import Manifest, artifact_key
+from modelyard.store.manifest import Manifest, artifact_key, files_in
 from modelyard.store.sources.models import FolderReference
 from modelyard.training.config import TrainingConfig, TrainSummary, TrainTask, check_method
 from modelyard.training.plan import ModelShape, check_fits
@@ -87,17 +88,29 @@ def origins_of_rows(step: Step) -> dict[str, str | None]:
     return {"sources": ", ".join(addresses), "vote_snapshot": ", ".join(votes) or None}
 
 
-def prepare_data(step: Step, config: WeightsSpec | RewardTraining) -> Product:
-    """Read and split the rows, and refuse them if the training method cannot learn from their kind."""
+def prepare_data(step: Step, config: WeightsSpec | RewardTraining, replies: str | None = None) -> Product:
+    """Read and split the rows, and refuse them if the training method cannot learn from their kind.
+
+    `replies` is the key of what a teacher wrote for the rows that have only a prompt.
+    """
 
     def build(output: Path, resume: Path) -> DatasetSummary:
-        return prepare(dataset_files(step, config, resume), config, output, step.reporter)
+        teacher = stored_teacher(files_in(step.folder_of(replies))) if replies else None
+        return prepare(dataset_files(step, config, resume), config, output, step.reporter, teacher)
 
-    reading = config.model_dump(include=set(DatasetConfig.model_fields) - {"dataset"})
-    data = [data_input(step, address).identity for address in as_list(config.dataset)]
-    rows = step.obtain_here(DATASET.key(data=data, reading=reading), build)
+    # The replies count by their content, so that a version which inherits them also shares the rows and the adapter.
+    taught = {"replies": step.manifest_of(replies).files[REPLIES_FILE].sha256} if replies else {}
+    rows = step.obtain_here(DATASET.key(**dataset_identity(step, config), **taught), build)
     check_method(config.training, DatasetSummary.model_validate(rows.summary).kind)
     return _corrected(step, rows)
+
+
+def dataset_identity(step: Step, config: DatasetConfig) -> dict[str, object]:
+    """What a dataset's rows depend on: the content of its files, and how they are read."""
+    return {
+        "data": [data_input(step, address).identity for address in as_list(config.dataset)],
+        "reading": config.model_dump(include=set(DatasetConfig.model_fields) - {"dataset"}),
+    }
 
 
 def dataset_files(step: Step, config: DatasetConfig, downloads: Path) -> dict[str, Path]:

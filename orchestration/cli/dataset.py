@@ -62,6 +62,9 @@ def check(
     layout: _Layout = "auto",
     columns: _Columns = None,
     encoding: _Encoding = "auto",
+    teacher: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Say what this teacher would be asked, and the cost.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Read a dataset as a submission would, and list its bad rows."""
@@ -69,7 +72,9 @@ def check(
 
     config = _config(layout, columns or [], encoding)
     with _local_files(source) as files:
-        report = check_files(files, config)
+        report = check_files(files, config, teacher=(lambda _: None) if teacher else None)
+        if teacher and not report.bad_rows:
+            report = report.model_copy(update={"notes": [*report.notes, _estimate(teacher, files, config)]})
     if as_json:
         print_json(report.model_dump(mode="json"))
     else:
@@ -187,6 +192,15 @@ def _row_corrections() -> dict[str, "Message"]:
     from modelyard.installation.yard import Yard
 
     return row_corrections(Yard())
+
+
+def _estimate(teacher: str, files: dict[str, Path], config: "DatasetConfig") -> str:
+    from modelyard.installation.models import submission_behind
+    from modelyard.stages.teacher import estimate, prompts_in
+
+    require_local("--teacher")
+    yard = open_yard()
+    return estimate(yard, submission_behind(yard, teacher).id, list(prompts_in(files, config).values()))
 
 
 def _print_all(lines: IO[bytes]) -> None:

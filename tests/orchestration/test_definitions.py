@@ -15,7 +15,8 @@ from tests.records import configure
 
 PER_SUBMISSION = {
     "base_model": set(),
-    "dataset": {"base_model"},
+    "teacher": {"base_model"},
+    "dataset": {"base_model", "teacher"},
     "adapter": {"base_model", "dataset"},
     "quantized_checkpoint": {"base_model", "dataset", "adapter"},
     "endpoint": {"quantized_checkpoint", "reward_model"},
