@@ -212,9 +212,8 @@ class Model(ABC):
 
         A model that is not hosted in the request's own API yields nothing, and must be asked through `chunks`.
         """
-        nothing: list[Piece] = []
-        for piece in nothing:
-            yield piece
+        return
+        yield  # this makes it a generator
 
     async def complete(self, route: str, request: Json, hops: int = 0) -> Json:
         """The whole completion, even if the request asked for a stream."""
@@ -350,7 +349,8 @@ class Server(Model):
                     continue
                 elif "choices" in chunk:
                     chunks.append(chunk)
-                    may_end = may_end or self._may_end_with(chunk)
+                    # Some APIs end a stream with its last chunk, and send no [DONE].
+                    may_end = may_end or any(choice.get("finish_reason") for choice in chunk["choices"])
                 else:
                     yield Piece(
                         self._without_key(lines + unfinished + await _rest_of(response)), chunks, headers
@@ -438,10 +438,6 @@ class Server(Model):
     async def _is_working(self) -> bool:
         return False
 
-    def _may_end_with(self, chunk: Json) -> bool:
-        """Some APIs end a stream with its last chunk, and send no [DONE]."""
-        return any(choice.get("finish_reason") for choice in chunk["choices"])
-
     @cached_property
     def _proxy(self) -> str | None:
         """The proxy from the environment. aiohttp's `trust_env` is avoided because it also sends `.netrc` logins."""
@@ -512,9 +508,6 @@ class OwnServer(Server):
                 match response.status, parsed(await response.read()):
                     case 200, {"open_requests": int(open_requests)}:
                         return open_requests > 0
-        return False
-
-    def _may_end_with(self, chunk: Json) -> bool:
         return False
 
 

@@ -121,7 +121,11 @@ def _chat(number, text, tool):
     if "include_usage" in text:
         events.append(chunk | {"choices": [], "usage": usage})
     choice = {"index": 0, "message": message, "finish_reason": finish}
-    return head | {"object": "chat.completion", "choices": [choice], "usage": usage}, [*events, "[DONE]"]
+    return head | {
+        "object": "chat.completion",
+        "choices": [choice],
+        "usage": usage,
+    }, events if "unmarked" in text else [*events, "[DONE]"]
 
 
 def _response(number, text, tool):

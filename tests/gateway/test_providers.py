@@ -8,6 +8,7 @@ import httpx
 import openai
 import pytest
 
+from modelyard import Client
 from modelyard.control.intake import submit
 from modelyard.control.promotion import promote
 from modelyard.core.documents import Document
@@ -459,6 +460,11 @@ def test_anthropics_client_sends_its_key_and_reads_the_gateways_own_errors(rig, 
         with pytest.raises(anthropic.APIStatusError) as refusal:
             anthropic_at(rig.url, given).messages.create(model=model, **asked)
         assert anthropic.types.ErrorResponse.model_validate(refusal.value.body).error.type == kind
+
+
+def test_a_remote_client_reads_a_providers_stream_that_has_no_last_event(rig, provider, monkeypatch):
+    monkeypatch.setenv("MODELYARD_URL", rig.url)
+    assert Client().chat("gpt", "unmarked") == "billing"
 
 
 def test_an_embedding_model_needs_only_its_entry_in_the_settings(rig, provider):
