@@ -360,9 +360,11 @@ def _by_words(
         reporter.progress("tagging words", fold, _FOLDS)
         held = rows % _FOLDS == fold
         tagger = SGDClassifier("log_loss", alpha=_PENALTY / len(given), max_iter=10, tol=None, random_state=0)
-        with suppress(ValueError):  # the other folds have only one kind of word, so they dispute nothing
+        if len(known := np.unique(given[~held])) > 1 and held.any():
             tagger.fit(inputs[~held], given[~held])
-            probabilities[np.ix_(held, tagger.classes_)] = tagger.predict_proba(inputs[held])
+            probabilities[np.ix_(held, known)] = tagger.predict_proba(inputs[held])
+        else:  # the other folds have only one kind of word
+            probabilities[np.ix_(held, known)] = 1
     return probabilities
 
 
