@@ -93,7 +93,7 @@ class Sweep(Section):
     grid: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(min_length=1)
     """For each field, as in `training.learning_rate`, the values to try. These may also stand directly in `sweep`."""
     deploy_best: bool = False
-    """Deploy the one with the lowest held-out loss, once all have finished."""
+    """Deploy the one with the best held-out accuracy, or else loss, once all have finished."""
 
     @model_validator(mode="before")
     @classmethod
@@ -372,7 +372,7 @@ class WeightsSpec(DatasetConfig, _AnyKind):
             )
         if self.sweep and self.sweep.deploy_best and not (self.dataset and self.held_out):
             raise ValueError(
-                "sweep.deploy_best goes by held-out loss. Give a `dataset`, and `held_out` above 0."
+                "sweep.deploy_best goes by the held-out rows. Give a `dataset`, and `held_out` above 0."
             )
         return self
 
