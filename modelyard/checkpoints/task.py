@@ -20,7 +20,6 @@ from modelyard.checkpoints.config import (
     VllmProgram,
     target_hardware,
 )
-from modelyard.checkpoints.inspection import inspect_model
 from modelyard.core.schema import Section, Trust
 from modelyard.core.worker_protocol import Job
 
@@ -57,6 +56,8 @@ class ConvertSummary(Section):
 
 def run(task: ConvertTask, job: Job) -> ConvertSummary:
     """Convert and measure. A checkpoint that fails the gate is still written, and the summary says so."""
+    from modelyard.checkpoints.inspection import inspect_model
+
     is_classifier = inspect_model(job.inputs["base_model"], task.trust).is_encoder
     with tempfile.TemporaryDirectory(dir=job.output, prefix=".scratch-") as scratch:
         summary = (_convert_classifier if is_classifier else _convert_chat_model)(task, job, Path(scratch))

@@ -6,7 +6,6 @@ from typing import Any
 
 from modelyard.control import actions
 from modelyard.control.service import Action, Json, Service
-from modelyard.control.uploads import add_upload
 from modelyard.control.views import FullStatusView
 from modelyard.core.documents import Document
 from modelyard.core.reporting import Reporter
@@ -64,6 +63,8 @@ class Local(Service):
         return view
 
     def upload(self, file: Path) -> str:
+        from modelyard.control.uploads import add_upload
+
         return add_upload(self.yard, file, file.name, self.actor).address
 
     def chat_target(self, name: str) -> Model:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 SLOW = set(
-    "accelerate aiohttp alembic bitsandbytes boto3 botocore chardet compressed_tensors dagster datasets fastapi "  # noqa: SIM905
-    "gguf httpx huggingface_hub kubernetes matplotlib numpy onnxruntime openai openpyxl pandas peft "
+    "accelerate aiohttp alembic bitsandbytes boto3 botocore chardet compressed_tensors dagster dagster_aws datasets "  # noqa: SIM905
+    "fastapi gguf httpx huggingface_hub kubernetes matplotlib numpy onnxruntime openai openpyxl pandas peft "
     "profanity_check pyarrow pydantic rich scipy sklearn sqlalchemy tokenizers torch transformers trl "
     "urllib3 vllm xllamacpp".split()
 )
@@ -54,3 +54,7 @@ def test_each_import_inside_a_function_defers_a_slow_library():
         if in_function and slow_libraries_behind(name) <= slow_libraries_behind(module)
     }
     assert not needless, "Move these to the top of their file:\n" + "\n".join(sorted(needless))
+
+
+def test_opening_a_home_needs_no_numerical_library():
+    assert slow_libraries_behind("modelyard.installation.yard") <= {"pydantic", "sqlalchemy"}

@@ -15,6 +15,7 @@ from modelyard.serving.engines.classifier import ClassifierEngine
 from modelyard.serving.engines.interface import Capacity, Engine, EngineHealth, EngineRequest, Piece
 from modelyard.serving.engines.llama_cpp import LlamaCppEngine
 from modelyard.serving.engines.sizing import Footprint
+from modelyard.serving.engines.vllm import VllmEngine
 
 
 def select_engine(
@@ -29,8 +30,6 @@ def select_engine(
         return ClassifierEngine(weights, bundle.threads or usable_cpus(), bundle.slots)
     footprint = Footprint.of(bundle, checkpoint, window)
     if checkpoint.engine == "vllm":
-        from modelyard.serving.engines.vllm import VllmEngine
-
         return VllmEngine(bundle, footprint, adapters)
     if checkpoint.engine == "llama.cpp":
         return LlamaCppEngine(bundle, weights, footprint.capacity(), adapters)
