@@ -32,7 +32,7 @@ from modelyard.stages.step import Step
 from modelyard.store.manifest import files_in
 
 REPLIES_FILE = "replies.jsonl"
-_ASKED_FILE = "asked.bin"
+_ASKED_FILE = "asked.hashes"
 _DIGEST_BYTES = 16
 _CONCURRENCY, _ATTEMPTS = 8, 5
 _FEW_FAILURES, _MOST_FAILURES = 10, 100

@@ -136,6 +136,7 @@ def test_a_forgotten_reply_is_erased_and_is_not_asked_for_again(yard, hosted, en
     run("teardown", "bot-v1")
 
     assert run_json("forget", "Zoë Marsh", "--yes")["left"] == []
+    assert not [path for path in yard.home.root.rglob("*.jsonl") if "Marsh" in path.read_text()]
 
     run("unpromote", "hosted")
     run("teardown", "hosted-v1")
