@@ -19,8 +19,10 @@ from modelyard.core.errors import InputError
 from modelyard.core.schema import parse, suggest
 from modelyard.datasets.config import DatasetConfig
 from modelyard.datasets.reading import CheckReport, check_files
+from modelyard.evaluation.comparison import check_min_accuracy
 from modelyard.evaluation.config import BUILT_IN_SCORERS, EvaluationConfig
 from modelyard.evaluation.prompts import read_prompts
+from modelyard.evaluation.scorers import load_scorer
 from modelyard.installation import snapshots
 from modelyard.installation.addresses import (
     ADAPTER_OF,
@@ -227,9 +229,6 @@ def _precheck_prompts(yard: Yard, spec: Spec, skip: set[str]) -> None:
     """Refuse a bad prompt set now. Otherwise it would fail once the model is live, when a retry cannot fix it."""
     for config in (spec.safety, spec.evaluation):
         if config and config.prompts and config.prompts not in skip:
-            from modelyard.evaluation.comparison import check_min_accuracy
-            from modelyard.evaluation.scorers import load_scorer
-
             for name, file in _files_at(yard, config.prompts).items():
                 prompts = read_prompts(file)
                 if isinstance(config, EvaluationConfig):
