@@ -171,8 +171,6 @@ def test_materialize_all_over_mixed_statuses_reaches_a_true_end(home, page, inst
     page.goto(f"/runs/b/{backfill.backfill_id}")
     expect(page.get_by_text("Failed", exact=True).first).to_be_visible()
     assert page.get_by_text("In progress", exact=True).count() <= 1  # the heading of a column
-    for asset, failed in {"quantized_checkpoint": "0", "endpoint": "1"}.items():
-        expect(page.get_by_test_id(f"backfill-asset-row-{asset}")).to_have_text(re.compile(f"{failed}$"))
 
     page.goto("/assets/endpoint?view=partitions&partition=good-v1")
     expect(row(page, "promoted", "yes, as good").first).to_be_visible()

@@ -11,10 +11,12 @@ import dagster as dg
 import pytest
 from dagster._core.remote_origin import RegisteredCodeLocationOrigin, RemoteJobOrigin, RemoteRepositoryOrigin
 from dagster._daemon.run_coordinator.queued_run_coordinator_daemon import QueuedRunCoordinatorDaemon
+from starlette.testclient import TestClient
 
 import modelyard
 from modelyard.registry.records import Status
 from orchestration.definitions import definitions
+from orchestration.webserver import guarded_ui
 from tests.end_to_end.test_host import EXAMPLE
 from tests.records import deployed, pending, record_stage
 
@@ -127,3 +129,41 @@ def test_a_new_instance_shows_live_models_green_and_says_why_the_others_stopped(
     assert (reasons[1].startswith("It broke."), len(reasons[1]) <= 120) == (True, True)
     [observed] = [each for each in events if each.asset_key.path == ["base_model"]]
     assert (observed.partition, observed.metadata["status"].value) == (failed.id, "failed")
+
+
+@pytest.mark.slow
+def test_a_backfills_page_counts_as_failed_only_the_steps_that_ran(yard, instance, tmp_path):
+    def ask(query, **variables):
+        return http.post("/graphql", json={"query": query, "variables": variables}).json()["data"]["it"]
+
+    ids = [
+        yard.statuses.move(pending(yard), status, "test", "").id
+        for status in (Status.FAILED, Status.CANCELLED)
+    ]
+    instance.add_dynamic_partitions("models", ids)
+    (workspace := tmp_path / "workspace.yaml").write_text(
+        "load_from: [python_module: orchestration.definitions]"
+    )
+    with guarded_ui(yard.home, workspace) as app:
+        http = TestClient(app, base_url="http://127.0.0.1")
+        launch = """mutation ($ids: [String!]) {it: launchPartitionBackfill(backfillParams: {partitionNames: $ids,
+            assetSelection: [{path: ["base_model"]}, {path: ["dataset"]}]}) {
+            ... on LaunchBackfillSuccess {backfillId}}}"""
+        backfill = instance.get_backfill(ask(launch, ids=ids)["backfillId"])
+        for id in ids:
+            definitions.resolve_job_def("train").execute_in_process(
+                instance=instance,
+                partition_key=id,
+                tags={"dagster/backfill": backfill.backfill_id},
+                raise_on_error=False,
+            )
+        # The daemon would now count every partition of both assets as failed.
+        graph = definitions.resolve_asset_graph()
+        data = backfill.get_asset_backfill_data(graph)
+        data = data.with_failed_and_downstream_subset(data.target_subset)
+        instance.update_backfill(backfill.with_asset_backfill_data(data, instance, graph))
+        page = """query ($backfillId: String!) {it: partitionBackfillOrError(backfillId: $backfillId) {
+            ... on PartitionBackfill {assetBackfillData {assetBackfillStatuses {
+                ... on AssetPartitionsStatusCounts {numPartitionsTargeted numPartitionsFailed}}}}}}"""
+        rows = ask(page, backfillId=backfill.backfill_id)["assetBackfillData"]["assetBackfillStatuses"]
+    assert [tuple(row.values()) for row in rows] == [(2, 1), (2, 0)]
