@@ -166,7 +166,7 @@ def replay(task: Task, home: Path, url: str) -> None:
         ask(row)
         if sent % _BATCH == 0 or sent == len(rest):  # a shadow that falls far behind would get only a sample
             wait_until(partial(has_seen, sent))
-    if not wait_until(lambda: report()["state"] == "cascade", 120):
+    if not wait_until(lambda: report()["state"] == "cascade", 60):
         print(f"No cascade has started. Proven so far: a share of {report()['proven_share'] or 0:.1%}.")
         return
     print(modelyard("aliases", "replay")[-1]["reason"])

@@ -27,6 +27,7 @@ from modelyard.control.actions import ACTIONS
 from modelyard.control.changes import Change, Controller, apply_all
 from modelyard.control.cleanup import collect_garbage
 from modelyard.control.intake import submit
+from modelyard.control.report import accuracy_measurements
 from modelyard.control.service import Action, Service
 from modelyard.control.staged_battles import stage_battles
 from modelyard.control.views import compare, comparison_rows, failure_rows, loss_picture, timestamp
@@ -332,6 +333,10 @@ CONTROLLERS: dict[str, tuple[Controller, str]] = {
         "Stop endpoints that had no request for serving.idle_seconds.",
     ),
     "settle_promotions": (promotion.promotions, "Settle the trials of canaries, shadows and challengers."),
+    "measure_accuracy": (
+        accuracy_measurements,
+        "Measure each successor and its incumbent on corrections and labelled prompts.",
+    ),
     "submit_inbox": (submitting.inbox_specs, "Submit each spec that is dropped into the inbox, once."),
     "deploy_best_of_sweeps": (
         submitting.finished_sweeps,

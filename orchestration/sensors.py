@@ -122,8 +122,8 @@ def all_sensors(
             "settle_promotions_sensor",
             CONTROLLERS["settle_promotions"][1],
             seconds,
-            [_controller("settle_promotions")],
-            ["settle_promotions"],
+            [_controller("settle_promotions"), _controller("measure_accuracy")],
+            ["settle_promotions", "measure_accuracy"],
         ),
         sensor(
             "resubmit_sensor",

@@ -438,7 +438,12 @@ def _retrain(
     build: Callable[[Submission], object],
 ) -> Submission:
     """Build the version that replaces `old`, or go on with the one that an earlier `forget` began."""
-    spec: dict[str, Any] = {"from": old.id, "takeover": None}
+    spec: dict[str, Any] = {"from": old.id}
+    if not (alias := yard.aliases.find(old.name)) or old.id not in (
+        alias.fallback and alias.current,
+        alias.shadow,
+    ):
+        spec["takeover"] = None  # a version that lost or left its trial does not start another
     if (parent := spec_of(old).continues_from) in successors:
         spec["training"] = {"continue_from": successors[str(parent)]}
     if blend := spec_of(old).members:
@@ -504,9 +509,13 @@ def _retire(yard: Yard, traces: Traces, successors: dict[str, str], actor: str) 
         if alias and alias.canary == old.id:
             promotion.rollback(yard, old.name, actor, _REASON)
         if alias and alias.current == old.id:
-            promotion.promote(
-                yard, successors[old.id], actor, f"{old.id} learned from rows that were forgotten"
-            )
+            reason = f"{old.id} learned from rows that were forgotten"
+            if audit := promotion.audit_of(
+                yard, yard.aliases.get(old.name)
+            ):  # its proof is not the new model's
+                audit.hand_back(actor, reason, successors[old.id])
+            else:
+                promotion.promote(yard, successors[old.id], actor, reason)
         if old.pinned and old.id in successors:
             yard.submissions.set_pinned(successors[old.id], True)
         actions.teardown(yard, old.id, actor, _REASON)

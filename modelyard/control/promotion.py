@@ -321,16 +321,19 @@ class Audit(Shadow):
         if verdict.action == "promote":
             super().settle(verdict)
             return
-        aliases, id = self.yard.aliases, self.candidate.id
-        reason = f"{id} handed back the traffic: {verdict.reason}"
-        alias = aliases.hand_back(self.alias, self.actor, reason, self.yard.settings.promotion.warm_seconds)
-        self._raise_alarm(f"it handed back the traffic: {verdict.reason}")
+        id = self.candidate.id
         # What a cascade proved is void once its traffic has changed, but it may still earn a stricter threshold.
-        if self.terms.cascade and not alias.shadow:
+        retried = id if self.terms.cascade and not self.alias.shadow else None
+        self.hand_back(self.actor, f"{id} handed back the traffic: {verdict.reason}", retried)
+        self._raise_alarm(f"it handed back the traffic: {verdict.reason}")
+
+    def hand_back(self, actor: str, reason: str, shadow: str | None) -> None:
+        """Return the alias to the incumbent, and let `shadow` start a new trial on the same terms."""
+        aliases = self.yard.aliases
+        alias = aliases.hand_back(self.alias, actor, reason, self.yard.settings.promotion.warm_seconds)
+        if shadow:
             terms = {name: getattr(self.terms, name) for name in ("min_agreement", "cascade", "audit")}
-            aliases.start_shadow(
-                id, self.actor, "It proves itself anew on today's traffic.", terms, seen=alias
-            )
+            aliases.start_shadow(shadow, actor, "It must prove itself on today's traffic.", terms, seen=alias)
 
     def _raise_alarm(self, problem: str) -> None:
         raise_alarm(

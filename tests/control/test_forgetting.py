@@ -10,6 +10,7 @@ from modelyard.control.cleanup import disk_usage
 from modelyard.control.forgetting import files_holding, find_traces, forget, out_of_reach
 from modelyard.control.intake import submit
 from modelyard.control.promotion import promote
+from modelyard.control.report import report
 from modelyard.control.submitting import stale_versions
 from modelyard.core.documents import Document
 from modelyard.core.errors import ConflictError, InputError, ModelyardError, NotFoundError
@@ -120,6 +121,23 @@ def test_descendants_are_retrained_in_order_and_an_interrupted_forget_goes_on(
     assert (find_traces(yard, SECRET).models, files_holding(yard, SECRET)) == ([], [])
     assert list(stale_versions(yard)) == []
     assert yard.leaderboard("a")[0].battles == 1
+
+
+def test_a_retrained_cascade_proves_its_share_anew_while_the_incumbent_answers(yard, enter):
+    promote(yard, enter("bot").id, "test")
+    old = enter("bot", dataset="tainted.xlsx", training={"method": "dpo"})
+    promote(yard, old.id, "test", cascade=0.9)
+    yard.aliases.promote(old.id, "test", "", 0, threshold=0.5)
+
+    forget(yard, SECRET, "test", lambda new: build(yard, new), print)
+
+    found = report(yard, "bot")
+    assert (found.state, found.model, found.incumbent, found.min_agreement) == (
+        "shadowing",
+        "bot-v3",
+        "bot-v1",
+        0.9,
+    )
 
 
 def test_delete_frees_what_only_it_holds_and_its_id_is_never_given_again(yard):

@@ -14,6 +14,7 @@ import httpx
 import pytest
 import yaml
 
+from tests.conftest import pretrained
 from tests.homes import PATIENCE, wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -23,6 +24,7 @@ ROOT = Path(__file__).parents[2]
 def test_a_classifier_takes_over_its_share_and_hands_it_back_while_the_caller_never_gets_an_error(
     installation,
 ):
+    pretrained("sentence-transformers/all-MiniLM-L6-v2")
     shutil.copytree(ROOT / "examples/takeover", installation.folder, dirs_exist_ok=True)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])

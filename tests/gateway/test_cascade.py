@@ -9,6 +9,7 @@ from aiohttp import web
 from modelyard.control.changes import apply_all
 from modelyard.control.intake import submit
 from modelyard.control.promotion import promotions
+from modelyard.control.report import accuracy_measurements
 from modelyard.core.documents import Document
 from modelyard.core.errors import ConflictError
 from modelyard.core.reporting import SILENT
@@ -62,15 +63,26 @@ class Desk:
 
     def __init__(self, rig):
         self.rig, self.sent = rig, 0
-        self.hosted = rig.endpoints["hosted"] = StandIn("hosted", rig._loop)
+        self.hosted, self.cheap = (StandIn(name, rig._loop) for name in ("hosted", "cheap"))
+        rig.endpoints |= {"hosted": self.hosted, "cheap": self.cheap}
         script(self.hosted, lambda text: ("right", 0))
-        api = {"url": f"{self.hosted.url}/v1", "model": "big", "price": {"input": 2, "output": 10}}
-        rig.configure(external={"big": api}, gateway={"log_requests_days": 1})
+        apis = {
+            each.id: {
+                "url": f"{each.url}/v1",
+                "model": each.id,
+                "price": {"input": 2 * rate, "output": 10 * rate},
+            }
+            for each, rate in ((self.hosted, 1), (self.cheap, 0.1))
+        }
+        rig.configure(external=apis, gateway={"log_requests_days": 1})
         rig.yard.refresh_settings()
-        [incumbent] = submit(rig.yard, Document({"name": "bot", "external": "big"}, "spec"), "test")
-        rig.yard.statuses.move(incumbent, Status.DEPLOYED, "test", "")
+        self.deploy(external="hosted")
         run("promote", "bot-v1")
         rig.serve()
+
+    def deploy(self, **spec):
+        [model] = submit(self.rig.yard, Document({"name": "bot", **spec}, "spec"), "test")
+        self.rig.yard.statuses.move(model, Status.DEPLOYED, "test", "")
 
     def successor(self, reply, **takeover):
         model = self.rig.deploy("bot")
@@ -251,3 +263,24 @@ def test_a_next_generation_is_held_to_the_hosted_model_and_must_prove_a_larger_s
     run("rollback", "bot")
     desk.settle()
     assert desk.send(10) == [first.id] * 4 + ["bot-v1"] * 6
+
+
+def test_a_cheaper_hosted_successor_is_paid_for_and_both_models_are_measured_on_corrections(desk, rig):
+    script(desk.cheap, knowing(5))
+    desk.deploy(external="cheap", takeover={"min_agreement": 0.8, "cascade": True, "audit": 0})
+    desk.settle()
+    desk.send(40)
+    assert desk.send(20).count("bot-v2") == 10
+    assert desk.report()["saved"] == pytest.approx((10 - 60 * 0.1) * PRICE_OF_A_REQUEST)
+
+    assert list(accuracy_measurements(rig.yard)) == []
+    for examples, levels in ((2, (9, 8)), (4, (0, 1))):
+        ids = [desk.ask(f"Level {level}").headers["x-modelyard-reply-id"] for level in levels]
+        desk.settle()
+        for id in ids:
+            run("correct", id, "wrong")
+        assert apply_all(accuracy_measurements(rig.yard), SILENT) == []
+        assert desk.report()["accuracy"] == [
+            {"on": "corrections", "examples": examples, "successor": 2 / examples, "incumbent": 0}
+        ]
+        assert list(accuracy_measurements(rig.yard)) == []
