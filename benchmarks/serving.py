@@ -1,9 +1,11 @@
 """The endpoint beside bare llama.cpp, CTranslate2 int8, vLLM and transformers, on a fine-tuned SmolLM2-135M-Instruct.
 
 python -m benchmarks.serving [--rounds 7] [--only speculating,bare,...] [--llama-server FILE] [--vllm-python FILE]
+    [--commands] [--snips ADAPTER FILE]
 """
 
 import argparse
+import json
 import multiprocessing
 import random
 import subprocess
@@ -24,8 +26,16 @@ from typing import Any
 import httpx
 from huggingface_hub import snapshot_download
 
-from benchmarks.extraction import ticket, trained_adapter
-from benchmarks.serving_peers import CTranslate2, LlamaCpp, Peer, Transformers, write_reward_model
+from benchmarks.extraction import command, constraints_of, exchange, ticket, trained_adapter
+from benchmarks.serving_peers import (
+    LONGEST_REPLY,
+    CTranslate2,
+    LlamaCpp,
+    Peer,
+    Transformers,
+    write_reward_model,
+)
+from modelyard.chat.constraints import CONSTRAINTS_FILE
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.chat.messages import Message
 from modelyard.checkpoints.conversion import convert
@@ -38,7 +48,10 @@ RUN_ONCE = ("transformers", "vllm")  # on a CPU they are slow, and far from the 
 WORDS = "time year people way day man thing woman life child world school state family group country".split()  # noqa: SIM905
 PROMPT_TOKENS, REPLY_TOKENS, TURN_TOKENS = 256, 64, 32
 
+COMMAND_COLUMNS = ("8 commands", "32 by 8 clients")
+
 Chat = list[Message]
+_commands: list[Chat] = []
 _peer: Peer
 
 
@@ -48,7 +61,8 @@ class Step:
 
     chats: list[Chat]
     replies: int = 1
-    tokens: int = REPLY_TOKENS
+    tokens: int | None = REPLY_TOKENS
+    """None lets each reply end by itself."""
     fixed: int = 0
     greedy: bool = False
 
@@ -88,7 +102,17 @@ def workloads(encoder: ChatEncoder) -> dict[str, list[Step]]:
         "5-turn chat": five_turns(encoder),
         "open chat": [Step([[{"role": "user", "content": f"Write about {words(2)}."}]])],
         "4 extractions": [extraction(encoder) for _ in range(4)],
+        "8 commands": [commands(encoder, clients=1) for _ in range(8)],
+        "32 by 8 clients": [commands(encoder, clients=8) for _ in range(4)],
     }
+
+
+def commands(encoder: ChatEncoder, clients: int) -> Step:
+    chats = [
+        (random.choice(_commands) if _commands else command(random.Random(random.random())))[:1]
+        for _ in range(clients)
+    ]
+    return Step(chats, tokens=None, fixed=encoder.prompt(chats[0]).index(encoder.stop_ids[0]), greedy=True)
 
 
 def extraction(encoder: ChatEncoder) -> Step:
@@ -118,7 +142,8 @@ def endpoint(folder: Path, name: str, **fields: Any) -> Iterator[httpx.Client]:
 
 def over_http(client: httpx.Client, step: Step, count: str = "n") -> int:
     def ask(chat: Chat) -> int:
-        body = {"messages": chat, count: step.replies, "max_tokens": step.tokens, "ignore_eos": True}
+        body = {"messages": chat, count: step.replies, "max_tokens": step.tokens or LONGEST_REPLY}
+        body |= {"ignore_eos": step.tokens is not None}
         body |= {"temperature": 0} if step.greedy else {}
         reply = client.post("/v1/chat/completions", json=body).raise_for_status().json()
         return int(reply["usage"]["completion_tokens"])
@@ -156,7 +181,8 @@ def seconds(contestant: Contestant, steps: list[Step]) -> float:
     started = time.perf_counter()
     for step in steps:
         tokens = contestant(step)
-        assert tokens == len(step.chats) * step.replies * step.tokens, f"{tokens} tokens is not the same work"
+        expected = step.tokens and len(step.chats) * step.replies * step.tokens
+        assert expected in (None, tokens), f"{tokens} tokens is not the same work"
     return time.perf_counter() - started
 
 
@@ -219,13 +245,23 @@ def main() -> None:
     parser.add_argument("--only", type=lambda names: names.split(","), default=PARTS)
     parser.add_argument("--llama-server", help="also serve with this build")
     parser.add_argument("--vllm-python", help="also serve with this environment's vLLM, unquantized")
+    parser.add_argument("--commands", action="store_true", help="run only the two workloads of commands")
+    parser.add_argument(
+        "--snips", nargs=2, type=Path, metavar=("ADAPTER", "FILE"), help="take the commands from SNIPS"
+    )
     options = parser.parse_args()
     random.seed(0)
     base = download(MODEL)
+    adapter, known = (None, [command(random.Random(seed)) for seed in range(1000)])
+    if options.snips:
+        adapter, rows = options.snips
+        known = [exchange(**json.loads(line)) for line in rows.read_text().splitlines()]
+        _commands.extend(known[-1000:])
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         folder = Path(scratch)
-        convert(base, model := folder / "merged", "none", trained_adapter(base), engine="vllm")
+        convert(base, model := folder / "merged", "none", adapter or trained_adapter(base), engine="vllm")
         convert(model, folder / "checkpoint", "q8")
+        constraints_of(known[:1000]).write(folder / "checkpoint" / CONSTRAINTS_FILE)
         encoder = ChatEncoder.load(folder / "checkpoint")
         endpoints: dict[str, dict[str, Any]] = {"endpoint": {}}
         if "speculating" in options.only:
@@ -260,7 +296,7 @@ def main() -> None:
         for name in filter(options.only.__contains__, peers):
             contestants[name] = stack.enter_context(peer(encoder, *peers[name]))
         if len(contestants) > 1:
-            race(contestants, encoder, options.rounds)
+            race(contestants, encoder, options.rounds, COMMAND_COLUMNS if options.commands else ())
         if "reward" in options.only:
             reward_cost(folder, encoder, options.rounds)
 

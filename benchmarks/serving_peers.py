@@ -11,11 +11,17 @@ from modelyard.serving.engines.launcher import llama_cpp_parameters
 from modelyard.serving.engines.llama_cpp import server_settings
 
 SAMPLING = GenerationConfig()
+LONGEST_REPLY = 128
 
 
 class Peer(Protocol):
-    def generate(self, prompts: list[list[int]], replies: int, tokens: int, fixed: int, greedy: bool) -> int:
-        """Answer the prompts at once, and count the tokens. The first `fixed` ids recur in later calls."""
+    def generate(
+        self, prompts: list[list[int]], replies: int, tokens: int | None, fixed: int, greedy: bool
+    ) -> int:
+        """Answer the prompts at once, and count the tokens. The first `fixed` ids recur in later calls.
+
+        Without `tokens`, each reply ends by itself.
+        """
 
 
 class LlamaCpp:
@@ -29,7 +35,9 @@ class LlamaCpp:
         socket = checkpoint.parent / "bare.sock"
         self._server = xllamacpp.Server(llama_cpp_parameters(settings, socket))
 
-    def generate(self, prompts: list[list[int]], replies: int, tokens: int, fixed: int, greedy: bool) -> int:
+    def generate(
+        self, prompts: list[list[int]], replies: int, tokens: int | None, fixed: int, greedy: bool
+    ) -> int:
         def complete(prompt: list[int]) -> int:
             sampling = {
                 "temperature": SAMPLING.effective_temperature,
@@ -37,9 +45,11 @@ class LlamaCpp:
                 "top_p": 1,
                 "min_p": 0,
             }
-            request = {"prompt": prompt, "n": replies, "max_tokens": tokens, "ignore_eos": True, **sampling}
-            choices = self._server.handle_completions(request)["choices"]
-            assert [choice["finish_reason"] for choice in choices] == ["length"] * replies
+            length = {"max_tokens": tokens or LONGEST_REPLY, "ignore_eos": tokens is not None}
+            answer = self._server.handle_completions({"prompt": prompt, "n": replies, **length, **sampling})
+            if tokens is None:
+                return int(answer["usage"]["completion_tokens"])
+            assert [choice["finish_reason"] for choice in answer["choices"]] == ["length"] * replies
             return replies * tokens
 
         with ThreadPoolExecutor(len(prompts)) as clients:
@@ -64,14 +74,16 @@ class CTranslate2:
             str(folder), quantization="int8"
         )
 
-    def generate(self, prompts: list[list[int]], replies: int, tokens: int, fixed: int, greedy: bool) -> int:
+    def generate(
+        self, prompts: list[list[int]], replies: int, tokens: int | None, fixed: int, greedy: bool
+    ) -> int:
         texts = [[self._tokenizer.id_to_token(id) for id in prompt] for prompt in prompts]
         results = self._generator.generate_batch(
             [text[fixed:] for text in texts],
             static_prompt=texts[0][:fixed] or None,
             num_hypotheses=replies,
-            max_length=tokens,
-            min_length=tokens,
+            max_length=tokens or LONGEST_REPLY,
+            min_length=tokens or 0,
             include_prompt_in_result=False,
             sampling_topk=1 if greedy else SAMPLING.top_k,
             sampling_temperature=SAMPLING.effective_temperature,
@@ -91,18 +103,23 @@ class Transformers:
         transformers.logging.disable_progress_bar()
         self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
 
-    def generate(self, prompts: list[list[int]], replies: int, tokens: int, fixed: int, greedy: bool) -> int:
+    def generate(
+        self, prompts: list[list[int]], replies: int, tokens: int | None, fixed: int, greedy: bool
+    ) -> int:
         import torch
 
-        ids = torch.tensor(prompts)
+        width = max(map(len, prompts))
+        ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
         sequences = self._model.generate(
             ids,
-            attention_mask=torch.ones_like(ids),
+            attention_mask=torch.tensor(
+                [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+            ),
             do_sample=True,
             temperature=SAMPLING.effective_temperature,
             top_k=1 if greedy else SAMPLING.top_k,
             num_return_sequences=replies,
-            max_new_tokens=tokens,
+            max_new_tokens=tokens or LONGEST_REPLY,
             min_new_tokens=tokens,
         )
         return int(sequences[:, ids.shape[1] :].numel())
