@@ -283,7 +283,8 @@ class Grammar:
         pairs = {key: f'{self._json(key)} ":" GAP? {self.rule_for(shape)}' for key, shape in fields.items()}
         first = ' "," GAP? '.join(pairs.pop(key) for key in leading)
         other = self._named(list(pairs.values())) if pairs else ""
-        more = other and f'("," GAP? {other})*'
+        # A grammar cannot forbid a repeated key, but it can end a model's loop of them.
+        more = other and f'("," GAP? {other}){{0,{len(pairs)}}}'
         inside = f"{first} {more} GAP?" if first else other and f"({other} {more} GAP?)?"
         return f'"{{" GAP? {inside} "}}"'
 

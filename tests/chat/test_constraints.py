@@ -68,6 +68,13 @@ def test_a_near_miss_of_a_label_is_corrected_but_prose_is_not():
     assert list(map(expected.accepts_answer, replies)) == [True, False, True]
 
 
+def test_the_grammar_ends_a_loop_of_repeated_keys():
+    expected = Constraints(answer=Shape(fields={"a": Shape(), "b": Shape()})).expect(asking("Hm"), [])
+    matcher = LLMatcher(LLTokenizer("byte"), expected.grammar().lark(), log_level=0)
+    assert matcher.consume_tokens(list(b'{"b": 1, "a": 1'))
+    assert not matcher.consume_tokens(list(b', "a": 1' * 2))
+
+
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(st.text('ab1 \n"\\é字😀', max_size=8), st.integers(0, 8), st.integers(0, 8), st.booleans())
 def test_the_grammar_allows_exactly_the_quotes_that_a_draft_may_have(text, start, length, escapes):
