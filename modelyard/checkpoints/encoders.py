@@ -1,5 +1,6 @@
 """Runs a text encoder in torch: its embeddings, a linear probe on them, and a classifier with such a head."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -144,7 +145,9 @@ def embed_texts(folder: Path, texts: Sequence[str], trust: Trust, reporter: Repo
 # The linear probe.
 
 
-def fit_probe(vectors: Tensor, labels: Tensor, classes: int, freedom: float = 6) -> torch.nn.Linear:
+def fit_probe(
+    vectors: Tensor, labels: Tensor, classes: int, freedom: float = 6, reporter: Reporter = SILENT
+) -> torch.nn.Linear:
     """Fit a logistic regression. `freedom` is the inverse of its L2 penalty, which scikit-learn calls C.
 
     It is fitted to centred and whitened vectors, so one penalty suits an encoder such as RoBERTa, whose embeddings
@@ -159,7 +162,10 @@ def fit_probe(vectors: Tensor, labels: Tensor, classes: int, freedom: float = 6)
         probe.parameters(), max_iter=100, history_size=10, tolerance_grad=1e-5, line_search_fn="strong_wolfe"
     )
 
+    evaluations = itertools.count(1)
+
     def loss() -> Tensor:
+        reporter.progress("fitting the head", next(evaluations), None)
         optimizer.zero_grad()
         penalty = sum(weight.square().sum() for weight in probe.parameters()) / (2 * freedom * len(labels))
         total: Any = functional.cross_entropy(probe(inputs), labels) + penalty

@@ -38,6 +38,7 @@ from modelyard.checkpoints.encoders import (
 from modelyard.checkpoints.inspection import inspect_model
 from modelyard.core.errors import InputError
 from modelyard.core.hardware import usable_cpus
+from modelyard.core.reporting import Reporter
 from modelyard.core.worker_protocol import Job
 from modelyard.datasets.labels import LabelledTexts
 from modelyard.training.batches import Batch
@@ -104,7 +105,7 @@ def train_classifier(task: TrainTask, job: Job, began: float) -> TrainSummary:
     model = trainer.model
 
     embedding_began = time.monotonic()
-    frozen = _Candidate.fit(_frozen_vectors(model, rows, job), rows)
+    frozen = _Candidate.fit(_frozen_vectors(model, rows, job), rows, job.reporter)
     _head(model).load_state_dict(frozen.probe.state_dict())
     untuned = trained_weights(model)
     # `max_minutes` must also cover embedding the rows again, which will take as long as it did now.
@@ -115,7 +116,9 @@ def train_classifier(task: TrainTask, job: Job, began: float) -> TrainSummary:
     baseline = frozen.score if config.keep_best else None
     kept = frozen
     if not (baseline and held_out) or _keep_some_tuning(trainer, untuned, baseline, held_out, job):
-        tuned = _Candidate.fit(_vectors(model, rows, job, "embedding with the tuned encoder"), rows)
+        tuned = _Candidate.fit(
+            _vectors(model, rows, job, "embedding with the tuned encoder"), rows, job.reporter
+        )
         if not (baseline and tuned.score) or ranked([baseline, tuned.score])[0]:
             kept = tuned
     if kept is frozen:
@@ -123,7 +126,7 @@ def train_classifier(task: TrainTask, job: Job, began: float) -> TrainSummary:
         restore_weights(model, untuned)
     if kept.score:
         job.reporter.info(f"Held-out with the final head: {kept.score}")
-    _head(model).load_state_dict(kept.final_head(rows).state_dict())
+    _head(model).load_state_dict(kept.final_head(rows, job.reporter).state_dict())
 
     save_adapter(model, task.base_model_name, job.output)
     ClassifierConfig(labels=data.labels, embedding=embedding, rule=data.rule).write(
@@ -244,23 +247,23 @@ class _Candidate:
     score: HeldOutScore | None
 
     @classmethod
-    def fit(cls, vectors: Tensor, rows: _Rows) -> "_Candidate":
+    def fit(cls, vectors: Tensor, rows: _Rows, reporter: Reporter) -> "_Candidate":
         """Noisy labels need a stronger penalty than clean ones, so the held-out rows choose it."""
 
         def fit_with(freedom: float) -> _Candidate:
-            probe = fit_probe(vectors[rows.known], rows.labels[rows.known], rows.classes, freedom)
+            probe = fit_probe(vectors[rows.known], rows.labels[rows.known], rows.classes, freedom, reporter)
             score = _score(probe(vectors[rows.unseen]), rows.labels[rows.unseen]) if rows.held_out else None
             return cls(vectors, freedom, probe, score)
 
         freedoms = _FREEDOMS if rows.held_out else _FREEDOMS[1:2]
         return min(map(fit_with, freedoms), key=lambda each: each.score.loss if each.score else 0)
 
-    def final_head(self, rows: _Rows) -> torch.nn.Linear:
+    def final_head(self, rows: _Rows, reporter: Reporter) -> torch.nn.Linear:
         """The probe, fitted again to all of the rows, and scaled so that its probabilities are calibrated."""
         if not rows.held_out:
             return self.probe
         temperature = _temperature(self.probe(self.vectors[rows.unseen]), rows.labels[rows.unseen])
-        head = fit_probe(self.vectors, rows.labels, rows.classes, self.freedom)
+        head = fit_probe(self.vectors, rows.labels, rows.classes, self.freedom, reporter)
         for weight in head.parameters():
             weight.div_(temperature)
         return head

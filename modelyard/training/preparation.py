@@ -1,6 +1,5 @@
 """Tokenizes the dataset and plans the run before any model is loaded, so that bad input is refused in seconds."""
 
-import importlib.util
 import itertools
 import os
 import time
@@ -249,9 +248,6 @@ def prepare_run(task: TrainTask, job: Job) -> PreparedRun:
     began = time.monotonic()
     config, reporter, dataset = task.training, job.reporter, job.inputs["dataset"]
     check_method(config, kind := kind_of(dataset / TRAIN_FILE))
-    for tracker in config.report_to:
-        if importlib.util.find_spec(tracker) is None:
-            raise InputError(f"training.report_to: {tracker} is not installed. Run `pip install {tracker}`.")
     shape, parent = ModelShape.read(job.inputs["base_model"]), job.inputs.get("parent_adapter")
     encoder = load_encoder(task, job.inputs)
 

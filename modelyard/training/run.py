@@ -1,5 +1,6 @@
 """A training run from start to end, in one process or in one for each device."""
 
+import importlib.util
 import multiprocessing
 import os
 import shutil
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from modelyard.checkpoints.inspection import inspect_model
-from modelyard.core.errors import ModelyardError, TransientError
+from modelyard.core.errors import InputError, ModelyardError, TransientError
 from modelyard.core.libraries import import_libraries
 from modelyard.core.redaction import describe
 from modelyard.core.reporting import SILENT, Reporter
@@ -27,6 +28,9 @@ from modelyard.training.preparation import PreparedRun, prepare_run
 
 def run(task: TrainTask, job: Job) -> TrainSummary:
     """Train on the job's inputs: `base_model`, `dataset` (prepared) and optionally `parent_adapter`."""
+    for tracker in task.training.report_to:
+        if importlib.util.find_spec(tracker) is None:
+            raise InputError(f"training.report_to: {tracker} is not installed. Run `pip install {tracker}`.")
     classifies = task.training.classifies(inspect_model(job.inputs["base_model"], task.trust))
     summary = _train_classifier(task, job) if classifies else _train_language_model(task, job)
     for warning in summary.warnings:

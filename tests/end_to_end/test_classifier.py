@@ -11,7 +11,9 @@ import yaml
 from openai import BadRequestError
 
 from assets import pipeline
+from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT
+from modelyard.registry.records import StageRecord
 from modelyard.stages.step import Step
 from modelyard.stages.workers import NO_RUN
 from tests import commands, tiny
@@ -123,6 +125,38 @@ def test_a_classifier_answers_the_callers_of_the_model_that_it_replaces(
     assert "merged, onnx, adapter" in commands.run(
         "export", "tiny-v1", tmp_path / "g", "--format", "gguf", expect=2
     )
+
+
+@pytest.mark.parametrize(
+    ("lines", "spec", "message"),
+    [
+        (None, {}, "is a text encoder, which has no replies until it learns them"),
+        (
+            ["text,label", "a,b"],
+            {"engine": "llama.cpp", "speculate": True},
+            "`engine: llama.cpp`, `speculate`",
+        ),
+        (["text,label", "a,x", "b,x"], {}, "Every row has the same reply"),
+        (["question,answer", *(f"q{n},a{n}" for n in range(9))], {}, "9 different replies in 9 rows"),
+        (["text", "Only a text."], {}, "each row needs a text and its label"),
+    ],
+)
+def test_what_an_encoder_cannot_learn_is_refused_before_training(
+    yard, encoder, tmp_path, lines, spec, message
+):
+    (rows := tmp_path / "rows.csv").write_text("\n".join(lines or []))
+    spec = {"name": "tiny", "base_model": str(encoder), "dataset": lines and rows.name} | spec
+    (tmp_path / "spec.yaml").write_text(yaml.safe_dump(spec))
+    commands.run("submit", tmp_path / "spec.yaml", "--no-wait")
+    step = Step(yard, yard.submissions.get("tiny-v1"), SILENT, lambda: nullcontext(NO_RUN))
+
+    def prepare():
+        model = pipeline.base_model.work(step)
+        yard.journal.record(StageRecord("tiny-v1", "base_model", 1, model.key, 1, False, model.summary, 0))
+        pipeline.dataset.work(step)
+
+    with pytest.raises(InputError, match=message):
+        prepare()
 
 
 def test_init_starts_a_classifier_whose_rows_are_seen_to_be_a_closed_set(tmp_path):

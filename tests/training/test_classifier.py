@@ -92,10 +92,21 @@ def test_a_resumed_classifier_is_the_uninterrupted_one_and_a_stopped_one_is_kept
 
     stopped = train(ROWS, folder=tmp_path / "b", reporter=AtStep(2, (tmp_path / "b/stop").touch), **options)
     assert (stopped.summary.stopped, stopped.summary.steps, is_tuned(stopped)) == (True, 3, True)
+    assert "max_minutes allowed no more" in train(ROWS, max_minutes=1e-6, **options).summary.cut_short
 
 
-@pytest.mark.parametrize("model_type", ["roberta", "mpnet", "distilbert", "modernbert"])
-def test_each_family_keeps_its_own_pooling_and_prefix_through_conversion(train, model_type, tmp_path):
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("roberta", {"lora_type": "dora"}),
+        ("mpnet", {"precision": "bfloat16"}),
+        ("distilbert", {}),
+        ("modernbert", {}),
+    ],
+)
+def test_each_family_keeps_its_own_pooling_and_prefix_through_conversion(
+    train, model_type, options, tmp_path
+):
     model = tiny.write_encoder(
         tmp_path / "model", WORDS, model_type, hidden_dim=128, local_attention=16, initializer_range=0.2
     )
@@ -105,7 +116,7 @@ def test_each_family_keeps_its_own_pooling_and_prefix_through_conversion(train, 
     )
     (model / "config_sentence_transformers.json").write_text(json.dumps({"prompts": {"query": "about "}}))
     held_out = [chat("parcel is wrong " * 40, "delivery"), *HELD_OUT]
-    result = train(ROWS, held_out, model=model, folder=tmp_path, max_steps=3, keep_best=False)
+    result = train(ROWS, held_out, model=model, folder=tmp_path, keep_best=False, **options)
     embedding = ClassifierConfig.of(result.folder).embedding
     assert (embedding.pooling == "cls", embedding.prefix) == (model_type == "mpnet", "about ")
 

@@ -1,5 +1,6 @@
 """A spec, through the command line, on a node that downloads a gated model for itself."""
 
+import csv
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -7,7 +8,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests import tiny
 from tests.homes import wait_until, write_chats
+from tests.labelled import WORDS, labelled
 from tests.sharing import members_come_and_go
 from tests.store.sources.stand_in import Handler, StandIn
 
@@ -95,3 +98,14 @@ def test_adapters_share_an_engine_on_the_node(installation, sshd):
     installation.configure({"serving": {"default": "box", "profiles": {"box": profile}}})
     endpoints = Path(profile["folder"], installation.yard.id, "endpoints")
     members_come_and_go(installation, lambda: len(list(endpoints.iterdir())))
+
+
+def test_a_classifier_trains_and_serves_over_ssh(installation, sshd, tmp_path):
+    on_the_node = {"default": "box", "profiles": {"box": sshd.profile()}}
+    installation.configure({"compute": on_the_node, "serving": on_the_node})
+    (rows := tmp_path / "rows.csv").write_text("\n".join(map(",".join, [("text", "label"), *labelled(60)])))
+    installation.submit(base_model=tiny.write_encoder(tmp_path / "encoder", WORDS), dataset=rows)
+    installation.run("predict", "tiny-v1", rows, "--output", replies := tmp_path / "replies.csv")
+    assert [row["reply"] for row in csv.DictReader(replies.read_text().splitlines())] == [
+        topic for _, topic in labelled(60)
+    ]
