@@ -172,7 +172,9 @@ def dataset(step: Step) -> Product:
     if unshared := [part for part in spec.omit if part not in data.shared.digests]:
         step.reporter.warn(f"`omit` keeps {name_parts(unshared)}, which the rows lack or do not all share.")
     if not step.is_classifier:
-        for advice in filter(None, (not spec.omit and data.shared.advice(), classifier_advice(data.labels))):
+        for advice in filter(
+            None, (None if spec.omit else data.shared.advice(), classifier_advice(data.labels))
+        ):
             step.reporter.info(advice)
     measured = with_lengths(step, rows, spec.training, spec.base_model, spec.chat_format_for(data))
     return replace(rows, summary=measured.model_dump(mode="json") | origins_of_rows(step))

@@ -113,6 +113,8 @@ def _training(submission: Submission, stages: Records) -> Iterator[str]:
     yield f"Method: {config.method.upper()}, on a {config.lora_type} adapter{shape}"
     yield f"Trained parameters: {run.trainable_parameters:,}, in {run.precision}"
     yield f"Rows: {data.train_rows:,} trained on, {data.held_out_rows:,} held out"
+    if run.labels:
+        yield f"Classifier: {run.labels:,} labels. Once it was measured, its head was fitted to the held-out rows too"
     if omitted := name_parts(list(spec.chat_format_for(data).omitted or ())):
         yield (
             f"Trained without {omitted} that every row had. modelyard's endpoint drops that very text from a "
