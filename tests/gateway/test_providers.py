@@ -17,6 +17,7 @@ from tests.commands import run, run_json
 from tests.gateway.provider import ARGUMENTS, ERRORS, KEY, SIGNATURE, USEFUL_HEADERS, Provider
 from tests.gateway.test_fuzzing import mutated
 from tests.homes import wait_until
+from tests.records import record_stage
 
 pytestmark = pytest.mark.xdist_group("clients")
 
@@ -480,11 +481,13 @@ def test_an_embedding_model_needs_only_its_entry_in_the_settings(rig, provider):
 @pytest.mark.slow
 def test_our_checks_and_judge_send_a_reasoning_model_nothing_that_it_refuses(rig, provider, tmp_path):
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "They differ."}\n')
-    spec = {"name": "claude", "external": "claude", "safety": {"prompts": "prompts.jsonl"}}
+    spec = {"name": "gpt", "external": "claude", "safety": {"prompts": "prompts.jsonl"}}
     spec["evaluation"] = {"prompts": "prompts.jsonl", "against": "promoted", "scorer": "judge"}
-    (tmp_path / "spec.json").write_text(json.dumps(spec | {"name": "gpt"}))
+    (tmp_path / "spec.json").write_text(json.dumps(spec))
 
+    record_stage(rig.yard, rig.yard.submissions.get("gpt-v1"), "endpoint")
     run("submit", tmp_path / "spec.json")
+    run("logs", "gpt-v2", "--follow")  # until it has been scored and evaluated
 
     assert rig.yard.submissions.get("gpt-v2").status is Status.DEPLOYED
     assert sum("[[tie]]" in str(seen.body) for seen in provider.seen) == 2
