@@ -30,6 +30,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from modelyard.chat.messages import is_empty_system, join_parts
 from modelyard.registry.successors import Novelty, ShadowCall
 from modelyard.serving.api_requests import Demands
+from modelyard.serving.apis import as_objects
 
 if TYPE_CHECKING:
     from modelyard.serving.client import Reply
@@ -241,6 +242,8 @@ class Evidence:
     trained_on: int = 0
     audits: int = 0
     audits_agreed: int = 0
+    audits_failing: int = 0
+    """How many audits in a row have had no reply from the incumbent."""
     by_predecessor: float = 0
     """The weight of the requests that an earlier successor answered while this one was a shadow."""
     contexts: dict[str, int] = field(default_factory=dict)
@@ -251,8 +254,12 @@ class Evidence:
     took_over_at: float = 0
 
     def add(self, call: ShadowCall, novelty: Novelty) -> None:
-        if call.serving and not call.weight:
+        if call.serving and call.local:
+            self.audits_failing = 0 if call.weight else self.audits_failing + 1
+        elif call.serving and not call.weight:
             self.unproven_at = call.at
+        # While audits fail, deferred requests alone would hide every mistake in the local replies.
+        if call.serving and (self.audits_failing or not call.weight):
             return
         self.traffic.add(outcome := Outcome(call.confidence, call.agrees, call.weight))
         self.compared += 1
@@ -311,7 +318,7 @@ def confidence_of(reply: "Reply", request: dict[str, Any]) -> float | None:
 def context_of(request: Mapping[str, Any]) -> str:
     """A hash of a request's system prompt and tools, which say what the task is."""
     system = [
-        turn for turn in _objects(request.get("messages")) if turn.get("role") in ("system", "developer")
+        turn for turn in as_objects(request.get("messages")) if turn.get("role") in ("system", "developer")
     ]
     *_, whole = _prefixes(system, request.get("tools"))
     return whole
@@ -320,7 +327,7 @@ def context_of(request: Mapping[str, Any]) -> str:
 def fingerprint(request: Mapping[str, Any]) -> str:
     """A hash of all of a request's messages and tools, without case, spacing or the ids of calls."""
     turns = request.get("messages") or [{"role": "user", "content": request.get("prompt")}]
-    *_, whole = _prefixes(_objects(turns), request.get("tools"))
+    *_, whole = _prefixes(as_objects(turns), request.get("tools"))
     return whole
 
 
@@ -337,7 +344,7 @@ def fingerprints_taught(row: Mapping[str, Any]) -> Iterator[str]:
 
 def _prefixes(turns: Sequence[Mapping[str, Any]], tools: object) -> Iterator[str]:
     """Hash the tools, and then the tools with each prefix of the turns. Requests and rows must hash alike."""
-    functions = sorted(_canonical(tool.get("function", tool)) for tool in _objects(tools))
+    functions = sorted(_canonical(tool.get("function", tool)) for tool in as_objects(tools))
     digest = hashlib.blake2b(_canonical(functions).encode(), digest_size=12)
     yield digest.hexdigest()
     for turn in turns:
@@ -348,7 +355,7 @@ def _prefixes(turns: Sequence[Mapping[str, Any]], tools: object) -> Iterator[str
             )
         text = _canonical(content or "")
         if not is_empty_system({"role": role, "content": text}):
-            called = _objects([call.get("function", call) for call in _objects(turn.get("tool_calls"))])
+            called = as_objects([call.get("function", call) for call in as_objects(turn.get("tool_calls"))])
             calls = [(call.get("name"), _canonical(call.get("arguments") or {})) for call in called]
             digest.update(json.dumps(["system" if role == "developer" else role, text, calls]).encode())
             yield digest.hexdigest()
@@ -361,7 +368,3 @@ def _canonical(value: object) -> str:
             value = json.loads(value)
     text = value if isinstance(value, str) else json.dumps(value, sort_keys=True)
     return " ".join(text.casefold().split())
-
-
-def _objects(value: object) -> list[dict[str, Any]]:
-    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []

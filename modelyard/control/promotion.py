@@ -35,6 +35,7 @@ from modelyard.registry.traffic import Call, Thumb, Traffic
 _REVIEW_BATCH = 5000
 _REVIEW_SECONDS = 3600
 _UNPROVEN_ALARM_SECONDS = 86_400
+_FAILED_AUDITS_FOR_ALARM = 10
 _SHARE_WORTH_WIDENING = 0.005
 
 
@@ -185,8 +186,11 @@ class Shadow(Trial):
     def incumbent(self) -> str:
         """The model that it is compared with. A next generation is held to the same one as its predecessor."""
         alias = self.alias
-        is_replaced = alias.current == self.candidate.id or audit_of(self.yard, alias)
-        return (alias.fallback if is_replaced else None) or alias.current
+        if alias.current != self.candidate.id:
+            return str(alias.fallback) if audit_of(self.yard, alias) else alias.current
+        history = reversed(self.yard.aliases.history(alias.name))
+        ended = (move.submission for move in history if move.action == "end fallback")
+        return alias.fallback or next(ended, alias.previous or alias.current)
 
     def test(self) -> Verdict | None:
         minimum, found = self.terms.min_agreement, self.evidence
@@ -270,7 +274,8 @@ class Audit(Shadow):
     def evidence(self) -> Evidence:
         found = super().evidence
         if not found.detector or found.took_over_at != self.took_over_at:
-            found.took_over_at, found.audits, found.audits_agreed = self.took_over_at, 0, 0
+            found.took_over_at = self.took_over_at
+            found.audits = found.audits_agreed = found.audits_failing = 0
             found.detector = Detector(self.terms.min_agreement or 0, self.alpha)
         return found
 
@@ -301,18 +306,12 @@ class Audit(Shadow):
         is_stale = any(call.at < time.time() - _REVIEW_SECONDS for call in waiting.values())
         if ahead.verdict() or is_stale or len(waiting) == _REVIEW_BATCH:
             return Change(f"Review the audits of {id}.", self._review_and_settle)
-        meets_unproven = ahead.evidence.unproven_at > max(
-            self.took_over_at, time.time() - _UNPROVEN_ALARM_SECONDS
-        )
-        if meets_unproven and not self.candidate.alarm:
-            problem = (
-                f"requests have a system prompt or tools that it was not proven on, so {self.alias.fallback} answers "
-                f"them. To prove a version on them, submit `from: {id}`."
-            )
+        problem = self._problem(ahead.evidence)
+        if problem and not self.candidate.alarm:
             return Change(f"Raise an alarm on {id}: {problem}", partial(self._raise_alarm, problem))
-        if not meets_unproven and self.candidate.alarm == "takeover":
+        if not problem and self.candidate.alarm == "takeover":
             end = partial(
-                end_alarm, self.yard.database, self.candidate, self.actor, "it serves what it was proven on"
+                end_alarm, self.yard.database, self.candidate, self.actor, "it serves as it was proven to"
             )
             return Change(f"End the alarm on {id}.", end)
         return None
@@ -335,6 +334,20 @@ class Audit(Shadow):
             terms = {name: getattr(self.terms, name) for name in ("min_agreement", "cascade", "audit")}
             aliases.start_shadow(shadow, actor, "It must prove itself on today's traffic.", terms, seen=alias)
 
+    def _problem(self, found: Evidence) -> str | None:
+        """What the owner should know, though it is no evidence against the successor."""
+        if found.audits_failing >= _FAILED_AUDITS_FOR_ALARM:
+            return (
+                f"its last {found.audits_failing:,} audits got no reply from {self.alias.fallback}, so nothing checks "
+                "it. The gateway's log says why."
+            )
+        if found.unproven_at > max(self.took_over_at, time.time() - _UNPROVEN_ALARM_SECONDS):
+            return (
+                f"requests have a system prompt or tools that it was not proven on, so {self.alias.fallback} answers "
+                f"them. To prove a version on them, submit `from: {self.candidate.id}`."
+            )
+        return None
+
     def _raise_alarm(self, problem: str) -> None:
         raise_alarm(
             self.yard.database, self.yard.submissions.get(self.candidate.id), self.actor, problem, "takeover"
@@ -355,8 +368,13 @@ def audit_of(yard: Yard, alias: Alias) -> Audit | None:
         terms := takeover_of(alias, successors.of_alias(yard.database, alias.name))
     ):
         return None
-    moves = [move.at for move in yard.aliases.history(alias.name) if move.action in ("promote", "rollback")]
-    return Audit(yard, alias, yard.submissions.get(alias.current), terms, max(moves, default=0))
+    return Audit(yard, alias, yard.submissions.get(alias.current), terms, current_since(yard, alias))
+
+
+def current_since(yard: Yard, alias: Alias) -> float:
+    """When the alias was pointed at its current version."""
+    moves = yard.aliases.history(alias.name)
+    return max((move.at for move in moves if move.action in ("promote", "rollback")), default=0)
 
 
 def _terms(takeover: Takeover | None) -> dict[str, Any]:

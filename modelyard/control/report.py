@@ -12,7 +12,15 @@ from modelyard.arena.agreement import Point, fingerprint
 from modelyard.arena.logged_chats import export_chats
 from modelyard.chat.messages import message_text
 from modelyard.control.changes import Change
-from modelyard.control.promotion import Audit, Canary, Shadow, audit_of, latest_shadow, trained_fingerprints
+from modelyard.control.promotion import (
+    Audit,
+    Canary,
+    Shadow,
+    audit_of,
+    current_since,
+    latest_shadow,
+    trained_fingerprints,
+)
 from modelyard.core.cron import next_time
 from modelyard.core.errors import NotFoundError
 from modelyard.installation.settings import Price
@@ -178,8 +186,9 @@ def _of_shadow(trial: Shadow) -> TrialReport:
     found, terms, alpha, model = trial.previewed("repeat").evidence, trial.terms, trial.alpha, trial.candidate
     state, incumbent, minimum = _state(trial), trial.incumbent, terms.min_agreement or 0
     requests, local_share = found.compared, 0.0
-    if isinstance(trial, Audit):
-        requests, local_share = _answered(trial.yard, trial.alias, model.id, incumbent, trial.took_over_at)
+    if model.id == trial.alias.current:
+        since = current_since(trial.yard, trial.alias)
+        requests, local_share = _answered(trial.yard, trial.alias, model.id, incumbent, since)
     threshold = terms.threshold
     if terms.cascade and threshold is None:
         threshold = found.proven(minimum, alpha)

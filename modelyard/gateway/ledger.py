@@ -52,6 +52,7 @@ _SECONDS_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128, 25
 _REPLY_ID = re.compile(
     r"(?![0-9a-f]{24}\Z)[\w.:-]{1,200}", re.ASCII
 )  # 24 hexadecimal digits are a conversation's mark
+_OWNER_DIGITS = 8
 _UNIQUE_ID_LENGTH = 20  # a shorter id may come from a counter, which starts again with its server
 
 _log = logging.getLogger(__name__)
@@ -122,9 +123,11 @@ class Metrics:
             "requests", "Requests that ended.", (*where, "outcome", "status"), **ours
         )
         self._tokens = prometheus.Counter("tokens", "Tokens that models reported.", (*where, "kind"), **ours)
-        timed = partial(prometheus.Histogram, labelnames=where, buckets=_SECONDS_BUCKETS, **ours)
-        self._seconds = timed("request_seconds", "Duration of answered requests.")
-        self.first_byte_seconds = timed("first_byte_seconds", "Time until a reply began to be sent.")
+        timed: dict[str, Any] = ours | {"labelnames": where, "buckets": _SECONDS_BUCKETS}
+        self._seconds = prometheus.Histogram("request_seconds", "Duration of answered requests.", **timed)
+        self.first_byte_seconds = prometheus.Histogram(
+            "first_byte_seconds", "Time until a reply began to be sent.", **timed
+        )
         self.open_requests = prometheus.Gauge(
             "open_requests", "Requests that wait for a model, or stream.", **ours
         )
@@ -316,8 +319,14 @@ class RecentReply:
     """None if its text is not kept, or no longer known."""
 
 
-def new_reply_id(*, chat: bool) -> str:
-    return f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(16)}"
+def new_reply_id(*, chat: bool, stored_for: str | None = None) -> str:
+    """A random id. It ends in a hash of `stored_for`, the name of the one key that may continue this reply."""
+    start = f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(12)}"
+    return start + _digest(start, stored_for)[:_OWNER_DIGITS]
+
+
+def is_stored_for(id: str, caller: str) -> bool:
+    return id[-_OWNER_DIGITS:] == _digest(id[:-_OWNER_DIGITS], caller)[:_OWNER_DIGITS]
 
 
 class Replies:

@@ -28,6 +28,7 @@ from modelyard.serving.api_errors import CLIENT_DISCONNECTED, ApiError, as_api_e
 from modelyard.serving.api_requests import Demands
 from modelyard.serving.apis import ApiRequest, Chunks, Json, Writer, as_objects, chunks_of, length_of
 from modelyard.serving.client import CHAT, Cause, Model, ModelError, Piece, Pieces, RefusedError, Reply
+from modelyard.serving.responses_api import RESPONSES_API
 
 _LOGGED_FIELDS = ("messages", "prompt", "tools", "tool_choice", "response_format")
 _WHOLE_HEADERS = {"content-type": "application/json"}
@@ -93,6 +94,8 @@ class Relay(Response):
         self._route = route
         self._request = request
         self._is_chat = request.api.route == CHAT
+        is_stored = request.api is RESPONSES_API and request.body.get("store") is not False
+        self._stored_for = caller if is_stored else None
         self._messages = chat_of(request.chat)
         self._scope = f"{route.name} {caller} {request.user or ''}"
         self._sticky = route.is_alias_or_arena and self._is_chat and request.problem is None
@@ -136,9 +139,8 @@ class Relay(Response):
         alias has a fallback, the whole reply is held back to be checked.
         """
         request, route = self._request, self._route
-        attempt = self._attempt = _Attempt(
-            target, request.api.writer(request.body), new_reply_id(chat=self._is_chat)
-        )
+        id = new_reply_id(chat=self._is_chat, stored_for=self._stored_for)
+        attempt = self._attempt = _Attempt(target, request.api.writer(request.body), id)
         must_check = self._has_fallback(target) and (request.chat.get("tools") or Demands.of(request.chat))
         may_send = request.streams and not must_check
         is_last = target == route.fallback or (route.fallback is None and len(route.shares) == 1)

@@ -208,7 +208,11 @@ class Route:
             self.shares, key=lambda target: (target.id != stay_with, rng.expovariate(self.shares[target]))
         )
         waits = order[0].id == stay_with or order[0] == self.primary
-        return Candidates([*order, *filter(None, [self.fallback])], wait_for_first=waits)
+        if self.fallback:
+            # What a successor leaves was promised to the incumbent, so a canary must not get it first.
+            follows = self.primary if self.takeover and self.primary in order else None
+            order.insert(order.index(follows) + 1 if follows else len(order), self.fallback)
+        return Candidates(order, wait_for_first=waits)
 
 
 class Router:

@@ -43,6 +43,8 @@ if TYPE_CHECKING:
 _CONCURRENCY = 4
 _QUEUE_SIZE = 500
 _SCORER_SECONDS = 600  # how long a scorer is cached, so that an edit to its file takes effect
+# These name the client's own call. A provider that saw them again could replay the incumbent's reply as the shadow's.
+_ONE_CALL_HEADERS = ("idempotency-key", "x-client-request-id")
 
 _log = logging.getLogger(__name__)
 
@@ -139,7 +141,7 @@ class Comparisons:
                 self._queue(takeover.id, partial(self._audit, answered, takeover, draft or given))
         elif route.fallback and exchange.model == route.fallback.id:
             weight = _audit_rate(takeover, route.shadow)
-            if draft:
+            if draft and weight:
                 given = Answer(reply, exchange.seconds - draft.seconds)
                 # It waits in the audits' queue, so that it is not counted while they are dropped or delayed.
                 self._queue(takeover.id, partial(self._compare, answered, takeover, draft, given, weight))
@@ -201,6 +203,7 @@ class Comparisons:
             theirs = await self._ask(answered.route.fallback, answered.request)
         except ApiError as error:  # that is no evidence against the successor
             _log.warning("An audit of %s got no reply: %s", takeover.id, error)
+            self._ledger.compare(_call(answered, takeover, ours)._replace(weight=0))
             return
         self._count_unseen(answered, answered.route.fallback, theirs, logged=answered.exchange.request)
         if theirs.reply.ended_by_itself:
@@ -212,6 +215,7 @@ class Comparisons:
         whole = replace(
             request,
             body={name: value for name, value in request.body.items() if not name.startswith("stream")},
+            headers={name: value for name, value in request.headers.items() if name not in _ONE_CALL_HEADERS},
         )
         chat = request.chat | {"logprobs": True} if logprobs else request.chat
 

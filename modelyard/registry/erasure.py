@@ -61,7 +61,7 @@ def erase_rows(database: Database, phrase: Phrase) -> None:
     with database.write() as connection:
         connection.execute(erasures.insert().values(at=time.time()))
     for table in _USERS_TEXT:
-        erase = delete_requests if table is requests else partial(_blank, table)
+        erase = _erase_requests if table is requests else partial(_blank, table)
         database.write_in_turns(_rows_holding(database, table, phrase), erase)
 
 
@@ -146,6 +146,15 @@ def _rows_holding(database: Database, table: sa.Table, phrase: Phrase) -> list[A
                 connection.scalars(sa.select(request_texts.c.request).filter_by(text=text["number"]))
             )
     return sorted(found)
+
+
+def _erase_requests(connection: sa.Connection, numbers: Sequence[int]) -> None:
+    """Thumbs and disagreements keep copies of a chat. They lack its `user` and its tools, so they may not match."""
+    ids = connection.scalars(sa.select(requests.c.id).where(requests.c.number.in_(numbers))).all()
+    _blank(thumbs, connection, ids)
+    disagreements = shadow_calls.update().filter_by(agrees=False).where(shadow_calls.c.reply_id.in_(ids))
+    connection.execute(disagreements.values(texts=None))
+    delete_requests(connection, numbers)
 
 
 def _blank(table: sa.Table, connection: sa.Connection, keys: Sequence[Any]) -> None:

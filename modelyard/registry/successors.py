@@ -38,7 +38,10 @@ class ShadowCall(NamedTuple):
     confidence: float | None = 1
     """None if a cascade would defer the request whatever its threshold. Without a cascade, it is 1."""
     weight: float = 1
-    """Less than 1 if such requests are compared more often than others are, and 0 if it is no evidence."""
+    """Less than 1 if such requests are compared more often than others are, and 0 if it is no evidence.
+
+    After a takeover, 0 marks an audit that failed if the reply was `local`, and otherwise an unproven `context`.
+    """
     context: str | None = None
     """A hash of the request's system prompt and tools."""
     serving: bool = False

@@ -81,6 +81,10 @@ class Api:
     def write_request(self, chat: Json) -> Json:
         return chat
 
+    def for_provider(self, body: Json) -> Json:
+        """A caller's request, without what it quotes of our `writer`'s replies that a provider would refuse."""
+        return body
+
     def write_settings(self, chat: Json) -> Json:
         """A chat request's sampling settings, token limit and format, as this API names them."""
         return chat

@@ -302,8 +302,9 @@ class Server(Model):
         is_unproven = request.api is RESPONSES_API and not self._has_responses and request.problem is None
         if request.api not in self._apis or (is_unproven and time.monotonic() < self._translates_until):
             return
+        body = request.api.for_provider(request.body)
         try:
-            async with aclosing(self._exchange(request.api, request.body, request)) as pieces:
+            async with aclosing(self._exchange(request.api, body, request)) as pieces:
                 async for piece in pieces:
                     self._has_responses |= request.api is RESPONSES_API
                     yield piece

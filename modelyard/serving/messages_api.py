@@ -40,6 +40,7 @@ _SYSTEM_ROLES = ("system", "developer")
 _ONLY_AT_ANTHROPIC = ("container", "mcp_servers")
 _NO_EQUIVALENT = ("audio", "functions", "web_search_options")
 _MAX_TOKENS = 16_384  # the API requires a limit, and this one leaves room for reasoning
+_OWN_SIGNATURE = "modelyard"
 _FINISH_REASONS = {
     "end_turn": "stop",
     "stop_sequence": "stop",
@@ -170,6 +171,12 @@ def _turns(messages: list[Json]) -> list[Json]:
         elif blocks:
             turns.append({"role": role, "content": blocks})
     return turns
+
+
+def _without_own_thoughts(turn: Any) -> Any:
+    if not isinstance(blocks := as_object(turn).get("content"), list):
+        return turn
+    return turn | {"content": [each for each in blocks if as_object(each).get("signature") != _OWN_SIGNATURE]}
 
 
 def _tool_use(call: Json) -> Json:
@@ -350,8 +357,7 @@ class _Writer(Writer):
             self._blocks[-1] = block
             arguments = json.dumps(block["input"], ensure_ascii=False)
             yield self._event("delta", delta={"type": "input_json_delta", "partial_json": arguments})
-        if self._blocks:
-            yield self._event("stop")
+        yield from self._close()
         if self._finish == "length":
             reason = "max_tokens"
         elif not ended_by_itself(self._finish) or any(delta.get("refusal") for delta in self._deltas):
@@ -364,10 +370,16 @@ class _Writer(Writer):
         yield {"type": "message_stop"}
 
     def _open(self, block: Json) -> Iterator[Json]:
-        if self._blocks:
-            yield self._event("stop")
+        yield from self._close()
         self._blocks.append(block)
         yield self._event("start", content_block=block)
+
+    def _close(self) -> Iterator[Json]:
+        for block in self._blocks[-1:]:
+            if block["type"] == "thinking":
+                block["signature"] = _OWN_SIGNATURE
+                yield self._event("delta", delta={"type": "signature_delta", "signature": _OWN_SIGNATURE})
+            yield self._event("stop")
 
     def _event(self, name: str, **fields: object) -> Json:
         return {"type": f"content_block_{name}", "index": len(self._blocks) - 1, **fields}
@@ -427,6 +439,12 @@ class _MessagesApi(Api):
             "stream": chat.get("stream"),
         }
         return without_nulls(body) | self.write_settings(chat)
+
+    def for_provider(self, body: Json) -> Json:
+        """Anthropic refuses a thought that it has not signed."""
+        if not isinstance(turns := body.get("messages"), list):
+            return body
+        return body | {"messages": list(map(_without_own_thoughts, turns))}
 
     def write_settings(self, chat: Json) -> Json:
         stop, schema = chat.get("stop"), as_object(as_object(chat.get("response_format")).get("json_schema"))

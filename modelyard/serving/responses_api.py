@@ -32,6 +32,7 @@ from modelyard.serving.apis import (
     without_nulls,
 )
 
+_OWN_ITEM = "item_modelyard_"
 _STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
 _REWRITTEN = {
     *("input", "instructions", "tools", "tool_choice", "text", "include", "max_output_tokens"),
@@ -325,7 +326,7 @@ class _Writer(Writer):
     def _open(self, kind: str, fields: Json) -> Iterator[Json]:
         yield from self._close()
         self._items.append(
-            {"id": f"item_{secrets.token_hex(12)}", "type": kind, "status": "in_progress", **fields}
+            {"id": _OWN_ITEM + secrets.token_hex(12), "type": kind, "status": "in_progress", **fields}
         )
         yield self._event("output_item.added", item=self._items[-1])
 
@@ -382,6 +383,18 @@ class _ResponsesApi(Api):
             "stream_options": {"include_usage": True} if body.get("stream") else None,
         }
         return {name: value for name, value in body.items() if name not in _REWRITTEN} | without_nulls(chat)
+
+    def for_provider(self, body: Json) -> Json:
+        """OpenAI refuses an item's id that is not its own. A message or a call needs none, but reasoning does."""
+        if not isinstance(body.get("input"), list):
+            return body
+        items = []
+        for item in body["input"]:
+            if not str(as_object(item).get("id")).startswith(_OWN_ITEM):
+                items.append(item)
+            elif item.get("type") != "reasoning":
+                items.append({name: value for name, value in item.items() if name != "id"})
+        return body | {"input": items}
 
     def write_settings(self, chat: Json) -> Json:
         schema = as_object(chat.get("response_format")).get("json_schema")

@@ -284,3 +284,57 @@ def test_a_cheaper_hosted_successor_is_paid_for_and_both_models_are_measured_on_
             {"on": "corrections", "examples": examples, "successor": 2 / examples, "incumbent": 0}
         ]
         assert list(accuracy_measurements(rig.yard)) == []
+
+
+def test_deferred_requests_go_to_the_incumbent_beside_a_canary_and_raise_no_alarm(desk):
+    desk.successor(knowing(5), min_agreement=0.8, cascade=True, audit=0)
+    desk.send(40)
+    assert set(desk.send(3, levels=[9])) == {"bot-v1"}
+    alarm = desk.report()["alarm"]
+
+    run("promote", desk.successor(knowing(0)).id, "--canary", "0.01")
+    desk.settle()
+    assert (alarm, set(desk.send(3, levels=[9]))) == (None, {"bot-v1"})
+
+
+def test_audits_that_fail_raise_an_alarm_and_deferred_requests_alone_widen_nothing(desk):
+    small = desk.successor(knowing(10), min_agreement=0.8, cascade=True, audit=1)
+    desk.send(30, levels=range(5))
+    answer = desk.hosted._answer
+
+    async def refuse_whole_replies(request, body):
+        return await answer(request, body) if body.get("stream") else web.json_response({}, status=400)
+
+    desk.hosted._answer = refuse_whole_replies
+    assert set(desk.send(10, levels=[0], stream=True)) == {small.id}
+    assert set(desk.send(5, levels=[9], stream=True)) == {"bot-v1"}
+    assert desk.history()[-1] == ("promote", small.id)
+    assert "audits got no reply from bot-v1" in desk.report()["alarm"]
+
+    desk.hosted._answer = answer
+    desk.send(1)
+    assert desk.report()["alarm"] is None
+
+
+def test_the_report_still_has_the_share_and_the_saving_once_the_fallback_is_gone(desk):
+    desk.successor(knowing(10), min_agreement=0.6, audit=0)
+    desk.send(12)
+    run("deactivate", "bot-v1")
+    desk.settle()
+    desk.send(5)
+    report = desk.report()
+    assert [report[name] for name in ("incumbent", "requests", "local_share")] == ["bot-v1", 5, 1]
+    assert report["saved"] == pytest.approx(5 * PRICE_OF_A_REQUEST)
+
+
+def test_forgetting_a_user_erases_the_copies_that_a_thumb_and_a_disagreement_keep(desk, rig):
+    desk.successor(knowing(0), min_agreement=0.8)
+    for text, user in (("Level 1, my diagnosis", "cus_4711"), ("Level 1, my parcel", "cus_0815")):
+        id = desk.ask(text, user=user).headers["x-modelyard-reply-id"]
+        rig.http.post(f"/api/v1/replies/{id}/thumb", json={"up": True}).raise_for_status()
+    desk.settle()
+
+    run("forget", "cus_4711", "--yes")
+
+    for shown in (run("requests", "--json"), run("report", "bot", "--json")):
+        assert ("diagnosis" in shown, "parcel" in shown) == (False, True)

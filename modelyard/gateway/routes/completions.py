@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from modelyard.core.errors import NotFoundError
 from modelyard.gateway.access import client_of
 from modelyard.gateway.dispatch import failure_of, unless_disconnected
+from modelyard.gateway.ledger import is_stored_for
 from modelyard.gateway.relay import Relay
 from modelyard.gateway.routing import names
 from modelyard.gateway.state import Gateway, GatewayState, state_of
@@ -49,17 +50,24 @@ async def _read(gateway: GatewayState, request: Request) -> tuple[str, ApiReques
         message = "`model` must name a submission, an alias or an arena. GET /v1/models lists them."
         raise ApiError(400, message, param="model", code="invalid_parameter")
     api, query = _APIS[request.scope["path"]], request.scope["query_string"].decode("latin-1")
-    if api is RESPONSES_API and (history := await _chat_up_to(gateway, body.get("previous_response_id"))):
+    previous = body.get("previous_response_id") if api is RESPONSES_API else None
+    if previous and (history := await _chat_up_to(gateway, previous, await _key_name(request))):
         body = continuing(body, history)
     return name, ApiRequest.read(api, body, request.headers, query)
 
 
-async def _chat_up_to(gateway: GatewayState, id: object) -> list[Json]:
+async def _key_name(request: Request) -> str:
+    key = (await client_of(request)).key
+    return key.name if key else ""
+
+
+async def _chat_up_to(gateway: GatewayState, id: object, caller: str) -> list[Json]:
     """The chat that ended with a translated response, from memory or from the request log.
 
     A provider knows only its own responses. Without this, a takeover would break every caller that chains them.
+    Only the key that asked for a response may continue it, since a model can be told to repeat the chat.
     """
-    if not isinstance(id, str) or not id.startswith("chatcmpl-") or not id.isprintable():
+    if not isinstance(id, str) or not is_stored_for(id, caller):
         return []
     exchange = None
     with suppress(NotFoundError):
@@ -90,11 +98,11 @@ async def _chat_up_to(gateway: GatewayState, id: object) -> list[Json]:
 async def complete(request: Request) -> Response:
     """Any model answers in any of these APIs. The header `x-modelyard-model` names the submission that answered."""
     # These are not injected, since resolving dependencies would take a third of the gateway's time on this route.
-    gateway, caller = await state_of(request), await client_of(request)
+    gateway, caller = await state_of(request), await _key_name(request)
     name, asked = await _read(gateway, request)
     route = await gateway.router.route(name)
     await gateway.work_limit.check(asked.body, (target.id for target in route.shares))
-    return Relay(gateway, route, asked, caller.key.name if caller.key else "")
+    return Relay(gateway, route, asked, caller)
 
 
 @router.post("/embeddings", summary="Embed texts", openapi_extra=_described_body(input="Hello!"))
