@@ -17,10 +17,17 @@ from pathlib import Path
 from typing import Any
 
 from modelyard.control import actions, promotion
-from modelyard.control.cleanup import BACKUP_LEASE, CHECKPOINT_PREFIX, collect_garbage, delete_if_unheld
+from modelyard.control.cleanup import (
+    BACKUP_LEASE,
+    CHECKPOINT_PREFIX,
+    SUSPECTS_HOLDER,
+    collect_garbage,
+    delete_if_unheld,
+)
 from modelyard.control.intake import submit
 from modelyard.control.runs import is_winding_down, run_lease, runner_lease
 from modelyard.control.uploads import list_uploads, upload_key
+from modelyard.control.views import REPORT_PREFIX
 from modelyard.core.documents import Document
 from modelyard.core.errors import ConflictError, DamagedError, InputError, ModelyardError
 from modelyard.core.phrase import Phrase
@@ -46,7 +53,7 @@ from modelyard.store.sources.remote import PinnedSource
 _REASON = "it learned from rows that were forgotten"
 _FILES, _DATASET = "files-", "dataset-"
 _WEIGHT_PREFIXES = ("adapter-", "reward_model-", CHECKPOINT_PREFIX)
-_WEIGHT_FILES = (".safetensors", ".gguf", ".bin")
+_WEIGHT_FILES = (".safetensors", ".gguf", ".bin", ".onnx", ".onnx_data")
 _VOCABULARY_FILES = ("tokenizer", "vocab", "merges", "special_tokens", "added_tokens", "chat_template")
 # This is longer than any other lease, so by the time that a killed `forget` loses this lease, it has also lost
 # those on its artifacts.
@@ -531,14 +538,21 @@ def _prepared_datasets(yard: Yard, traces: Traces) -> set[str]:
     return {key for key in held | traces.artifacts if key.startswith((_DATASET, f"{TEACHER.name}-"))}
 
 
+def _reports_on_rows(yard: Yard, traces: Traces) -> set[str]:
+    """The evaluations and lists of suspects that may quote the rows, even without the part that has the phrase."""
+    holders = {each.id for each in traces.models} | ({SUSPECTS_HOLDER} if traces.datasets else set())
+    held = {hold.key for hold in yard.holds.each() if hold.holder in holders}
+    return {key for key in held if key.startswith((REPORT_PREFIX, SUSPECTS_HOLDER))}
+
+
 def _delete_artifacts(yard: Yard, traces: Traces, datasets: set[str]) -> None:
     for old in traces.models:
         erasure.delete_stages(yard.database, old.id, BUILT_FROM_ROWS)
         for prefix in _WEIGHT_PREFIXES:
             yard.holds.drop(old.id, prefix, old.attempt)
     collect_garbage(yard)
-    holds = yard.holds.all()
-    for key in sorted(traces.artifacts | datasets, key=lambda key: (key.startswith(_FILES), key in datasets)):
+    holds, keys = yard.holds.all(), traces.artifacts | datasets | _reports_on_rows(yard, traces)
+    for key in sorted(keys, key=lambda key: (key.startswith(_FILES), key in datasets)):
         # Dropping a hold marks the key as garbage, so if we are killed halfway, the next `gc` deletes the rest.
         yard.holds.add(key, "forget")
         for holder in {"forget", *holds.get(key, ())}:

@@ -71,7 +71,10 @@ def last_erasure(database: Database) -> float:
 
 
 def erase_quotations(database: Database, phrase: Phrase, datasets: Collection[str]) -> None:
-    """Erase the phrase from logs, reasons, descriptions and stage summaries, and empty the previews of `datasets`."""
+    """Erase the phrase from logs, reasons, descriptions and stage summaries.
+
+    The rows of `datasets` also go from previews and evaluations, which may quote one without the phrase.
+    """
 
     def without_rows(summary: dict[str, Any]) -> Any:
         tables = {name: rows for name, rows in summary.items() if isinstance(rows, list)}
@@ -92,6 +95,11 @@ def erase_quotations(database: Database, phrase: Phrase, datasets: Collection[st
         for row in connection.execute(stages.select().where(stages.c.key.in_(datasets))).all():
             change = stages.update().filter_by(submission=row.submission, name=row.name)
             connection.execute(change.values(summary=row.summary | {"preview": []}))
+            evaluation = {"submission": row.submission, "name": "evaluation"}
+            report = connection.scalar(sa.select(stages.c.summary).filter_by(**evaluation)) or {}
+            if failures := [each | {"nearest": []} for each in report.get("failures", ())]:
+                change = stages.update().filter_by(**evaluation)
+                connection.execute(change.values(summary=report | {"failures": failures}))
 
 
 def replace_upload(database: Database, upload: Upload, key: str | None) -> None:

@@ -140,6 +140,43 @@ def test_a_retrained_cascade_proves_its_share_anew_while_the_incumbent_answers(y
     )
 
 
+def publish(yard, key, holder, files, summary=None):
+    folder = yard.home.folder("drafts", key)
+    for name, text in files.items():
+        (folder / name).write_text(text, "utf-8")
+    yard.holds.add(key, holder)
+    yard.store.publish(key, folder, summary or {})
+
+
+def test_a_classifier_keeps_its_checkpoint_though_its_vocabulary_has_the_text(yard):
+    files = {"model.onnx": "encoder.layer.0.query", "tokenizer.json": '{"vocab": ["quill", "query"]}'}
+    publish(yard, "checkpoint-1", deployed(yard).id, files)
+
+    for phrase in map(Phrase, ("Quill", "query")):
+        assert forget(yard, phrase, "test", print, print) == {}
+        assert yard.store.find("checkpoint-1")
+        assert not files_holding(yard, phrase)
+
+
+def test_reports_stop_quoting_a_row_that_had_the_text_in_another_column(yard, enter):
+    old = enter("bot", dataset="tainted.xlsx", training={"method": "dpo"})
+    nearest = [{"text": "What Zoë wrote", "label": "b", "similarity": 1}]
+    failures = [{"id": "1", "prompt": "p", "expected": "e", "reply": "r", "nearest": nearest}]
+    publish(yard, "dataset-1", old.id, {})
+    record_stage(yard, old, "dataset", "dataset-1")
+    record_stage(yard, old, "evaluation", failures=failures)
+    publish(yard, "file_report-1", old.id, {}, {"failures": failures})
+    publish(yard, "suspects-1", "suspects", {"suspects.json": json.dumps(nearest)})
+    publish(yard, "file_report-2", enter("other", dataset="clean.jsonl").id, {})
+
+    forget(yard, SECRET, "test", lambda new: build(yard, new), print)
+
+    assert yard.journal.stages(old.id)["evaluation"].summary["failures"] == [failures[0] | {"nearest": []}]
+    assert [key for key in yard.store.all_keys() if key.startswith(("file_", "suspects"))] == [
+        "file_report-2"
+    ]
+
+
 def test_delete_frees_what_only_it_holds_and_its_id_is_never_given_again(yard):
     kept, gone = deployed(yard, arena="a"), deployed(yard, arena="a")
     for key, holders in {"adapter-own": [gone], "dataset-shared": [kept, gone]}.items():
