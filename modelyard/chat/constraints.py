@@ -22,6 +22,8 @@ from modelyard.core.formats import Stored
 from modelyard.core.schema import Section
 
 CONSTRAINTS_FILE = "constraints.json"
+CLASSES_FILE = "classes_config.json"
+"""The labels of an adapter that was trained on the `classification` layout, with those of the adapter it continues."""
 
 Kind = Literal["labels", "keys", "values", "quotes"]
 
@@ -215,7 +217,7 @@ class Expectation:
         """The grammar of the answer, or of the arguments for a tool."""
         grammar = Grammar(self.source, self.constraints.escapes and not tool)
         shape = self.calls[tool] if tool else self.constraints.answer
-        reply = grammar.rule_for(shape) if shape else _either(map(_literal, self.constraints.labels))
+        reply = grammar.rule_for(shape) if shape else grammar.one_of(map(_literal, self.constraints.labels))
         grammar.rules["reply"] = f'" "? {reply}'  # some templates leave a space for the model to write
         return grammar
 
@@ -273,11 +275,17 @@ class Grammar:
         elif shape.fields is not None:
             options = [self._object(shape.fields, shape.leading)]
         else:
-            options = ["QUOTE"] if shape.quotes else list(map(self._json, shape.values))
+            options = ["QUOTE"] if shape.quotes else []
+            options += [self.one_of(map(self._json, shape.values))] if shape.values else []
         if shape.items:
             item = self.rule_for(shape.items)
             options.append(f'"[" GAP? ({item} ("," GAP? {item})* GAP?)? "]"')
         return self._named([*options, *map(self._json, shape.blanks)]) if options else "value"
+
+    def one_of(self, literals: Iterator[str]) -> str:
+        """A name in capitals makes this a terminal in Lark. As a rule, it could have only 2,000 alternatives."""
+        self.rules[name := f"T{len(self.rules)}"] = " | ".join(literals)
+        return name
 
     def _object(self, fields: Mapping[str, Shape], leading: Sequence[str]) -> str:
         pairs = {key: f'{self._json(key)} ":" GAP? {self.rule_for(shape)}' for key, shape in fields.items()}

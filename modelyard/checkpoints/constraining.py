@@ -13,7 +13,14 @@ from typing import Any
 from llguidance import LLMatcher, LLTokenizer
 
 from modelyard.chat.config import digest
-from modelyard.chat.constraints import ConstraintReport, Constraints, Expectation, Kind, Observations
+from modelyard.chat.constraints import (
+    CLASSES_FILE,
+    ConstraintReport,
+    Constraints,
+    Expectation,
+    Kind,
+    Observations,
+)
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.chat.messages import Message, Tool, message_text
 from modelyard.checkpoints.conversion import Converter
@@ -30,17 +37,25 @@ _Turn = tuple[list[Message], Message, list[Tool]]
 """A prompt, its reply, and the tools on offer."""
 
 
+def save_classes(dataset: Path, parent: Path | None, adapter: Path) -> None:
+    """Save with an adapter every label that it was taught. Nothing is saved if its parent's are unknown."""
+    if (parent and not (parent / CLASSES_FILE).exists()) or not (classes := _observe(dataset).as_classes()):
+        return
+    labels = {*classes.labels, *(Constraints.read(parent / CLASSES_FILE).labels if parent else ())}
+    classes.model_copy(update={"labels": sorted(labels)}).write(adapter / CLASSES_FILE)
+
+
 def learn_constraints(
-    converter: Converter, dataset: Path, reporter: Reporter, *, classes: bool
+    converter: Converter, dataset: Path, reporter: Reporter, *, only_classes: bool
 ) -> tuple[Constraints, ConstraintReport] | None:
-    """`classes` says that the dataset's layout makes each reply a class, which held-out rows need not confirm."""
-    observations = Observations()
-    for turn in _turns(dataset / TRAIN_FILE):
-        observations.add(*turn)
-    required = observations.as_classes() if classes else None
-    proposals: list[tuple[list[Kind], Constraints]] = (
-        [(["labels"], required)] if required else list(observations.proposals())
-    )
+    """The adapter's classes, which held-out rows need not confirm, or else the best that the rows propose."""
+    assert converter.adapter is not None
+    classes = converter.adapter / CLASSES_FILE
+    proposals: list[tuple[list[Kind], Constraints]] = []
+    if required := classes.exists():
+        proposals = [(["labels"], Constraints.read(classes))]
+    elif not only_classes:
+        proposals = list(_observe(dataset).proposals())
     if not proposals:
         return None
     attempts = [] if converter.is_gguf else list(_attempts(converter, dataset, reporter))
@@ -57,6 +72,13 @@ def learn_constraints(
     )
     reporter.info(f"Replies are held to the {', '.join(kinds)} of the training rows: {report.gain}.")
     return constraints, report
+
+
+def _observe(dataset: Path) -> Observations:
+    observations = Observations()
+    for turn in _turns(dataset / TRAIN_FILE):
+        observations.add(*turn)
+    return observations
 
 
 def _turns(path: Path) -> Iterator[_Turn]:

@@ -39,7 +39,7 @@ class ConvertTask(Section):
     base: str | None = None
     """The key of the input `base_checkpoint`, if the adapter is to run on that unmerged."""
     constrain: Literal["replies", "classes"] | None = Field(None, exclude_if=lambda constrain: not constrain)
-    """Learn constraints from the input `dataset`. `classes` says that its layout makes each reply a class."""
+    """Learn constraints from the input `dataset`. With `classes`, only the labels saved with the adapter count."""
 
 
 class ConvertSummary(Section):
@@ -105,7 +105,7 @@ def _convert_chat_model(task: ConvertTask, job: Job, scratch: Path) -> ConvertSu
     )
     # This comes first, since the gate unloads the model that both of them run.
     learned = task.constrain and learn_constraints(
-        converter, job.inputs["dataset"], job.reporter, classes=task.constrain == "classes"
+        converter, job.inputs["dataset"], job.reporter, only_classes=task.constrain == "classes"
     )
     if learned:
         learned[0].write(job.output / CONSTRAINTS_FILE)

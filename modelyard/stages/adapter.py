@@ -166,12 +166,13 @@ def train(
 ) -> Product:
     """Train the model at `address` in a worker. `keys` maps each input's role, such as "dataset", to its artifact."""
     training, longest = config.training, lengths.longest_example or lengths.max_length
-    rows = step.manifest_of(str(keys["dataset"]))
+    data = DatasetSummary.model_validate(step.manifest_of(str(keys["dataset"])).summary, extra="ignore")
     task = TrainTask(
         training=training,
         chat_format=chat_format,
         skip_bad_rows=config.skip_bad_rows,
-        exact_share=DatasetSummary.model_validate(rows.summary, extra="ignore").exact_share,
+        exact_share=data.exact_share,
+        has_classes=data.layout == "classification",
         trust=step.yard.settings.trust,
         run_name=step.submission.id,
         base_model_name=address.partition("@")[0],

@@ -70,13 +70,15 @@ class Conversion:
 
 def _constraining(step: Step) -> Literal["replies", "classes"] | None:
     spec = step.weights_spec
-    # An adapter that was trained further also knows labels and keys that its latest rows may lack.
-    if not (spec.constrain and spec.dataset) or spec.continues_from or spec.adapter:
+    if not (spec.constrain and spec.dataset):
         return None
     data = step.result_of(DATASET)
     if data.kind != "chat" or not data.exact_share:
         return None
-    return "classes" if data.layout == "classification" else "replies"
+    # An adapter that was trained further also knows labels and keys that its latest rows may lack.
+    if spec.continues_from or spec.adapter:
+        return "classes" if data.layout == "classification" else None
+    return "replies"
 
 
 def _gate_vllm(step: Step) -> VllmProgram:

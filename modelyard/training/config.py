@@ -201,6 +201,8 @@ class TrainTask(Section):
     """Leave out the rows that the model cannot hold, instead of refusing the dataset."""
     exact_share: float = 0
     """The share of the dataset's rows that teach a label, JSON or a tool call."""
+    has_classes: bool = False
+    """Whether the dataset's layout makes each reply a class."""
     run_name: str = "modelyard"
     """What experiment trackers call this run."""
     base_model_name: str | None = None

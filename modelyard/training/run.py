@@ -33,6 +33,10 @@ def run(task: TrainTask, job: Job) -> TrainSummary:
             raise InputError(f"training.report_to: {tracker} is not installed. Run `pip install {tracker}`.")
     classifies = task.training.classifies(inspect_model(job.inputs["base_model"], task.trust))
     summary = _train_classifier(task, job) if classifies else _train_language_model(task, job)
+    if task.has_classes and not classifies:
+        from modelyard.checkpoints.constraining import save_classes
+
+        save_classes(job.inputs["dataset"], job.inputs.get("parent_adapter"), job.output)
     for warning in summary.warnings:
         job.reporter.warn(warning)
     (job.output / LOSS_PICTURE).write_bytes(draw_run(summary))

@@ -75,6 +75,19 @@ def test_the_grammar_ends_a_loop_of_repeated_keys():
     assert not matcher.consume_tokens(list(b', "a": 1' * 2))
 
 
+def test_the_grammar_takes_as_many_labels_and_values_as_can_be_learned():
+    names = [f"code {number}" for number in range(5000)]
+    for learned, reply in (
+        (Constraints(labels=names), "code {}"),
+        (Constraints(answer=Shape(fields={"a": Shape(values=names, blanks=[None])})), '{{"a": "code {}"}}'),
+    ):
+        grammar = learned.expect(asking("Hm"), []).grammar().lark()
+        for number in (4, 4999, 5000):
+            matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
+            is_allowed = matcher.consume_tokens(list(reply.format(number).encode()))
+            assert (is_allowed and matcher.is_accepting()) == (number < 5000)
+
+
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(st.text('ab1 \n"\\é字😀', max_size=8), st.integers(0, 8), st.integers(0, 8), st.booleans())
 def test_the_grammar_allows_exactly_the_quotes_that_a_draft_may_have(text, start, length, escapes):
