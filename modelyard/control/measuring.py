@@ -39,7 +39,7 @@ from modelyard.installation.spec import spec_of
 from modelyard.installation.stages import EVALUATION
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Submission
-from modelyard.serving.client import Json
+from modelyard.serving.apis import Json
 from modelyard.stages.scores import scorer_of, served_generation, training_rows
 from modelyard.stages.step import Step
 from modelyard.store.manifest import artifact_key
@@ -58,14 +58,16 @@ def measure(
     tools: Sequence[Json] = (),
     again: bool = False,
     keep: bool = True,
+    config: EvaluationConfig | None = None,
 ) -> dict[str, Any]:
     """Measure a model's accuracy on a file or on its spec's prompts, and with `against` also its win rate.
 
     Stored replies are used unless `again` is set. Without `keep`, nothing stored is read and nothing is stored.
+    `config` replaces the spec's `evaluation`, so that two models can be asked alike.
     """
     submission = submission_behind(yard, model)
     baseline = submission_behind(yard, against) if against else None
-    config = spec_of(submission).evaluation or EvaluationConfig(prompts="given")
+    config = config or spec_of(submission).evaluation or EvaluationConfig(prompts="given")
     file = file or own_prompts(yard, submission.id)
     prompts = read_prompts(file, system, checked_tools(list(tools), "tools"))
     if not baseline and not any(prompt.has_right_answer for prompt in prompts):
@@ -203,6 +205,8 @@ def _cascade_curve(
     if all(outcome.confidence is None for outcome in outcomes):
         return None
     price = yard.settings.price_of(hosted) if hosted else None
+    if price and any(price.missing(*each[2:]) for each in tokens):
+        price = None
     costs = [price.of(*each) if price else 0 for each in tokens]
 
     def saved(threshold: float) -> float:
@@ -232,7 +236,7 @@ def _hosted_model(yard: Yard, successor: Submission) -> Submission | None:
     return priced[-1] if len({each.document["external"] for each in priced}) == 1 else None
 
 
-def _estimated_tokens(prompt: Prompt, reply: str) -> tuple[int, int]:
+def _estimated_tokens(prompt: Prompt, reply: str) -> tuple[int, ...]:
     """Our own model's counts would not do, since it may leave the system prompt and the tools out."""
     sent = "".join([*map(message_text, prompt.messages), *map(as_json, prompt.tools)])
     return -(-len(sent) // _CHARACTERS_PER_TOKEN), -(-len(reply) // _CHARACTERS_PER_TOKEN)

@@ -23,6 +23,7 @@ from modelyard.control.promotion import (
 )
 from modelyard.core.cron import next_time
 from modelyard.core.errors import NotFoundError
+from modelyard.evaluation.config import EvaluationConfig
 from modelyard.installation.settings import Price
 from modelyard.installation.snapshots import scratch_space
 from modelyard.installation.spec import spec_of
@@ -127,6 +128,8 @@ class Report(TrialReport):
     cost_without: float | None
     """What it would have cost if the incumbent had answered everything."""
     saved: float | None
+    missing_price: str | None
+    """The setting for the cached tokens that a provider reports. The sums of money are unknown until it is given."""
     series: list[Period]
     next: TrialReport | None = None
     """The canary or shadow that runs beside a takeover."""
@@ -154,6 +157,7 @@ def report(yard: Yard, name: str) -> Report:
         audit_cost=bill.paid([each for each in days if each.outcome == "audit"]),
         cost_without=bill.without_successors(days),
         saved=bill.saved(days),
+        missing_price=bill.missing_price,
         series=list(_series(yard, name, bill, days)),
         next=next(iter(trials[1:]), None),
     )
@@ -294,38 +298,53 @@ class _Bill:
     local: Collection[str]
     """The models that answer in the incumbent's place."""
     prices: dict[str, Price]
+    missing_price: str | None
     means: dict[tuple[str, bool], float]
     """What a request costs on average, by its model and by whether it was an audit."""
+    local_value: float | None
+    """What the incumbent would have charged for a request that was answered locally."""
 
     @classmethod
     def of(
         cls, yard: Yard, name: str, incumbent: str, local: Collection[str], days: Sequence[Usage]
     ) -> "_Bill":
-        versions = yard.submissions.find(name=name)
-        prices = {each.id: price for each in versions if (price := yard.settings.price_of(each))}
-        spent, metered = defaultdict[tuple[str, bool], float](float), Counter[tuple[str, bool]]()
+        entries, external = yard.submissions.hosted_versions(name), yard.settings.external
+        prices = {
+            id: api.price for id, entry in entries.items() if (api := external.get(entry)) and api.price
+        }
+        groups = defaultdict[tuple[str, bool], list[Usage]](list)
         for each in days:
             if each.model in prices and each.metered:
-                key = each.model, each.outcome == "audit"
-                spent[key] += prices[each.model].of(each.prompt_tokens, each.completion_tokens)
-                metered[key] += each.metered
-        return cls(incumbent, local, prices, {key: spent[key] / count for key, count in metered.items()})
+                if lacking := prices[each.model].missing(each.cached_tokens, each.cache_write_tokens):
+                    return cls(
+                        incumbent, local, {}, f"external.{entries[each.model]}.price.{lacking}", {}, None
+                    )
+                groups[each.model, each.outcome == "audit"].append(each)
+        means = {key: prices[key[0]].of(*_mean_tokens(rows)) for key, rows in groups.items()}
+        audits, own, value = groups[incumbent, True], groups[incumbent, False], None
+        if audits or own:
+            # Audits are a fair sample of the local requests, but too rare to keep the provider's cache as warm as
+            # callers would. So they give the length of a request, and callers' own give the share that is cached.
+            prompt, completion, *_ = _mean_tokens(audits or own)
+            whole, _, *cache = _mean_tokens(own or audits)
+            value = prices[incumbent].of(
+                prompt, completion, *(prompt * each / (whole or 1) for each in cache)
+            )
+        return cls(incumbent, local, prices, None, means, value)
 
     def paid(self, rows: Sequence[Usage]) -> float | None:
-        if self._mean(self.incumbent, is_audit=False) is None:
+        if self.local_value is None:
             return None
         return sum(
-            price.of(each.prompt_tokens, each.completion_tokens)
+            price.of(*each.tokens)
             + (each.requests - each.metered) * (self._mean(each.model, is_audit=each.outcome == "audit") or 0)
             for each in rows
-            if (price := self.prices.get(each.model)) and each.outcome not in ("refused", "failed")
+            if (price := self.prices.get(each.model)) and each.outcome in ("answered", "abandoned", "audit")
         )
 
     def without_successors(self, rows: Sequence[Usage]) -> float | None:
-        """Audits are a fair sample of the local requests, so they tell what the incumbent would have charged."""
         paid = self.paid([each for each in rows if each.model not in self.local and each.outcome != "audit"])
-        mean = self._mean(self.incumbent, is_audit=True)
-        return None if paid is None or mean is None else paid + mean * self.answered_locally(rows)
+        return None if paid is None else paid + (self.local_value or 0) * self.answered_locally(rows)
 
     def saved(self, rows: Sequence[Usage]) -> float | None:
         paid, otherwise = self.paid(rows), self.without_successors(rows)
@@ -336,6 +355,11 @@ class _Bill:
 
     def _mean(self, model: str, *, is_audit: bool) -> float | None:
         return self.means.get((model, is_audit), self.means.get((model, not is_audit)))
+
+
+def _mean_tokens(rows: Sequence[Usage]) -> list[float]:
+    metered = sum(each.metered for each in rows)
+    return [sum(counts) / metered for counts in zip(*(each.tokens for each in rows), strict=True)]
 
 
 def _series(yard: Yard, name: str, bill: _Bill, days: Sequence[Usage]) -> Iterator[Period]:
@@ -384,6 +408,7 @@ def _measure_accuracy(trial: Shadow, stored: dict[str, object]) -> None:
     yard, model = trial.yard, trial.candidate
     # The attempt is recorded first, so that one which fails does not pay the incumbent again every minute.
     trial.calls.store({}, accuracy=stored, measured_at=time.time())
+    config = spec_of(model).evaluation or EvaluationConfig(prompts="corrections")
     taught, results = trained_fingerprints(yard, model), []
     corrected = [
         entry
@@ -395,7 +420,9 @@ def _measure_accuracy(trial: Shadow, stored: dict[str, object]) -> None:
         files = {"evaluation": own_prompts(yard, model.id)} if spec_of(model).evaluation else {}
         for name, file in (files | ({"corrections": chats} if chats.stat().st_size else {})).items():
             if any(prompt.has_right_answer for prompt in read_prompts(file)):
-                ours, theirs = (measure(yard, id, file, keep=False) for id in (model.id, trial.incumbent))
+                ours, theirs = (
+                    measure(yard, id, file, keep=False, config=config) for id in (model.id, trial.incumbent)
+                )
                 results.append(
                     {
                         "on": name,

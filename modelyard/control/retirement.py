@@ -31,6 +31,7 @@ _EVENTS = {Status.FAILED: "failed", Status.INACTIVE: "retired"}
 # An alias is judged on its last five minutes, or on up to an hour if that is needed to find enough requests.
 _ALIAS_SECONDS, _QUIET_ALIAS_SECONDS, _ALIAS_REQUESTS = 300, 3600, 20
 _ALIAS_FAILURES, _ALIAS_FAILURE_SHARE = 5, 0.1
+_FALLBACK_SHARE = 0.5  # a successor may have been proven with some replies that cannot be used
 _DISCORD_CHARACTERS = 990  # Discord takes 2,000 UTF-16 units, and one character can be two of them
 
 
@@ -67,19 +68,21 @@ def underperformers(yard: Yard) -> Iterator[Change]:
 
 
 def _failing_aliases(yard: Yard) -> Iterator[tuple[str, str]]:
-    """The current version of each alias whose callers get errors, with what they saw.
+    """The current version of each alias whose callers get errors, or whose fallback does its work, with the figures.
 
-    Any error that is not the request's own fault counts, such as a provider's spent quota. A request that a fallback
-    answered does not, and neither does one to a version that the alias has left.
+    Any error that is not the request's own fault counts, such as a provider's spent quota. A request to a version that
+    the alias has left does not.
     """
     now = time.time()
     for alias in yard.aliases.all():
-        failed, requests, since = 0, 0, now
+        failed, fell_back, requests, since = 0, 0, 0, now
         for each in reversed(
             usage(yard.database, f"alias:{alias.name}", now - _QUIET_ALIAS_SECONDS, "minute")
         ):
             if requests >= _ALIAS_REQUESTS and each.start < min(since, now - _ALIAS_SECONDS):
                 break
+            if each.outcome == "fell_back" and each.model == alias.current:
+                fell_back += each.requests
             if each.outcome in ("answered", "failed") and each.model in (
                 alias.current,
                 alias.canary,
@@ -93,6 +96,13 @@ def _failing_aliases(yard: Yard) -> Iterator[tuple[str, str]]:
                 alias.current,
                 f"{failed:,} of the last {requests:,} requests to the alias '{alias.name}' failed. "
                 f"The gateway's log, and `modelyard requests {alias.name}` if requests are logged, say why.",
+            )
+        elif fell_back >= _ALIAS_FAILURES and fell_back > _FALLBACK_SHARE * requests:
+            yield (
+                alias.current,
+                f"it could not answer {fell_back:,} of the last {requests:,} requests to the alias '{alias.name}', so "
+                "the fallback did. It failed, refused them or gave unusable replies. "
+                f"`modelyard chat {alias.current}` or the gateway's log may say why.",
             )
 
 

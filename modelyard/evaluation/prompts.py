@@ -40,6 +40,7 @@ from modelyard.datasets.values import (
 )
 from modelyard.evaluation.agreement import agrees, as_text
 from modelyard.evaluation.assertions import KINDS, Assertion, assertions_in, right_answers
+from modelyard.serving.apis import cache_counts, count_of
 
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _QUESTION_COLUMNS = ("prompt", "question", "instruction", "query", "input")
@@ -81,8 +82,8 @@ class Prompt:
     choices: list[str] = field(default_factory=list)
     unused_columns: list[str] = field(default_factory=list)
     """The row's columns that have a value, but are neither sent to the model nor used to check its reply."""
-    logged_tokens: tuple[int, int] | None = None
-    """How many tokens the request and its reply had, if the row is from a log that says."""
+    logged_tokens: tuple[int, ...] | None = None
+    """The counts that `Price.of` takes, if the row is from a log that says."""
 
     @property
     def checks(self) -> list[Assertion]:
@@ -208,13 +209,16 @@ def _with_usual_names(row: dict[str, Any]) -> dict[str, Any]:
     return row
 
 
-def _token_counts(record: Any, depth: int = 3) -> Iterator[tuple[int, int]]:
+def _token_counts(record: Any, depth: int = 3) -> Iterator[tuple[int, ...]]:
     """The counts in a log's own columns, or in a `usage` such as that of a response's body."""
     if not isinstance(record, dict):
         return
     for names in (("prompt_tokens", "completion_tokens"), ("input_tokens", "output_tokens")):
         if all(re.fullmatch(r"\d{1,9}", str(record.get(name))) for name in names):
-            yield int(record[names[0]]), int(record[names[1]])
+            prompt, completion = (int(record[name]) for name in names)
+            # Anthropic counts these beside the prompt's tokens, and OpenAI among them.
+            apart = [count_of(record, f"cache_{kind}_input_tokens") for kind in ("read", "creation")]
+            yield prompt + sum(apart), completion, *(apart if any(apart) else cache_counts(record, prompt))
     for inner in record.values() if depth else ():
         yield from _token_counts(parsed(inner), depth - 1)
 

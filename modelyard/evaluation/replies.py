@@ -45,8 +45,8 @@ class Answer(Section):
     """Whether one of the replies ran into a limit on tokens."""
     confidence: float | None = None
     """The probability of the last reply. None without log probabilities, or if a caller could not use the reply."""
-    tokens: tuple[int, int] | None = None
-    """How many tokens the last request and its reply had, if the model said."""
+    tokens: tuple[int, ...] | None = None
+    """The last reply's `Reply.tokens`, if the model counted them."""
 
 
 class Replies(Stored):
@@ -139,12 +139,11 @@ def ask_all(
                     **settings,
                 )
                 text = as_text(reply.message, had_tools=bool(prompt.tools))
-                tokens = reply.prompt_tokens, reply.completion_tokens
                 found = Answer(
                     replies=[*found.replies, text],
                     cut=found.cut or not reply.finished,
                     confidence=confidence(reply, {"tools": prompt.tools}) if confidence else None,
-                    tokens=(tokens[0], tokens[1] or 0) if tokens[0] else None,
+                    tokens=reply.tokens if reply.prompt_tokens else None,
                 )
         except RefusedError as error:
             return Answer(refusal=str(error))

@@ -21,7 +21,7 @@ from modelyard.installation.spec import spec_of
 from modelyard.registry.keys import Key, Role, digest
 from modelyard.registry.submissions import Submissions
 from modelyard.serving.api_errors import ApiError
-from modelyard.serving.client import Json
+from modelyard.serving.apis import Json
 from modelyard.serving.guards import (
     MAX_BODY_BYTES,
     BodyLimit,

@@ -40,6 +40,7 @@ from modelyard.registry.successors import ShadowCall
 from modelyard.registry.traffic import Call, Mark, Traffic
 
 MAX_MESSAGES = 4096
+LEFT_OUT = "characters of inline data, which the log does not keep"
 _FLUSH_SECONDS = 0.5
 _LATE_SECONDS = 3
 _FORGET_SECONDS = 600
@@ -52,6 +53,9 @@ _SECONDS_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 128, 25
 _REPLY_ID = re.compile(
     r"(?![0-9a-f]{24}\Z)[\w.:-]{1,200}", re.ASCII
 )  # 24 hexadecimal digits are a conversation's mark
+# The fields in which OpenAI's and Anthropic's APIs take a picture, a sound or a file.
+_INLINE_FIELDS = frozenset(("url", "image_url", "file_url", "data", "file_data", "result"))
+_INLINE_CHARACTERS = 16_384
 _OWNER_DIGITS = 8
 _UNIQUE_ID_LENGTH = 20  # a shorter id may come from a counter, which starts again with its server
 
@@ -96,6 +100,16 @@ def marks_quoted(scope: str, messages: Sequence[Message]) -> list[str]:
 def _plain(message: dict[str, Any]) -> Message:
     role: Any = message.get("role")
     return {"role": "system" if role == "developer" else role, "content": message_text(message)}
+
+
+def _without_inline_data(value: Any, name: str = "") -> Any:
+    """A request with a placeholder for each large picture or file. A few of those would crowd out all other records."""
+    if isinstance(value, dict):
+        return {field: _without_inline_data(each, field) for field, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_inline_data, value))
+    is_large = name in _INLINE_FIELDS and isinstance(value, str) and len(value) > _INLINE_CHARACTERS
+    return f"[{len(value):,} {LEFT_OUT}]" if is_large else value
 
 
 def _digest(*parts: object) -> str:
@@ -196,10 +210,13 @@ class Ledger:
             for count in (exchange.prompt_tokens, exchange.completion_tokens)
         )
         exchange = exchange._replace(prompt_tokens=prompt, completion_tokens=completion)
+        if prompt is None:
+            exchange = exchange._replace(cached_tokens=0, cache_write_tokens=0)
         self.metrics.count(exchange)
         self._add(self._usage, exchange._replace(request={}, reply={}, error=None, user=None), exchange.model)
         if self._settings.log_requests_days and exchange.request:
-            self._add(self._exchanges, exchange, exchange.model)
+            logged = exchange._replace(request=_without_inline_data(exchange.request))
+            self._add(self._exchanges, logged, exchange.model)
 
     def compare(self, call: ShadowCall) -> None:
         keeps_text = self._settings.log_requests_days and self._settings.keep_text and not call.agrees
@@ -327,6 +344,11 @@ def new_reply_id(*, chat: bool, stored_for: str | None = None) -> str:
 
 def is_stored_for(id: str, caller: str) -> bool:
     return id[-_OWNER_DIGITS:] == _digest(id[:-_OWNER_DIGITS], caller)[:_OWNER_DIGITS]
+
+
+def owner_mark(id: str, caller: str) -> str:
+    """The mark by which the key that asked for a provider's response, and no other, finds the model that made it."""
+    return _digest("response", id, caller)
 
 
 class Replies:

@@ -18,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 from modelyard.arena.agreement import flaw_of
 from modelyard.core.errors import TransientError
 from modelyard.gateway.dispatch import unless_disconnected
-from modelyard.gateway.ledger import chat_of, marks_left, marks_quoted, new_reply_id
+from modelyard.gateway.ledger import chat_of, marks_left, marks_quoted, new_reply_id, owner_mark
 from modelyard.gateway.routing import Route, Target
 from modelyard.gateway.state import GatewayState
 from modelyard.gateway.takeover import Cascade
@@ -94,6 +94,7 @@ class Relay(Response):
         self._route = route
         self._request = request
         self._is_chat = request.api.route == CHAT
+        self._caller = caller
         is_stored = request.api is RESPONSES_API and request.body.get("store") is not False
         self._stored_for = caller if is_stored else None
         self._messages = chat_of(request.chat)
@@ -201,6 +202,8 @@ class Relay(Response):
                 attempt.is_id_final = True
                 if await self._gateway.replies.adopt(chunk.get("id")):
                     attempt.id = chunk["id"]
+                    if self._request.api is RESPONSES_API:  # it may be cancelled before its stream ends
+                        self._gateway.ledger.mark([owner_mark(attempt.id, self._caller)], attempt.target.id)
 
     async def _flush(self, attempt: _Attempt, *, more: bool = True) -> None:
         body = b"".join(attempt.unsent)
@@ -270,11 +273,17 @@ class Relay(Response):
             prompt_tokens=reply.prompt_tokens,
             completion_tokens=reply.completion_tokens,
             user=request.user,
+            cached_tokens=reply.cached_tokens,
+            cache_write_tokens=reply.cache_write_tokens,
         )
         if not told:
             gateway.ledger.log(exchange)
             return
         gateway.replies.add(exchange)
+        is_deferred = not request.is_text or (self._cascade and self._cascade.is_in_order)
+        if route.primary and target == route.fallback and error is None and not is_deferred:
+            missed = Exchange(exchange.id, route.primary.id, route.name, {}, {}, False, 0, exchange.at)
+            gateway.ledger.log(missed._replace(outcome="fell_back"))
         if self._sticky:
             gateway.ledger.mark(marks_left(self._scope, self._messages, reply.text), target.id)
         if route.shadow or route.takeover:
@@ -294,6 +303,8 @@ def _logged(request: ApiRequest) -> Json:
     if request.problem:
         return {"unread": str(request.problem), "body": request.body}
     asked = {name: request.chat[name] for name in _LOGGED_FIELDS if request.chat.get(name)}
+    if request.api is RESPONSES_API and request.body.get("instructions"):
+        asked["has_instructions"] = True
     if isinstance(functions := request.chat.get("functions"), list):  # the older form of `tools`
         asked.setdefault("tools", [{"type": "function", "function": each} for each in functions])
     if request.chat.get("web_search_options") is not None:  # a built-in tool, in the chat API's spelling

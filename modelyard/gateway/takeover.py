@@ -77,10 +77,19 @@ class Cascade:
         known = self.terms.contexts
         return known is not None and context_of(self._request.chat) not in known
 
+    @property
+    def is_in_order(self) -> bool:
+        """Whether the successor did its part: it gave a usable reply with a confidence, or it was not to be asked."""
+        return not self._may_ask or (self.draft is not None and self.draft.confidence is not None)
+
+    @property
+    def _may_ask(self) -> bool:
+        return _has_one_confidence(self._request) and not self.is_unproven
+
     async def complete(self, model: Model) -> Json:
         """The successor's whole completion. Raises a ModelError, which sends the request on, unless it is sure."""
         chat = self._request.chat
-        if _has_one_confidence(self._request) and not self.is_unproven:
+        if self._may_ask:
             began, completion = time.monotonic(), await model.complete(CHAT, chat | {"logprobs": True})
             reply = Reply.of([completion])
             self.draft = Answer(reply, time.monotonic() - began, sure := confidence_of(reply, chat))
@@ -241,7 +250,10 @@ class Comparisons:
             )
             self._ledger.log(
                 exchange._replace(
-                    prompt_tokens=reply.prompt_tokens, completion_tokens=reply.completion_tokens
+                    prompt_tokens=reply.prompt_tokens,
+                    completion_tokens=reply.completion_tokens,
+                    cached_tokens=reply.cached_tokens,
+                    cache_write_tokens=reply.cache_write_tokens,
                 )
             )
 

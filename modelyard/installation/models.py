@@ -181,6 +181,14 @@ class Weightless(Model):
                 async for piece in pieces:
                     yield piece
 
+    async def follow_up(self, method: str, path: str, request: ApiRequest) -> Pieces:
+        if isinstance(self._spec, ExternalSpec):
+            with self._blaming_settings():
+                provider = self._hosted(self._spec.external)
+                async with aclosing(provider.follow_up(method, path, request)) as pieces:
+                    async for piece in pieces:
+                        yield piece
+
     def _token_limit(self) -> TokenLimit:
         at_least = self._yard.settings.gateway.max_request_tokens or 0
         return TokenLimit.default(self._spec.generation, has_weights=False, at_least=at_least)

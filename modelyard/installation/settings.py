@@ -175,9 +175,21 @@ class Price(Section):
     """For a million tokens of prompts."""
     output: float = Field(ge=0)
     """For a million tokens of replies, reasoning included."""
+    cached_input: float | None = Field(None, ge=0)
+    """For a million tokens of prompts that are read from the provider's cache. If it reports any, no cost is given
+    without this."""
+    cache_write: float | None = Field(None, ge=0)
+    """The same, for those that are written to its cache."""
 
-    def of(self, prompt_tokens: float, completion_tokens: float) -> float:
-        return (prompt_tokens * self.input + completion_tokens * self.output) / 1e6
+    def of(self, prompt: float, completion: float, cached: float = 0, written: float = 0) -> float:
+        """What these tokens cost, if no price is `missing`. The prompt's include the cached and the written ones."""
+        cache = cached * (self.cached_input or 0) + written * (self.cache_write or 0)
+        return ((prompt - cached - written) * self.input + cache + completion * self.output) / 1e6
+
+    def missing(self, cached: float = 0, written: float = 0) -> str | None:
+        """The name of a price that these tokens need and that is not given. A guess could be off tenfold."""
+        needed = {"cached_input": cached, "cache_write": written}
+        return next((name for name, count in needed.items() if count and getattr(self, name) is None), None)
 
 
 class ExternalSettings(ApiSettings):

@@ -33,6 +33,8 @@ from modelyard.registry.tables import (
 Outcome = Literal["answered", "refused", "failed", "abandoned", "audit"]
 """How a request ended. It was `refused` for a fault of its own, and `abandoned` if its client left. An `audit` had no
 client: the incumbent was asked to check a successor's reply."""
+CountedOutcome = Outcome | Literal["fell_back"]
+"""An alias's version `fell_back` if it could not answer and the fallback did. That is counted, but never logged."""
 _Row = sa.Row[*tuple[Any, ...]]
 
 _SHARED_FROM_BYTES = 256  # a text of its own costs about 80 bytes more, which is too much for a short message
@@ -53,14 +55,17 @@ class Exchange(NamedTuple):
     route: str
     """What the client asked for, as in `alias:support`."""
     request: dict[str, Any]
-    """Its `messages` or `prompt`, and the fields that say what form the reply must have."""
+    """Its `messages` or `prompt`, and the fields that say what form the reply must have.
+
+    `has_instructions` says that the first message is a response's `instructions`, which no later response inherits.
+    """
     reply: dict[str, Any]
     """The first choice, as an assistant's message."""
     finished: bool
     """False if anything cut the reply short."""
     seconds: float
     at: float
-    outcome: Outcome = "answered"
+    outcome: CountedOutcome = "answered"
     status: int | None = None
     """The HTTP status that the client got."""
     error: str | None = None
@@ -68,6 +73,9 @@ class Exchange(NamedTuple):
     completion_tokens: int | None = None
     user: str | None = None
     """The end user, as the client named them."""
+    cached_tokens: int = 0
+    """How many of the prompt's tokens were read from the provider's cache."""
+    cache_write_tokens: int = 0
 
     @property
     def is_answered(self) -> bool:

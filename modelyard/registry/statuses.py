@@ -114,7 +114,9 @@ class Statuses:
 
     def delete(self, seen: Submission) -> None:
         """Empty a torn-down submission's row. Its transitions stay, because sensors use their ids as cursors."""
-        emptied: dict[str, Any] = {"document": {}, "sources": {}, "reason": "", "awaiting": []}
+        # A hosted model keeps the name of its entry in the settings, by which reports price what it answered.
+        kept = {"external": api} if (api := seen.document.get("external")) else {}
+        emptied: dict[str, Any] = {"document": kept, "sources": {}, "reason": "", "awaiting": []}
         with self._database.write() as connection:
             if load(connection, seen.id).status is not Status.TORNDOWN:
                 raise ConflictError(f"{seen.id} has just been brought back.")

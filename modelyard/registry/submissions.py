@@ -101,6 +101,12 @@ class Submissions:
         """Like `find`, but only the submissions that are served by a process of their own."""
         return [each for each in self.find(*statuses, **columns) if each.has_endpoint]
 
+    def hosted_versions(self, name: str) -> dict[str, str]:
+        """The hosted versions of a name, deleted ones included, each with the name of its entry in the settings."""
+        query = sa.select(submissions.c.id, submissions.c.document["external"]).filter_by(name=name)
+        with self._database.read() as connection:
+            return {id: api for id, api in connection.execute(query) if api}
+
     def labels(self) -> dict[str, tuple[list[str], str]]:
         """Each submission's `tags` and `description`, which is quicker than reading whole specs."""
         query = sa.select(

@@ -297,6 +297,8 @@ requests = sa.Table(
     sa.Column("prompt_tokens", sa.BigInteger),
     sa.Column("completion_tokens", sa.BigInteger),
     sa.Column("user", sa.JSON(none_as_null=True)),
+    sa.Column("cached_tokens", sa.BigInteger, nullable=False, server_default="0"),
+    sa.Column("cache_write_tokens", sa.BigInteger, nullable=False, server_default="0"),
     sa.Index("ix_requests_group", "route", "model", "outcome", "at"),
 )
 
@@ -347,6 +349,8 @@ usage_sums = sa.Table(
     sa.Column("metered", sa.BigInteger, nullable=False),
     sa.Column("prompt_tokens", sa.BigInteger, nullable=False),
     sa.Column("completion_tokens", sa.BigInteger, nullable=False),
+    sa.Column("cached_tokens", sa.BigInteger, nullable=False),
+    sa.Column("cache_write_tokens", sa.BigInteger, nullable=False),
     sa.Column("seconds", sa.Double, nullable=False),
     sqlite_with_rowid=False,
 )

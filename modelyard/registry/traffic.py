@@ -15,7 +15,7 @@ import sqlalchemy as sa
 
 from modelyard.registry.database import Database, add_to_sums
 from modelyard.registry.records import Status
-from modelyard.registry.request_log import Exchange, Outcome
+from modelyard.registry.request_log import CountedOutcome, Exchange
 from modelyard.registry.tables import (
     authors,
     calls,
@@ -182,23 +182,30 @@ class Usage(NamedTuple):
     start: int
     route: str
     model: str
-    outcome: Outcome
+    outcome: CountedOutcome
     requests: int
     metered: int
     """How many of the requests have their tokens in the sums. A provider's stream need not report any."""
     prompt_tokens: int
     completion_tokens: int
+    cached_tokens: int
+    cache_write_tokens: int
     seconds: float
     latencies: Counter[float]
     """How many requests took about so many seconds."""
 
+    @property
+    def tokens(self) -> tuple[int, int, int, int]:
+        return self.prompt_tokens, self.completion_tokens, self.cached_tokens, self.cache_write_tokens
+
 
 def record_usage(database: Database, exchanges: Sequence[Exchange]) -> None:
-    sums: dict[tuple[Any, ...], list[float]] = defaultdict(lambda: [0] * 5)
+    sums: dict[tuple[Any, ...], list[float]] = defaultdict(lambda: [0] * 7)
     for each in exchanges:
         latency = round(math.log(max(each.seconds, 0.001), _BUCKET_RATIO))
         is_metered = each.prompt_tokens is not None or each.completion_tokens is not None
-        amounts = (1, is_metered, each.prompt_tokens or 0, each.completion_tokens or 0, each.seconds)
+        tokens = each.prompt_tokens or 0, each.completion_tokens or 0
+        amounts = (1, is_metered, *tokens, each.cached_tokens, each.cache_write_tokens, each.seconds)
         for span in _SPANS.values():
             key = (span, int(each.at // span * span), each.route, each.model, each.outcome, latency)
             sums[key] = [total + amount for total, amount in zip(sums[key], amounts, strict=True)]

@@ -252,6 +252,13 @@ def count_of(usage: object, name: str) -> int:
     return count if isinstance(count := as_object(usage).get(name), int) else 0
 
 
+def cache_counts(usage: Json, prompt_tokens: int) -> tuple[int, int]:
+    """How many of a prompt's tokens the provider read from its cache, and how many others it wrote to it."""
+    details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+    cached = max(0, min(count_of(details, "cached_tokens"), prompt_tokens))
+    return cached, max(0, min(count_of(details, "cache_write_tokens"), prompt_tokens - cached))
+
+
 def as_object(value: Any) -> Json:
     return value if isinstance(value, dict) else {}
 

@@ -33,17 +33,18 @@ from modelyard.serving.apis import (
     EMBEDDINGS_API,
     Api,
     ApiRequest,
+    Chunks,
+    Json,
     Reader,
     as_object,
     as_objects,
+    cache_counts,
     calls_of,
     first_choice,
     message_of,
     parsed,
     reasoning_of,
 )
-from modelyard.serving.apis import Chunks as Chunks
-from modelyard.serving.apis import Json as Json
 from modelyard.serving.guards import is_loopback
 from modelyard.serving.messages_api import COUNT_TOKENS_API, MESSAGES_API
 from modelyard.serving.responses_api import RESPONSES_API
@@ -139,6 +140,15 @@ class Reply:
     """False if anything cut it short: the limit on tokens, a content filter or an error."""
     refused: bool = False
     """Whether its text is a refusal, as OpenAI's API marks one."""
+    cached_tokens: int = 0
+    """How many of the prompt's tokens were read from the provider's cache."""
+    cache_write_tokens: int = 0
+
+    @property
+    def tokens(self) -> tuple[int, int, int, int]:
+        """The counts that `Price.of` takes."""
+        counts = self.prompt_tokens or 0, self.completion_tokens or 0
+        return *counts, self.cached_tokens, self.cache_write_tokens
 
     @property
     def text(self) -> str:
@@ -181,7 +191,8 @@ class Reply:
         )
         refused = any(part.get("refusal") for part in parts)
         is_whole = all(ended_by_itself(choice.get("finish_reason")) for choice in choices)
-        return cls(message, finished, reasoned, read, written, tokens, is_whole, refused)
+        cache = cache_counts(usage, read or 0)
+        return cls(message, finished, reasoned, read, written, tokens, is_whole, refused, *cache)
 
 
 class Piece(NamedTuple):
@@ -214,6 +225,11 @@ class Model(ABC):
         """
         return
         yield  # this makes it a generator
+
+    async def follow_up(self, method: str, path: str, request: ApiRequest) -> Pieces:
+        """Relay a request about a response that the provider stores. A model that is not hosted yields nothing."""
+        return
+        yield
 
     async def complete(self, route: str, request: Json, hops: int = 0) -> Json:
         """The whole completion, even if the request asked for a stream."""
@@ -314,9 +330,16 @@ class Server(Model):
                 raise
             self._translates_until = time.monotonic() + _TRANSLATE_SECONDS
 
+    async def follow_up(self, method: str, path: str, request: ApiRequest) -> Pieces:
+        async with self._send(method, path, None, request) as response:
+            headers = _with_prefix(response.headers, (*_REPLY_HEADERS, "content-type"))
+            yield Piece(b"", [], headers)
+            while data := await self._receive(response):
+                yield Piece(self._without_key(data), [], headers)
+
     async def _exchange(self, api: Api, body: Json, relayed: ApiRequest | None = None) -> Pieces:
         reader = api.reader()
-        async with self._post(api, body, relayed) as response:
+        async with self._send("POST", api.path, body, relayed) as response:
             if body.get("stream") is True:
                 async with aclosing(self._stream(response, reader)) as pieces:
                     async for piece in pieces:
@@ -367,15 +390,16 @@ class Server(Model):
             raise TransientModelError(Cause.GONE, self.name, "ended its stream early")
 
     @asynccontextmanager
-    async def _post(
-        self, api: Api, body: Json, relayed: ApiRequest | None
+    async def _send(
+        self, method: str, path: str, body: Json | None, relayed: ApiRequest | None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
             async with self._silence_timeout():
-                response = await _session().post(
-                    f"{self._url}/{api.path}",
+                response = await _session().request(
+                    method,
+                    f"{self._url}/{path}",
                     params=relayed.query if relayed else None,
-                    data=to_json(body | {"model": self._model}),
+                    data=None if body is None else to_json(body | {"model": self._model}),
                     headers=self._headers(relayed.headers if relayed else {}),
                     timeout=aiohttp.ClientTimeout(sock_connect=self._connect_seconds),
                     proxy=self._proxy,

@@ -20,10 +20,11 @@ from modelyard.chat.messages import ToolCall
 from modelyard.core.errors import TransientError
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.api_requests import INVALID_REPLY, Schema
+from modelyard.serving.apis import Json
 from modelyard.serving.engines.interface import Capacity, Finish, Generator, Logprob, Piece
 from modelyard.serving.prompts import Prefills, ReplyPlan
 from modelyard.serving.reply_format import new_call
-from modelyard.serving.traffic import Admission, Json, Metrics
+from modelyard.serving.traffic import Admission, Metrics
 
 if TYPE_CHECKING:
     from modelyard.serving.reward import RewardScorer

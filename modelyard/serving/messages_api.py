@@ -285,12 +285,13 @@ def _finish_reason(reply: Json) -> str | None:
 def _chat_usage(usage: Json) -> Json:
     """Anthropic's `input_tokens` leaves out those that were read from its cache or written to it."""
     cached, written = count_of(usage, "cache_read_input_tokens"), count_of(usage, "output_tokens")
-    prompt = count_of(usage, "input_tokens") + count_of(usage, "cache_creation_input_tokens") + cached
+    stored = count_of(usage, "cache_creation_input_tokens")
+    prompt = count_of(usage, "input_tokens") + stored + cached
     return {
         "prompt_tokens": prompt,
         "completion_tokens": written,
         "total_tokens": prompt + written,
-        "prompt_tokens_details": {"cached_tokens": cached},
+        "prompt_tokens_details": {"cached_tokens": cached, "cache_write_tokens": stored},
     }
 
 

@@ -125,9 +125,7 @@ def _chat_call(item: Json) -> Json:
 
 def continuing(body: Json, history: list[Json]) -> Json:
     """The request with a chat's messages before its own input, in place of its `previous_response_id`."""
-    # As at OpenAI, new instructions replace the earlier ones.
-    is_replaced = body.get("instructions") and history[0].get("role") == "system"
-    earlier = [item for message in history[1 if is_replaced else 0 :] for item in _items(message)]
+    earlier = [item for message in history for item in _items(message)]
     given = body.get("input")
     own = given if isinstance(given, list) else [{"role": "user", "content": given}]
     return {name: value for name, value in body.items() if name != "previous_response_id"} | {
@@ -219,6 +217,7 @@ class _Reader(Reader):
         usage = as_object(response.get("usage"))
         counts = {
             "prompt_tokens": usage.get("input_tokens"),
+            "prompt_tokens_details": usage.get("input_tokens_details"),
             "completion_tokens": usage.get("output_tokens"),
             "completion_tokens_details": usage.get("output_tokens_details"),
         }

@@ -13,8 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from modelyard.serving.api_errors import CLIENT_DISCONNECTED, ApiError, as_api_error
 from modelyard.serving.api_requests import json_object
-from modelyard.serving.apis import CHAT_API, Api, Writer
-from modelyard.serving.apis import Json as Json
+from modelyard.serving.apis import CHAT_API, Api, Json, Writer
 from modelyard.serving.engines.interface import Capacity
 
 _RETRY_AFTER_SECONDS = 2

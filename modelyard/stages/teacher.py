@@ -45,6 +45,8 @@ class _Answer(NamedTuple):
     """Why there is no reply."""
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
 
 
 def prompts_in(files: Mapping[str, Path], config: DatasetConfig) -> dict[bytes, ChatRow]:
@@ -116,6 +118,10 @@ def write_replies(
 
     read = sum(each.prompt_tokens for each in answers.values())
     written = sum(each.completion_tokens for each in answers.values())
+    cache = (
+        sum(each.cached_tokens for each in answers.values()),
+        sum(each.cache_write_tokens for each in answers.values()),
+    )
     price = step.yard.settings.price_of(step.yard.submissions.get(teacher)) if new else None
     summary = TeacherReplies(
         teacher=teacher,
@@ -125,7 +131,7 @@ def write_replies(
         left_out=Counter(each.problem for each in answers.values() if each.problem),
         prompt_tokens=read,
         completion_tokens=written,
-        cost=price.of(read, written) if price else None,
+        cost=price.of(read, written, *cache) if price and not price.missing(*cache) else None,
     )
     for problem, count in summary.left_out.items():
         step.reporter.warn(f"{count:,} prompts give no row, since {teacher}'s reply {problem}.")
@@ -173,7 +179,7 @@ def _ask(model: Model, prompt: ChatRow) -> _Answer | ModelyardError:
         reply = model.ask(cast(list[Message], messages), attempts=_ATTEMPTS, tools=prompt.get("tools"))
     except (ModelError, RefusedError) as error:
         return error
-    tokens = reply.prompt_tokens or 0, reply.completion_tokens or 0
+    tokens = reply.tokens
     if not reply.ended_by_itself or reply.refused:
         return _Answer(None, "was cut short, filtered or a refusal", *tokens)
     with suppress(BadRecordError):

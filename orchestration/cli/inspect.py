@@ -307,7 +307,10 @@ def _print_curve(curve: dict[str, Any]) -> None:
         basis = ", at an estimated four characters a token" if curve["tokens_estimated"] else ""
         say(f"{curve['priced_as']} charges {cell(cost)} for them all{basis}. The savings are before audits.")
     else:
-        say("To see the saving, give the hosted model a `price` in the settings, and name it with --against.")
+        say(
+            "To see the saving, give the hosted model a `price` in the settings, and name it with --against. If it "
+            "reports cached tokens, that needs `cached_input`, and for any that it wrote `cache_write`."
+        )
 
 
 @commands.command()

@@ -253,7 +253,11 @@ def _print_trial(found: dict[str, Any]) -> None:
     for name, value in found.items():
         if value is not None and not isinstance(value, list | dict):
             say(f"{name.replace('_', ' ')}: {shown(name, value)}")
-    if found.get("cost", 0) is None:
+    if found.get("missing_price"):
+        say(
+            "The provider reports cached tokens, so the saving is unknown until the settings have that price."
+        )
+    elif found.get("cost", 0) is None:
         say(
             "The saving is unknown. It needs the incumbent's `price` in the settings, and replies that count tokens."
         )

@@ -204,6 +204,13 @@ def test_old_logs_give_the_curve_of_a_cascade_and_its_saving(yard, serve, modely
         (1, 0.75, 0.016),
     ]
     assert "0.01 (62%)" in modelyard("evaluation", "a-v2").out
+    usage = '"prompt_tokens_details": {"cached_tokens": 500}, "prompt_tokens"'
+    file.write_text(file.read_text().replace('"prompt_tokens"', usage))
+    for more, cost in (({}, None), ({"cached_input": 1}, pytest.approx(0.014))):
+        api = {"url": "http://127.0.0.1:9", "model": "big", "price": price | more}
+        configure(yard, {"external": {"big": api}})
+        cached = json.loads(modelyard("evaluation", "a-v2", "--prompts", file, "--json").out)["cascade"]
+        assert cached["cost"] == cost
     # A model that refuses log probabilities is still evaluated.
     without = json.loads(modelyard("evaluation", "b-v1", "--prompts", file, "--json").out)
     assert (without["accuracy"], without["cascade"]) == (1, None)

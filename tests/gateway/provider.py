@@ -39,6 +39,8 @@ class Provider(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
+        if self.path.endswith("/cancel"):
+            return self.do_GET()
         text = self.rfile.read(int(self.headers["content-length"])).decode()
         body, path = json.loads(text), self.path.removeprefix("/v1/").partition("?")[0]
         self.server.seen.append(Seen(self.path, {k.lower(): v for k, v in self.headers.items()}, body))
@@ -72,6 +74,18 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(f"{name}data: {event if event == '[DONE]' else json.dumps(event)}\n\n".encode())
         return None
 
+    def do_GET(self):
+        """Any request about a stored response. Its answer names the request."""
+        self.server.seen.append(Seen(self.path, {k.lower(): v for k, v in self.headers.items()}, {}))
+        if "gone" in self.path:
+            return self.send(404, {"error": {"message": "It is gone."}})
+        if "stream=true" not in self.path:
+            return self.send(200, {"asked": self.command, "status": "failed", "error": {"message": "No."}})
+        self.send(200, None, {"content-type": "text/event-stream"})
+        return self.wfile.write(b'data: {"type": "response.in_progress"}\n\n')
+
+    do_DELETE = do_GET
+
     def send(self, status, body, headers=None):
         self.send_response(status)
         for pair in {
@@ -91,6 +105,8 @@ class _Handler(BaseHTTPRequestHandler):
 def _chat(number, text, tool):
     head = {"id": f"chatcmpl-{number}", "created": 1, "model": "big-2030"}
     usage = {"prompt_tokens": 7, "completion_tokens": 3, "total_tokens": 10}
+    if "cached" in text:
+        usage["prompt_tokens_details"] = {"cached_tokens": 4, "cache_write_tokens": 1}
     call = {
         "id": "c1",
         "type": "function",
@@ -146,6 +162,10 @@ def _response(number, text, tool):
     usage["input_tokens_details"] = {"cached_tokens": 0, "cache_write_tokens": 0}
     usage["output_tokens_details"] = {"reasoning_tokens": 2}
     whole = opened | {"status": "completed", "output": [thought, item], "usage": usage}
+    if "cached" in text:
+        usage["input_tokens_details"] = {"cached_tokens": 4, "cache_write_tokens": 1}
+    if "background" in text:
+        whole = opened | {"status": "queued"}
     if "filtered" in text:
         whole |= {"status": "incomplete", "incomplete_details": {"reason": "content_filter"}}
     place = {"output_index": 1, "item_id": item["id"], "content_index": 0}
@@ -188,6 +208,8 @@ def _message(number, text, tool):
         "stop_sequence": None,
     }
     usage = {"input_tokens": 2, "cache_read_input_tokens": 5, "output_tokens": 1}
+    if "cached" in text:
+        usage |= {"cache_read_input_tokens": 4, "cache_creation_input_tokens": 1}
     opened = {
         "id": f"msg_{number}",
         "type": "message",

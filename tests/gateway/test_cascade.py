@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 import pytest
 from aiohttp import web
@@ -10,6 +11,7 @@ from modelyard.control.changes import apply_all
 from modelyard.control.intake import submit
 from modelyard.control.promotion import promotions
 from modelyard.control.report import accuracy_measurements
+from modelyard.control.retirement import underperformers
 from modelyard.core.documents import Document
 from modelyard.core.errors import ConflictError
 from modelyard.core.reporting import SILENT
@@ -26,7 +28,7 @@ TOOLS = [{"type": "function", "function": {"name": "stock", "parameters": PARAME
 PRICE_OF_A_REQUEST = (1000 * 2 + 10 * 10) / 1e6
 
 
-def script(model, reply):
+def script(model, reply, cached=0):
     """Make a stand-in answer with `reply(text)`, which gives a text or a message, and its log probability."""
 
     async def answer(request, body):
@@ -34,6 +36,7 @@ def script(model, reply):
         said, logprob = reply(body["messages"][-1]["content"])
         completion = completion_of({"content": said} if isinstance(said, str) else said)
         completion["usage"] = {"prompt_tokens": 1000, "completion_tokens": 10}
+        completion["usage"]["prompt_tokens_details"] = {"cached_tokens": cached}
         if body.get("logprobs"):
             completion["choices"][0]["logprobs"] = {"content": [{"token": "t", "logprob": logprob / 2}] * 2}
         if not body.get("stream"):
@@ -70,7 +73,7 @@ class Desk:
             each.id: {
                 "url": f"{each.url}/v1",
                 "model": each.id,
-                "price": {"input": 2 * rate, "output": 10 * rate},
+                "price": {"input": 2 * rate, "output": 10 * rate, "cached_input": 0.2 * rate},
             }
             for each, rate in ((self.hosted, 1), (self.cheap, 0.1))
         }
@@ -80,8 +83,8 @@ class Desk:
         run("promote", "bot-v1")
         rig.serve()
 
-    def deploy(self, **spec):
-        [model] = submit(self.rig.yard, Document({"name": "bot", **spec}, "spec"), "test")
+    def deploy(self, folder=None, **spec):
+        [model] = submit(self.rig.yard, Document({"name": "bot", **spec}, "spec"), "test", folder=folder)
         self.rig.yard.statuses.move(model, Status.DEPLOYED, "test", "")
 
     def successor(self, reply, **takeover):
@@ -125,6 +128,8 @@ class Desk:
 @pytest.fixture
 def desk(rig, monkeypatch):
     monkeypatch.setattr("modelyard.gateway.ledger._FLUSH_SECONDS", 0.02)
+    # On a busy machine, the gateway would take a slow read for an outage, and route by what it last knew.
+    monkeypatch.setattr("modelyard.gateway.routing._READ_TIMEOUT_SECONDS", 60)
     desk = Desk(rig)
     monkeypatch.setitem(vars(rig.yard.settings.automation), "sensor_seconds", 0)  # review calls at once
     return desk
@@ -326,6 +331,9 @@ def test_the_report_still_has_the_share_and_the_saving_once_the_fallback_is_gone
     assert [report[name] for name in ("incumbent", "requests", "local_share")] == ["bot-v1", 5, 1]
     assert report["saved"] == pytest.approx(5 * PRICE_OF_A_REQUEST)
 
+    run("delete", "bot-v1", "--yes")
+    assert [desk.report()[name] for name in ("cost", "saved")] == [report["cost"], report["saved"]]
+
 
 def test_forgetting_a_user_erases_the_copies_that_a_thumb_and_a_disagreement_keep(desk, rig):
     desk.successor(knowing(0), min_agreement=0.8)
@@ -338,3 +346,66 @@ def test_forgetting_a_user_erases_the_copies_that_a_thumb_and_a_disagreement_kee
 
     for shown in (run("requests", "--json"), run("report", "bot", "--json")):
         assert ("diagnosis" in shown, "parcel" in shown) == (False, True)
+
+
+def test_the_saving_assumes_the_cache_that_callers_had_though_rare_audits_miss_it(desk):
+    script(desk.hosted, lambda text: ("right", 0), cached=900)
+    desk.successor(knowing(10), min_agreement=0.6, audit=1)
+    desk.send(12)
+    script(desk.hosted, lambda text: ("right", 0))
+    desk.send(5)
+    report, warm = desk.report(), (100 * 2 + 900 * 0.2 + 10 * 10) / 1e6
+    assert (report["cost"], report["cost_without"]) == pytest.approx(
+        (12 * warm + 5 * PRICE_OF_A_REQUEST, 17 * warm)
+    )
+
+
+@pytest.mark.parametrize(
+    ("cascade", "fault"), [(False, 500), (False, 400), (True, 429), (True, "no log probabilities")]
+)
+def test_a_successor_that_keeps_failing_raises_an_alarm_though_its_fallback_answers(
+    desk, rig, cascade, fault
+):
+    def alarm():
+        assert apply_all(underperformers(rig.yard), SILENT) == []
+        return desk.report()["alarm"]
+
+    small = desk.successor(knowing(1), min_agreement=0.6, cascade=cascade, audit=0)
+    desk.send(12, levels=[0])
+    assert desk.answerer("Level 0") == small.id
+    if cascade:
+        assert set(desk.send(15, levels=[9])) == {"bot-v1"}
+    assert alarm() is None
+
+    del small._answer
+    small.mode, count = fault, desk.sent + 1
+    assert set(desk.send(count, levels=[0])) == {"bot-v1"}
+    assert f"could not answer {count} of the last {desk.sent} requests" in alarm()
+    assert desk.report()["cost"] == pytest.approx(len(desk.hosted.requests) * PRICE_OF_A_REQUEST)
+
+
+def test_both_models_are_measured_alike_on_the_labelled_prompts_and_again_on_the_schedule(
+    desk, rig, tmp_path, monkeypatch
+):
+    (tmp_path / "gold.csv").write_text(
+        "prompt,expected\nLevel 0,right\nLevel 1,right\nLevel 2,right\nLevel 9,wrong"
+    )
+    script(desk.cheap, knowing(5))
+    evaluation = {"prompts": "gold.csv", "against": "promoted", "temperature": 0, "max_output_tokens": 77}
+    desk.deploy(tmp_path, external="cheap", takeover={"min_agreement": 0.8}, evaluation=evaluation)
+    desk.settle()
+
+    def measured():
+        assert apply_all(accuracy_measurements(rig.yard), SILENT) == []
+        return [tuple(each.values()) for each in desk.report()["accuracy"]]
+
+    assert measured() == [("evaluation", 4, 1, 0.75)]
+    for model in (desk.cheap, desk.hosted):
+        assert [(each.get("temperature"), each.get("max_tokens")) for each in model.requests] == [(0, 77)] * 4
+
+    script(desk.hosted, lambda text: ("wrong", 0))
+    assert (measured(), len(desk.hosted.requests)) == ([("evaluation", 4, 1, 0.75)], 4)
+    next_week = time.time() + 7 * 86_400
+    monkeypatch.setattr(time, "time", lambda: next_week)
+    assert measured() == [("evaluation", 4, 1, 0.25)]
+    assert list(accuracy_measurements(rig.yard)) == []

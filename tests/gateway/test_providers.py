@@ -248,7 +248,7 @@ def test_a_chain_of_responses_goes_on_after_a_takeover_and_after_its_rollback(ri
     assert [turn["content"] for turn in successor.requests[1]["messages"]] == ["New.", "Hi", "Hello.", "And?"]
     [(path, _, body)] = provider.seen
     assert (path, body.keys()) == ("/v1/responses", {"model", "input"})
-    assert [item["content"] for item in body["input"]] == ["New.", "Hi", "Hello.", "And?", "Hello.", "Why?"]
+    assert [item["content"] for item in body["input"]] == ["Hi", "Hello.", "And?", "Hello.", "Why?"]
 
 
 def test_failed_and_abandoned_requests_are_logged_with_their_user(rig, provider):

@@ -13,6 +13,7 @@ from modelyard.core.errors import InputError
 from modelyard.datasets.rows import TRAIN_FILE, read_rows
 from modelyard.installation.stages import TEACHER
 from tests.commands import run, run_json
+from tests.gateway.provider import Provider
 from tests.orchestration.test_callers_text import events_of
 from tests.records import configure, deployed
 
@@ -154,3 +155,37 @@ def test_a_mistake_is_refused_before_anything_is_paid_for(hosted, enter, tmp_pat
         with pytest.raises(InputError, match=problem):
             enter(**fields)
     assert hosted.asked == []
+
+
+def test_a_teacher_in_anthropics_api_gives_texts_and_calls_and_is_billed_for_its_cache(
+    yard, enter, rows_of, tmp_path
+):
+    tools = [{"type": "function", "function": {"name": "stock", "parameters": {"type": "object"}}}]
+    call = {"type": "function", "function": {"name": "stock", "arguments": '{"sku": "A1"}'}}
+    turns = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "3"}]
+    rows = [
+        {"messages": [{"role": "system", "content": "Sort it."}, {"role": "user", "content": "Hi"}]},
+        {"messages": [{"role": "user", "content": "filtered"}]},
+        {"messages": [{"role": "user", "content": "call"}], "tools": tools},
+        {"messages": [{"role": "user", "content": "result"}, *turns], "tools": tools},
+    ]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with Provider() as provider:
+        price = {"input": 1e6, "output": 1e7, "cached_input": 1e5}
+        api = {"url": provider.url, "model": "m", "api": "anthropic", "price": price}
+        configure(yard, {"external": {"api": api}})
+        run("promote", deployed(yard, "hosted", base_model="", external="api").id)
+        taught = rows_of(enter(dataset="rows.jsonl"))
+
+    assert {prompt: reply for prompt, (reply, _) in taught.items()} == {
+        "Sort it.": "billing",
+        "call": "",
+        "result": "billing",
+    }
+    stages = yard.journal.stages("bot-v1")
+    stored = read_rows(yard.store.open(yard.store.find(stages["dataset"].key)) / TRAIN_FILE)
+    [calling] = [row["messages"][-1] for row in stored if row["messages"][0]["content"] == "call"]
+    assert [each["function"] for each in calling["tool_calls"]] == [call["function"]]
+    [*_, called, result] = next(each.body["messages"] for each in provider.seen if "result" in str(each.body))
+    assert called["content"][0]["id"] == result["content"][0]["tool_use_id"]
+    assert TEACHER.result(stages).cost == pytest.approx(4 * (2 + 0.5 + 30))

@@ -167,7 +167,19 @@ def test_usage_is_summed_by_day_and_by_minute_and_only_the_minutes_expire(yard):
     traffic.Traffic(yard.database).forget(noon + 60)
 
     good, bad = traffic.usage(yard.database, "alias:bot", noon)
-    assert good[:-1] == (100 * DAY, "alias:bot", "bot-v1", "answered", 101, 100, 100 * 2**30, 200, 5050.5)
+    assert good[:-1] == (
+        100 * DAY,
+        "alias:bot",
+        "bot-v1",
+        "answered",
+        101,
+        100,
+        100 * 2**30,
+        200,
+        0,
+        0,
+        5050.5,
+    )
     assert (bad.outcome, bad.requests) == ("failed", 1)
     assert traffic.percentile(good.latencies, 0.9) == pytest.approx(90, rel=0.05)
     assert [(each.start, each.requests) for each in traffic.usage(yard.database, per="minute")] == [

@@ -25,8 +25,8 @@ from modelyard.registry.erasure import last_erasure
 from modelyard.registry.request_log import Exchange
 from modelyard.registry.votes import Winner, arenas
 from modelyard.serving.api_errors import ApiError
-from modelyard.serving.apis import length_of
-from modelyard.serving.client import CHAT, Json, Model, RefusedError, Reply
+from modelyard.serving.apis import Json, length_of
+from modelyard.serving.client import CHAT, Model, RefusedError, Reply
 from modelyard.serving.config import Temperature, TokenCount
 
 router = APIRouter(prefix="/api/v1", tags=["Arena"])

@@ -1,15 +1,17 @@
 """OpenAI's and Anthropic's APIs, where `model` is a submission's id, an alias or an arena."""
 
 import asyncio
+from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from starlette.responses import StreamingResponse
 
 from modelyard.core.errors import NotFoundError
 from modelyard.gateway.access import client_of
 from modelyard.gateway.dispatch import failure_of, unless_disconnected
-from modelyard.gateway.ledger import is_stored_for
+from modelyard.gateway.ledger import LEFT_OUT, is_stored_for, owner_mark
 from modelyard.gateway.relay import Relay
 from modelyard.gateway.routing import names
 from modelyard.gateway.state import Gateway, GatewayState, state_of
@@ -76,7 +78,10 @@ async def _chat_up_to(gateway: GatewayState, id: object, caller: str) -> list[Js
     if exchange is None or exchange.at <= await asyncio.to_thread(last_erasure, gateway.yard.database):
         entry = await asyncio.to_thread(gateway.yard.requests.get, id)
         exchange = entry.exchange if entry else None
-    return [*as_objects(exchange.request.get("messages")), exchange.reply] if exchange else []
+    if exchange is None or LEFT_OUT in str(exchange.request):
+        return []
+    first = 1 if exchange.request.get("has_instructions") else 0  # as at OpenAI, they hold for one response
+    return [*as_objects(exchange.request.get("messages"))[first:], exchange.reply]
 
 
 @router.post(
@@ -103,6 +108,33 @@ async def complete(request: Request) -> Response:
     route = await gateway.router.route(name)
     await gateway.work_limit.check(asked.body, (target.id for target in route.shares))
     return Relay(gateway, route, asked, caller)
+
+
+@router.get("/responses/{id}", summary="Read a hosted model's response")
+@router.get("/responses/{id}/input_items", summary="List a hosted model's response's input")
+@router.post("/responses/{id}/cancel", summary="Cancel a hosted model's response")
+@router.delete("/responses/{id}", summary="Delete a hosted model's response")
+async def follow_up(id: str, request: Request, gateway: Gateway) -> Response:
+    """Relayed to the provider that made the response, for the key that asked for it."""
+    maker = await gateway.ledger.author([owner_mark(id, await _key_name(request))])
+    target = (await gateway.directory.current()).models.get(maker or "")
+    if target is None or target.model is None:
+        message = f"No hosted model that still serves gave this key the response {id!r:.80}."
+        raise ApiError(404, message, code="response_not_found")
+    query = request.scope["query_string"].decode("latin-1")
+    asked = ApiRequest(RESPONSES_API, {}, {}, None, request.headers, query)
+    pieces = target.model.follow_up(request.method, request.scope["path"].removeprefix("/v1/"), asked)
+    try:
+        opening = await anext(pieces)
+    except ModelError as fault:
+        raise failure_of({target.id: fault}) from fault
+
+    async def body() -> AsyncIterator[bytes]:
+        async with aclosing(pieces):
+            async for piece in pieces:
+                yield piece.data
+
+    return StreamingResponse(body(), headers=opening.headers)
 
 
 @router.post("/embeddings", summary="Embed texts", openapi_extra=_described_body(input="Hello!"))

@@ -16,7 +16,7 @@ from modelyard.gateway.bodies import Body
 from modelyard.gateway.state import Gateway
 from modelyard.installation.addresses import UPLOAD
 from modelyard.registry.records import Upload
-from modelyard.serving.client import Json
+from modelyard.serving.apis import Json
 
 router = APIRouter(prefix="/api/v1/datasets", tags=["Datasets"])
 

@@ -20,7 +20,7 @@ from modelyard.installation.addresses import UPLOAD
 from modelyard.installation.spec import weights_spec_of
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Status, Submission
-from modelyard.serving.client import Json
+from modelyard.serving.apis import Json
 
 _JOB_PREFIX, _FILE_PREFIX = "ftjob-", "file-"
 _Auto = Literal["auto"]

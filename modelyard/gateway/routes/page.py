@@ -12,7 +12,7 @@ from modelyard.gateway.access import Caller
 from modelyard.gateway.state import Gateway
 from modelyard.installation.addresses import is_local
 from modelyard.serving.api_errors import ApiError
-from modelyard.serving.client import Json
+from modelyard.serving.apis import Json
 
 STATIC_FOLDER = Path(__file__).parents[1] / "static"
 _SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -23,6 +23,9 @@ def upgrade() -> None:
     op.add_column("requests", sa.Column("prompt_tokens", sa.BigInteger))
     op.add_column("requests", sa.Column("completion_tokens", sa.BigInteger))
     op.add_column("requests", sa.Column("user", sa.JSON))
+    cache = ("cached_tokens", "cache_write_tokens")
+    for name in cache:
+        op.add_column("requests", sa.Column(name, sa.BigInteger, nullable=False, server_default="0"))
     texts = op.create_table(
         "texts",
         sa.Column("number", _SERIAL, primary_key=True),
@@ -49,7 +52,7 @@ def upgrade() -> None:
     op.execute(
         "INSERT INTO request_counts SELECT route, model, outcome, COUNT(*) FROM requests GROUP BY route, model, outcome"
     )
-    counts = ("requests", "metered", "prompt_tokens", "completion_tokens")
+    counts = ("requests", "metered", "prompt_tokens", "completion_tokens", *cache)
     op.create_table(
         "usage_sums",
         sa.Column("span", sa.Integer, primary_key=True),
