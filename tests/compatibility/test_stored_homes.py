@@ -191,8 +191,10 @@ def test_a_table_that_was_misread_is_read_again_and_a_stored_limit_still_cuts(wi
 def test_a_hosted_model_its_shadow_its_log_and_a_shared_engine_carry_on(with_takeover):
     home = with_takeover
     with home.hosted_api(), home.gateway(home.keys["website"]) as gateway:
-        reply = chat(gateway, "triage", "Is C3 in stock?", tools=[STOCK])
-        assert (reply["model"], reply["choices"][0]["finish_reason"]) == ("triage-v1", "tool_calls")
+        asked = {"messages": [{"role": "user", "content": "Is C3 in stock?"}], "tools": [STOCK]}
+        reply = gateway.post("/v1/chat/completions", json={"model": "triage", **asked})
+        assert reply.headers["x-modelyard-model"] == "triage-v1"
+        assert reply.json()["choices"][0]["finish_reason"] == "tool_calls"
         assert [chat(gateway, id)["model"] for id in ("left-v1", "right-v1")] == ["left-v1", "right-v1"]
     urls = [home.json("status", id)["url"] for id in ("left-v1", "right-v1")]
     assert len({url.partition("/members")[0] for url in urls}) == 1
