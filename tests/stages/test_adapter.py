@@ -20,7 +20,7 @@ def build(yard, tmp_path, monkeypatch):
     write_chats(tmp_path / "chats.jsonl")
 
     def build(name, base, until="endpoint"):
-        def work(step, request):
+        def work(step, request, _stopped_key):
             assert request.conversion_follows == (until == "endpoint")
             inputs = {name: yard.folders.open(each, step.reporter) for name, each in request.inputs.items()}
             job = Job(inputs, *(yard.home.folder(kind, request.key) for kind in ("drafts", "resume")))
