@@ -105,7 +105,10 @@ def test_a_classifier_trains_and_serves_over_ssh(installation, sshd, tmp_path):
     installation.configure({"compute": on_the_node, "serving": on_the_node})
     (rows := tmp_path / "rows.csv").write_text("\n".join(map(",".join, [("text", "label"), *labelled(60)])))
     installation.submit(base_model=tiny.write_encoder(tmp_path / "encoder", WORDS), dataset=rows)
-    installation.run("predict", "tiny-v1", rows, "--output", replies := tmp_path / "replies.csv")
+    try:
+        installation.run("predict", "tiny-v1", rows, "--output", replies := tmp_path / "replies.csv")
+    finally:
+        installation.finish_quietly("teardown", "tiny-v1")  # `down` stops no endpoint on a node
     assert [row["reply"] for row in csv.DictReader(replies.read_text().splitlines())] == [
         topic for _, topic in labelled(60)
     ]
