@@ -6,9 +6,11 @@ import sys
 import dagster as dg
 import pytest
 
+from tests import tiny
 from tests.checkpoints.models import write_adapter
 from tests.compatibility.driver import Driver
 from tests.homes import write_chats
+from tests.labelled import WORDS, labelled
 from tests.release.test_docs import PAGES, tokens
 
 pytestmark = pytest.mark.slow
@@ -31,6 +33,9 @@ def test_every_python_example_runs(installation, monkeypatch, capsys):
         "model.yaml"
     )
     url = installation.submit(name="support-bot", arena="support")["url"]
+    (folder / "tickets.csv").write_text("\n".join(map(",".join, [("text", "label"), *labelled(60)])))
+    encoder = tiny.write_encoder(folder / "encoder", WORDS)
+    installation.submit(name="my-classifier", base_model=encoder, dataset="tickets.csv")
 
     @dg.asset
     def chats_table():
@@ -51,6 +56,7 @@ def test_every_python_example_runs(installation, monkeypatch, capsys):
 
     answered = [ran[page]["reply"].model for page in ("endpoints.md", "gateway.md", "quickstart.md")]
     assert answered == ["support-bot-v1", "support-bot-v1", "guides-v2"]
+    assert ran["classifiers.md"]["answer"].choices[0].message.content in dict(labelled(60)).values()
     assert "### Instruction" in capsys.readouterr().out
     assert list((folder / "checkpoint").glob("*.gguf"))
     assert (folder / "exported/model.gguf").is_file()
