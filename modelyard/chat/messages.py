@@ -30,7 +30,17 @@ class TextPart(TypedDict):
     text: str
 
 
-Part = TextPart
+class PictureUrl(TypedDict):
+    url: str
+    """A `data:` URL on the wire, and `picture:SHA256` in anything that is stored."""
+
+
+class PicturePart(TypedDict):
+    type: Literal["image_url"]
+    image_url: PictureUrl
+
+
+Part = TextPart | PicturePart
 """A part of a message's content. Its `type` says which kind of part it is."""
 
 
