@@ -220,7 +220,7 @@ def test_an_owner_starts_a_fine_tune_follows_it_acts_on_it_and_corrects_a_reply(
     failure = {"id": "1", "prompt": "Hi", "expected": "Right", "reply": "Wrong"}
     record_stage(rig.yard, submission, "evaluation", passed=False, reason="Half.", failures=[failure])
     expect(page.get_by_role("img", name="Loss by step")).to_be_visible()
-    expect(page.get_by_role("cell", name="Wrong")).to_be_visible()
+    expect(page.get_by_text("Wrong", exact=True)).to_be_visible()
     expect(page.locator(".log")).to_contain_text(MARKUP)
     page.get_by_role("button", name="Cancel").click()
     expect(page.get_by_role("button", name="Retry")).to_be_visible()

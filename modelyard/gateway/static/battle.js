@@ -7,6 +7,14 @@ const CHOICES = { a: "A is better", tie: "It's a tie", b: "B is better" };
 const NEEDS_TWO = "A battle needs two deployed models whose specs name the same arena.";
 
 export const battle = new Conversation("battle", {
+  words: {
+    title: "Which reply is better?",
+    about: "Two models answer. You learn which they are after you vote.",
+    chooser: "Arena",
+    empty: "Ask a question to start a battle.",
+    placeholder: "Ask both models",
+  },
+
   async choices() {
     return (await call("api/v1/arenas")).filter(({ models }) => models.length > 1).map(({ name }) => [name, name]);
   },

@@ -2,10 +2,17 @@ import { call, stream } from "./api.js";
 import { Conversation } from "./conversation.js";
 import { CUT, replyCard } from "./reply.js";
 
-const stop = document.querySelector("#chat-view .stop");
 const KINDS = ["alias", "arena", "model"];
 
 export const chat = new Conversation("chat", {
+  words: {
+    title: "Chat",
+    about: "Talk to one version, to an alias, or to whichever model an arena picks.",
+    chooser: "Model",
+    empty: "Say something to begin.",
+    placeholder: "Write a message",
+  },
+
   async choices() {
     const { data } = await call("v1/models");
     data.sort((a, b) => KINDS.indexOf(a.kind) - KINDS.indexOf(b.kind));
@@ -19,6 +26,7 @@ export const chat = new Conversation("chat", {
   async answer(turn, messages, restarted) {
     const stopping = new AbortController();
     const signal = AbortSignal.any([restarted, stopping.signal]);
+    const stop = document.querySelector("#chat-view .stop");
     let note;
     stop.onclick = () => stopping.abort();
     stop.hidden = false;

@@ -14,6 +14,7 @@ export class Conversation {
 
   constructor(name, kind) {
     const view = document.querySelector(`#${name}-view`);
+    view.append(...layout(kind.words));
     Object.assign(this, { name, kind, choice: "", turns: [] }, JSON.parse(sessionStorage.getItem(`modelyard.${name}`)));
     this.select = view.querySelector("select");
     this.thread = view.querySelector(".thread");
@@ -111,4 +112,17 @@ export class Conversation {
       this.save();
     }
   }
+}
+
+function layout({ title, about, chooser, empty, placeholder }) {
+  const controls = element("div", "controls", element("label", "", `${chooser} `, element("select")), element("button", "restart", "Start over"));
+  const input = Object.assign(element("textarea"), { rows: 1, ariaLabel: "Message", placeholder });
+  const stop = Object.assign(element("button", "stop", "Stop"), { type: "button", hidden: true });
+  return [
+    element("div", "heading", element("div", "", element("h1", "", title), element("p", "", about)), controls),
+    Object.assign(element("div", "thread"), { ariaLive: "polite" }),
+    element("p", "empty", empty),
+    Object.assign(element("p", "notice"), { role: "status" }),
+    element("form", "composer", input, stop, element("button", "primary", "Send")),
+  ];
 }

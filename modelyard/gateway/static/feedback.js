@@ -4,7 +4,12 @@ import { call, remove } from "./api.js";
 import { button, element, link, offer, reporting } from "./dom.js";
 
 const view = document.querySelector("#feedback-view");
-const [model, thumb, proposed] = view.querySelectorAll("select");
+const model = element("select");
+const thumb = element("select", "", new Option("Any", ""), new Option("down"), new Option("up"));
+const proposed = element("select", "", new Option("All", ""), new Option("Proposals", "true"));
+const title = element("div", "", element("h1", "", "Feedback"), element("p", "", "A correction takes its reply's place in training."));
+const controls = element("div", "controls", element("label", "", "Model ", model), element("label", "", "Thumb ", thumb), element("label", "", "Show ", proposed));
+view.append(element("div", "heading", title, controls), element("div", "content"));
 const NONE = "Nothing here. Replies are listed once they get a thumb, and all are if the setting gateway.log_requests_days is given.";
 
 export async function showFeedback() {

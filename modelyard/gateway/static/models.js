@@ -2,6 +2,7 @@
 
 import { call, session } from "./api.js";
 import { badge, button, element, link, table } from "./dom.js";
+import { failureList } from "./failures.js";
 
 const content = document.querySelector("#models-view .content");
 const RESTING = ["redeploy", "teardown"];
@@ -68,7 +69,7 @@ function page(model, log, losses, evaluation) {
       figures.length > 0 && element("dl", "", ...figures),
     ),
     losses.losses?.length > 0 && panel("Loss", curve(losses)),
-    evaluation && panel("Evaluation", element("p", "faint", evaluation.reason), evaluation.failures?.length > 0 && table(columns("prompt", "expected", "reply"), evaluation.failures.slice(0, 100))),
+    evaluation && panel("Evaluation", element("p", "faint", evaluation.reason), evaluation.failures?.length > 0 && failureList(evaluation.failures)),
     log.length > 0 && panel("Log", element("pre", "log", log.map((line) => `${line.stage}: ${line.message}`).join("\n"))),
     panel("History", table(columns("at", "status", "by", "reason"), model.history)),
   ];
