@@ -18,6 +18,14 @@ ERRORS: dict[_Fault, type[ModelyardError]] = {
     "transient": TransientError,
 }
 
+# With `training.nodes`, the same task starts on every machine, and these variables give each worker its place.
+NODE_RANK_VARIABLE = "MODELYARD_NODE_RANK"
+"""The machine's number, from 0. Only the first reports, keeps checkpoints and writes the result."""
+RENDEZVOUS_VARIABLE = "MODELYARD_RENDEZVOUS"
+"""The `host:port` at which the others reach the first machine."""
+NODE_ADDRESS_VARIABLE = "MODELYARD_NODE_ADDRESS"
+"""The only address that this machine's processes may listen on."""
+
 
 @dataclass(frozen=True)
 class Job:

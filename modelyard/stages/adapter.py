@@ -48,7 +48,13 @@ from modelyard.store.sources.models import FolderReference
 from modelyard.training.config import TrainingConfig, TrainSummary, TrainTask, check_method
 from modelyard.training.plan import ModelShape, check_fits
 
-_NO_EFFECT_ON_WEIGHTS = {"continue_from", "checkpoint_seconds", "gradient_checkpointing", "report_to"}
+_NO_EFFECT_ON_WEIGHTS = {
+    "continue_from",
+    "checkpoint_seconds",
+    "gradient_checkpointing",
+    "report_to",
+    "shard",
+}
 
 
 def with_lengths(
@@ -178,6 +184,8 @@ def train(
         base_model_name=address.partition("@")[0],
     )
     settings = training.model_dump(exclude=_NO_EFFECT_ON_WEIGHTS)
+    if training.nodes == 1:  # more machines take more rows a step, but one leaves stored adapters their keys
+        del settings["nodes"]
     key = stage.key(inputs=keys, training=settings, chat_format=chat_format)
     stopped_key = stage.stopped_key(step.submission)
 

@@ -69,6 +69,8 @@ def _check_classifier(spec: WeightsSpec) -> None:
         "training.train_embeddings": training.train_embeddings,
         "training.gradient_checkpointing": training.gradient_checkpointing,
         "training.processes": (training.processes or 1) > 1,
+        "training.nodes": training.nodes > 1,
+        "training.shard": training.shard,
         f"engine: {spec.engine}": spec.engine != "auto",
         "template": spec.template != "auto",
         "formatter": spec.formatter,

@@ -132,7 +132,11 @@ class TrainingConfig(Section):
     gradient_checkpointing: bool | None = None
     """Recompute activations to save memory, at about two thirds of the speed. Left out: only if needed."""
     processes: int | None = Field(default=None, ge=1, le=64)
-    """Data-parallel processes. Left out: one for each GPU that the compute profile gives, by default one."""
+    """Processes on each machine. Left out: one for each GPU that the compute profile gives, by default one."""
+    nodes: int = Field(default=1, ge=1, le=64)
+    """Machines that train together: hosts of an SSH profile, or pods on Kubernetes."""
+    shard: bool | None = None
+    """Split the base model's layers among the processes, instead of giving each a copy. Left out: only if needed."""
 
     @property
     def traits(self) -> Method:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate.utils import broadcast_object_list
 from datasets import Dataset
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -70,6 +71,7 @@ class _Monitor(TrainerCallback):
     ) -> None:
         self._trainer, self._config, self._held_out = trainer, config, held_out
         self._job, self._reporter = job, job.reporter
+        self._spans_machines = plan.nodes > 1
         self._folder = Path(str(trainer.args.output_dir))
         self._setting = f"{plan.processes} x {plan.accumulation} on {plan.device.kind} in {plan.precision}"
         self._best_step, self._best_weights = 0, dict[str, Tensor]()
@@ -99,30 +101,49 @@ class _Monitor(TrainerCallback):
         return None
 
     def _resume(self) -> Path | None:
-        """Return the latest complete checkpoint made on this kind of hardware, and load its history. Delete the
-        others.
-        """
+        """Return the checkpoint that the first process chose, if there is one, and load its history."""
+        (name,) = broadcast_object_list(
+            [self._choose_checkpoint() if self._trainer.args.should_save else None]
+        )
+        if not name:
+            return None
+        latest: Path = self._folder / name
+        if self._spans_machines:
+            self._copy_to_other_machines(latest)
+        history = _History.read(latest / _HISTORY_FILE)
+        self.losses, self.held_out = history.losses, history.held_out
+        self._tokens, self._seconds = history.tokens, history.seconds
+        self._best_step, self._best_weights = history.best_step, load_file(latest / _BEST_FILE)
+        if history.seconds_allowed is not None:
+            self._deadline = time.monotonic() + history.seconds_allowed
+        self.resumed_from = len(self.losses)
+        self._reporter.info(f"Resuming after step {self.resumed_from}.")
+        return latest
+
+    def _choose_checkpoint(self) -> str | None:
+        """Name the latest complete checkpoint made on this kind of hardware, and delete the others."""
         whole = {
             path.parent: _History.read(path) for path in self._folder.glob(f"checkpoint-*/{_HISTORY_FILE}")
         }
         usable = [folder for folder, history in whole.items() if history.setting == self._setting]
         latest = max(usable, key=lambda folder: len(whole[folder].losses), default=None)
-        self._trainer.accelerator.wait_for_everyone()
-        if self._trainer.args.should_save:
-            for folder in set(self._folder.glob("checkpoint-*")) - {latest}:
-                shutil.rmtree(folder)
-        if latest:
-            history = whole[latest]
-            self.losses, self.held_out = history.losses, history.held_out
-            self._tokens, self._seconds = history.tokens, history.seconds
-            self._best_step, self._best_weights = history.best_step, load_file(latest / _BEST_FILE)
-            if history.seconds_allowed is not None:
-                self._deadline = time.monotonic() + history.seconds_allowed
-            self.resumed_from = len(self.losses)
-            self._reporter.info(f"Resuming after step {self.resumed_from}.")
-        elif whole:
+        for folder in set(self._folder.glob("checkpoint-*")) - {latest}:
+            shutil.rmtree(folder)
+        if whole and not latest:
             self._reporter.warn("The last checkpoint was made on other hardware, so training starts again.")
-        return latest
+        return latest.name if latest else None
+
+    def _copy_to_other_machines(self, checkpoint: Path) -> None:
+        """Machines share no disk, so the first process sends the checkpoint's files to the others."""
+        accelerator = self._trainer.accelerator
+        sends = accelerator.is_main_process
+        (names,) = broadcast_object_list([[path.name for path in checkpoint.iterdir()] if sends else None])
+        for name in names:
+            (content,) = broadcast_object_list([(checkpoint / name).read_bytes() if sends else None])
+            if accelerator.is_local_main_process and not sends:
+                checkpoint.mkdir(exist_ok=True)
+                (checkpoint / name).write_bytes(content)
+        accelerator.wait_for_everyone()
 
     def _evaluate(self, step: int) -> None:
         if self._held_out is None:
@@ -263,7 +284,7 @@ def fit(prepared: PreparedRun, job: Job) -> TrainSummary:
     """Train in this process, and return the run's summary."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    torch.set_num_threads(max(1, usable_cpus() // prepared.plan.processes))
+    torch.set_num_threads(max(1, usable_cpus() * prepared.plan.nodes // prepared.plan.processes))
     avoid_cudnn_attention()
     try:
         return _fit(prepared, job)

@@ -46,6 +46,7 @@ class Device:
         return self.best_precision if config.precision == "auto" else config.precision
 
     def processes(self, config: TrainingConfig) -> int:
+        """How many processes train on this machine."""
         wanted = config.processes or self.count
         if self.kind != "cpu" and wanted > self.count:
             raise InputError(f"training.processes is {wanted}, but there are {self.count} GPUs. Lower it.")
@@ -261,6 +262,8 @@ class TrainingPlan:
     device: Device
     precision: Precision
     processes: int
+    """On all machines together."""
+    nodes: int
     accumulation: int
     rows_per_step: int
     learning_rate: float
@@ -285,7 +288,7 @@ def fitted_to_exact_replies(
         epochs = min(_MOST_EPOCHS, max(config.effective_epochs, _ENOUGH_EXAMPLES // examples))
         # The batch size that pays grows with the square root of the rows seen: 8 at 3,000, and 16 at 12,000.
         rows = min(_MAX_ROWS_PER_STEP, math.sqrt(examples * epochs) / 7)
-        batches = max(1, round(rows / (config.batch_size * device.processes(config))))
+        batches = max(1, round(rows / (config.batch_size * device.processes(config) * config.nodes)))
         changes |= {"epochs": epochs, "gradient_accumulation": config.gradient_accumulation or batches}
     # These three only suit each other, so a spec that gives one of them gets the usual values of the rest.
     is_tuned = config.lora_rank or config.lora_alpha or config.learning_rate
@@ -299,7 +302,7 @@ def fitted_to_exact_replies(
 def make_plan(
     config: TrainingConfig, shape: ModelShape, device: Device, examples: int, longest: int
 ) -> TrainingPlan:
-    processes = device.processes(config)
+    processes = device.processes(config) * config.nodes
     # Use more rows per step only while that leaves enough steps for the model to learn the data.
     affordable_rows = min(_MAX_ROWS_PER_STEP, int(examples * config.effective_epochs) // _ENOUGH_STEPS)
     accumulation = config.gradient_accumulation or max(1, affordable_rows // (config.batch_size * processes))
@@ -312,6 +315,7 @@ def make_plan(
         device=device,
         precision=device.precision(config),
         processes=processes,
+        nodes=config.nodes,
         accumulation=accumulation,
         rows_per_step=config.batch_size * accumulation * processes,
         learning_rate=config.learning_rate or _usual_rate(config, shape),

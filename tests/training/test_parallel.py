@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -12,14 +11,15 @@ from tests.training.conftest import CHATS, Recorder
 
 
 def ranks_of(process):
-    return [child for child in process.children() if "spawn_main" in " ".join(child.cmdline())]
+    return [child for child in process.children() if "modelyard.training.ranks" in child.cmdline()]
 
 
 class RankKiller(Recorder):
     def progress(self, activity, done, total, **figures):
         if (activity, done) == ("training", 3):
             self.ranks = ranks_of(psutil.Process())
-            self.groups = {os.getpgid(rank.pid) for rank in self.ranks}
+            sockets = (each for one in (psutil.Process(), *self.ranks) for each in one.net_connections())
+            self.listening = {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
             self.ranks[1].kill()
 
 
@@ -28,9 +28,10 @@ def test_two_processes_train_as_one_would_even_if_one_is_killed(train, tmp_path)
     options = {"epochs": 10, "learning_rate": 0.001, "gradient_accumulation": 2}
     parallel = {"processes": 2, "batch_size": 1, "folder": tmp_path, **options}
     killer = RankKiller()
-    with pytest.raises(TransientError, match="Training process"):
+    with pytest.raises(TransientError, match="raining process"):
         train(CHATS, CHATS[:3], reporter=killer, checkpoint_seconds=0, **parallel)
-    assert killer.groups == {os.getpgid(0)}
+    assert len(killer.listening) >= 3  # the store, and each rank
+    assert {address.ip for address in killer.listening} == {"127.0.0.1"}
     assert [rank.is_running() for rank in killer.ranks] == [False, False]
 
     two, one = train(CHATS, CHATS[:3], **parallel), train(CHATS, CHATS[:3], batch_size=2, **options)

@@ -5,9 +5,11 @@ from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from statistics import fmean
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 from datasets import Dataset
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
@@ -91,6 +93,14 @@ class AdapterTrainer(Trainer):
         if output_dir and self.args.should_save:
             Path(output_dir).mkdir(parents=True, exist_ok=True)
             save_file(trained_weights(self.model), Path(output_dir, _WEIGHTS_FILE))
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """Have the first process write every process's random state, since the others may be on other machines."""
+        with TemporaryDirectory() as folder:
+            super()._save_rng_state(folder)
+            files = gather_object([(path.name, path.read_bytes()) for path in Path(folder).iterdir()])
+        for name, content in files if self.args.should_save else []:
+            Path(output_dir, name).write_bytes(content)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: object = None) -> None:
         restore_weights(self.model, load_file(Path(resume_from_checkpoint, _WEIGHTS_FILE)))
