@@ -15,11 +15,12 @@ from modelyard.core.errors import ConflictError, InputError, NotFoundError
 from modelyard.core.redaction import not_a_formula
 from modelyard.core.schema import Section, parse
 from modelyard.datasets.values import as_json, is_blank
-from modelyard.evaluation.agreement import agrees, as_text, same_reply
+from modelyard.evaluation.agreement import agrees, as_text, differences, same_reply
 from modelyard.evaluation.reports import ROW_PREFIX
 from modelyard.installation.snapshots import CORRECTED_ROWS, moment
 from modelyard.installation.yard import Yard
 from modelyard.registry.request_log import Entry, Exchange, Search
+from modelyard.registry.successors import ShadowCall, disagreements_on
 
 if TYPE_CHECKING:
     from modelyard.control.suspects import ListedRow
@@ -65,7 +66,9 @@ def find_requests(
             search = replace(search, until=moment(before, "before"))
         except InputError as error:
             raise InputError(f"{error} Nor is it the id of a request that is still kept.") from None
-    return list(map(_view, yard.requests.newest(search, limit, last.exchange if last else None)))
+    found = list(map(_view, yard.requests.newest(search, limit, last.exchange if last else None)))
+    calls = disagreements_on(yard.database, [each["id"] for each in found])
+    return [each | {"disagreement": _disagreement(calls.get(each["id"]), each["reply"])} for each in found]
 
 
 def correct(yard: Yard, reply_id: str, text: str) -> dict[str, Any]:
@@ -134,12 +137,28 @@ def _view(entry: Entry) -> dict[str, Any]:
         "route": exchange.route,
         "at": timestamp(exchange.at),
         "messages": _messages(exchange.request),
+        "tools": exchange.request.get("tools"),
         "reply": as_text(exchange.reply),
+        "tool_calls": exchange.reply.get("tool_calls"),
         **{name: getattr(exchange, name) for name in _FACTS},
         "thumb": None if entry.up is None else "up" if entry.up else "down",
         "comment": entry.comment,
         "correction": entry.correction,
         "proposal": entry.proposal,
+    }
+
+
+def _disagreement(call: ShadowCall | None, reply: str) -> dict[str, Any] | None:
+    """The reply that the client did not get. Its `model` is None if it was the incumbent's, in an audit."""
+    if call is None or call.texts is None:
+        return None
+    is_audit = call.local and call.serving
+    other = call.texts.get("incumbent" if is_audit else "shadow")
+    return {
+        "model": None if is_audit else call.shadow,
+        "reply": other,
+        "error": call.texts.get("error"),
+        "differences": [each.model_dump() for each in differences(other or "", reply)],
     }
 
 

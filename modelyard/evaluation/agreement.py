@@ -8,6 +8,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from modelyard.chat.messages import message_text
+from modelyard.evaluation.reports import Difference
 
 _MISSING = object()
 
@@ -67,6 +68,19 @@ def fields_right(expected: str, reply: str) -> dict[str, bool]:
         # Where one side's object is empty, the other side's fields already show the difference.
         if value != {} or not any(other.startswith(f"{path}.") for other in paths)
     }
+
+
+def differences(expected: str, reply: str) -> list[Difference]:
+    """The fields in which a reply differs from the one that was expected."""
+    wanted, given = (
+        {path: json.dumps(value, ensure_ascii=False) for path, value in fields_in(text).items()}
+        for text in (expected, reply)
+    )
+    return [
+        Difference(field=path, expected=wanted.get(path), reply=given.get(path))
+        for path, is_same in fields_right(expected, reply).items()
+        if not is_same
+    ]
 
 
 def tools_called(text: str) -> list[str]:

@@ -8,8 +8,7 @@ from typing import Any
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.datasets.rows import Row
-from modelyard.datasets.values import as_json
-from modelyard.evaluation.agreement import fields_in, fields_right, tools_called
+from modelyard.evaluation.agreement import differences, fields_in, fields_right, tools_called
 from modelyard.evaluation.config import EvaluationConfig
 from modelyard.evaluation.prompts import Prompt, unused_columns
 from modelyard.evaluation.replies import Answer, Replies, fingerprint
@@ -18,7 +17,6 @@ from modelyard.evaluation.reports import (
     AccuracyReport,
     Comparison,
     Confusion,
-    Difference,
     EvaluationReport,
     Failure,
     Regression,
@@ -285,15 +283,7 @@ class _Graded:
         self.expected, self.reply, self.is_right = expected.strip(), reply.strip(), is_right
         self.expected_fields, self.expected_tools = fields_in(expected), tools_called(expected)
         self.fields = fields_right(expected, reply)
-        wanted, given = (
-            {path: as_json(value) for path, value in side.items()}
-            for side in (self.expected_fields, fields_in(reply))
-        )
-        self.differences = [
-            Difference(field=path, expected=wanted.get(path), reply=given.get(path))
-            for path, is_same in self.fields.items()
-            if not is_same
-        ]
+        self.differences = differences(expected, reply)
 
 
 def _classes(graded: Sequence[_Graded]) -> list[tuple[str, _Graded]]:

@@ -37,6 +37,8 @@ _CHAT_PATHS = (
     "/api/v1/arenas",
     "/api/v1/battles",
     "/api/v1/leaderboard",
+    "/api/v1/markdown",
+    "/api/v1/names",
     "/api/v1/session",
 )
 _CHAT_PREFIXES = ("/v1/", "/api/v1/battles/", "/api/v1/replies/")
@@ -48,12 +50,13 @@ _MODEL_PATHS = (
     "/v1/messages",
     "/v1/messages/count_tokens",
     "/v1/embeddings",
+    "/api/v1/battles",
 )
 _HOSTED_BODY_BYTES = 32 << 20  # hosted models take pictures and documents
 
 _SELF_ONLY = b"default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 # Trusted types make the browser refuse to parse any string as HTML, so a reply cannot become markup.
-_PAGE = _SELF_ONLY + b"; require-trusted-types-for 'script'"
+_PAGE = _SELF_ONLY + b"; img-src 'self' data:; require-trusted-types-for 'script'"
 _DOCS = (
     _SELF_ONLY
     + b"; script-src 'self' 'unsafe-inline'; style-src 'self' 'unsafe-inline'; img-src 'self' data:"
@@ -144,6 +147,8 @@ class Access:
             is_open = await self._is_keyless() and not came_through_proxy(headers)
             try:
                 key = None if is_open else await self._admit(key_in(headers), needed)
+                if key and _counts_against_limit(scope["method"], path):
+                    self._rate_limits.admit(key)
             except ApiError as refusal:
                 return await refusal.response()(scope, receive, send)
             is_admin = key.role is Role.ADMIN if key else is_open
@@ -168,8 +173,12 @@ class Access:
         if needed is Role.ADMIN and key.role is not Role.ADMIN:
             message = f"The key '{key.name}' may only chat and vote. This needs one made with `--role admin`."
             raise ApiError(403, message, code="admin_key_needed")
-        self._rate_limits.admit(key)
         return key
+
+
+def _counts_against_limit(method: str, path: str) -> bool:
+    """Reading the REST API and formatting a reply ask no model, and an open page does both all the time."""
+    return not (path == "/api/v1/markdown" or (method == "GET" and path.startswith("/api/v1/")))
 
 
 async def client_of(request: Request) -> Client:

@@ -20,6 +20,7 @@ from modelyard.registry.tables import aliases, promotions, requests, shadow_call
 Novelty = Literal["new", "trained", "repeat"]
 """A request is new if the shadow was not trained on it, and has not been sent it before."""
 _LATENCY_SAMPLE = 10_000
+_IDS_IN_A_QUERY = 1000
 _SUCCESSORS = sa.select(*successors.c[tuple(each.name for each in fields(Successor))])
 
 
@@ -97,6 +98,20 @@ def expire(database: Database, before: float) -> None:
     database.change_in_turns(
         shadow_calls.update().values(texts=None), shadow_calls.c.texts.is_not(None) & ~logged
     )
+
+
+def disagreements_on(database: Database, reply_ids: Sequence[str]) -> dict[str, ShadowCall]:
+    """The latest disagreement on each of these replies, where its text is kept."""
+    query = sa.select(*shadow_calls.c[ShadowCall._fields]).filter_by(agrees=False)
+    query = query.where(shadow_calls.c.texts.is_not(None)).order_by(shadow_calls.c.number)
+    with database.read() as connection:
+        return {
+            row.reply_id: ShadowCall._make(row)
+            for start in range(0, len(reply_ids), _IDS_IN_A_QUERY)
+            for row in connection.execute(
+                query.where(shadow_calls.c.reply_id.in_(reply_ids[start : start + _IDS_IN_A_QUERY]))
+            )
+        }
 
 
 def served_agreement(database: Database, ids: Collection[str], seconds: int) -> dict[int, float]:

@@ -255,13 +255,16 @@ class Votes:
     ) -> bool:
         """Store a reply's thumb in place of any earlier one, and return whether its chat is stored too.
 
-        A chat or a proposed correction that came with the earlier thumb is kept.
+        A chat or a proposed correction that came with the earlier thumb is kept. So is its comment, if this is the
+        same thumb again and `comment` is None.
         """
         values: dict[str, Any] = {"model": model, "arena": arena, "up": up, "voter": pseudonym(voter)}
         replace = thumbs.delete().filter_by(reply_id=reply_id).returning(thumbs)
         with self.database.write() as connection:
             if earlier := connection.execute(replace).first():
                 values["proposal"] = earlier.proposal
+                if comment is None and earlier.up == up:
+                    comment = earlier.comment
                 if earlier.reply is not None:
                     messages, reply = earlier.messages, earlier.reply
             text = {"comment": comment or None, "messages": messages, "reply": reply}

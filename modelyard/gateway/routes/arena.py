@@ -96,6 +96,7 @@ class Receipt(Body):
 class Thumb(Body):
     up: bool
     comment: str | None = Field(default=None, max_length=4000, pattern=NO_NUL)
+    """Left out, the comment of an earlier thumb in the same direction stays. An empty one removes it."""
     correction: str | None = Field(default=None, max_length=200_000)
     """The reply that should have been given. From anyone but an admin, it is a proposal until an admin accepts it."""
     voter: _Voter = None

@@ -1,14 +1,19 @@
 """The web page, the routes that only it uses, the health check and the metrics."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from fastapi import APIRouter
-from fastapi.responses import FileResponse, Response
+from fastapi.responses import FileResponse, JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import Field
 
 from modelyard.core.processes import service_address
 from modelyard.gateway.access import Caller
+from modelyard.gateway.bodies import Body
+from modelyard.gateway.markdown import MAX_CHARACTERS, parse_markdown
+from modelyard.gateway.routes.completions import list_names
 from modelyard.gateway.state import Gateway
 from modelyard.installation.addresses import is_local
 from modelyard.serving.api_errors import ApiError
@@ -17,7 +22,16 @@ from modelyard.serving.apis import Json
 STATIC_FOLDER = Path(__file__).parents[1] / "static"
 _SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+# One thread, so that however many replies wait to be formatted, they take little from the chats.
+_formatter = ThreadPoolExecutor(1, "markdown")
+
 router = APIRouter()
+# The same as /v1/models, where it would count against the key's limit.
+router.add_api_route("/api/v1/names", list_names, include_in_schema=False)
+
+
+class Markdown(Body):
+    text: str = Field(max_length=MAX_CHARACTERS)
 
 
 @router.get("/", include_in_schema=False)
@@ -31,6 +45,11 @@ async def session(gateway: Gateway, caller: Caller) -> Json:
     has_keys = bool((await gateway.directory.current()).keys)
     dagster = await asyncio.to_thread(service_address, gateway.yard.home, "ui") if caller.is_admin else None
     return {"admin": caller.is_admin, "has_keys": has_keys, "dagster": dagster}
+
+
+@router.post("/api/v1/markdown", include_in_schema=False)
+async def format_reply(body: Markdown) -> JSONResponse:
+    return JSONResponse(await asyncio.wrap_future(_formatter.submit(parse_markdown, body.text)))
 
 
 @router.get("/api/v1/base-models", include_in_schema=False)
