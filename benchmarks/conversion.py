@@ -1,4 +1,5 @@
-"""Memory and time to merge an adapter into a generated 5 GB Llama, beside peft; then each profile's cost.
+"""Memory and time to merge an adapter into a generated 5 GB Llama, beside peft; to run it for the gate,
+whole and a layer at a time; then each profile's cost.
 
 python -m benchmarks.conversion [--gigabytes 5] [--skip-peer] [--skip-profiles]
 """
@@ -10,9 +11,11 @@ import resource
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from huggingface_hub import snapshot_download
@@ -20,10 +23,13 @@ from huggingface_hub import snapshot_download
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.checkpoints.config import GateLimits, VllmProgram
 from modelyard.checkpoints.conversion import Converter, convert
-from modelyard.checkpoints.gate import Gate
+from modelyard.checkpoints.gate import Gate, from_transformers
+from modelyard.checkpoints.passages import Passage
 from modelyard.checkpoints.tensors import Array, Tensor, Weights, write_safetensors
 from modelyard.core.reporting import SILENT
 from modelyard.core.schema import Trust
+
+Work = Callable[[Path, Path, Path], None]
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
 HIDDEN, INNER, VOCABULARY, RANK = 3072, 8192, 128256, 16  # the shapes of Llama 3.2 3B
@@ -100,7 +106,16 @@ def with_peft(model: Path, adapter: Path, output: Path) -> None:
     ).merge_and_unload().save_pretrained(output)
 
 
-def timed(work: Callable[[Path, Path, Path], None], *folders: Path) -> tuple[float, float]:
+def run_reference(model: Path, adapter: Path, output: Path, *, streamed: bool) -> None:
+    """Run the gate's reference in bfloat16, on a machine that is made to look just large enough, or too small."""
+    output.mkdir()
+    converter = Converter(model, adapter, output, "auto", None, Trust(), SILENT)
+    memory = converter.info.size_bytes * (1 if streamed else 3)
+    with patch("modelyard.checkpoints.loading.usable_memory", lambda: memory):
+        from_transformers(converter.trained_model, [Passage(list(range(8)), 4)], 10, lambda _: None)
+
+
+def timed(work: Work, *folders: Path) -> tuple[float, float]:
     start = time.perf_counter()
     work(*folders)
     return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
@@ -109,9 +124,18 @@ def timed(work: Callable[[Path, Path, Path], None], *folders: Path) -> tuple[flo
 def compare_merges(root: Path, gigabytes: float, *, peer: bool) -> None:
     model, adapter, output = root / "model", root / "adapter", root / "output"
     generate(model, adapter, gigabytes)
-    print(f"{(model / 'model.safetensors').stat().st_size / 1e9:.2f} GB of bfloat16, LoRA of rank {RANK}\n")
-    print("| | seconds | peak GB | of modelyard's |\n| --- | --- | --- | --- |")
-    ways = {"modelyard: merge and q8": with_modelyard} | ({"peft: merge only": with_peft} if peer else {})
+    print(f"{(model / 'model.safetensors').stat().st_size / 1e9:.2f} GB of bfloat16, LoRA of rank {RANK}")
+    merges = {"modelyard: merge and q8": with_modelyard} | ({"peft: merge only": with_peft} if peer else {})
+    compare_peaks(merges, model, adapter, output)
+    references = {
+        "reference, a layer at a time": partial(run_reference, streamed=True),
+        "reference, whole": partial(run_reference, streamed=False),
+    }
+    compare_peaks(references, model, adapter, output)
+
+
+def compare_peaks(ways: Mapping[str, Work], model: Path, adapter: Path, output: Path) -> None:
+    print("\n| | seconds | peak GB | of the first |\n| --- | --- | --- | --- |")
     peaks = []
     for name, work in ways.items():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:

@@ -7,6 +7,7 @@ are allowed, so one forward pass over a row serves for every proposal.
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -152,22 +153,35 @@ class _Attempt:
 
 
 def _attempts(converter: Converter, dataset: Path, reporter: Reporter) -> Iterator[_Attempt]:
-    encoder, turns, tokens = converter.encoder, list(_turns(dataset / HELD_OUT_FILE)), 0
-    # The rows are taken in a scrambled order, since the file may be sorted by label and may be too long to finish.
-    for done, turn in enumerate(sorted(turns, key=lambda turn: digest(message_text(turn[0][-1])))):
-        reporter.progress("Trying constraints on held-out rows", done, len(turns))
-        prompt, reply, tools = turn
-        example = encoder.reply(prompt, [reply], tools or None)
-        if len(example.ids) > converter.info.context_length:
-            continue
-        ids = example.ids[example.trained.index(True) :]
-        passage = Passage(example.ids[:-1], len(ids))
-        ranked = map(list, from_transformers(converter.trained_model, [passage], _RIVALS, lambda _: None))
+    rows = list(_held_out_replies(converter, dataset))
+    if not rows:
+        return
+    passages = [Passage(ids[:-1], len(reply)) for _, ids, reply in rows]
+    total = sum(passage.compared for passage in passages)
+
+    def advance(done: int) -> None:
+        reporter.progress("Trying constraints on held-out rows", done, total)
+
+    advance(0)
+    ranked = map(list, from_transformers(converter.trained_model, passages, _RIVALS, advance))
+    for turn, _, reply in rows:
         rivals = {
             at: likeliest[: likeliest.index(right)] if right in likeliest else likeliest
-            for at, (right, likeliest) in enumerate(zip(ids, ranked, strict=True))
+            for at, (right, likeliest) in enumerate(zip(reply, islice(ranked, len(reply)), strict=True))
             if likeliest[0] != right
         }
-        yield _Attempt(encoder, turn, ids, rivals)
+        yield _Attempt(converter.encoder, turn, reply, rivals)
+
+
+def _held_out_replies(converter: Converter, dataset: Path) -> Iterator[tuple[_Turn, list[int], list[int]]]:
+    """Yield each held-out turn that fits the context, with all its ids and the ids of its reply."""
+    turns, tokens = _turns(dataset / HELD_OUT_FILE), 0
+    # The rows are taken in a scrambled order, since the file may be sorted by label and may be too long to finish.
+    for turn in sorted(turns, key=lambda turn: digest(message_text(turn[0][-1]))):
+        prompt, reply, tools = turn
+        example = converter.encoder.reply(prompt, [reply], tools or None)
+        if len(example.ids) > converter.info.context_length:
+            continue
+        yield turn, example.ids, example.ids[example.trained.index(True) :]
         if (tokens := tokens + len(example.ids)) > _MOST_TOKENS:
             return

@@ -109,7 +109,7 @@ class Converter:
         """`qlora` is the precision of a QLoRA adapter that has no qlora.json. `dataset` is used to calibrate iq4."""
         self.folder, self.adapter, self._dataset = folder, adapter, dataset
         self.qlora = (qlora_precision(adapter) or qlora) if adapter else None
-        self._scratch, self.trust, self._reporter = scratch, trust, reporter
+        self.scratch, self.trust, self._reporter = scratch, trust, reporter
         self.notes: list[str] = []
         self.info = inspect_model(folder, trust)
         if self.info.head != "causal_lm":
@@ -138,10 +138,13 @@ class Converter:
 
     @cached_property
     def trained_model(self) -> Any:
-        """The whole model in transformers, as it was trained. It stays in memory until `unload`."""
+        """The model in transformers, as it was trained. It stays loaded until `unload`."""
         from modelyard.checkpoints.loading import load_model
 
-        return load_model(self.folder, self.info, self.adapter, qlora=self.qlora)
+        model = load_model(self.folder, self.info, self.adapter, qlora=self.qlora, scratch=self.scratch)
+        if getattr(model, "is_streamed", False):
+            self._reporter.info("The unquantized model does not fit in memory, so it runs a layer at a time.")
+        return model
 
     def unload(self) -> None:
         if vars(self).pop("trained_model", None) is not None:
@@ -211,7 +214,7 @@ class Converter:
         if profile == "none":
             write_safetensors(weights, output / "model.safetensors", self._reporter)
         else:
-            plain = self._scratch / "plain"
+            plain = self.scratch / "plain"
             if not plain.exists():
                 plain.mkdir()
                 self._write_safetensors("none", plain)
@@ -246,7 +249,7 @@ class Converter:
         self.note(f"{reason}, so the whole model is loaded into memory to convert it.")
         from modelyard.checkpoints.loading import save_merged
 
-        merged = self._scratch / "merged"
+        merged = self.scratch / "merged"
         save_merged(self.folder, self.info, self.adapter, merged, self.qlora)
         return read_safetensors(*merged.glob("*.safetensors")), read_json(merged / "config.json")
 
@@ -258,7 +261,7 @@ class Converter:
     def _load_encoder(self, chat_format: ChatFormat | None) -> ChatEncoder:
         folder = self.folder
         if self.is_gguf and not (folder / "tokenizer.json").exists():
-            folder = self._scratch / "tokenizer"
+            folder = self.scratch / "tokenizer"
             folder.mkdir()
             write_tokenizer_files(weight_files(self.folder, self.trust)[1][0], folder)
         return ChatEncoder.load(folder, chat_format, self.adapter)

@@ -48,6 +48,8 @@ Advance = Callable[[int], None]
 _LLAMA_SLOTS = 8
 _LLAMA_SLOT_LENGTH = 256
 _VLLM_CACHE_TOKENS = 4096
+_BATCH_TOKENS = 8192
+_BATCH_POSITIONS = 512  # each takes a row of logits, which is a megabyte for the largest vocabularies
 
 
 # Comparing next-token distributions of which only the most likely tokens are known.
@@ -82,11 +84,11 @@ def from_transformers(
     import torch
 
     predictions: list[Prediction] = []
-    for passage in passages:
+    # A model that runs a layer at a time reads all its weights from disk on each pass, so it takes batches.
+    batches = _batches(passages) if getattr(model, "is_streamed", False) else ([each] for each in passages)
+    for batch in batches:
         with torch.inference_mode():
-            ids = torch.tensor([passage.ids], device=model.device)
-            output = model(input_ids=ids, use_cache=False, **_last_logits_option(model, passage.compared))
-            logits = output.logits[0, -passage.compared :]
+            logits = _logits_of_one(model, *batch) if len(batch) == 1 else _logits_of_many(model, batch)
             values, tokens = logits.float().log_softmax(-1).topk(min(top, logits.shape[-1]))
         if values.isnan().any():
             raise ModelyardError(
@@ -97,6 +99,40 @@ def from_transformers(
         ]
         advance(len(predictions))
     return predictions
+
+
+def _batches(passages: Sequence[Passage]) -> Iterator[list[Passage]]:
+    batch: list[Passage] = []
+    for passage in passages:
+        grown = [*batch, passage]
+        tokens = len(grown) * max(len(each.ids) for each in grown)
+        if batch and (tokens > _BATCH_TOKENS or sum(each.compared for each in grown) > _BATCH_POSITIONS):
+            yield batch
+            grown = [passage]
+        batch = grown
+    if batch:
+        yield batch
+
+
+def _logits_of_one(model: Any, passage: Passage) -> Any:
+    import torch
+
+    ids = torch.tensor([passage.ids], device=model.device)
+    output = model(input_ids=ids, use_cache=False, **_last_logits_option(model, passage.compared))
+    return output.logits[0, -passage.compared :]
+
+
+def _logits_of_many(model: Any, batch: list[Passage]) -> Any:
+    """The logits of every compared position, from one pass. The padding comes last, where no real token sees it."""
+    import torch
+
+    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(each.ids) for each in batch], batch_first=True)
+    compared = torch.zeros_like(ids, dtype=torch.bool)
+    for row, passage in zip(compared, batch, strict=True):
+        row[len(passage.ids) - passage.compared : len(passage.ids)] = True
+    # `logits_to_keep` cannot keep other positions in each row, so they are picked out in front of the head.
+    with model.get_output_embeddings().register_forward_pre_hook(lambda _, hidden: hidden[0][compared][None]):
+        return model(input_ids=ids.to(model.device), use_cache=False).logits[0]
 
 
 def _last_logits_option(model: Any, positions: int) -> dict[str, int]:
@@ -381,7 +417,7 @@ class Gate(ProfileGate):
         if checkpoint.engine == "vllm" and self._has_vllm():
             release_memory()
             return _from_vllm(self._vllm, folder, converter.trust, passages, advance, adapter)
-        model = load_model(folder, inspect_model(folder, converter.trust), adapter)
+        model = load_model(folder, inspect_model(folder, converter.trust), adapter, scratch=converter.scratch)
         found = from_transformers(model, passages, REPORTED_TOKENS, advance)
         del model
         release_memory()

@@ -28,7 +28,6 @@ _DEFAULT_CONTEXTS = {"gemma3": 131072}  # its published configurations leave it 
 _UNMERGEABLE_OPTIONS = ("num_virtual_tokens", "alora_invocation_tokens", "layer_replication", "arrow_config")
 
 _RUNTIME_BYTES = 1e9
-_QLORA_BYTES = 0.75  # per parameter: 4 bits and their scales, with the embeddings left in 16
 _GGUF_BYTES = {"none": 2.0, "q8": 1.07, "q5": 0.75, "q4": 0.65, "iq4": 0.65, "auto": 0.65}
 
 
@@ -204,22 +203,21 @@ def _in_transformers(pattern: str) -> Iterable[Path]:
 # The gate's memory is estimated before training, so that nobody trains a model that the gate could not check.
 
 
-def least_bytes(info: ModelInfo, quantization: Quantization, engine: Engine, *, qlora: bool) -> float:
-    """The least memory that the gate needs. It loads the reference and the checkpoint one after the other."""
-    reference = info.parameters * _QLORA_BYTES if qlora else info.size_bytes
+def least_bytes(info: ModelInfo, quantization: Quantization, engine: Engine) -> float:
+    """The least memory that the gate needs, which is what the checkpoint takes in its engine.
+
+    The unquantized model does not count, since it runs a layer at a time where it does not fit.
+    """
     as_gguf = engine in ("auto", "llama.cpp") and info.architecture in FAMILIES
-    checkpoint = info.parameters * _GGUF_BYTES[quantization] if as_gguf else info.size_bytes
-    return _RUNTIME_BYTES + max(reference, checkpoint)
+    return _RUNTIME_BYTES + (info.parameters * _GGUF_BYTES[quantization] if as_gguf else info.size_bytes)
 
 
-def check_memory(
-    info: ModelInfo, quantization: Quantization, engine: Engine, *, qlora: bool, memory: int
-) -> None:
-    needed = least_bytes(info, quantization, engine, qlora=qlora)
+def check_memory(info: ModelInfo, quantization: Quantization, engine: Engine, memory: int) -> None:
+    needed = least_bytes(info, quantization, engine)
     if needed <= memory:
         return
     fix = "Choose a smaller base_model, or compute with more memory."
-    if least_bytes(info, "iq4", engine, qlora=qlora) <= memory:
+    if least_bytes(info, "iq4", engine) <= memory:
         fix = "It would fit with `quantization: iq4`."
     raise InputError(
         f"After training, the gate would need about {needed / 1e9:.1f} GB to check this model of "

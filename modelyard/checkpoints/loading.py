@@ -1,13 +1,18 @@
-"""Loads a whole model with transformers and peft, for the gate and for merges that only peft can do."""
+"""Loads a model with transformers and peft, for the gate and for merges that only peft can do."""
 
 import gc
+import logging
+import shutil
+import tempfile
 import warnings
+import weakref
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from modelyard.checkpoints.config import ModelInfo, Precision
 from modelyard.checkpoints.files import read_json
-from modelyard.checkpoints.merging import four_bits
+from modelyard.checkpoints.merging import QLORA_BYTES, changes_base, four_bits, round_to_four_bits
 from modelyard.core.errors import InputError
 from modelyard.core.hardware import avoid_cudnn_attention, claimed_bytes, usable_cpus, usable_memory
 from modelyard.core.libraries import import_peft, quick_imports
@@ -16,6 +21,8 @@ with quick_imports():
     import torch
     import transformers
     from transformers.pytorch_utils import Conv1D
+
+_USABLE_GPU_SHARE = 0.8  # the rest is left for activations and the adapter
 
 
 def load_model(
@@ -26,6 +33,7 @@ def load_model(
     exact: bool = True,
     qlora: Precision | None = None,
     device_map: str | None = None,
+    scratch: Path | None = None,
 ) -> Any:
     """Load a model, with its adapter attached but not merged.
 
@@ -35,6 +43,9 @@ def load_model(
 
     `device_map` is passed to transformers. By default, an exact model goes to the GPUs and any other to main
     memory.
+
+    With a `scratch` folder, a model that does not fit is left on disk and runs a layer at a time, in its stored
+    precision. Weights that transformers rearranges as it loads them, such as experts, are copied to that folder.
     """
     if adapter or qlora:
         import_peft()
@@ -52,7 +63,12 @@ def load_model(
         options["max_memory"] = dict.fromkeys(range(torch.cuda.device_count()), memory) | {
             "cpu": usable_memory()
         }
-    if qlora:
+    if is_streamed := scratch is not None and _needs_streaming(info, adapter, qlora):
+        logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)  # it warns of what was asked for
+        copies = tempfile.mkdtemp(dir=scratch)
+        dtype = getattr(torch, qlora) if qlora else "auto"
+        options = {"dtype": dtype, "device_map": {"": "disk"}, "offload_folder": copies}
+    elif qlora:
         options |= {"dtype": getattr(torch, qlora), "quantization_config": four_bits(getattr(torch, qlora))}
     elif exact and not info.quantized and 4 * info.parameters < memory / 2:
         options["dtype"] = torch.float32
@@ -80,7 +96,27 @@ def load_model(
         # That kernel repacks the weights at their first use, after which DoRA cannot read them.
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False
+    if is_streamed:
+        from modelyard.checkpoints.streaming import stream_layers
+
+        weakref.finalize(model, shutil.rmtree, copies, ignore_errors=True)
+        rounding = {
+            f"{name}.weight": partial(round_to_four_bits, precision=qlora, transposed=transposed)
+            for name, transposed in _linear_layers_of(model)
+            if qlora
+        }
+        stream_layers(model, "cuda" if gpu else "cpu", rounding)
     return (_with_adapter(model, adapter) if adapter else model).eval()
+
+
+def _needs_streaming(info: ModelInfo, adapter: Path | None, qlora: Precision | None) -> bool:
+    """Whether the model can run a layer at a time, and is too large for all the GPUs or for half of main memory."""
+    if info.quantized or info.weight_format != "safetensors" or (adapter and changes_base(adapter)):
+        return False
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    cards = [claimed_bytes() or torch.cuda.mem_get_info(gpu)[0] for gpu in gpus]
+    room = _USABLE_GPU_SHARE * sum(cards) if cards else usable_memory() / 2
+    return (info.parameters * QLORA_BYTES if qlora else info.size_bytes) > room
 
 
 def linear_layers(folder: Path, info: ModelInfo) -> list[tuple[str, bool]]:
@@ -89,6 +125,10 @@ def linear_layers(folder: Path, info: ModelInfo) -> list[tuple[str, bool]]:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=info.remote_code)
     with torch.device("meta"):
         model = getattr(transformers, info.auto_class).from_config(config, trust_remote_code=info.remote_code)
+    return _linear_layers_of(model)
+
+
+def _linear_layers_of(model: Any) -> list[tuple[str, bool]]:
     return [
         (name, isinstance(layer, Conv1D))
         for name, layer in model.named_modules()

@@ -45,6 +45,7 @@ _SUPPORTED_OPTIONS = {
 }
 
 QLORA_FILE = "qlora.json"
+QLORA_BYTES = 0.75  # per parameter: 4 bits and their scales, with the embeddings left in 16
 
 
 # Reading an adapter.
@@ -74,6 +75,12 @@ def adapter_tensors(folder: Path, model_type: str) -> dict[tuple[str, str], Tens
             raise NeedsPeftError(f"has a tensor named {key}")
         tensors[match["module"], ("original." if match["wrapper"] else "") + match["role"]] = tensor
     return tensors
+
+
+def changes_base(adapter: Path) -> bool:
+    """Whether peft may change the base model's weights as it attaches this adapter, as it does for PiSSA."""
+    options = read_json(adapter / "adapter_config.json")
+    return options.get("peft_type") != "LORA" or options.get("init_lora_weights", True) not in _PLAIN_INITS
 
 
 def lora_scale(options: Mapping[str, Any], module: str, rank: int) -> float:
@@ -367,22 +374,29 @@ def rounded(weights: Weights, layers: Iterable[tuple[str, bool]], precision: Pre
     """
     import torch
 
-    settings = four_bits(getattr(torch, precision))
-
-    def round_trip(values: Array) -> Array:
-        from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-
-        packed, state = quantize_4bit(
-            torch.from_numpy(values).to(settings.bnb_4bit_compute_dtype).contiguous(),
-            quant_type=settings.bnb_4bit_quant_type,
-            compress_statistics=settings.bnb_4bit_use_double_quant,
-        )
-        restored: Array = dequantize_4bit(packed, state).float().numpy()
+    def round_trip(transposed: bool, values: Array) -> Array:
+        restored: Array = round_to_four_bits(torch.from_numpy(values), precision, transposed).float().numpy()
         return restored
 
-    transposed = {bare(f"{module}.weight"): flag for module, flag in layers}
-    changes = {False: round_trip, True: lambda values: round_trip(values.T).T}
+    four_bits(getattr(torch, precision))  # without bitsandbytes, fail now and not halfway through the file
+    changes = {bare(f"{module}.weight"): partial(round_trip, transposed) for module, transposed in layers}
     return {
-        name: tensor.map(changes[transposed[bare(name)]]) if bare(name) in transposed else tensor
+        name: tensor.map(changes[bare(name)]) if bare(name) in changes else tensor
         for name, tensor in weights.items()
     }
+
+
+def round_to_four_bits(matrix: Any, precision: Precision, transposed: bool) -> Any:
+    """The values that QLoRA computes with in place of a torch matrix."""
+    import torch
+
+    settings = four_bits(getattr(torch, precision))
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    packed, state = quantize_4bit(
+        (matrix.T if transposed else matrix).to(settings.bnb_4bit_compute_dtype).contiguous(),
+        quant_type=settings.bnb_4bit_quant_type,
+        compress_statistics=settings.bnb_4bit_use_double_quant,
+    )
+    restored = dequantize_4bit(packed, state)
+    return restored.T if transposed else restored

@@ -105,13 +105,7 @@ def check_gate_fits(step: Step) -> None:
         return
     spec, device = step.weights_spec, guess_device()
     on_cards = device.memory * device.count if device.kind == "cuda" else 0
-    check_memory(
-        step.result_of(BASE_MODEL),
-        spec.quantization,
-        spec.engine,
-        qlora=spec.training.lora_type == "qlora",
-        memory=usable_memory() + on_cards,
-    )
+    check_memory(step.result_of(BASE_MODEL), spec.quantization, spec.engine, usable_memory() + on_cards)
 
 
 def checkpoint_in_use(step: Step) -> Product | None:

@@ -120,7 +120,9 @@ def logits(model):
 
 
 @pytest.mark.parametrize("case", STREAMED | HANDED_TO_PEFT)
-def test_the_merged_model_and_the_gates_reference_compute_what_was_trained(bases, tmp_path, case):
+def test_the_merged_model_and_the_gates_reference_compute_what_was_trained(
+    bases, tmp_path, case, monkeypatch
+):
     name, options = (STREAMED | HANDED_TO_PEFT)[case]
     base, adapter, reporter = bases / name, tmp_path / "adapter", Recorder()
     expected = logits(write_adapter(adapter, base, **options))
@@ -129,8 +131,12 @@ def test_the_merged_model_and_the_gates_reference_compute_what_was_trained(bases
 
     assert not torch.allclose(logits(load(base))[..., :352], expected[..., :352], atol=0.05)
     torch.testing.assert_close(logits(load(tmp_path / "out")), expected, atol=2e-3, rtol=0)
-    reference = load_model(base, inspect_model(base, Trust()), adapter, qlora=options.get("qlora"))
-    torch.testing.assert_close(logits(reference), expected, atol=2e-3, rtol=0)
+    monkeypatch.setattr("modelyard.checkpoints.loading.usable_memory", lambda: 1)
+    for scratch in (None, tmp_path):  # whole, and a layer at a time
+        info = inspect_model(base, Trust())
+        reference = load_model(base, info, adapter, qlora=options.get("qlora"), scratch=scratch)
+        assert hasattr(reference, "is_streamed") == bool(scratch and case not in ("ia3", "pissa"))
+        torch.testing.assert_close(logits(reference), expected, atol=2e-3, rtol=0)
     assert any("into memory" in warning for warning in reporter.warnings) == (case in HANDED_TO_PEFT)
 
 

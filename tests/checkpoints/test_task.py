@@ -6,6 +6,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.checkpoints import conversion, families
@@ -101,6 +103,41 @@ def test_iq4_is_calibrated_on_the_training_rows_and_not_the_held_out_ones(
 
     first, second, third = tiny.CORPUS
     assert weights(first, third) == weights(first, second) != weights(third, second)
+
+
+@pytest.mark.parametrize(("model_type", "config"), [("llama", {}), ("mixtral", {"num_local_experts": 3})])
+def test_a_model_that_does_not_fit_is_calibrated_and_gated_a_layer_at_a_time(
+    submit, tmp_path, output, monkeypatch, model_type, config
+):
+    base = tiny.write_model(tmp_path / "model", model_type, num_hidden_layers=6, **config)
+    write_adapter(tmp_path / "adapter", base, target_modules="all-linear", r=2)
+    stored = (base / "model.safetensors").read_bytes()
+
+    def convert_and_watch():
+        """Also returns the most bytes of weights that any model held at once, and how many passes they made."""
+        models, held = [], []
+
+        def watch(module, _):
+            if isinstance(module, transformers.PreTrainedModel) and module.base_model is module:
+                models.append(module)
+            if isinstance(module, torch.nn.Linear):
+                held.append(sum(weight.untyped_storage().nbytes() for weight in models[-1].parameters()))
+
+        gate = QUICK | {"max_kl_divergence": 9, "min_top_token_agreement": 0}
+        with torch.nn.modules.module.register_module_forward_pre_hook(watch):
+            report = submit(base, adapter=tmp_path / "adapter", quantization="iq4", gate=gate).gate
+        return report, (output / "model.gguf").read_bytes(), max(held), len(models)
+
+    whole, whole_file, whole_peak, _ = convert_and_watch()
+    monkeypatch.setattr("modelyard.checkpoints.loading.usable_memory", lambda: len(stored))
+    streamed, streamed_file, streamed_peak, passes = convert_and_watch()
+
+    assert streamed_file == whole_file
+    assert streamed.kl_divergence == pytest.approx(whole.kl_divergence, rel=1e-3)
+    assert (streamed.top_token_agreement, streamed.tokens) == (whole.top_token_agreement, whole.tokens)
+    assert streamed_peak < whole_peak / 3
+    assert passes == 2  # one to calibrate, and one for all of the gate's passages
+    assert (base / "model.safetensors").read_bytes() == stored
 
 
 def test_a_refusal_gives_the_numbers_and_a_profile_that_passes(submit, tiny_llama):

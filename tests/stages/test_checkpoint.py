@@ -45,12 +45,11 @@ def test_qlora_does_not_reuse_a_checkpoint_that_was_merged_into_unrounded_weight
 @pytest.mark.parametrize(
     ("spec", "gigabytes", "cards", "refusal"),
     [
-        ({}, 18, 0, None),
-        ({}, 12, 0, r"about 17\.0 GB .* has 12\.0 GB\. Choose a smaller"),
-        ({}, 12, 1, None),
-        ({"training": QLORA}, 12, 0, None),
-        ({"training": QLORA}, 8, 0, "It would fit with `quantization: iq4`"),
-        ({"training": QLORA, "engine": "transformers"}, 12, 0, "Choose a smaller"),
+        ({}, 12, 0, None),
+        ({}, 6, 0, r"about 9\.6 GB .* has 6\.0 GB\. Choose a smaller"),
+        ({}, 6, 1, None),
+        ({}, 8, 0, "It would fit with `quantization: iq4`"),
+        ({"engine": "transformers"}, 12, 0, "Choose a smaller"),
     ],
 )
 def test_a_model_that_the_gate_could_not_hold_is_refused(yard, monkeypatch, spec, gigabytes, cards, refusal):
