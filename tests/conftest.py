@@ -3,6 +3,7 @@ import shutil
 import sqlite3
 import uuid
 from contextlib import closing
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import settings
 
 from modelyard.installation.yard import Yard
 from modelyard.registry.database import SQLITE_FILE, Database
-from tests import tiny
+from tests import seeing, tiny
 from tests.homes import Installation
 from tests.ring import Ring
 
@@ -32,6 +33,12 @@ def home_path(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def seeing_model(tmp_path_factory):
+    """Gives the folder of a tiny model of one of `seeing.FAMILIES`."""
+    return cache(lambda family: seeing.write_seeing_model(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture(scope="session")
@@ -83,13 +90,18 @@ def shared_data():
 def pretrained(repository):
     from huggingface_hub import snapshot_download
 
-    wanted = ["config.json", "generation_config.json", "*token*.json", "model.safetensors"]
+    wanted = ["*config.json", "*token*.json", "model.safetensors"]
     return Path(snapshot_download(repository, allow_patterns=wanted))
 
 
 @pytest.fixture(scope="session")
 def smollm2():
     return pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def smolvlm():
+    return pretrained("HuggingFaceTB/SmolVLM-256M-Instruct")
 
 
 @pytest.fixture(scope="session")

@@ -185,6 +185,9 @@ class Formatter(Section):
         return template
 
 
+Resolution = Annotated[int, Field(ge=32, le=8192)]
+
+
 class ChatFormat(Section):
     template: str = Field("auto", max_length=_LONGEST_TEXT)
     """`auto` (the model's own, or a plain one if it has none), `chatml`, `alpaca`, or Jinja source text."""
@@ -194,6 +197,8 @@ class ChatFormat(Section):
     """Passed to the template. They override those that were saved with an adapter or a checkpoint."""
     omitted: Digests | None = Field(None, exclude_if=lambda omitted: omitted is None)
     """What is left out of every prompt that has it. If None, what the adapter or checkpoint was trained without."""
+    resolution: Resolution | None = Field(None, exclude_if=lambda resolution: resolution is None)
+    """The size in pixels at which pictures are seen. If None, the one that the adapter or checkpoint was saved with."""
 
     @field_validator("template")
     @classmethod

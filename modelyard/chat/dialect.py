@@ -2,16 +2,20 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 from pydantic_core import from_json
 
 from modelyard.chat.config import HARMONY, THINK, THINKING_SWITCH, ReasoningTags, reasoning_tags
 from modelyard.chat.messages import Message, Tool, message_text
+from modelyard.chat.pictures import part_url
 from modelyard.chat.sandbox import ChatTemplate, TemplateLimitError
+from modelyard.chat.sight import Sight
 from modelyard.chat.vocabulary import ControlTokenizer
 from modelyard.core.errors import InputError
 
@@ -33,6 +37,9 @@ _PROBE_TOOL: Tool = {
     },
 }
 
+# While turns are joined and moved as text, this noncharacter keeps the place of each picture.
+_PICTURE = "\ufdd1"
+
 _QUESTION: Turn = {"role": "user", "content": "probe0question"}
 _ANSWER = "probe0answer"
 _REPLY: Turn = {"role": "assistant", "content": _ANSWER}
@@ -44,8 +51,9 @@ _REPLY: Turn = {"role": "assistant", "content": _ANSWER}
 class Dialect:
     """What one template can express. Each trait is probed with a small conversation when first needed."""
 
-    def __init__(self, template: ChatTemplate, note: Callable[[str], None]) -> None:
+    def __init__(self, template: ChatTemplate, note: Callable[[str], None], sight: Sight | None) -> None:
         self._template = template
+        self._sight = sight
         self._note = note
         self._own_tags = reasoning_tags(template.source)
         # A model whose template knows nothing of reasoning can still be taught to write it.
@@ -93,9 +101,19 @@ class Dialect:
             turns = _alternating(turns)
         return turns, tools
 
+    def with_pictures(self, turn: Turn) -> Turn:
+        """An adapted turn, with its pictures as the template takes them. Its text must be escaped by now."""
+        if not (self._sight and _PICTURE in turn["content"]):
+            return turn
+        if not self._writes_pictures:
+            return turn | {"content": turn["content"].replace(_PICTURE, self._sight.plain_text)}
+        pieces = filter(None, re.split(f"({_PICTURE})", turn["content"]))
+        parts = [{"type": "image"} if text == _PICTURE else {"type": "text", "text": text} for text in pieces]
+        return turn | {"content": parts}
+
     def _turn(self, message: Message) -> Turn:
         turn: Turn = {key: value for key, value in message.items() if value not in (None, [])}
-        turn["content"] = message_text(message)
+        turn["content"] = _text_with_pictures(message) if self._sight else message_text(message)
         turn.pop("weight", None)
         reasoning = turn.pop("reasoning_content", "").strip()
         if turn["role"] != "assistant":
@@ -176,6 +194,12 @@ class Dialect:
         return bool(text) and "probe0second" not in text
 
     @cached_property
+    def _writes_pictures(self) -> bool:
+        parts = [{"type": "image"}, {"type": "text", "text": "probe0"}]
+        text = self._try_render([{"role": "user", "content": parts}])
+        return self._sight is not None and "probe0" in text and text.count(self._sight.placeholder) == 1
+
+    @cached_property
     def _keeps_names(self) -> bool:
         return "probe0name" in self._try_render([turn | {"name": "probe0name"} for turn in _probe("user")])
 
@@ -191,6 +215,18 @@ class Dialect:
             raise
         except InputError:
             return ""
+
+
+def _text_with_pictures(message: Message) -> str:
+    content = message.get("content")
+    if not (isinstance(content, list) and any(map(part_url, content))):
+        return message_text(message).replace(_PICTURE, "\ufffd")
+    return "".join(
+        _PICTURE * len(list(parts))
+        if are_pictures
+        else _text_with_pictures({"role": message["role"], "content": list(parts)})
+        for are_pictures, parts in groupby(content, lambda part: bool(part_url(part)))
+    )
 
 
 def _probe(*roles: str) -> list[Turn]:

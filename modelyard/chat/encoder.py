@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -12,9 +12,18 @@ from typing import Any
 from modelyard.chat.config import THINKING_SWITCH, ChatFormat, digest, prompt_parts
 from modelyard.chat.dialect import REASONING_KEYS, Dialect, Turn, find_ending, reply_text
 from modelyard.chat.messages import Message, Tool, message_text
+from modelyard.chat.pictures import (
+    PICTURES_FOLDER,
+    PictureError,
+    picture_size,
+    picture_urls,
+    read_data_url,
+    referenced_hash,
+)
 from modelyard.chat.sandbox import ChatTemplate
+from modelyard.chat.sight import SEEING_MODELS, CannotSeeError, Sight
 from modelyard.chat.templates import TEMPLATE_FILE, resolve_template, with_defaults
-from modelyard.chat.vocabulary import MARK, ControlTokenizer, Pieces, Shield, Vocabulary
+from modelyard.chat.vocabulary import MARK, ControlTokenizer, Pieces, Shield, Vocabulary, read_sight, sees
 from modelyard.core.errors import InputError
 
 _USUAL_TOKEN_CHARACTERS = 6
@@ -33,6 +42,8 @@ class Example:
     ids: list[int]
     trained: list[bool]
     """For each id, whether it counts in the loss."""
+    pictures: list[str] = field(default_factory=list)
+    """The URL of each picture whose tokens are among the ids, in order."""
 
 
 class ChatEncoder:
@@ -44,7 +55,11 @@ class ChatEncoder:
         self._template = template
         self._given_notes = notes
         self._notes = dict.fromkeys(notes)
-        self._dialect = Dialect(template, self._note)
+        self.sight: Sight | None = vocabulary.sight
+        """How the model sees, or None if it reads only text."""
+        self._dataset: Path | None = None
+        self._stored_sizes: dict[str, tuple[int, int]] = {}
+        self._dialect = Dialect(template, self._note, self.sight)
         self._tokens = ControlTokenizer(self.tokenizer, template.source, vocabulary.named.get("unk_token"))
 
         ending = find_ending(template, self._tokens, vocabulary.stop_ids)
@@ -80,12 +95,23 @@ class ChatEncoder:
         """Reads a Hugging Face model folder. `auto` picks the format that `save` wrote there, if any.
 
         An adapter's tokenizer and template take precedence over the model's, since it may have added tokens.
+        A model of a family that sees takes pictures until it is fine-tuned. After that it takes them if it was saved
+        as one that does, or if the format gives a resolution.
         """
         model = Path(folder)
         folders = [adapter, model] if adapter and (adapter / "tokenizer.json").exists() else [model]
         vocabulary = Vocabulary.load(folders[0], model)
         if chat_format and chat_format.omitted is not None:
             vocabulary = replace(vocabulary, omitted=chat_format.omitted)
+        if chat_format and chat_format.resolution:
+            if not (sight := vocabulary.sight or read_sight(model, vocabulary.tokenizer)):
+                raise CannotSeeError(
+                    "The spec gives a `resolution`, but base_model cannot see pictures. Leave it out, or choose "
+                    f"{SEEING_MODELS}."
+                )
+            vocabulary = replace(vocabulary, sight=sight.at(chat_format.resolution))
+        elif adapter and not sees(adapter):
+            vocabulary = replace(vocabulary, sight=None)
         return cls(vocabulary, *resolve_template(folders, chat_format or ChatFormat(), vocabulary))
 
     def save(self, folder: Path | str) -> None:
@@ -94,7 +120,38 @@ class ChatEncoder:
 
     def with_tokens(self, tokens: list[str]) -> "ChatEncoder":
         """A copy with added tokens. Those that the template writes are control tokens, and the rest are ordinary."""
-        return ChatEncoder(self._vocabulary.with_tokens(tokens), self._template, self._given_notes)
+        return self._with(self._vocabulary.with_tokens(tokens))
+
+    def without_sight(self) -> "ChatEncoder":
+        """A copy that refuses pictures, and that is saved as a model which reads only text."""
+        return self._with(replace(self._vocabulary, sight=None)) if self.sight else self
+
+    def reading(self, dataset: Path) -> "ChatEncoder":
+        """A copy that finds the files of `picture:` URLs in this prepared dataset."""
+        encoder = copy(self)
+        encoder._dataset, encoder._stored_sizes = dataset, {}
+        return encoder
+
+    def _with(self, vocabulary: Vocabulary) -> "ChatEncoder":
+        encoder = ChatEncoder(vocabulary, self._template, self._given_notes)
+        encoder._dataset = self._dataset
+        return encoder
+
+    def picture(self, url: str) -> bytes:
+        """The file of a picture in a message."""
+        if not (self._dataset and (name := referenced_hash(url))):
+            return read_data_url(url)
+        try:
+            return (self._dataset / PICTURES_FOLDER / name).read_bytes()
+        except FileNotFoundError:
+            raise PictureError(f"The prepared dataset lacks {url}. Submit the spec again.") from None
+
+    def picture_size(self, url: str) -> tuple[int, int]:
+        if not referenced_hash(url):
+            return picture_size(self.picture(url))
+        if url not in self._stored_sizes:
+            self._stored_sizes[url] = picture_size(self.picture(url))
+        return self._stored_sizes[url]
 
     @property
     def template(self) -> str:
@@ -120,7 +177,7 @@ class ChatEncoder:
     ) -> list[int]:
         """The ids that an engine is sent. To fit, a chat loses its oldest exchanges, never its system prompt."""
         if max_tokens is None:
-            return self._tokens.encode(self.prompt_text(messages, tools, variables))
+            return self.ids_of(self._expanded(self.prompt_text(messages, tools, variables), messages))
         return self.fit_prompt(messages, tools, max_tokens, variables)[0]
 
     def fit_prompt(
@@ -139,7 +196,10 @@ class ChatEncoder:
 
         @cache
         def fitting(choice: int) -> list[int] | None:
-            text = self.prompt_text([*messages[:system], *messages[starts[choice] :]], tools, variables)
+            kept = [*messages[:system], *messages[starts[choice] :]]
+            if len(picture_urls(kept)) > max_tokens:
+                return None
+            text = self._expanded(self.prompt_text(kept, tools, variables), kept)
             if len(text) > max_tokens * _MOST_TOKEN_CHARACTERS:
                 return None
             ids = self._encode(text, seen)
@@ -156,9 +216,10 @@ class ChatEncoder:
         too_long = bisect_left(choices, True, lo=bound // 2, key=lambda choice: fitting(choice) is None)
         if too_long and (ids := fitting(too_long - 1)):
             return ids, starts[too_long - 1] - system
+        fewer = " send fewer pictures," if picture_urls(messages[starts[0] :]) else ""
         raise PromptTooLongError(
             f"The last message{' and the system prompt' if system else ''} will not fit in {max_tokens} "
-            "tokens. Shorten the text, or raise max_input_tokens."
+            f"tokens. Shorten the text,{fewer} or raise max_input_tokens."
         )
 
     def prompt_text(
@@ -167,10 +228,16 @@ class ChatEncoder:
         tools: list[Tool] | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The rendered prompt. Control tokens that were typed in a message are still escaped with `MARK`."""
+        """The rendered prompt. Control tokens that were typed in a message are still escaped with `MARK`, and each
+        picture is still one placeholder.
+        """
         turns, tools = self._prepare(messages, tools)
         given = self._shield(dict(variables or {}))
         return self._warn_if_marked(self._template.render(turns, tools, open_reply=True, variables=given))
+
+    def ids_of(self, text: str) -> list[int]:
+        """The ids of rendered text, such as `prompt_text` for an engine that expands the placeholders itself."""
+        return self._tokens.encode(text)
 
     def reply(
         self, messages: Sequence[Message], reply: Sequence[Message], tools: list[Tool] | None = None
@@ -181,7 +248,7 @@ class ChatEncoder:
             raise InputError("A reply must hold a message from the assistant.")
         ids = turns[-1][0] + turns[-1][1]
         trained = [False] * len(turns[-1][0]) + [True] * len(turns[-1][1])
-        for (prompt, written), (following, _) in pairwise(turns):
+        for (prompt, written, _), (following, *_) in pairwise(turns):
             if ids[: len(prompt)] != prompt:
                 raise InputError(
                     f"{self._template.origin} rewrites earlier turns, so a reply of several turns cannot be "
@@ -190,7 +257,7 @@ class ChatEncoder:
             limit = min(len(following), len(prompt) + len(written))
             end = next((at + 1 for at in range(len(prompt), limit) if ids[at] in self.stop_ids), limit)
             trained[len(prompt) : end] = [True] * (end - len(prompt))
-        return Example(ids, trained)
+        return Example(ids, trained, turns[-1][2])
 
     def reply_text(self, reply: Message, tools: list[Tool] | None, variables: Mapping[str, Any]) -> str:
         """The text that the model writes for a reply, whatever the prompt."""
@@ -228,11 +295,11 @@ class ChatEncoder:
         answers nothing, and is only context. So is a turn whose `weight` is 0.
         """
         examples: list[Example] = []
-        for prompt, written in self._turns(messages, tools, first=1):
+        for prompt, written, pictures in self._turns(messages, tools, first=1):
             carries_on = examples and prompt[: len(examples[-1].ids)] == examples[-1].ids
             trained = examples.pop().trained if carries_on else []
             trained += [False] * (len(prompt) - len(trained)) + [True] * len(written)
-            examples.append(Example(prompt + written, trained))
+            examples.append(Example(prompt + written, trained, pictures))
         return examples
 
     def text(self, text: str, *, end: bool = False) -> list[int]:
@@ -248,8 +315,8 @@ class ChatEncoder:
 
     def _turns(
         self, messages: Sequence[Message], tools: list[Tool] | None, first: int
-    ) -> Iterator[tuple[list[int], list[int]]]:
-        """Yields the prompt's ids and the reply's ids for each assistant message from `first` on."""
+    ) -> Iterator[tuple[list[int], list[int], list[str]]]:
+        """Yields the prompt's ids, the reply's ids and the pictures for each assistant message from `first` on."""
         seen: Pieces = {}
         for at in range(first, len(messages)):
             if messages[at]["role"] != "assistant" or messages[at].get("weight") == 0:
@@ -265,10 +332,26 @@ class ChatEncoder:
                 )
                 turns[-1] = {key: value for key, value in turns[-1].items() if key not in REASONING_KEYS}
             text = reply_text(self._template, before, turns, offered, self._stops, self.reasoning_tags)
+            before = self._expanded(before, messages[:at])
             prompt = self._encode(before, seen)
             ended = text.endswith(tuple(self._stops))
             written = self._encode_reply(before, prompt, text if ended else text.rstrip(), seen)
-            yield prompt, written if written and written[-1] in self.stop_ids else [*written, self._end_id]
+            if not (written and written[-1] in self.stop_ids):
+                written = [*written, self._end_id]
+            yield prompt, written, picture_urls(messages[:at])
+
+    def _expanded(self, text: str, messages: Sequence[Message]) -> str:
+        """The rendered text of `messages`, with all of each picture's tokens in place of its placeholder."""
+        if not (self.sight and (urls := picture_urls(messages))):
+            return text
+        first, *rest = text.split(self.sight.placeholder)
+        if len(rest) != len(urls):
+            raise InputError(
+                f"{self._template.origin} writes {len(rest)} of this conversation's {len(urls)} pictures. "
+                "Put pictures in the user's messages."
+            )
+        pictures = (self.sight.text_for(*self.picture_size(url)) for url in urls)
+        return first + "".join(picture + after for picture, after in zip(pictures, rest, strict=True))
 
     def _template_with(self, variables: Mapping[str, Any]) -> ChatTemplate:
         template = copy(self._template)
@@ -292,9 +375,13 @@ class ChatEncoder:
     ) -> tuple[list[Turn], list[Tool] | None]:
         if not messages:
             raise InputError("The conversation is empty. It needs at least one message.")
+        if not self.sight and picture_urls(messages):
+            raise CannotSeeError("This model reads only text, and cannot see pictures.")
+        if picture_urls(message for message in messages if message["role"] == "assistant"):
+            raise InputError("An assistant's message cannot hold a picture. Move it to a user's message.")
         turns, tools = self._dialect.adapt(*self._without_omitted(messages, tools))
         shielded = [(self._reply_shield if t["role"] == "assistant" else self._shield)(t) for t in turns]
-        return shielded, self._shield(tools)
+        return list(map(self._dialect.with_pictures, shielded)), self._shield(tools)
 
     def _without_omitted(
         self, messages: Sequence[Message], tools: list[Tool] | None
@@ -305,7 +392,8 @@ class ChatEncoder:
         parts = prompt_parts(messages, tools)
         known = {part for part, text in parts.items() if digest(text) == omitted.get(part)}
         # Without a message from the user, the system prompt is all that there is to answer.
-        if "system" in known and any(message["role"] == "user" for message in messages):
+        has_user = any(message["role"] == "user" for message in messages)
+        if "system" in known and has_user and not picture_urls(messages[:1]):
             messages = messages[1:]
         return messages, None if "tools" in known else tools
 
@@ -348,5 +436,5 @@ def fit_together(examples: Sequence[Example], max_length: int) -> list[Example]:
         trained = (example.trained[:head] + example.trained[resume:])[:max_length]
         # Tokens after the last trained one would cost compute and teach nothing.
         end = len(trained) - (trained[::-1].index(True) if any(trained) else 0)
-        fitted.append(Example(ids[:end], trained[:end]))
+        fitted.append(Example(ids[:end], trained[:end], example.pictures))
     return fitted

@@ -265,6 +265,8 @@ class ChatTemplate:
         self.source = source
         self.origin = origin
         self.variables = dict(variables or {})
+        self.needs_parts = False
+        """Whether it takes a message's content only as a list of parts, as some models that see do."""
         self._tokens = tokens
         try:
             self._template, self.names_read = _compile(source)
@@ -288,6 +290,13 @@ class ChatTemplate:
     ) -> str:
         """The text of a conversation. `variables` are a request's, and override the template's own."""
         given = {**self.variables, **(variables or {})}
+        if self.needs_parts:
+            messages = [
+                {**turn, "content": [{"type": "text", "text": turn["content"]}]}
+                if isinstance(turn["content"], str)
+                else turn
+                for turn in messages
+            ]
         try:
             with _budget_for(messages, tools, given):
                 return self._template.render(

@@ -15,6 +15,7 @@ TEMPLATE_FILE = "chat_template.jinja"
 
 _HELLO = [{"role": "user", "content": "Hello"}]
 _SAVED_DEFAULTS = re.compile(r"\A\{# defaults #\}.*\{# end of defaults #\}\n")
+_READS_PARTS = re.compile(r"""['"]image['"]""")
 _BUILT_IN = {
     "chatml": r"""
 {%- for message in messages %}
@@ -75,7 +76,17 @@ def resolve_template(
         # The Jinja comment makes the source's first line get trimmed as it would be without the start token.
         start = f"{{{{ {_literal(vocabulary.start)} }}}}{{# start token #}}\n"
         template = ChatTemplate(start + source, vocabulary.named, origin, template.variables)
+    template.needs_parts = is_own and bool(_READS_PARTS.search(source)) and not _writes_text(template)
     return template, notes
+
+
+def _writes_text(template: ChatTemplate) -> bool:
+    try:
+        return "Hello" in template.render(_HELLO, open_reply=True)
+    except TemplateLimitError:
+        raise
+    except InputError:
+        return False
 
 
 def check_template(chat_format: ChatFormat) -> None:

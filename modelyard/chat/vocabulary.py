@@ -18,6 +18,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
 
 from modelyard.chat.config import Digests
+from modelyard.chat.sight import PROCESSOR_FILES, AnySight, published_sight
 from modelyard.core.errors import InputError
 from modelyard.core.formats import Stored
 
@@ -147,6 +148,7 @@ class _SavedFormat(Stored):
     """An adapter's folder has no generation_config.json to name these."""
     template_variables: dict[str, Any] = Field(default_factory=dict)
     omitted: Digests = Field(default_factory=dict, exclude_if=lambda omitted: not omitted)
+    sight: AnySight | None = Field(None, exclude_if=lambda sight: sight is None)
 
 
 @dataclass(frozen=True)
@@ -162,6 +164,8 @@ class Vocabulary:
     """The variables that the tokenizer was saved with, or None in a folder that modelyard did not write."""
     omitted: Digests
     """The parts of a prompt that the model was trained without."""
+    sight: AnySight | None
+    """How the model sees, if it was published or saved as one that does."""
 
     @classmethod
     def load(cls, folder: Path, model: Path) -> "Vocabulary":
@@ -190,7 +194,8 @@ class Vocabulary:
         stops = dict.fromkeys([tokenizer.token_to_id(named["eos_token"]), *declared])
         stop_ids = tuple(id for id in stops if id is not None)
         variables, omitted = (saved.template_variables, saved.omitted) if saved else (None, {})
-        return cls(tokenizer, named, start or "", stop_ids, settings, variables, omitted)
+        sight = saved.sight if saved else read_sight(model, tokenizer)
+        return cls(tokenizer, named, start or "", stop_ids, settings, variables, omitted, sight)
 
     def with_tokens(self, tokens: list[str]) -> "Vocabulary":
         tokenizer = Tokenizer.from_str(self.tokenizer.to_str())
@@ -211,9 +216,31 @@ class Vocabulary:
         self.tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
         saved = _SavedFormat(
-            stop_ids=list(self.stop_ids), template_variables=template_variables, omitted=self.omitted
+            stop_ids=list(self.stop_ids),
+            template_variables=template_variables,
+            omitted=self.omitted,
+            sight=self.sight,
         )
         saved.write(folder / _SAVED_FILE)
+        if self.sight:
+            self.sight.save_processor(folder)
+
+
+def sees(folder: Path) -> bool:
+    """Whether an adapter or a checkpoint that modelyard saved takes pictures."""
+    return "sight" in read_object(folder / _SAVED_FILE)
+
+
+def read_sight(model: Path, tokenizer: Tokenizer) -> AnySight | None:
+    """How a model's own files say that it sees, if they do."""
+    if "vision_config" not in (config := read_object(model / "config.json")):
+        return None
+    alone, outer = (read_object(model / name) for name in PROCESSOR_FILES)
+    # Only a special token is escaped where someone types it.
+    special = {
+        token.content: id for id, token in tokenizer.get_added_tokens_decoder().items() if token.special
+    }
+    return published_sight(config, outer.get("image_processor") or alone, special)
 
 
 def read_object(path: Path) -> dict[str, Any]:

@@ -29,7 +29,7 @@ Engine = Literal["auto", "llama.cpp", "transformers", "vllm"]
 
 CHECKPOINT_FILE = "checkpoint.json"
 Head = Literal["causal_lm", "sequence_classification", "other"]
-ONLY_WITH_VISION = ("mistral3",)
+ONLY_WITH_VISION = ("mistral3", "idefics3", "smolvlm", "qwen3_vl", "qwen3_vl_moe")
 """Architectures that generate text, but that transformers loads only with their vision tower."""
 
 # A container image sets these to its own programs, so that a profile only has to name the image.

@@ -7,7 +7,14 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
-from modelyard.chat.config import THINKING_SWITCH, ChatFormat, Formatter, PromptPart, TemplateVariables
+from modelyard.chat.config import (
+    THINKING_SWITCH,
+    ChatFormat,
+    Formatter,
+    PromptPart,
+    Resolution,
+    TemplateVariables,
+)
 from modelyard.checkpoints.config import Engine, GateLimits, Quantization
 from modelyard.core.cron import Cron
 from modelyard.core.errors import InputError
@@ -280,6 +287,9 @@ class WeightsSpec(DatasetConfig, _AnyKind):
     omit: list[PromptPart] = Field(default_factory=list)
     """`system`, `tools` or both. What every row shares is left out, in training and for requests that carry that very
     text."""
+    resolution: Resolution | None = Field(default=None, exclude_if=lambda resolution: resolution is None)
+    """The size in pixels at which a model sees pictures, in training and serving alike. Left out: that of the largest
+    training picture, up to 1024."""
     quantization: Quantization = "q8"
     """`auto` takes the smallest profile that passes the gate."""
     engine: Engine = "auto"
@@ -324,7 +334,10 @@ class WeightsSpec(DatasetConfig, _AnyKind):
     def chat_format(self) -> ChatFormat:
         """The format to serve with. What depends on the data is saved with the adapter, and is not repeated here."""
         return ChatFormat(
-            template=self.template, formatter=self.formatter, template_variables=self.template_variables
+            template=self.template,
+            formatter=self.formatter,
+            template_variables=self.template_variables,
+            resolution=self.resolution,
         )
 
     def chat_format_for(self, data: DatasetSummary) -> ChatFormat:

@@ -346,7 +346,7 @@ def _review_rows(
 
 def load_encoder(task: TrainTask, inputs: Mapping[str, Path]) -> ChatEncoder:
     parent, tokens = inputs.get("parent_adapter"), task.training.added_tokens
-    encoder = ChatEncoder.load(inputs["base_model"], task.chat_format, parent)
+    encoder = ChatEncoder.load(inputs["base_model"], task.chat_format, parent).without_sight()
     if parent and (missing := [token for token in tokens if encoder.tokenizer.token_to_id(token) is None]):
         raise InputError(
             f"training.added_tokens: {missing[0]!r} cannot be added to an adapter that is continued. "
