@@ -19,6 +19,7 @@ from modelyard.control.views import alias_roles, gateway_address, origins, publi
 from modelyard.core.errors import ModelyardError
 from modelyard.datasets.config import DatasetSummary
 from modelyard.datasets.labels import classifier_advice
+from modelyard.datasets.previews import PREVIEW_PICTURE
 from modelyard.evaluation.load_tests import PICTURE_FILE
 from modelyard.evaluation.reports import EvaluationReport, ProfileReport, SafetyReport
 from modelyard.installation.stages import (
@@ -50,6 +51,7 @@ from modelyard.stages.adapter import (
     dataset_identity,
     origins_of_rows,
     parent_adapter,
+    picture_loader,
     prepare_data,
     train,
     with_lengths,
@@ -116,7 +118,7 @@ def teacher(step: Step) -> Product:
     earlier = earlier_replies(step, model)
 
     def build(output: Path, resume: Path) -> TeacherReplies:
-        prompts = prompts_in(dataset_files(step, spec, resume), spec)
+        prompts = prompts_in(dataset_files(step, spec, resume), spec, picture_loader(step), resume)
         return write_replies(step, model, prompts, earlier, output, resume)
 
     replies = step.obtain_here(
@@ -133,6 +135,8 @@ def _show_dataset(data: PreparedDataset, product: Product) -> Metadata:
         "tokens_per_row": table([{"mean": data.lengths.mean, **data.lengths.percentiles}]),
         "truncated_rows": data.lengths.truncated_rows,
         "preview": table(data.preview),
+        "pictures": data.pictures or None,
+        "preview_pictures": picture(product.pictures.get(PREVIEW_PICTURE), "The first rows' pictures"),
         **fields_of(data, "sources", "vote_snapshot"),
         "folder": location(product),
     }

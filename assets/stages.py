@@ -22,7 +22,7 @@ _LONGEST_CELL = 600
 _NO_WEIGHTS = "This model has no weights: it is an external API, a blend or a function."
 # These entries quote rows or replies. A model that was trained on callers' text can repeat it.
 _QUOTING_METADATA = (
-    *("preview", "failures", "worst_regressions", "worst_replies"),
+    *("preview", "preview_pictures", "failures", "worst_regressions", "worst_replies"),
     *("accuracy_by_class", "accuracy_by_tool", "accuracy_by_field", "confusions"),
 )
 

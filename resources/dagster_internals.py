@@ -184,7 +184,9 @@ def _dagster_databases(yard: Yard) -> Iterator[sa.URL]:
 def _without(value: Any, phrase: Phrase, drops_preview: bool) -> Any:
     def is_dropped(item: Any) -> bool:
         is_row = isinstance(item, dict) and item.get("__class__") == "TableRecord"
-        is_preview = drops_preview and isinstance(item, dict) and item.get("label") == "preview"
+        is_preview = (
+            drops_preview and isinstance(item, dict) and item.get("label") in ("preview", "preview_pictures")
+        )
         return is_preview or (is_row and phrase.is_in(item["data"]))
 
     if isinstance(value, list):

@@ -1,6 +1,6 @@
 """Reads `asset://NAME`: the newest materialization of one of the deployment's own assets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -11,11 +11,12 @@ from modelyard.control.tables import is_table, write_table
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import Reporter
 from modelyard.core.schema import suggest
-from modelyard.installation.addresses import ASSET, asset_addresses
+from modelyard.datasets.picture_files import fetch_with_pictures, with_pictures
+from modelyard.installation.addresses import ASSET, asset_addresses, picture_columns
 from modelyard.installation.snapshots import Scratch, data_files_at, scratch_space, snapshot
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Submission
-from modelyard.store.sources.datasets import fetch_dataset, is_remote, pin_dataset
+from modelyard.store.sources.datasets import is_remote, pin_dataset
 from resources.namespace import Namespace
 
 
@@ -31,7 +32,9 @@ def pin_assets(
         if address not in submission.sources:
             with scratch_space(yard) as scratch:
                 record = newest_materialization(context.instance, names, address)
-                files = files_of(record, context.load_asset_value, scratch, reporter)
+                files = files_of(
+                    record, context.load_asset_value, scratch, reporter, picture_columns(submission.document)
+                )
                 source = {"key": snapshot(yard, scratch, files).key, "materialization": _describe(record)}
                 yard.holds.add(
                     yard.submissions.pin_source(submission.id, address, source)["key"], submission.id
@@ -60,7 +63,11 @@ def newest_materialization(instance: dg.DagsterInstance, names: Namespace, addre
 
 
 def files_of(
-    record: dg.EventLogRecord, load_value: Callable[..., Any], scratch: Scratch, reporter: Reporter
+    record: dg.EventLogRecord,
+    load_value: Callable[..., Any],
+    scratch: Scratch,
+    reporter: Reporter,
+    columns: Collection[str] = (),
 ) -> dict[str, Path]:
     """The files that a materialization's `dagster/uri` names, or else a file of the table that its IO manager loads."""
     made = record.asset_materialization
@@ -71,10 +78,8 @@ def files_of(
         if uri.startswith("file:"):
             uri = unquote(urlsplit(uri).path)
         if not is_remote(uri):
-            return data_files_at(Path(uri))
-        pinned = pin_dataset(uri)
-        fetch_dataset(pinned, folder, reporter)
-        return {name: folder / name for name in pinned.files}
+            return data_files_at(Path(uri), columns)
+        return with_pictures(fetch_with_pictures(pin_dataset(uri), folder, reporter, columns), columns)
 
     import pandas as pd
 

@@ -7,15 +7,18 @@ finishes the work.
 
 import hashlib
 import json
+import posixpath
 import shutil
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from modelyard.chat.pictures import media_type, picture_reference
 from modelyard.control import actions, promotion
 from modelyard.control.cleanup import (
     BACKUP_LEASE,
@@ -33,11 +36,20 @@ from modelyard.core.errors import ConflictError, DamagedError, InputError, Model
 from modelyard.core.phrase import Phrase
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.datasets.config import DatasetConfig
+from modelyard.datasets.picture_files import (
+    addresses_in_file,
+    addresses_in_record,
+    copy_name,
+    fetch_with_pictures,
+    pictures_beside,
+    without_pictures,
+)
+from modelyard.datasets.pictures import PictureLoader
 from modelyard.datasets.prepare import prepare
 from modelyard.datasets.reading import DatasetReader
 from modelyard.datasets.rows import HELD_OUT_FILE, REJECTS_FILE, TRAIN_FILE
 from modelyard.installation.addresses import REQUESTS, TAUGHT_BY, UPLOAD, VOTES, as_list
-from modelyard.installation.snapshots import Scratch, row_corrections, scratch_space, snapshot
+from modelyard.installation.snapshots import Scratch, copy_files, row_corrections, scratch_space, snapshot
 from modelyard.installation.spec import RewardTraining, WeightsSpec, spec_of
 from modelyard.installation.stages import BUILT_FROM_ROWS, TEACHER, due_scores
 from modelyard.installation.yard import Yard
@@ -47,7 +59,6 @@ from modelyard.registry.leases import Leases
 from modelyard.registry.records import Status, Submission, Until
 from modelyard.stages.teacher import stored_teacher
 from modelyard.store.manifest import Manifest, files_in
-from modelyard.store.sources.datasets import fetch_dataset
 from modelyard.store.sources.remote import PinnedSource
 
 _REASON = "it learned from rows that were forgotten"
@@ -161,7 +172,7 @@ def obstacles(yard: Yard, traces: Traces, phrase: Phrase) -> list[str]:
                     files = {
                         f"{address}: {name}": path
                         for address in as_list(config.dataset)
-                        for name, path in _without(
+                        for name, path in _rows_left(
                             yard, scratch, model.sources[address], config, phrase
                         ).items()
                     }
@@ -170,7 +181,14 @@ def obstacles(yard: Yard, traces: Traces, phrase: Phrase) -> list[str]:
                     teacher, id = None, config.teacher if isinstance(config, WeightsSpec) else None
                     if id and (replies := model.sources.get(TAUGHT_BY + id)):
                         teacher = stored_teacher(_without(yard, scratch, replies, DatasetConfig(), phrase))
-                    prepare(files, config, scratch.new_folder(), SILENT, teacher)
+                    prepare(
+                        files,
+                        config,
+                        scratch.new_folder(),
+                        SILENT,
+                        teacher,
+                        PictureLoader(yard.settings.pictures.allowed_hosts),
+                    )
             except ModelyardError as error:
                 found.append(f"{model.id} could not be trained again. {error}")
     return found
@@ -289,7 +307,9 @@ def _count(yard: Yard, manifest: Manifest, phrase: Phrase, config: DatasetConfig
         return Count(0, 0)
     files = files_in(yard.store.open(manifest))
     if manifest.key.startswith(_FILES):
-        counts = [_count_records(name, path, config, phrase) for name, path in files.items()]
+        counts = [
+            _count_records(name, path, config, phrase) for name, path in without_pictures(files).items()
+        ]
         return Count(sum(each.matching for each in counts), sum(each.total for each in counts))
     if not manifest.key.startswith(_DATASET):
         return Count(
@@ -341,15 +361,18 @@ def _without(
 ) -> dict[str, Path]:
     """A source's files without the rows that contain the phrase.
 
-    A file that has such rows is rewritten as JSON Lines, or left out if no row remains.
+    A file that has such rows is rewritten as JSON Lines, or left out if no row remains. A picture stays only if a
+    remaining row names it.
     """
+    columns = as_list(config.columns.images)
     if "key" not in source:
-        fetch_dataset(PinnedSource.model_validate(source["pinned"]), folder := scratch.new_folder(), SILENT)
+        pinned = PinnedSource.model_validate(source["pinned"])
+        originals = fetch_with_pictures(pinned, scratch.new_folder(), SILENT, columns)
     elif manifest := yard.store.find(source["key"]):
-        folder = yard.store.open(manifest)
+        originals = without_pictures(files_in(yard.store.open(manifest)))
     else:
         raise DamagedError(f"The stored {source['key']} is gone.")
-    files, originals = {}, files_in(folder)
+    files: dict[str, Path] = {}
     # A request of a batch and its result are one row, though they are two records, usually in two files.
     batch = [
         (name, row["custom_id"], phrase.is_in(row))
@@ -367,17 +390,38 @@ def _without(
             or (isinstance(row, dict) and str(row.get("custom_id")) in erased)
         )
 
+    def as_text(name: str, value: object) -> str:
+        """JSON cannot hold the bytes of a Parquet file's picture, so they become a file beside the rows."""
+        if not (isinstance(value, bytes) and media_type(value).startswith("image/")):
+            return str(value)
+        copy = posixpath.join(posixpath.dirname(name), copy_name(reference := picture_reference(value)))
+        files[copy] = scratch.new_folder() / "picture"
+        files[copy].write_bytes(value)
+        return reference
+
     for name, path in originals.items():
         if name not in halves and not _count_records(name, path, config, phrase).matching:
-            files[name] = path
+            files |= {name: path} | pictures_beside(name, path, addresses_in_file(path, columns))
             continue
         # A bad row stays a bad row, and the byte-order mark overrides any `encoding` of the spec.
-        kept = (row for row in _records(name, path, config) if not is_erased(row))
-        lines = [json.dumps(row if isinstance(row, dict) else {"unread": row}, default=str) for row in kept]
+        lines = []
+        for row in (row for row in _records(name, path, config) if not is_erased(row)):
+            lines.append(
+                json.dumps(row if isinstance(row, dict) else {"unread": row}, default=partial(as_text, name))
+            )
+            files |= pictures_beside(name, path, addresses_in_record(row, columns))
         if lines:
             copy = files[name if name.endswith(".jsonl") else f"{name}.jsonl"] = scratch.new_folder() / "rows"
             copy.write_text("\n".join([*lines, ""]), "utf-8-sig")
     return files
+
+
+def _rows_left(
+    yard: Yard, scratch: Scratch, source: dict[str, Any], config: DatasetConfig, phrase: Phrase
+) -> dict[str, Path]:
+    """The data files of `_without`, in a folder that has their pictures beside them."""
+    copy_files(_without(yard, scratch, source, config, phrase), folder := scratch.new_folder())
+    return without_pictures(files_in(folder))
 
 
 def _replace_sources(yard: Yard, traces: Traces, phrase: Phrase) -> None:
@@ -414,7 +458,7 @@ def _replace_uploads(yard: Yard, traces: Traces, phrase: Phrase) -> None:
             if not (files := _without(yard, scratch, {"key": key}, config, phrase)):
                 erasure.replace_upload(yard.database, upload, None)
                 continue
-            [(name, path)], copy = files.items(), snapshot(yard, scratch, files)
+            [(name, path)], copy = without_pictures(files).items(), snapshot(yard, scratch, files)
             rows = sum(1 for _ in _records(name, path, config))
             smaller = replace(upload, filename=name, size_bytes=copy.size_bytes, rows=rows)
             erasure.replace_upload(yard.database, smaller, copy.key)

@@ -18,6 +18,7 @@ from modelyard.core.documents import Document, dotted_fields, overlay, with_fiel
 from modelyard.core.errors import InputError
 from modelyard.core.schema import parse, suggest
 from modelyard.datasets.config import DatasetConfig
+from modelyard.datasets.pictures import PictureLoader
 from modelyard.datasets.reading import CheckReport, check_files
 from modelyard.evaluation.comparison import check_min_accuracy
 from modelyard.evaluation.config import BUILT_IN_SCORERS, EvaluationConfig
@@ -34,6 +35,7 @@ from modelyard.installation.addresses import (
     addresses_in,
     as_list,
     is_local,
+    picture_columns,
     resolve_paths,
 )
 from modelyard.installation.models import submission_behind
@@ -54,6 +56,7 @@ from modelyard.installation.yard import Yard
 from modelyard.registry.records import SERVING, Launcher, Submission, Until
 from modelyard.registry.statuses import Draft
 from modelyard.registry.submissions import require_passed_evaluation
+from modelyard.store.sources.datasets import data_files
 from modelyard.training.config import check_method
 
 _KINDS = ("base_model", *WEIGHTLESS_KINDS)
@@ -128,7 +131,9 @@ class _SourcePinner:
     def __init__(self, yard: Yard, scratch: Scratch) -> None:
         self._yard = yard
         self._scratch = scratch
-        self._found: dict[str, dict[str, Any] | None] = {}  # a sweep asks for the same ones many times
+        self._found: dict[
+            tuple[str, ...], dict[str, Any] | None
+        ] = {}  # a sweep asks for the same ones many times
         self._reports: dict[str, CheckReport] = {}
 
     def gather(self, spec: Spec, inherited: dict[str, Any]) -> dict[str, Any]:
@@ -144,18 +149,19 @@ class _SourcePinner:
         wanted = [(address, content) for _, content, address in addresses_in(spec.model_dump())]
         if spec.training.continue_from:
             wanted.append((ADAPTER_OF + spec.training.continue_from, "model"))
-        sources = {}
+        sources, columns = {}, picture_columns(spec.model_dump())
         for address, content in wanted:
-            if address not in inherited and address not in self._found:
-                self._found[address] = self._find(address, content)
-            if source := inherited.get(address) or self._found[address]:
+            asked = (address, *columns) if content == "data" else (address,)
+            if address not in inherited and asked not in self._found:
+                self._found[asked] = self._find(address, content, columns)
+            if source := inherited.get(address) or self._found[asked]:
                 sources[address] = source
         return sources
 
-    def _find(self, address: str, content: Content) -> dict[str, Any] | None:
+    def _find(self, address: str, content: Content, columns: list[str]) -> dict[str, Any] | None:
         if is_local(address):
             path = Path(address)
-            files = snapshots.data_files_at(path) if content == "data" else self._model_files(path)
+            files = snapshots.data_files_at(path, columns) if content == "data" else self._model_files(path)
             return {"key": snapshots.snapshot(self._yard, self._scratch, files).key}
         if address.startswith(UPLOAD):
             return {"key": upload_key(self._yard, address)}
@@ -201,7 +207,11 @@ class _SourcePinner:
             if not files:
                 return
             self._reports[reading] = check_files(
-                files, config, _PRECHECKED_ROWS, (lambda _: None) if has_teacher else None
+                files,
+                config,
+                _PRECHECKED_ROWS,
+                (lambda _: None) if has_teacher else None,
+                _quick_loader(self._yard),
             )
         report = self._reports[reading]
         if report.bad_rows and not config.skip_bad_rows:
@@ -214,15 +224,15 @@ class _SourcePinner:
             check_method(config.training, report.kind)
 
 
+def _quick_loader(yard: Yard) -> PictureLoader:
+    return PictureLoader(yard.settings.pictures.allowed_hosts, quick=True)
+
+
 def _files_at(yard: Yard, address: str) -> dict[str, Path]:
     """The data files that can be read without the network, by the names that messages should give them."""
     if address.startswith(UPLOAD):
         return uploaded_files(yard, address)
-    return (
-        {str(file): file for file in snapshots.data_files_at(Path(address)).values()}
-        if is_local(address)
-        else {}
-    )
+    return {str(file): file for file in data_files(Path(address))} if is_local(address) else {}
 
 
 def _precheck_prompts(yard: Yard, spec: Spec, skip: set[str]) -> None:
@@ -230,7 +240,7 @@ def _precheck_prompts(yard: Yard, spec: Spec, skip: set[str]) -> None:
     for config in (spec.safety, spec.evaluation):
         if config and config.prompts and config.prompts not in skip:
             for name, file in _files_at(yard, config.prompts).items():
-                prompts = read_prompts(file)
+                prompts = read_prompts(file, loader=_quick_loader(yard))
                 if isinstance(config, EvaluationConfig):
                     try:
                         check_min_accuracy(config, prompts)

@@ -17,6 +17,8 @@ from modelyard.control.cleanup import REPLIES_PREFIX, delete_if_unheld
 from modelyard.control.views import REPORT_PREFIX
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT, Reporter
+from modelyard.datasets.picture_files import without_pictures
+from modelyard.datasets.pictures import PictureLoader
 from modelyard.datasets.values import as_json
 from modelyard.evaluation.agreement import agrees
 from modelyard.evaluation.comparison import accuracy_report, compare, evaluation_report
@@ -42,7 +44,7 @@ from modelyard.registry.records import Submission
 from modelyard.serving.apis import Json
 from modelyard.stages.scores import scorer_of, served_generation, training_rows
 from modelyard.stages.step import Step
-from modelyard.store.manifest import artifact_key
+from modelyard.store.manifest import artifact_key, files_in
 
 _CHARACTERS_PER_TOKEN = 4
 
@@ -69,7 +71,8 @@ def measure(
     baseline = submission_behind(yard, against) if against else None
     config = config or spec_of(submission).evaluation or EvaluationConfig(prompts="given")
     file = file or own_prompts(yard, submission.id)
-    prompts = read_prompts(file, system, checked_tools(list(tools), "tools"))
+    loader = PictureLoader(yard.settings.pictures.allowed_hosts)
+    prompts = read_prompts(file, system, checked_tools(list(tools), "tools"), loader)
     if not baseline and not any(prompt.has_right_answer for prompt in prompts):
         unused = ", ".join(name[:40] for name in unused_columns(prompts)) or "none"
         raise InputError(
@@ -116,7 +119,7 @@ def own_prompts(yard: Yard, id: str) -> Path:
     source = submission.sources.get(evaluation.prompts, {}) if evaluation else {}
     if "key" not in source:
         raise InputError(f"{id} has no stored prompts to be evaluated on. Give some with --prompts FILE.")
-    return next(path for path in verified_folder(yard, source["key"]).rglob("*") if path.is_file())
+    return next(iter(without_pictures(files_in(verified_folder(yard, source["key"]))).values()))
 
 
 def _stored_replies(step: Step, prompts: Sequence[Prompt], config: EvaluationConfig, again: bool) -> Replies:

@@ -19,7 +19,7 @@ from modelyard.core.documents import Document, read_document
 from modelyard.core.errors import InputError, ModelyardError
 from modelyard.core.redaction import describe
 from modelyard.datasets.config import DatasetConfig
-from modelyard.installation.addresses import addresses_in, is_local
+from modelyard.installation.addresses import addresses_in, is_local, picture_columns
 from modelyard.installation.snapshots import data_files_at, snapshot_key
 from modelyard.installation.spec import Resubmit, spec_of
 from modelyard.installation.yard import Yard
@@ -178,7 +178,7 @@ def _changed_source(yard: Yard, submission: Submission) -> str | None:
                     return f"{address} has a new revision"
             elif is_local(address) and content == "data":
                 # If `forget` has removed rows from the stored copy, that does not count as a change to the file.
-                files = data_files_at(Path(address))
+                files = data_files_at(Path(address), picture_columns(submission.document))
                 settled = all(time.time() - file.stat().st_mtime > _SETTLE_SECONDS for file in files.values())
                 if settled and snapshot_key(files) not in (source["key"], *source.get("replaces", ())):
                     return f"{address} has changed"

@@ -1,15 +1,17 @@
 """Datasets and models that arrive over the REST API."""
 
 import time
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from modelyard.chat.pictures import data_url
 from modelyard.control.cleanup import delete_if_unheld
 from modelyard.core.errors import InputError, NotFoundError
 from modelyard.datasets.config import DatasetConfig
-from modelyard.datasets.prepare import preview
-from modelyard.datasets.reading import DatasetReader, Rejected, check, check_files
+from modelyard.datasets.picture_files import unzip, without_pictures
+from modelyard.datasets.pictures import PictureLoader
+from modelyard.datasets.previews import preview
+from modelyard.datasets.reading import check, check_files, first_rows
 from modelyard.datasets.records import GUESS, read_records
 from modelyard.installation.addresses import UPLOAD
 from modelyard.installation.endpoints import verified_folder
@@ -22,16 +24,23 @@ from modelyard.store.manifest import files_in
 _KEY_PREFIX = "files-"
 
 
-def add_upload(yard: Yard, file: Path, filename: str, actor: str) -> Upload:
-    """Store a file, once for each name and content. The upload's layout is "" if it could not be detected."""
+def add_upload(yard: Yard, file: Path, filename: str, actor: str, pictures: Path | None = None) -> Upload:
+    """Store a file, once for each name and content. The upload's layout is "" if it could not be detected.
+
+    `pictures` is a zip file of the pictures that its rows name by their paths.
+    """
     name = filename.replace("\\", "/").rpartition("/")[2]
     if name.startswith(".") or not name.isprintable() or not 0 < len(name.encode()) <= 200:
         raise InputError(f"{filename[:80]!r} is not a valid file name. Send one such as 'chats.jsonl'.")
     with scratch_space(yard) as scratch:
-        named = scratch.folder / name
+        files = unzip(pictures, scratch.folder) if pictures else {}
+        if (named := scratch.folder / name).exists():
+            raise InputError(f"{name!r} is not a valid name beside pictures. Send one such as 'chats.jsonl'.")
         named.symlink_to(file.resolve())
-        layout, rows = _layout_and_rows(named)
-        return _store_upload(yard, scratch, {name: named}, name, layout, rows, actor)
+        layout, rows = _layout_and_rows(
+            named, PictureLoader(yard.settings.pictures.allowed_hosts, quick=True)
+        )
+        return _store_upload(yard, scratch, {name: named} | files, name, layout, rows, actor)
 
 
 def add_model_upload(yard: Yard, folder: Path, name: str, actor: str) -> Upload:
@@ -41,15 +50,17 @@ def add_model_upload(yard: Yard, folder: Path, name: str, actor: str) -> Upload:
 
 
 def uploaded_files(yard: Yard, address: str) -> dict[str, Path]:
-    return files_in(verified_folder(yard, upload_key(yard, address)))
+    return without_pictures(files_in(verified_folder(yard, upload_key(yard, address))))
 
 
 def check_upload(yard: Yard, address: str) -> dict[str, Any]:
     """What `dataset check` says of an upload, with a `preview` of its first rows."""
-    files = uploaded_files(yard, address)
-    outcomes = islice(DatasetReader(files, DatasetConfig()), 100)
-    rows = (row for outcome in outcomes if not isinstance(outcome, Rejected) for row in outcome)
-    return check_files(files, DatasetConfig()).model_dump() | {"preview": list(map(preview, islice(rows, 5)))}
+    files, loader = uploaded_files(yard, address), PictureLoader(yard.settings.pictures.allowed_hosts)
+    first = first_rows(files, DatasetConfig(), loader)
+    return check_files(files, DatasetConfig(), loader=loader).model_dump() | {
+        "preview": [preview(row) for row, _ in first],
+        "preview_pictures": [list(map(data_url, pictures)) for _, pictures in first],
+    }
 
 
 def _store_upload(
@@ -86,14 +97,14 @@ def upload_key(yard: Yard, address: str) -> str:
     return next(key for key, holders in yard.holds.all().items() if address in holders)
 
 
-def _layout_and_rows(path: Path) -> tuple[str, int]:
+def _layout_and_rows(path: Path, loader: PictureLoader) -> tuple[str, int]:
     """Detect a file's layout and count its rows.
 
     Any readable table is accepted, since it may be a prompt set, or may need `columns` in the spec.
     """
     try:
         try:
-            report = check(path, DatasetConfig())
+            report = check(path, DatasetConfig(), loader=loader)
         except InputError:
             return "", sum(1 for _ in read_records(path, encoding=GUESS))
         if report.bad_rows == report.rows:

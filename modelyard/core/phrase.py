@@ -49,6 +49,9 @@ _SCHEMA_FIELDS = ("tools", "functions", "tool_choice", "response_format")
 _SCHEMA_KEYWORDS = ("type", "name", "required", "format", "$ref")
 _CALL_FIELDS = {"function", "arguments", "tool_call_id", "call_id"}
 _FIELD_NAME = re.compile(r"[^\W\d][\w-]*|[a-z][a-z\d _-]*|\$\w+")
+_PICTURE = re.compile(
+    r"picture:[0-9a-f]{64}|(?:;base64,|(?<![\w+/])(?:iVBORw0KGg|/9j/|UklGR|R0lGOD))(?:[A-Za-z0-9+/=]|\\/){20,}+"
+)
 _MARKUP = re.compile(r"^(?:Human|User|Assistant):|</?(?:think|tools|tool_call|tool_response)>", re.MULTILINE)
 
 
@@ -68,7 +71,8 @@ class Phrase:
     def is_in(self, value: object, *, in_schema: bool = False) -> bool:
         """Whether the phrase occurs in a text, or in the parts of a record that a person wrote.
 
-        Roles, field names, tool names and a schema's keywords are structure, so they do not count.
+        Roles, field names, tool names and a schema's keywords are structure, so they do not count. Nor does a
+        picture, whose bytes or hash spell any short phrase now and then.
         """
         if isinstance(value, dict):
             return any(
@@ -81,7 +85,11 @@ class Phrase:
             )
         if isinstance(value, list | tuple):
             return any(self.is_in(item, in_schema=in_schema) for item in value)
-        if value is None or isinstance(value, bool) or not self.is_spelled_in(text := str(value)):
+        if value is None or isinstance(value, bool) or _is_picture_file(value):
+            return False
+        if not (
+            self.is_spelled_in(text := str(value)) and self.is_spelled_in(text := _PICTURE.sub("", text))
+        ):
             return False
         if (record := _parsed(text)) is not None:  # such as a tool's arguments, or a table's cell of messages
             return self.is_in(record, in_schema=in_schema)
@@ -193,6 +201,12 @@ def _parsed(text: str) -> dict[Any, Any] | list[Any] | None:
                 if isinstance(record := parse(text.strip()), dict | list):
                     return record
     return None
+
+
+def _is_picture_file(value: object) -> bool:
+    return isinstance(value, bytes) and value.startswith(
+        (b"\x89PNG", b"\xff\xd8", b"RIFF", b"GIF8", b"II*", b"MM\0")
+    )
 
 
 def _is_structure(name: str, record: dict[str, Any], in_schema: bool) -> bool:

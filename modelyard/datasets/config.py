@@ -1,6 +1,7 @@
 """The fields of a spec that say where the data is and how to read it, and the summaries of what was read."""
 
 import io
+import re
 from typing import Annotated, Literal
 
 from pydantic import Field, field_validator, model_validator
@@ -32,6 +33,7 @@ _SYNONYMS = {
     "response": "completion",
     "answer": "completion",
     "conversations": "messages",
+    "image": "images",
 }
 
 
@@ -71,6 +73,9 @@ class Columns(Section):
     """Whether the reply is good or bad. In a row with no reply, it is the class of the text."""
     tools: _Name | None = None
     """The functions that the model may call."""
+    # It is left out while unset, so that the keys of datasets without pictures stay as they are.
+    images: _Name | None = Field(default=None, exclude_if=lambda name: name is None)
+    """A picture, or a list of them: a path, a URL or the file itself. `image` means the same."""
 
     @model_validator(mode="before")
     @classmethod
@@ -110,6 +115,20 @@ class DatasetConfig(Section):
         except LookupError:
             raise ValueError(f"{encoding!r} is not a text encoding. Try utf-8, cp1252 or gb18030.") from None
         return encoding
+
+
+class PictureSettings(Section):
+    allowed_hosts: list[str] = Field(default_factory=list)
+    """The hosts from which a row's or a request's picture may be fetched, such as `cdn.example.com`, or
+    `files.internal:8080` if the port is not the usual one. `s3://bucket` allows a bucket, for rows only."""
+
+    @field_validator("allowed_hosts")
+    @classmethod
+    def _are_hosts(cls, hosts: list[str]) -> list[str]:
+        for host in hosts:
+            if not re.fullmatch(r"(s3://)?[\w.-]+|([\w.-]+|\[[0-9a-fA-F:]+\])(:\d+)?", host):
+                raise ValueError(f"{host!r} is not a host. Write only its name, as in cdn.example.com.")
+        return [host.lower() for host in hosts]
 
 
 class SharedPrompt(Section):
@@ -152,6 +171,8 @@ class DatasetSummary(Section):
     shared: SharedPrompt = Field(default_factory=SharedPrompt)
     labels: int | None = None
     """How many different replies there are, if they are a closed set."""
+    pictures: int = 0
+    """How many different pictures the rows have."""
     preview: list[dict[str, str]]
     """The first training rows as a table: column name to shortened text."""
     files: list[str]

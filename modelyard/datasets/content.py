@@ -6,7 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from modelyard.chat.messages import Message, Tool, ToolCall, join_parts
+from modelyard.chat.messages import Message, Part, Tool, ToolCall, join_parts
+from modelyard.chat.pictures import (
+    PictureError,
+    check_file_size,
+    data_url,
+    is_data_url,
+    picture_part,
+    referenced_hash,
+)
 from modelyard.datasets.values import (
     BadRecordError,
     Extras,
@@ -31,6 +39,20 @@ _JSON_TYPES = {
     "dict": "object",
     **dict.fromkeys(("list", "tuple", "set"), "array"),
 }
+
+PLACEHOLDER = "<image>"
+ONLY_PICTURES = "<images>"
+"""Stands for the prompt of a record that has only pictures, until they are put in its place."""
+PICTURE_COLUMNS = ("image", "images")
+_PICTURE_TYPES = ("image", "image_url", "input_image")
+_FILE_KEYS = ("inlineData", "inline_data", "fileData", "file_data")
+# The keys that lead to a picture, in the parts of OpenAI, Anthropic, Bedrock, Vertex, LLaMA-Factory and the Hub.
+_PICTURE_KEYS = (
+    *("image_url", "image", "source", *_FILE_KEYS, "s3Location"),
+    *("bytes", "data", "url", "uri", "fileUri", "file_uri", "path", "value"),
+)
+# How PNG, JPEG, WebP and GIF files begin in base64.
+_BARE_BASE64 = re.compile(r"(?:iVBORw0KGg|/9j/|UklGR|R0lGOD)[A-Za-z0-9+/\s]{20}")
 
 MEDIA_KEY = re.compile("(image|video|audio)s?")
 _ON, _OFF = ("1", "1.0", "true", "yes"), ("0", "0.0", "false", "no")
@@ -161,6 +183,21 @@ class Content:
     """The tools' answers, which some services put in the user's turn."""
     trained: list[bool] = field(default_factory=list)
     """For each part that has a loss flag, such as `weight`, whether it is to be trained."""
+    pictures: list[tuple[int, str]] = field(default_factory=list)
+    """Each picture's address, with the number of texts that come before it."""
+
+    def joined(self) -> str | list[Part]:
+        """The content of a message, which is a list of parts only if it has a picture."""
+        if not self.pictures:
+            return join_parts(self.texts)
+        parts: list[Part] = []
+        start = 0
+        for end, address in (*self.pictures, (len(self.texts), None)):
+            if not is_blank(text := join_parts(self.texts[start:end])):
+                parts.append({"type": "text", "text": text})
+            parts += [] if address is None else [picture_part(address)]
+            start = end
+        return parts
 
 
 def content_of(value: Any, extras: Extras) -> Content:
@@ -177,7 +214,9 @@ def content_of(value: Any, extras: Extras) -> Content:
 def result_of(value: Any, extras: Extras) -> str:
     """Read what a tool returned: text, parts of text, or any other JSON."""
     if isinstance(value, list) and all(isinstance(part, dict) and _is_typed_part(part) for part in value):
-        return join_parts(content_of(value, extras).texts)
+        if (content := content_of(value, extras)).pictures:
+            raise media_error("image")
+        return join_parts(content.texts)
     return as_json(value) if isinstance(value, dict | list) else text_of(value, "its content")
 
 
@@ -197,9 +236,51 @@ def take_loss_flags(fields: dict[str, Any]) -> list[bool]:
 
 
 def media_error(key: str) -> BadRecordError:
+    if key in PICTURE_COLUMNS:
+        return BadRecordError(f"it has {key!r}, but only the user's turns can have a picture. Move it there.")
     return BadRecordError(
-        f"it has {key[:40]!r}, but images, video, audio and files are not supported. Only text can be trained."
+        f"it has {key[:40]!r}, but video, audio and files are not supported. Only text and pictures can be trained."
     )
+
+
+def is_picture_part(part: dict[str, Any]) -> bool:
+    if "type" in part:
+        return part["type"] in _PICTURE_TYPES
+    file = next((part[key] for key in _FILE_KEYS if key in part), None)
+    if isinstance(file, dict):  # Vertex has the same part for every kind of file
+        return str(file.get("mimeType") or file.get("mime_type")).startswith("image/")
+    return len(part) == 1 and "image" in part
+
+
+def addresses_of(value: Any, *, embedded: bool = True) -> list[str]:
+    """The addresses in a column of pictures: a path, a URL or a data URL for each.
+
+    Without `embedded`, a picture whose bytes are in the record gives "", which saves encoding it.
+    """
+    value = parsed(value)
+    listed = value if isinstance(value, list) else [value]
+    return [_address(each, embedded) for each in listed if not is_blank(each)]
+
+
+def _address(value: Any, embedded: bool = True, key: str = "") -> str:
+    """The address of one picture. It is "" for a part that only marks the place of a picture from a column."""
+    if isinstance(value, dict):
+        if inner := next((name for name in _PICTURE_KEYS if value.get(name)), None):
+            return _address(value[inner], embedded, inner)
+        if value.get("type") == "image" and not key:
+            return ""
+    elif isinstance(value, bytes):
+        try:
+            check_file_size(len(value), "its picture")
+        except PictureError as error:
+            raise BadRecordError(str(error)) from None
+        return data_url(value) if embedded else ""
+    elif isinstance(value, str):
+        is_bare = not (is_data_url(value) or referenced_hash(value)) and (
+            key in ("bytes", "data") or _BARE_BASE64.match(value)
+        )
+        return f"data:;base64,{value}" if is_bare else value.strip()
+    raise BadRecordError(f"its picture {str(value)[:60]} has no path, URL or bytes. Give one of these.")
 
 
 def _is_typed_part(part: dict[str, Any]) -> bool:
@@ -209,6 +290,9 @@ def _is_typed_part(part: dict[str, Any]) -> bool:
 
 def _add_part(content: Content, part: dict[str, Any], extras: Extras) -> None:
     part = {key: value for key, value in part.items() if value is not None}
+    if is_picture_part(part):
+        content.pictures.append((len(content.texts), _address(part)))
+        return
     name = str(
         part.pop("type", None) or next((key for key in part if key in _PART_KINDS), next(iter(part), ""))
     )

@@ -14,7 +14,7 @@ from typing import Any
 
 from modelyard.chat.messages import Message, Role, Tool, message_text
 from modelyard.datasets.config import Layout
-from modelyard.datasets.content import MEDIA_KEY, media_error, tools_of
+from modelyard.datasets.content import MEDIA_KEY, PLACEHOLDER, media_error, tools_of
 from modelyard.datasets.layouts import BAD_LABELS, GOOD_LABELS
 from modelyard.datasets.records import column_key
 from modelyard.datasets.rows import ChatRow, Row
@@ -59,6 +59,8 @@ _MESSAGE_KEYS = {
 _PART_TYPES = ("text", "output_text", "function_call", "tool_call", "tool_use")
 _TEXT_KEYS = {"text", "value", "output"}
 
+_PICTURE_FILE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?)$", re.IGNORECASE)
+
 _MAX_RANKED_REPLIES = 32
 _TIES = re.compile(r"tie.*|draw|equal|same|both.*|neither")
 _SCORE_SIGNS = {"score": 1, "overall_score": 1, "rating": 1, "reward": 1, "rank": -1}
@@ -69,8 +71,15 @@ _Ranking = list[tuple[float, list[Message]]]
 class Features:
     """Reads a record's values by feature (prompt, completion, label and so on), and tracks which columns it used."""
 
-    def __init__(self, fields: Mapping[str, Any], columns: Mapping[str, str], extras: Extras) -> None:
+    def __init__(
+        self,
+        fields: Mapping[str, Any],
+        columns: Mapping[str, str],
+        extras: Extras,
+        has_pictures: bool = False,
+    ) -> None:
         self._fields, self.columns, self.extras = fields, columns, extras
+        self._has_pictures = has_pictures
         self._read = {"id"}
         self._after_transcript = self._is_request = False
 
@@ -182,6 +191,11 @@ class Features:
     def refuse_media(self) -> None:
         """Refuse a record with media. A single address that no text refers to counts as an ordinary unused column."""
         for key, value in self.unused().items():
+            is_file = isinstance(value, str) and _PICTURE_FILE.search(value[-8:])
+            if is_file and not self._has_pictures and PLACEHOLDER in str(self._fields):
+                raise BadRecordError(
+                    f"it has {PLACEHOLDER} but no `images`. Name their column: `columns: {{images: {key[:40]}}}`."
+                )
             if (media := MEDIA_KEY.fullmatch(key)) and value and value != "[]":
                 is_address = isinstance(value, str) and not looks_like_list(value)
                 if not is_address or f"<{media[1]}>" in str(self._fields):
@@ -292,7 +306,8 @@ def _with_tools(row: Any, tools: list[Tool]) -> Any:
 def _classified(record: Features) -> list[Message]:
     context = record.context()
     if "text" in record.columns or not context:
-        instruction = message_text(context.pop()) if context and context[-1]["role"] == "user" else ""
+        is_instruction = context and context[-1]["role"] == "user" and isinstance(context[-1]["content"], str)
+        instruction = message_text(context.pop()) if is_instruction else ""
         text = text_of(record.need("text"), record.what("text"))
         context.append({"role": "user", "content": with_input(instruction, text)})
     label, what = record.need("label"), record.what("label")

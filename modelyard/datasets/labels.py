@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from modelyard.chat.classifier import DEFAULT_ENCODER, Label, TextRule, label_key, label_text
 from modelyard.chat.messages import Message
+from modelyard.chat.pictures import picture_urls
 from modelyard.core.errors import InputError
 from modelyard.datasets.rows import HELD_OUT_FILE, TRAIN_FILE, read_rows
 from modelyard.datasets.turns import is_trained
@@ -103,6 +104,10 @@ def _chat(row: Any) -> list[Message]:
         raise InputError(
             "A text encoder learns to classify, so each row needs a text and its label or reply. "
             "Name the columns, as in `columns: {text: NAME, label: NAME}`, or give a chat model as `base_model`."
+        )
+    if picture_urls(row["messages"]):
+        raise InputError(
+            "The dataset has pictures, which a text encoder cannot see. Give a model that sees as `base_model`."
         )
     return list(row["messages"])
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from modelyard.datasets.config import Columns, Layout
+from modelyard.datasets.content import ONLY_PICTURES, PICTURE_COLUMNS
 from modelyard.datasets.records import column_key
 from modelyard.datasets.rows import Kind
 from modelyard.datasets.services import is_tree
@@ -104,13 +105,15 @@ class ColumnFinder:
     """Finds the columns for each feature: the one that the spec names, or else those with a usual name."""
 
     def __init__(self, columns: Columns) -> None:
-        self.named = {feature: column_key(name) for feature, name in columns.model_dump().items() if name}
+        given = columns.model_dump(exclude={"images"})  # pictures go with any layout
+        self.named = {feature: column_key(name) for feature, name in given.items() if name}
+        self._picture_columns = (*PICTURE_COLUMNS, column_key(columns.images or "images"))
         self._found: dict[tuple[str, ...], dict[str, list[str]]] = {}
 
     def is_known(self, cell: str) -> bool:
         key = column_key(cell)
         usual = len(key) > 1 and (key in _ALL_USUAL_NAMES or _NUMBERED_REPLY.fullmatch(key))
-        return bool(usual) or key in self.named.values()
+        return bool(usual) or key in self.named.values() or key in self._picture_columns
 
     def find(self, fields: Mapping[str, Any]) -> dict[str, list[str]]:
         keys = tuple(fields)
@@ -183,6 +186,18 @@ class ColumnFinder:
     def has(self, feature: str, fields: Mapping[str, Any]) -> bool:
         """Whether a record has the column that the spec names for this feature."""
         return self.named[feature] in map(column_key, fields)
+
+    def with_picture_as_prompt(self, fields: dict[str, Any], *, needs_reply: bool) -> dict[str, Any]:
+        """Give a record that has no prompt, such as a scan with its transcript, its pictures alone as one."""
+        found = self.find(fields)
+        if found.keys() & {"prompt", "messages", "chosen"} or found.keys() >= {"text", "class"}:
+            return fields
+        if "text" in found and not needs_reply:
+            return fields
+        reply = None if found.keys() & {"completion", "class"} else found.get("text", ["caption"])[0]
+        return {"completion" if key == reply else key: value for key, value in fields.items()} | {
+            "prompt": ONLY_PICTURES
+        }
 
     def prompt_columns(self, fields: Mapping[str, Any]) -> dict[str, str] | None:
         """The columns of a record's prompt, or None if another column holds its reply."""

@@ -16,9 +16,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from modelyard.chat.messages import message_text
+from modelyard.chat.pictures import picture_urls
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import Reporter
 from modelyard.datasets.config import DatasetConfig, DatasetSummary
+from modelyard.datasets.picture_files import copy_name
+from modelyard.datasets.pictures import PictureLoader
+from modelyard.datasets.previews import PREVIEW_PICTURE, PREVIEW_ROWS, contact_sheet, preview, thumbnails
 from modelyard.datasets.reading import DatasetReader, Problem, Rejected, Teacher
 from modelyard.datasets.rows import (
     HELD_OUT_FILE,
@@ -30,8 +34,6 @@ from modelyard.datasets.rows import (
 from modelyard.datasets.turns import is_exact, is_trained
 
 _PROBLEMS_SHOWN = 10
-_PREVIEW_ROWS = 5
-_PREVIEW_CHARACTERS = 300
 _REPORT_EVERY = 2000
 
 
@@ -49,7 +51,7 @@ class _Splitter:
     """Chooses the held-out rows. It keeps a few numbers for each row and user turn, and none of the text.
 
     Rows that share a prompt stay on one side, since a prompt that was trained on would make the held-out loss
-    look better than it is.
+    look better than it is. A prompt's pictures are part of it.
     """
 
     def __init__(self, config: DatasetConfig) -> None:
@@ -72,7 +74,9 @@ class _Splitter:
         opening, others = 0, ""
         for turn in turns:
             if turn["role"] == "user":
-                opening = self._digest(opening.to_bytes(8) + _folded(message_text(turn)))
+                opening = self._digest(
+                    opening.to_bytes(8) + _folded(message_text(turn) + "".join(picture_urls([turn])))
+                )
                 self._openings.append(opening)
             elif turn["role"] != "assistant":
                 others += f" {message_text(turn)}"
@@ -161,13 +165,14 @@ def prepare(
     output: Path,
     reporter: Reporter,
     teacher: Teacher | None = None,
+    loader: PictureLoader | None = None,
 ) -> DatasetSummary:
     """Read, check and split a dataset into `output`. `files` is keyed by the names to show in messages."""
     output.mkdir(parents=True, exist_ok=True)
-    reader, splitter = DatasetReader(files, config, teacher), _Splitter(config)
+    reader, splitter = DatasetReader(files, config, teacher, loader), _Splitter(config)
     with tempfile.TemporaryFile(dir=output) as spool:
         with (output / REJECTS_FILE).open("w", encoding="utf-8", errors="backslashreplace") as rejects:
-            problems, counts = _read(reader, splitter, spool, rejects, reporter)
+            problems, counts = _read(reader, splitter, spool, rejects, output, reporter)
         rejected = counts["rejected"]
         if rejected and not config.skip_bad_rows:
             fix = "Fix them, or set `skip_bad_rows: true` to train without them."
@@ -200,17 +205,26 @@ def prepare(
         reasoning_rows=counts["reasoning"],
         exact_share=1 if reader.layout == "classification" else counts["exact"] / len(split.held_out),
         shared=reader.shared,
-        labels=reader.replies.labels,
-        preview=[preview(row) for row in islice(read_rows(output / TRAIN_FILE), _PREVIEW_ROWS)],
+        labels=reader.labels,
+        pictures=len(reader.pictures),
+        preview=write_preview(output),
         files=list(files),
         notes=notes,
     )
 
 
 def _read(
-    reader: DatasetReader, splitter: _Splitter, spool: IO[bytes], rejects: IO[str], reporter: Reporter
+    reader: DatasetReader,
+    splitter: _Splitter,
+    spool: IO[bytes],
+    rejects: IO[str],
+    output: Path,
+    reporter: Reporter,
 ) -> tuple[list[Problem], Counter[str]]:
-    """Spool the rows. Returns the first problems, and counts of the rejected, reasoning and exact rows."""
+    """Spool the rows, and save their pictures.
+
+    Returns the first problems, and counts of the rejected, reasoning and exact rows.
+    """
     problems, counts = [], Counter[str]()
     for record, outcome in enumerate(reader):
         if record % _REPORT_EVERY == 0:
@@ -221,6 +235,7 @@ def _read(
                 problems.append(outcome.problem)
             rejects.write(_reject_line(outcome))
             continue
+        reader.loader.save(outcome, output)
         for row in outcome:
             spool.write(line := as_line(row))
             splitter.add(row, line, record)
@@ -252,9 +267,13 @@ def _write_sides(spool: IO[bytes], split: _Split, output: Path, reporter: Report
 def _reject_line(rejected: Rejected) -> str:
     entry = rejected.problem.model_dump()
     try:
-        return json.dumps(entry | {"record": rejected.record}, ensure_ascii=False, default=str) + "\n"
+        return json.dumps(entry | {"record": rejected.record}, ensure_ascii=False, default=_described) + "\n"
     except RecursionError:
         return json.dumps(entry | {"record": None}) + "\n"
+
+
+def _described(value: object) -> str:
+    return f"[{len(value):,} bytes]" if isinstance(value, bytes) else str(value)
 
 
 def _listed(problems: list[Problem], total: int) -> str:
@@ -262,21 +281,11 @@ def _listed(problems: list[Problem], total: int) -> str:
     return "".join(f"\n  {line}" for line in [*problems, *(more if total > len(problems) else [])])
 
 
-def preview(row: Mapping[str, Any]) -> dict[str, str]:
-    if "messages" in row:
-        roles = [turn["role"] for turn in row["messages"]]
-        reply = next(at for at in range(roles.index("user"), len(roles)) if is_trained(row["messages"][at]))
-        row = {
-            "prompt": row["messages"][:reply],
-            "reply": row["messages"][reply : reply + 1],
-            "turns": len(roles),
-        }
-    return {column: _shortened(value) for column, value in row.items() if column != "tools"}
-
-
-def _shortened(value: Any) -> str:
-    if isinstance(value, list):
-        calls = (call["function"] for call in value[-1].get("tool_calls", []))
-        value = message_text(value[-1]) + "".join(f"{call['name']}({call['arguments']})" for call in calls)
-    text = str(value)
-    return text if len(text) <= _PREVIEW_CHARACTERS else text[: _PREVIEW_CHARACTERS - 1] + "…"
+def write_preview(folder: Path) -> list[dict[str, str]]:
+    """Draw the pictures of a prepared dataset's first rows, if they have any, and return those rows as a table."""
+    first = list(islice(read_rows(folder / TRAIN_FILE), PREVIEW_ROWS))
+    if sheet := contact_sheet(
+        [thumbnails(row, lambda url: (folder / copy_name(url)).read_bytes()) for row in first]
+    ):
+        (folder / PREVIEW_PICTURE).write_bytes(sheet)
+    return list(map(preview, first))

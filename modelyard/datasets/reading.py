@@ -19,6 +19,8 @@ from modelyard.datasets.conversion import Features, prompt_of, rows_of
 from modelyard.datasets.labels import ReplyTally, classifier_advice
 from modelyard.datasets.layouts import ColumnFinder, is_metadata, kind_of
 from modelyard.datasets.logs import CallReader
+from modelyard.datasets.pictures import PictureColumns, PictureLoader, pictures_of
+from modelyard.datasets.previews import PREVIEW_ROWS, thumbnails
 from modelyard.datasets.records import GUESS, column_key, place, scan_records, with_paths
 from modelyard.datasets.rows import ChatRow, Kind, Row
 from modelyard.datasets.services import (
@@ -47,6 +49,7 @@ _SPLIT_COLUMNS = ("split", "splits", "dataset_split", "data_split", "set", "part
 _TEST_ROWS = "they are marked as test or validation data. To train on them, remove that mark."
 
 _MAX_PROBLEMS = 1000
+_PREVIEWED_RECORDS = 100
 
 Teacher = Callable[[ChatRow], ChatRow | None]
 """Completes a row that has only a prompt. One that only takes note of the prompts returns None."""
@@ -79,6 +82,8 @@ class _Reshaped(NamedTuple):
     """The chat to ask a teacher, if there is a teacher and the record has no reply."""
     unused: Mapping[str, Any] = {}
     """The columns that `prompt` leaves out."""
+    pictures: list[str] | None = None
+    """The addresses in its columns of pictures, or None if it has no such column."""
 
 
 class _Omissions:
@@ -161,13 +166,20 @@ class DatasetReader:
     """Yields each record's rows, or its rejection. Iterate over it only once, which also fills in its attributes."""
 
     def __init__(
-        self, files: Mapping[str, Path], config: DatasetConfig, teacher: Teacher | None = None
+        self,
+        files: Mapping[str, Path],
+        config: DatasetConfig,
+        teacher: Teacher | None = None,
+        loader: PictureLoader | None = None,
     ) -> None:
         self._files, self._config, self._teacher = files, config, teacher
+        self.loader = loader or PictureLoader()
+        self.pictures: set[str] = set()
         self._calls = CallReader(lambda: (each.value for each in self._read_ahead() if not each.fault))
         self._finder = ColumnFinder(config.columns)
+        self._is_plain_text = config.layout == "text" or self._finder.named.keys() == {"text"}
         self._layouts: dict[str, Layout] = {}
-        self._shared, self.replies = _SharedParts(), ReplyTally()
+        self._shared, self._replies = _SharedParts(), ReplyTally()
         self.records = 0
         self.notes: list[str] = []
 
@@ -178,6 +190,11 @@ class DatasetReader:
     @property
     def kind(self) -> Kind | None:
         return next(map(kind_of, self._layouts.values()), None)
+
+    @property
+    def labels(self) -> int | None:
+        """How many replies there are, if a text classifier could learn them."""
+        return None if self.pictures else self._replies.labels
 
     @property
     def shared(self) -> SharedPrompt:
@@ -194,8 +211,17 @@ class DatasetReader:
 
     def _read(self, name: str, path: Path) -> Iterator[list[Row] | Rejected]:
         scanned = self._scan(name, path)
+        ahead = DatasetReader({name: path}, self._config).raw_records
+        columns = PictureColumns(
+            path,
+            self.loader,
+            self._config.columns.images,
+            lambda: (each.value for each in ahead() if not each.fault),
+        )
         records = (
-            self._reshaped(raw) for raw in scanned if raw.fault or not self._calls.is_joined(raw.value)
+            self._reshaped(raw, columns)
+            for raw in scanned
+            if raw.fault or not self._calls.is_joined(raw.value)
         )
         first = list(itertools.islice(records, _LAYOUT_SAMPLE_RECORDS))
         if not first and not any(DatasetReader({name: path}, self._config).raw_records()):
@@ -213,11 +239,13 @@ class DatasetReader:
                     self._require_named_columns(name, sample)
                 if record.prompt:
                     self._layouts.setdefault(name, "openai")
-                    rows = self._taught(record.prompt, record.extras)
+                    [prompt] = self.loader.load([record.prompt], record.pictures, path.parent)
+                    rows = self._taught(prompt, record.extras)
                     omissions.add(record.unused, record.extras, is_tie=False)
                 else:
                     layout = layout or self._decide_layout(name, sample)
                     rows = self._convert(layout, record, omissions)
+                    rows = self.loader.load(rows, record.pictures if layout != "text" else None, path.parent)
             except LeftOutError as why:
                 omissions.left_out[str(why)] += 1
                 yield []
@@ -227,7 +255,8 @@ class DatasetReader:
             else:
                 for each in rows:
                     self._shared.add(each)
-                    self.replies.add(each)
+                    self._replies.add(each)
+                    self.pictures.update(pictures_of(each) if self.loader.latest else ())
                 yield rows
         self.notes += omissions.notes(name, layout)
 
@@ -248,7 +277,7 @@ class DatasetReader:
         records = scan_records(path, name, self._finder.is_known, encoding, self.notes, may_be_prose)
         return records if layout == "text" or self._finder.named else with_trees_joined(records)
 
-    def _reshaped(self, raw: RawRecord) -> _Reshaped:
+    def _reshaped(self, raw: RawRecord, picture_columns: PictureColumns) -> _Reshaped:
         """Give a record the usual column names, apart from the columns that the spec names."""
         fields, extras = raw.value, Extras()
         if raw.fault:
@@ -260,6 +289,7 @@ class DatasetReader:
                 fields = unwrapped(fields, named.values())
             else:
                 named, fields = {}, self._calls.chat_in(fields) or in_usual_shape(unwrapped(fields), extras)
+            fields, pictures = (fields, None) if self._is_plain_text else picture_columns.take(fields)
             if not names.keys() & {"input", "chosen", "reply_a"}:
                 fields = with_choices(
                     fields, named.get("prompt"), named.get("completion", named.get("label"))
@@ -270,15 +300,20 @@ class DatasetReader:
                 other = with_other_names({key: fields[key] for key in fields if key not in kept}) | kept
                 if fitting := self._finder.layout_of(other):
                     layout, fields = fitting, other
+            if pictures and layout in (None, "text"):
+                fields = self._finder.with_picture_as_prompt(fields, needs_reply=not self._teacher)
+                layout = self._finder.layout_of(fields)
             if layout == "message_tree" and self._config.layout in ("openai", "sharegpt"):
                 fields = {"messages": best_thread(fields[self._finder.find(fields)["prompt"][0]])}
             if self._teacher and (columns := self._finder.prompt_columns(fields)):
-                features = Features(fields, columns, extras)
+                features = Features(fields, columns, extras, bool(pictures))
                 if prompt := prompt_of(features):
-                    return _Reshaped(raw, fields, None, extras, prompt=prompt, unused=features.unused())
+                    return _Reshaped(
+                        raw, fields, None, extras, prompt=prompt, unused=features.unused(), pictures=pictures
+                    )
         except BadRecordError as fault:
             return _Reshaped(raw, {}, None, extras, fault)
-        return _Reshaped(raw, fields, layout, extras)
+        return _Reshaped(raw, fields, layout, extras, pictures=pictures)
 
     def _taught(self, prompt: ChatRow, extras: Extras) -> list[Row]:
         if not (self._teacher and (row := self._teacher(prompt))):
@@ -299,7 +334,9 @@ class DatasetReader:
                 layout = own
             elif layout == "alpaca" and self._finder.find(fields).get("prompt") == ["input"]:
                 raise BadRecordError("it has no 'instruction', unlike the other rows. Add one.")
-        features = Features(fields, self._finder.columns_for(layout, fields), record.extras)
+        features = Features(
+            fields, self._finder.columns_for(layout, fields), record.extras, bool(record.pictures)
+        )
         rows = rows_of(layout, features)
         if (unused := features.unused()) and layout != "text":
             features.refuse_media()
@@ -308,6 +345,9 @@ class DatasetReader:
 
     def _require_named_columns(self, name: str, records: Sequence[_Reshaped]) -> None:
         sample = [record.fields for record in records if not record.fault]
+        if (column := self._config.columns.images) and all(record.pictures is None for record in records):
+            columns = list(dict.fromkeys(key for fields in sample for key in fields))
+            raise InputError(f"{name} has no column {column!r} for the images. {suggest(column, columns)}")
         for feature, column in self._finder.named.items():
             if not any(self._finder.has(feature, fields) for fields in sample):
                 columns = list(dict.fromkeys(key for fields in sample for key in fields))
@@ -410,21 +450,29 @@ class CheckReport(Section):
     shared: SharedPrompt
     labels: int | None
     """How many different replies there are, if they are a closed set."""
+    pictures: int
+    """How many different pictures the good rows have."""
     advice: list[str]
     """What would make a model of these rows faster."""
     files: list[str]
     notes: list[str]
 
 
-def check(path: Path, config: DatasetConfig, limit: int | None = None) -> CheckReport:
+def check(
+    path: Path, config: DatasetConfig, limit: int | None = None, loader: PictureLoader | None = None
+) -> CheckReport:
     """Check a file or a folder, or just its first `limit` records."""
-    return check_files({str(file): file for file in data_files(path)}, config, limit)
+    return check_files({str(file): file for file in data_files(path)}, config, limit, loader=loader)
 
 
 def check_files(
-    files: Mapping[str, Path], config: DatasetConfig, limit: int | None = None, teacher: Teacher | None = None
+    files: Mapping[str, Path],
+    config: DatasetConfig,
+    limit: int | None = None,
+    teacher: Teacher | None = None,
+    loader: PictureLoader | None = None,
 ) -> CheckReport:
-    reader = DatasetReader(files, config, teacher)
+    reader = DatasetReader(files, config, teacher, loader)
     problems: list[Problem] = []
     bad_rows = 0
     for outcome in itertools.islice(reader, limit):
@@ -439,8 +487,18 @@ def check_files(
         bad_rows=bad_rows,
         problems=problems,
         shared=reader.shared,
-        labels=reader.replies.labels,
-        advice=list(filter(None, (classifier_advice(reader.replies.labels), reader.shared.advice()))),
+        labels=reader.labels,
+        pictures=len(reader.pictures),
+        advice=list(filter(None, (classifier_advice(reader.labels), reader.shared.advice()))),
         files=list(files),
         notes=reader.notes,
     )
+
+
+def first_rows(
+    files: Mapping[str, Path], config: DatasetConfig, loader: PictureLoader
+) -> list[tuple[Row, list[bytes]]]:
+    """The first good rows, each with the thumbnails of its pictures."""
+    outcomes = itertools.islice(DatasetReader(files, config, loader=loader), _PREVIEWED_RECORDS)
+    rows = (row for outcome in outcomes if not isinstance(outcome, Rejected) for row in outcome)
+    return [(row, thumbnails(row, loader.latest.__getitem__)) for row in itertools.islice(rows, PREVIEW_ROWS)]

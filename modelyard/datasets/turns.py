@@ -15,9 +15,12 @@ from modelyard.chat.messages import (
 )
 from modelyard.datasets.content import (
     MEDIA_KEY,
+    PICTURE_COLUMNS,
     Content,
+    addresses_of,
     are_calls,
     content_of,
+    is_picture_part,
     media_error,
     reasoning_of,
     result_of,
@@ -252,6 +255,8 @@ def add_reasoning(turn: Message, reasoning: Any) -> Message:
 
 
 def _is_part(value: object) -> bool:
+    if isinstance(value, dict) and is_picture_part(value):
+        return True
     if not isinstance(value, dict) or "text" not in value:
         return False
     return value.keys() <= {"text", "type"} or (value.get("type") == "text" and not is_message(value))
@@ -284,8 +289,10 @@ def _messages_of_turn(turn: object, extras: Extras) -> list[Message]:
     content = _take_content(fields, speaker, extras)
     if content.calls and role != "assistant":
         raise BadRecordError(f"a {role} turn cannot call a tool.")
+    if content.pictures and role != "user":
+        raise media_error("image")
 
-    message: Message = {"role": role, "content": join_parts(content.texts)}
+    message: Message = {"role": role, "content": content.joined()}
     if name := _take(fields, ("name",)):
         message["name"] = text_of(name, "its name")
     if call_id := _take(fields, ("tool_call_id", "call_id")):
@@ -330,6 +337,7 @@ def _take(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
 
 
 def _take_content(fields: dict[str, Any], speaker: str, extras: Extras) -> Content:
+    pictures = addresses_of(_take(fields, PICTURE_COLUMNS))  # as Ollama writes them
     if media := [key for key, value in fields.items() if value and MEDIA_KEY.fullmatch(key)]:
         raise media_error(media[0])
     value = next((fields.pop(key) for key in _CONTENT_KEYS if key in fields), None)
@@ -342,6 +350,7 @@ def _take_content(fields: dict[str, Any], speaker: str, extras: Extras) -> Conte
         content = Content([result_of(value, extras)])
     else:
         content = content_of(value, extras)
+    content.pictures[:0] = ((0, address) for address in pictures)
     if calls := _take(fields, ("tool_calls", "toolcalls", "tool_call", "function_call")):
         content.calls += tool_calls_of(calls, extras)
     if isinstance(spans := fields.get("train_detail"), list) and all(

@@ -11,10 +11,12 @@ from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from modelyard.chat.messages import Message, Tool, join_parts, message_text
+from modelyard.chat.pictures import part_url
 from modelyard.core.errors import InputError
-from modelyard.datasets.content import tools_of
+from modelyard.datasets.content import ONLY_PICTURES, tools_of
 from modelyard.datasets.layouts import BAD_LABELS, CLASS_COLUMNS
 from modelyard.datasets.logs import CallReader, NoReplyError
+from modelyard.datasets.pictures import PictureColumns, PictureLoader
 from modelyard.datasets.records import column_key, detect_encoding, read_records
 from modelyard.datasets.services import asking_with, choices_of, in_usual_shape, unwrapped, with_other_names
 from modelyard.datasets.turns import (
@@ -114,8 +116,15 @@ class Prompt:
         return messages
 
 
-def read_prompts(path: Path, system: str | None = None, tools: Sequence[Tool] = ()) -> list[Prompt]:
-    """Read a prompt set. `system` and `tools` are for the rows that have none of their own."""
+def read_prompts(
+    path: Path, system: str | None = None, tools: Sequence[Tool] = (), loader: PictureLoader | None = None
+) -> list[Prompt]:
+    """Read a prompt set. `system` and `tools` are for the rows that have none of their own.
+
+    Pictures come as data URLs, ready to be sent.
+    """
+    loader = loader or PictureLoader()
+    picture_columns = PictureColumns(path, loader, None, lambda: _rows(path, _PROMPT_COLUMNS))
     rows, tokens, prompts, fix = {}, {}, [], "Give each a row, in a column named 'prompt'."
     calls = CallReader(lambda: _rows(path, _PROMPT_COLUMNS))
     for number, row in enumerate(_rows(path, _PROMPT_COLUMNS), start=1):
@@ -136,8 +145,13 @@ def read_prompts(path: Path, system: str | None = None, tools: Sequence[Tool] = 
     reference_columns = next((group for group in groups if filled.intersection(group)), ())
     for number, row in rows.items():
         with _errors_naming_row(path, number):
-            prompt = _prompt(number, row, reference_columns, system, tools)
-        prompts.append(replace(prompt, logged_tokens=tokens[number]))
+            rest, pictures = picture_columns.take(row)
+            if pictures and _first_filled(rest, _PROMPT_COLUMNS) is None:
+                rest = rest | {"prompt": ONLY_PICTURES}
+            prompt = _prompt(number, rest, reference_columns, system, tools)
+            [chat] = loader.load([{"messages": prompt.messages}], pictures, path.parent)
+        messages = loader.inlined(chat)["messages"]
+        prompts.append(replace(prompt, messages=messages, row=row, logged_tokens=tokens[number]))
     return _with_choices_resolved(path, prompts)
 
 
@@ -282,7 +296,9 @@ def _prompt(
         raise BadRecordError(f"{what} has no message from the user.")
     choices, choice_columns = choices_of(row)
     if choices:
-        messages[-1]["content"] = asking_with(message_text(messages[-1]), choices)
+        asked, content = asking_with(message_text(messages[-1]), choices), messages[-1]["content"]
+        shown = [part for part in content if part_url(part) is not None] if isinstance(content, list) else []
+        messages[-1]["content"] = [*shown, {"type": "text", "text": asked}] if shown else asked
     used.update(choice_columns)
     return Prompt(
         id=str(row[id_column] if id_column else number),

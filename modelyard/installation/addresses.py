@@ -50,6 +50,16 @@ def reads_callers_text(data: dict[str, Any]) -> bool:
     return any(address.startswith((REQUESTS, VOTES)) for _, _, address in addresses_in(data))
 
 
+def picture_columns(data: dict[str, Any]) -> list[str]:
+    """The columns that a spec names as those of its datasets' pictures."""
+    fields = dotted_fields(data).items()
+    return [
+        name
+        for field, name in fields
+        if field.endswith(("columns.images", "columns.image")) and isinstance(name, str)
+    ]
+
+
 def as_list(value: str | list[str] | None) -> list[str]:
     return value if isinstance(value, list) else [value] if value else []
 

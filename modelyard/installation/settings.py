@@ -14,6 +14,7 @@ from modelyard.core.documents import overlay, read_document
 from modelyard.core.errors import InputError
 from modelyard.core.home import Home
 from modelyard.core.schema import Section, Trust, parse, suggest
+from modelyard.datasets.config import PictureSettings
 from modelyard.evaluation.config import (
     FUNCTION_ADDRESS,
     ApiSettings,
@@ -234,6 +235,8 @@ class Settings(Section):
     """The workers that train and convert."""
     serving: ServingSettings = Field(default_factory=ServingSettings)
     """The endpoints."""
+    pictures: PictureSettings = Field(default_factory=PictureSettings)
+    """Where the pictures that rows and requests name by a URL may come from."""
     ui: UiSettings = Field(default_factory=UiSettings)
     """The Dagster web UI."""
     gateway: GatewaySettings = Field(default_factory=GatewaySettings)

@@ -7,7 +7,7 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -20,6 +20,7 @@ from modelyard.chat.messages import Message
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.core.schema import Trust
+from modelyard.datasets.picture_files import with_pictures
 from modelyard.installation.addresses import REQUESTS, VOTES
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Promotion
@@ -76,15 +77,18 @@ def snapshot(yard: Yard, scratch: Scratch, files: Mapping[str, Path]) -> Manifes
     with yard.leases.hold(key):
         if manifest := intact(yard, key):
             return manifest
-        folder = scratch.new_folder()
-        for name, path in files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, folder / name)
+        copy_files(files, folder := scratch.new_folder())
         if snapshot_key(files_in(folder)) != key:
             raise InputError(
                 f"{next(iter(files.values()))} changed while it was copied. Submit again once it is complete."
             )
         return yard.store.publish(key, folder, {})
+
+
+def copy_files(files: Mapping[str, Path], folder: Path) -> None:
+    for name, path in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, folder / name)
 
 
 def intact(yard: Yard, key: str) -> Manifest | None:
@@ -100,9 +104,12 @@ def intact(yard: Yard, key: str) -> Manifest | None:
     return manifest
 
 
-def data_files_at(path: Path) -> dict[str, Path]:
+def data_files_at(path: Path, picture_columns: Collection[str] = ()) -> dict[str, Path]:
+    """The files that a snapshot of a dataset has: its data files, and the pictures that they name."""
     folder = path if path.is_dir() else path.parent
-    return {file.relative_to(folder).as_posix(): file for file in data_files(path)}
+    return with_pictures(
+        {file.relative_to(folder).as_posix(): file for file in data_files(path)}, picture_columns
+    )
 
 
 def model_files_at(yard: Yard, path: Path) -> dict[str, Path]:

@@ -1,8 +1,8 @@
 """Prepares a spec's dataset and trains its adapter and reward model, or imports those that were trained elsewhere."""
 
 import shutil
+from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +10,20 @@ from modelyard.backends.interfaces import WorkRequest
 from modelyard.chat.classifier import Embedding, TextTokenizer
 from modelyard.chat.config import ChatFormat
 from modelyard.chat.encoder import ChatEncoder
+from modelyard.chat.pictures import PICTURES_FOLDER, PictureError, picture_reference
 from modelyard.checkpoints.inspection import inspect_adapter, inspect_model
 from modelyard.core.errors import InputError
 from modelyard.datasets.config import DatasetConfig, DatasetSummary, LengthSummary
 from modelyard.datasets.labels import LabelledTexts
 from modelyard.datasets.lengths import TEXT_WINDOW, text_lengths, token_lengths
-from modelyard.datasets.prepare import prepare, preview
+from modelyard.datasets.picture_files import addresses_in_file
+from modelyard.datasets.pictures import PictureLoader
+from modelyard.datasets.prepare import prepare, write_preview
 from modelyard.datasets.rows import HELD_OUT_FILE, REJECTS_FILE, TRAIN_FILE, as_line, read_rows
 from modelyard.evaluation.training_rows import examples_in, with_corrections
 from modelyard.installation import addresses
 from modelyard.installation.addresses import VOTES, as_list
-from modelyard.installation.snapshots import row_corrections
+from modelyard.installation.snapshots import row_corrections, scratch_space
 from modelyard.installation.spec import RewardTraining, WeightsSpec
 from modelyard.installation.stages import (
     ADAPTER,
@@ -44,6 +47,7 @@ from modelyard.stages.step import (
 from modelyard.stages.teacher import REPLIES_FILE, stored_teacher
 from modelyard.stages.workers import build_in_worker
 from modelyard.store.manifest import Manifest, artifact_key, files_in
+from modelyard.store.sources.datasets import is_remote
 from modelyard.store.sources.models import FolderReference
 from modelyard.training.config import TrainingConfig, TrainSummary, TrainTask, check_method
 from modelyard.training.plan import ModelShape, check_fits
@@ -102,21 +106,50 @@ def prepare_data(step: Step, config: WeightsSpec | RewardTraining, replies: str 
 
     def build(output: Path, resume: Path) -> DatasetSummary:
         teacher = stored_teacher(files_in(step.folder_of(replies))) if replies else None
-        return prepare(dataset_files(step, config, resume), config, output, step.reporter, teacher)
+        return prepare(
+            dataset_files(step, config, resume), config, output, step.reporter, teacher, picture_loader(step)
+        )
 
     # The replies count by their content, so that a version which inherits them also shares the rows and the adapter.
     taught = {"replies": step.manifest_of(replies).files[REPLIES_FILE].sha256} if replies else {}
     rows = step.obtain_here(DATASET.key(**dataset_identity(step, config), **taught), build)
+    shutil.rmtree(_downloads(step), ignore_errors=True)
     check_method(config.training, DatasetSummary.model_validate(rows.summary).kind)
     return _corrected(step, rows)
 
 
 def dataset_identity(step: Step, config: DatasetConfig) -> dict[str, object]:
-    """What a dataset's rows depend on: the content of its files, and how they are read."""
+    """What a dataset's rows depend on: the content of its files and pictures, and how they are read."""
+    fetched = _fetched_pictures(step, config)
     return {
+        **({"fetched_pictures": fetched} if fetched else {}),
         "data": [data_input(step, address).identity for address in as_list(config.dataset)],
         "reading": config.model_dump(include=set(DatasetConfig.model_fields) - {"dataset"}),
     }
+
+
+def picture_loader(step: Step) -> PictureLoader:
+    return PictureLoader(step.yard.settings.pictures.allowed_hosts, _downloads(step))
+
+
+def _downloads(step: Step) -> Path:
+    """Where the pictures that are fetched wait until the dataset is prepared, so that a retry goes on from there."""
+    return step.yard.home.folder("resume") / f"pictures-{step.submission.id}"
+
+
+def _fetched_pictures(step: Step, config: DatasetConfig) -> dict[str, str]:
+    """The hash of each picture that the rows name by a URL. A URL can stay the same while its picture changes."""
+    if not (loader := picture_loader(step)).hosts:
+        return {}
+    found, columns = {}, as_list(config.columns.images)
+    with scratch_space(step.yard) as scratch:
+        files = dataset_files(step, config, scratch.folder).values()
+        urls = [url for path in files for url in addresses_in_file(path, columns) if is_remote(url)]
+    for done, url in enumerate(urls):
+        step.reporter.progress("fetching pictures", done, len(urls))
+        with suppress(PictureError):  # reading the row will report it
+            found[url] = picture_reference(loader.fetch(url))
+    return found
 
 
 def dataset_files(step: Step, config: DatasetConfig, downloads: Path) -> dict[str, Path]:
@@ -148,8 +181,9 @@ def _corrected(step: Step, rows: Product) -> Product:
         for side in sides:
             with (output / side.name).open("wb") as file:
                 file.writelines(as_line(with_corrections(row, corrections)) for row in read_rows(side))
-        first = islice(read_rows(output / TRAIN_FILE), len(rows.summary["preview"]))
-        return rows.summary | {"preview": list(map(preview, first)), "notes": [*rows.summary["notes"], note]}
+        if (pictures := sides[0].with_name(PICTURES_FOLDER)).exists():
+            shutil.copytree(pictures, output / PICTURES_FOLDER, copy_function=shutil.copyfile)
+        return rows.summary | {"preview": write_preview(output), "notes": [*rows.summary["notes"], note]}
 
     return step.obtain_here(
         DATASET.key(rows=rows.key, corrections={id: corrections[id] for id in used}), build

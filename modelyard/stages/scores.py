@@ -10,6 +10,7 @@ from typing import Any
 
 from modelyard.core.errors import InputError
 from modelyard.core.hardware import usable_cpus
+from modelyard.datasets.pictures import PictureLoader
 from modelyard.datasets.rows import TRAIN_FILE, Row, read_rows
 from modelyard.evaluation.classifiers.loading import load_classifier
 from modelyard.evaluation.comparison import check_min_accuracy, compare, evaluation_report
@@ -104,7 +105,8 @@ class Evaluation:
         """Reads the prompts and loads the scorer, so that a mistake in either costs no replies."""
         self._step, self._config, self._source = step, config, data_input(step, config.prompts)
         with scratch_space(step.yard) as scratch:
-            self._prompts = read_prompts(_prompts_file(step, self._source, scratch.folder))
+            loader = PictureLoader(step.yard.settings.pictures.allowed_hosts)
+            self._prompts = read_prompts(_prompts_file(step, self._source, scratch.folder), loader=loader)
         self._reward_model = step.key_of(REWARD_MODEL)
         self._scorer = scorer_of(step.yard, step.submission, self._prompts)
 

@@ -16,15 +16,16 @@ from modelyard.checkpoints.files import read_json
 from modelyard.core.errors import ConflictError, DamagedError, InputError
 from modelyard.core.reporting import Reporter
 from modelyard.core.schema import Section
+from modelyard.datasets.picture_files import fetch_with_pictures, is_picture_copy
 from modelyard.installation import snapshots
-from modelyard.installation.addresses import Content, is_local
+from modelyard.installation.addresses import Content, is_local, picture_columns
 from modelyard.installation.snapshots import intact, scratch_space
 from modelyard.installation.spec import ModelSpec, WeightsSpec, spec_of, weights_spec_of
 from modelyard.installation.stages import BASE_MODEL, Records, ResultT, Stage
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Submission
 from modelyard.store.manifest import Manifest, artifact_key
-from modelyard.store.sources.datasets import fetch_dataset, pin_dataset
+from modelyard.store.sources.datasets import pin_dataset
 from modelyard.store.sources.models import FolderReference, is_weights, outline_model, pin_model
 from modelyard.store.sources.remote import PinnedSource
 
@@ -176,7 +177,8 @@ class Input:
 
     @property
     def files(self) -> list[str]:
-        return sorted(self.reference.files)
+        """Its files, without the pictures that a dataset's rows name."""
+        return sorted(name for name in self.reference.files if not is_picture_copy(name))
 
 
 def model_input(step: Step, address: str) -> Input:
@@ -243,7 +245,7 @@ def data_input(step: Step, address: str) -> Input:
 def data_folder(step: Step, data: Input, downloads: Path) -> Path:
     if isinstance(data.reference, Manifest):
         return step.yard.store.open(data.reference, step.reporter)
-    fetch_dataset(data.reference, downloads, step.reporter)
+    fetch_with_pictures(data.reference, downloads, step.reporter, picture_columns(step.submission.document))
     return downloads
 
 
@@ -279,7 +281,7 @@ def _copy_in_store(step: Step, address: str, key: str, content: Content) -> Mani
         path = Path(address)
         with suppress(InputError), scratch_space(step.yard) as scratch:
             files = (
-                snapshots.data_files_at(path)
+                snapshots.data_files_at(path, picture_columns(step.submission.document))
                 if content == "data"
                 else snapshots.model_files_at(step.yard, path)
             )

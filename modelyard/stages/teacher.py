@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, cast
 from modelyard.chat.messages import Message
 from modelyard.core.errors import InputError, ModelyardError
 from modelyard.datasets.config import DatasetConfig
+from modelyard.datasets.pictures import PictureLoader, inlined, pictures_of
 from modelyard.datasets.reading import DatasetReader, Teacher
 from modelyard.datasets.rows import ChatRow, as_line, read_rows
 from modelyard.datasets.turns import messages_of
@@ -36,7 +37,7 @@ _ASKED_FILE = "asked.hashes"
 _DIGEST_BYTES = 16
 _CONCURRENCY, _ATTEMPTS = 8, 5
 _FEW_FAILURES, _MOST_FAILURES = 10, 100
-_CHARACTERS_A_TOKEN, _USUAL_REPLY_TOKENS = 4, 200
+_CHARACTERS_A_TOKEN, _USUAL_REPLY_TOKENS, _USUAL_PICTURE_TOKENS = 4, 200, 1000
 
 
 class _Answer(NamedTuple):
@@ -49,14 +50,21 @@ class _Answer(NamedTuple):
     cache_write_tokens: int = 0
 
 
-def prompts_in(files: Mapping[str, Path], config: DatasetConfig) -> dict[bytes, ChatRow]:
-    """The different rows that have only a prompt, by their hashes. Bad rows stop here, before anything is paid for."""
+def prompts_in(
+    files: Mapping[str, Path], config: DatasetConfig, loader: PictureLoader, folder: Path | None = None
+) -> dict[bytes, ChatRow]:
+    """The different rows that have only a prompt, by their hashes. Bad rows stop here, before anything is paid for.
+
+    Their pictures are saved in `folder`, where `write_replies` looks for them.
+    """
     prompts: dict[bytes, ChatRow] = {}
 
     def note(prompt: ChatRow) -> None:
         prompts.setdefault(_digest(prompt), prompt)
+        if folder:
+            loader.save([prompt], folder)
 
-    for outcome in DatasetReader(files, config, note):
+    for outcome in DatasetReader(files, config, note, loader):
         if not isinstance(outcome, list) and not config.skip_bad_rows:
             raise InputError(f"{outcome.problem} `modelyard dataset check` lists every bad row.")
     return prompts
@@ -68,6 +76,7 @@ def estimate(yard: Yard, teacher: str, prompts: list[ChatRow]) -> str:
     if (price := yard.settings.price_of(yard.submissions.get(teacher))) is None:
         return plan
     tokens = sum(len(json.dumps(prompt)) for prompt in prompts) / _CHARACTERS_A_TOKEN
+    tokens += _USUAL_PICTURE_TOKENS * sum(len(pictures_of(prompt)) for prompt in prompts)
     reading, writing = price.of(tokens, 0), price.of(0, len(prompts) * _USUAL_REPLY_TOKENS)
     return (
         f"{plan} That will cost about {_amount(reading + writing)}: {_amount(reading)} for the prompts, and "
@@ -145,7 +154,10 @@ def _answers(step: Step, teacher: str, prompts: dict[bytes, ChatRow], saved: Pat
         return answers
     unasked = [prompts[digest] for digest in waiting]
     step.reporter.warn(estimate(step.yard, teacher, unasked))
-    ask, errors = partial(_ask, model_named(step.yard, teacher, step.reporter)), list[ModelyardError]()
+    ask, errors = (
+        partial(_ask, model_named(step.yard, teacher, step.reporter), saved.parent),
+        list[ModelyardError](),
+    )
     # A prompt that the teacher will not take, such as one that is too long, counts only while it has taken none.
     allowed = min(max(len(prompts) // 10, _FEW_FAILURES), _MOST_FAILURES)
     with saved.open("a", buffering=1, encoding="ascii") as file:
@@ -173,7 +185,8 @@ def _saved_answers(path: Path) -> Iterator[tuple[bytes, _Answer]]:
             yield bytes.fromhex(digest), _Answer(*answer)
 
 
-def _ask(model: Model, prompt: ChatRow) -> _Answer | ModelyardError:
+def _ask(model: Model, folder: Path, prompt: ChatRow) -> _Answer | ModelyardError:
+    prompt = inlined(prompt, folder)
     messages = [{key: value for key, value in turn.items() if key != "weight"} for turn in prompt["messages"]]
     try:
         reply = model.ask(cast(list[Message], messages), attempts=_ATTEMPTS, tools=prompt.get("tools"))

@@ -31,6 +31,7 @@ from orchestration.connection.opening import open_yard
 if TYPE_CHECKING:
     from modelyard.chat.messages import Message
     from modelyard.datasets.config import DatasetConfig
+    from modelyard.datasets.pictures import PictureLoader
 
 commands = typer.Typer()
 _dataset = typer.Typer(help="Check and convert training data.", no_args_is_help=True, rich_markup_mode=None)
@@ -65,14 +66,22 @@ def check(
     teacher: Annotated[
         str | None, typer.Option(metavar="MODEL", help="Say what this teacher would be asked, and the cost.")
     ] = None,
+    picture: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A .png file in which to show the first rows' pictures."),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Read a dataset as a submission would, and list its bad rows."""
     from modelyard.datasets.reading import check_files
 
-    config = _config(layout, columns or [], encoding)
-    with _local_files(source) as files:
-        report = check_files(files, config, teacher=(lambda _: None) if teacher else None)
+    if picture and (picture.suffix != ".png" or not picture.parent.is_dir()):
+        raise InputError(f"--picture {picture}: name a .png file in a folder that exists.")
+    config, loader = _config(layout, columns or [], encoding), _picture_loader()
+    with _local_files(source, config) as files:
+        report = check_files(files, config, teacher=(lambda _: None) if teacher else None, loader=loader)
+        if picture:
+            _draw_first_rows(files, config, loader, picture)
         if teacher and not report.bad_rows:
             report = report.model_copy(update={"notes": [*report.notes, _estimate(teacher, files, config)]})
     if as_json:
@@ -80,7 +89,10 @@ def check(
     else:
         if report.files != [source]:
             say(f"files: {', '.join(report.files)}")
-        say(f"layout: {report.layout}\nrows: {report.rows}\nproblems: {report.bad_rows or 'none'}")
+        say(f"layout: {report.layout}\nrows: {report.rows}")
+        if report.pictures:
+            say(f"pictures: {report.pictures}")
+        say(f"problems: {report.bad_rows or 'none'}")
         for problem in report.problems[:_PROBLEMS_SHOWN]:
             say(f"  {problem}")
         if report.bad_rows > _PROBLEMS_SHOWN:
@@ -111,13 +123,13 @@ def convert(
     bad_rows = corrected = 0
     corrections = _row_corrections()
     # Buffer the output until the end, so that a failure never leaves a partial dataset that looks complete.
-    with _local_files(source) as files, tempfile.SpooledTemporaryFile(2**24) as lines:
-        reader = DatasetReader(files, config)
+    with _local_files(source, config) as files, tempfile.SpooledTemporaryFile(2**24) as lines:
+        reader = DatasetReader(files, config, loader=_picture_loader())
         for outcome in reader:
             if not isinstance(outcome, Rejected):
                 rows = [with_corrections(row, corrections) for row in outcome]
                 corrected += rows != outcome
-                lines.writelines(map(as_line, rows))
+                lines.writelines(as_line(reader.loader.inlined(row)) for row in rows)
             elif (bad_rows := bad_rows + 1) <= _PROBLEMS_SHOWN:
                 remark(str(outcome.problem))
         for note in reader.notes:
@@ -161,7 +173,7 @@ def suspects(
     if encoder and Path(encoder).is_dir():
         encoder = str(Path(encoder).absolute())
     config = _config(layout, columns or [], encoding)
-    with _local_files(source) as files, Spinner("reading") as reporter:
+    with _local_files(source, config) as files, Spinner("reading") as reporter:
         found = connect().suspects_in_files(files, config, encoder, reporter)
     if output and found:
         order = ["row", "text", "label", "likelier", "correction", "doubt", "file", "id"]
@@ -184,6 +196,30 @@ def suspects(
         )
 
 
+def _picture_loader() -> "PictureLoader":
+    """A loader with the hosts that this machine's settings allow. Loading all of the settings would be slow."""
+    from modelyard.core.documents import read_document
+    from modelyard.core.schema import parse
+    from modelyard.datasets.config import PictureSettings
+    from modelyard.datasets.pictures import PictureLoader
+
+    file = Home.default().settings_file
+    given = read_document(file).data.get("pictures") if file.exists() else None
+    return PictureLoader(parse(PictureSettings, given or {}, f"{file}: pictures").allowed_hosts)
+
+
+def _draw_first_rows(
+    files: dict[str, Path], config: "DatasetConfig", loader: "PictureLoader", path: Path
+) -> None:
+    from modelyard.datasets.previews import contact_sheet
+    from modelyard.datasets.reading import first_rows
+
+    if sheet := contact_sheet([pictures for _, pictures in first_rows(files, config, loader)]):
+        path.write_bytes(sheet)
+    else:
+        remark(f"note: the first rows have no pictures, so {path} is not written.")
+
+
 def _row_corrections() -> dict[str, "Message"]:
     """The corrections that this machine's home has. Converting a file must not create a home."""
     if not ((home := Home.default()).settings_file.exists() or any(home.root.glob("*.db"))):
@@ -200,7 +236,9 @@ def _estimate(teacher: str, files: dict[str, Path], config: "DatasetConfig") -> 
 
     require_local("--teacher")
     yard = open_yard()
-    return estimate(yard, submission_behind(yard, teacher).id, list(prompts_in(files, config).values()))
+    return estimate(
+        yard, submission_behind(yard, teacher).id, list(prompts_in(files, config, _picture_loader()).values())
+    )
 
 
 def _print_all(lines: IO[bytes]) -> None:
@@ -224,9 +262,10 @@ def _config(layout: str, columns: Sequence[str], encoding: str) -> "DatasetConfi
 
 
 @contextmanager
-def _local_files(source: str) -> Iterator[dict[str, Path]]:
-    from modelyard.installation.addresses import REQUESTS, VOTES
-    from modelyard.store.sources.datasets import data_files, fetch_dataset, is_remote, pin_dataset
+def _local_files(source: str, config: "DatasetConfig") -> Iterator[dict[str, Path]]:
+    from modelyard.datasets.picture_files import fetch_with_pictures
+    from modelyard.installation.addresses import REQUESTS, VOTES, as_list
+    from modelyard.store.sources.datasets import data_files, is_remote, pin_dataset
 
     if source.startswith((REQUESTS, VOTES)):
         with tempfile.TemporaryDirectory(prefix="modelyard-") as folder:
@@ -237,8 +276,7 @@ def _local_files(source: str) -> Iterator[dict[str, Path]]:
         return
     pinned = pin_dataset(source)
     with tempfile.TemporaryDirectory(prefix="modelyard-") as folder:
-        fetch_dataset(pinned, Path(folder), SILENT)
-        yield {name: Path(folder, name) for name in pinned.files}
+        yield fetch_with_pictures(pinned, Path(folder), SILENT, as_list(config.columns.images))
 
 
 def _recorded(source: str, folder: Path) -> Path:

@@ -64,8 +64,10 @@ class Local(Service):
 
     def upload(self, file: Path) -> str:
         from modelyard.control.uploads import add_upload
+        from modelyard.datasets.picture_files import zipped_pictures
 
-        return add_upload(self.yard, file, file.name, self.actor).address
+        with zipped_pictures(file) as pictures:
+            return add_upload(self.yard, file, file.name, self.actor, pictures).address
 
     def chat_target(self, name: str) -> Model:
         return model_named(self.yard, name)

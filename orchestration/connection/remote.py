@@ -3,7 +3,7 @@
 import inspect
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -20,8 +20,16 @@ from modelyard.core.redaction import holds_secret
 from modelyard.core.reporting import Reporter, every
 from modelyard.core.schema import Trust
 from modelyard.datasets.config import DatasetConfig
+from modelyard.datasets.picture_files import zipped_pictures
 from modelyard.evaluation.reports import Suspect
-from modelyard.installation.addresses import Content, addresses_in, as_list, is_local, resolve_paths
+from modelyard.installation.addresses import (
+    Content,
+    addresses_in,
+    as_list,
+    is_local,
+    picture_columns,
+    resolve_paths,
+)
 from modelyard.installation.snapshots import model_files_in
 from modelyard.installation.spec import Sweep
 from modelyard.registry.records import LogLine, Until
@@ -53,11 +61,13 @@ class Remote(Service):
     def submit(
         self, document: Document, folder: Path, overrides: Mapping[str, Any], until: Until, wait: bool
     ) -> list[str]:
+        columns = picture_columns(with_fields(document.data, overrides))
+
         def uploaded(fields: Mapping[str, Any]) -> dict[str, Any]:
-            return self._with_uploads(with_fields({}, fields), folder, document.origin)
+            return self._with_uploads(with_fields({}, fields), folder, document.origin, columns)
 
         own = {name: value for name, value in document.data.items() if name not in overrides}
-        data = self._with_uploads(own, folder, document.origin)
+        data = self._with_uploads(own, folder, document.origin, columns)
         with suppress(ValidationError):  # no sweep, or one whose mistake the gateway will name
             sweep = Sweep.model_validate(data.get("sweep"))
             grid = {
@@ -72,8 +82,10 @@ class Remote(Service):
     def reopen(self, id: str, action: Action, reason: str, wait: bool) -> None:
         self.act(id, action, reason)
 
-    def upload(self, file: Path) -> str:
-        return self._send_files("/datasets", "file", {file.name: file})
+    def upload(self, file: Path, picture_columns: Collection[str] = ()) -> str:
+        with zipped_pictures(file, picture_columns) as pictures:
+            beside = [("pictures", pictures.name, pictures)] if pictures else []
+            return self._send_files("/datasets", [("file", file.name, file), *beside])
 
     def chat_target(self, name: str) -> Model:
         return OwnServer(name, self.place, self._key)
@@ -115,7 +127,9 @@ class Remote(Service):
     def close(self) -> None:
         self._http.close()
 
-    def _with_uploads(self, data: dict[str, Any], folder: Path, origin: str) -> dict[str, Any]:
+    def _with_uploads(
+        self, data: dict[str, Any], folder: Path, origin: str, columns: Collection[str]
+    ) -> dict[str, Any]:
         """Upload the local files that the spec names, and return the spec with the uploads' addresses in their
         place.
         """
@@ -127,23 +141,24 @@ class Remote(Service):
                 found = [
                     new
                     for old in given
-                    for new in (self._upload_all(Path(old), content) if old == address else [old])
+                    for new in (self._upload_all(Path(old), content, columns) if old == address else [old])
                 ]
                 changes[field] = found if len(found) > 1 or isinstance(values[field], list) else found[0]
         return with_fields(data, changes)
 
-    def _upload_all(self, path: Path, content: Content) -> list[str]:
+    def _upload_all(self, path: Path, content: Content, columns: Collection[str]) -> list[str]:
         if content == "data":
-            return list(map(self.upload, data_files(path)))
+            return [self.upload(file, columns) for file in data_files(path)]
         # The gateway's settings decide what is trusted.
         files = model_files_in(path, Trust(allow_pickle=True, allow_remote_code=True))
-        return [self._send_files("/datasets/models", "files", files)]
+        return [self._send_files("/datasets/models", (("files", *each) for each in files.items()))]
 
-    def _send_files(self, route: str, field: str, files: Mapping[str, Path]) -> str:
+    def _send_files(self, route: str, files: Iterable[tuple[str, str, Path]]) -> str:
+        """Post a form. Each of its files is given as a field, a name and a path."""
         with ExitStack() as stack:
             try:
                 opened = [
-                    (field, (name, stack.enter_context(path.open("rb")))) for name, path in files.items()
+                    (field, (name, stack.enter_context(path.open("rb")))) for field, name, path in files
                 ]
             except OSError as error:
                 raise InputError(

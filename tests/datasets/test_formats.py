@@ -91,9 +91,9 @@ def test_a_turn_is_context_only_however_that_is_marked():
     assert (problem.row, "'weight' is -1" in problem.message) == (5, True)
 
 
-def test_a_row_with_an_image_is_bad():
+def test_a_row_whose_picture_is_missing_is_bad():
     _, rows, [problem] = read(CASES / "image.jsonl")
-    assert (rows, "images, video, audio and files are not supported" in problem.message) == ([], True)
+    assert (rows, "'lamp.jpg' is missing" in problem.message) == ([], True)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -171,8 +171,8 @@ def test_a_column_that_first_appears_far_into_a_file_is_noted(tmp_path):
         ({"messages": [Q, GOOD | {"loss_weight": 0.5}]}, "either trained or context only"),
         ({"messages": [Q, GOOD | {"masked": True}]}, "every reply is context only"),
         (PAIR | {"chosen": [GOOD | {"train": "no"}]}, "every reply is context only"),
-        ({"messages": [Q | {"images": ["aGk="]}, GOOD]}, "'images', but images"),
-        ({"messages": [user([{"image": {"format": "png"}}]), GOOD]}, "'image', but images"),
+        ({"messages": [Q | {"images": ["aGk="]}, GOOD]}, "'aGk=' is missing"),
+        ({"messages": [user([{"image": {"format": "png"}}]), GOOD]}, "has no path, URL or bytes"),
         ({"contents": [{"role": "user", "parts": [{"fileData": {"fileUri": "a"}}]}, GOOD]}, "'fileData'"),
         ({"instruction": "<audio>Who?", "output": "Ann", "audio": "a.wav"}, "'audio', but"),
         ({"frage": "When?", "chosen": "At noon.", "rejected": "At dusk."}, "no prompt"),

@@ -34,13 +34,18 @@ class Dataset(Body):
 
 
 @router.post("", status_code=201)
-async def upload_dataset(file: UploadFile, gateway: Gateway, caller: Caller) -> Dataset:
-    """Upload a table in any supported format. `layout` is empty unless it can be trained on as it is."""
-    with tempfile.NamedTemporaryFile() as copy:  # the upload's own temporary file has no path
-        await run_in_threadpool(shutil.copyfileobj, file.file, copy)
-        copy.flush()
+async def upload_dataset(
+    file: UploadFile, gateway: Gateway, caller: Caller, pictures: UploadFile | None = None
+) -> Dataset:
+    """Upload a table in any supported format. `layout` is empty unless it can be trained on as it is.
+
+    If its rows name pictures by their paths, send a zip file that has them at those paths as `pictures`.
+    """
+    with tempfile.TemporaryDirectory() as folder:  # an upload's own temporary file has no path
+        rows = await _saved(file, Path(folder, "rows"))
+        archive = await _saved(pictures, Path(folder, "pictures")) if pictures else None
         return _dataset(
-            await gateway.readers.run(add_upload, Path(copy.name), file.filename or "", caller.actor)
+            await gateway.readers.run(add_upload, rows, file.filename or "", caller.actor, archive)
         )
 
 
@@ -52,8 +57,7 @@ async def upload_model(files: list[UploadFile], gateway: Gateway, caller: Caller
             if not re.fullmatch(r"(\w[\w .+-]{0,100}/)?\w[\w .+-]{0,200}", file.filename or "", re.ASCII):
                 raise InputError(f"{file.filename!r:.80} is not a valid name for a model's file.")
             (path := Path(folder, str(file.filename))).parent.mkdir(exist_ok=True)
-            with path.open("wb") as copy:
-                await run_in_threadpool(shutil.copyfileobj, file.file, copy)
+            await _saved(file, path)
         return _dataset(
             await gateway.readers.run(add_model_upload, Path(folder), "a model's folder", caller.actor)
         )
@@ -61,13 +65,19 @@ async def upload_model(files: list[UploadFile], gateway: Gateway, caller: Caller
 
 @router.get("/{id}/check")
 async def check_dataset(id: str, gateway: Gateway) -> Json:
-    """What `modelyard dataset check --json` prints, with a `preview` of the first rows."""
+    """What `modelyard dataset check --json` prints, with a `preview` of the first rows, and `preview_pictures`."""
     return await gateway.readers.run(check_upload, UPLOAD + id)
 
 
 @router.get("")
 def list_datasets(gateway: Gateway) -> list[Dataset]:
     return [_dataset(upload) for upload in list_uploads(gateway.yard)]
+
+
+async def _saved(file: UploadFile, path: Path) -> Path:
+    with path.open("wb") as copy:
+        await run_in_threadpool(shutil.copyfileobj, file.file, copy)
+    return path
 
 
 def _dataset(upload: Upload) -> Dataset:

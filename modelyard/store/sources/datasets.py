@@ -74,6 +74,16 @@ def fetch_dataset(pinned: PinnedSource, destination: Path, reporter: Reporter) -
     fetch_files(_remote(pinned.address), pinned, destination, reporter, links=False)
 
 
+def fetch_beside(pinned: PinnedSource, names: Iterable[str], destination: Path, reporter: Reporter) -> None:
+    """Fetch more files of a pinned source, such as the pictures that its rows name. Those it lacks are passed over."""
+    remote = _remote(pinned.address)
+    revision, files = remote.list_files()
+    wanted = {name: files[name] for name in sorted(names) if name in files}
+    if wanted and revision != pinned.revision:
+        raise InputError(f"{pinned.address} changed after it was pinned. Submit again to use the new one.")
+    fetch_files(remote, pinned.model_copy(update={"files": wanted}), destination, reporter, links=False)
+
+
 def _selected(names: list[str], selector: str, address: str) -> list[str]:
     if selector in names:
         return [selector]
