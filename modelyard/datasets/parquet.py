@@ -24,6 +24,7 @@ from modelyard.datasets.values import (
 _BATCH_ROWS = 256
 _BATCH_BYTES = 16 * 2**20
 _MAX_MEASURED_BYTES = 64 * 2**20
+_UNMEASURED_ROW_BYTES = 2**20
 _BYTES_PER_LIST_ITEM = 64
 
 
@@ -66,6 +67,8 @@ def _batches(file: IO[bytes], table: Any, name: str) -> Iterator[Any]:
             elif _is_measurable_text(chunk) and chunk.total_uncompressed_size <= _MAX_MEASURED_BYTES:
                 texts = packed.reader.read_row_group(index, [column], use_threads=False).column(0)
                 sizes += np.concatenate([np.zeros(0), *map(_text_bytes, texts.chunks)])
+            else:  # such as a column of photos, of which a whole batch would take a gigabyte
+                sizes += min(chunk.total_uncompressed_size / max(group.num_rows, 1), _UNMEASURED_ROW_BYTES)
         # A few overlong rows are unpacked, and reported as bad rows like those of any other format.
         overlong = np.flatnonzero(sizes > MAX_RECORD_CHARACTERS)
         if sizes[overlong].sum() > allowance:

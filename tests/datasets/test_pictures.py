@@ -60,7 +60,10 @@ def folder(tmp_path):
         (as_csv, {"images": '["scans/red.png"]', "prompt": "Total?", "response": "12"}),
         (as_parquet, {"image": {"bytes": RED, "path": "gone.png"}, "question": "Total?", "answer": "12"}),
         (as_parquet, {"scan": {"bytes": RED, "path": None}, "question": "Total?", "answer": "12"}),
-        (as_parquet, with_part({"type": "image", "text": None}) | {"images": [{"bytes": RED}]}),
+        (
+            as_parquet,
+            {"prompt": [user([{"type": "image"}, ASKED])], "completion": "12", "images": [{"bytes": RED}]},
+        ),
     ],
 )
 def test_every_way_to_write_a_picture_gives_the_same_row_and_the_same_prompt(folder, write, record):
