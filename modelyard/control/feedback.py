@@ -14,6 +14,7 @@ from modelyard.control.views import timestamp
 from modelyard.core.errors import ConflictError, InputError, NotFoundError
 from modelyard.core.redaction import not_a_formula
 from modelyard.core.schema import Section, parse
+from modelyard.datasets.records import column_key, read_records
 from modelyard.datasets.values import as_json, is_blank
 from modelyard.evaluation.agreement import agrees, as_text, differences, same_reply
 from modelyard.evaluation.reports import ROW_PREFIX
@@ -186,7 +187,6 @@ class Corrected(Section):
 
 
 def read_sheet(path: Path) -> list[SheetRow]:
-    from modelyard.datasets.records import column_key, read_records
 
     def cell(record: Mapping[str, Any], names: Sequence[str]) -> str:
         value = next((record[name] for name in names if not is_blank(record.get(name))), "")

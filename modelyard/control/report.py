@@ -24,6 +24,7 @@ from modelyard.control.promotion import (
 from modelyard.core.cron import next_time
 from modelyard.core.errors import NotFoundError
 from modelyard.evaluation.config import EvaluationConfig
+from modelyard.evaluation.prompts import read_prompts
 from modelyard.installation.settings import Price
 from modelyard.installation.snapshots import scratch_space
 from modelyard.installation.spec import spec_of
@@ -403,7 +404,6 @@ def accuracy_measurements(yard: Yard) -> Iterator[Change]:
 
 def _measure_accuracy(trial: Shadow, stored: dict[str, object]) -> None:
     from modelyard.control.measuring import measure, own_prompts
-    from modelyard.evaluation.prompts import read_prompts
 
     yard, model = trial.yard, trial.candidate
     # The attempt is recorded first, so that one which fails does not pay the incumbent again every minute.

@@ -13,8 +13,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, cast
 
-import chardet
-
 from modelyard.core.errors import InputError, NotFoundError
 from modelyard.datasets.logs import with_traces_split
 from modelyard.datasets.tables import IsKnown, delimited_records, is_prose, prose_records
@@ -50,6 +48,8 @@ _OTHER_FORMATS = {
 
 
 def detect_encoding(file: IO[bytes], name: str, stated: str | None, notes: list[str]) -> str:
+    import chardet
+
     # ASCII reveals nothing about the encoding, so the sample starts at the first block that has anything else.
     blocks = iter(lambda: file.read(_BLOCK_BYTES), b"")
     sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")

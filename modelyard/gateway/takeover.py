@@ -11,7 +11,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from cachetools import TTLCache
 
@@ -25,6 +25,8 @@ from modelyard.arena.agreement import (
 )
 from modelyard.core.redaction import describe
 from modelyard.evaluation.agreement import as_text, same_reply
+from modelyard.evaluation.prompts import Prompt
+from modelyard.evaluation.scorers import Scorer, load_scorer
 from modelyard.gateway.dispatch import Dispatcher
 from modelyard.gateway.ledger import Ledger, chat_of, new_reply_id
 from modelyard.gateway.routing import Candidates, Directory, Route, Target
@@ -36,9 +38,6 @@ from modelyard.registry.successors import ShadowCall
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.apis import ApiRequest, Json
 from modelyard.serving.client import CHAT, Cause, Model, ModelError, Reply
-
-if TYPE_CHECKING:
-    from modelyard.evaluation.scorers import Scorer
 
 _CONCURRENCY = 4
 _QUEUE_SIZE = 500
@@ -289,11 +288,10 @@ class Comparisons:
             _log.warning("%s: %s", shadow, texts["error"])
             return False
 
-    def _load_scorer(self, shadow: str) -> "Scorer | None":
+    def _load_scorer(self, shadow: str) -> Scorer | None:
         takeover, settings = spec_of(self._yard.submissions.get(shadow)).takeover, self._yard.settings
         if takeover is None or takeover.scorer is None:
             return None
-        from modelyard.evaluation.scorers import load_scorer
 
         return load_scorer(
             takeover.scorer, [], judge=settings.judge, functions=settings.scorers, home=self._yard.home
@@ -333,8 +331,7 @@ def _texts(chat: Json, theirs: Answer, ours: Answer | None) -> Json:
     }
 
 
-def _scores_no_lower(scorer: "Scorer", reply_id: str, texts: Json) -> bool:
-    from modelyard.evaluation.prompts import Prompt
+def _scores_no_lower(scorer: Scorer, reply_id: str, texts: Json) -> bool:
 
     incumbent = texts["incumbent"]
     prompt = Prompt(reply_id, texts["messages"], row={"reference": incumbent}, reference=incumbent)

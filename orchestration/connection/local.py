@@ -10,6 +10,7 @@ from modelyard.control.views import FullStatusView
 from modelyard.core.documents import Document
 from modelyard.core.reporting import Reporter
 from modelyard.datasets.config import DatasetConfig
+from modelyard.datasets.picture_files import zipped_pictures
 from modelyard.evaluation.reports import Suspect
 from modelyard.installation.models import model_named
 from modelyard.installation.yard import Yard
@@ -64,7 +65,6 @@ class Local(Service):
 
     def upload(self, file: Path) -> str:
         from modelyard.control.uploads import add_upload
-        from modelyard.datasets.picture_files import zipped_pictures
 
         with zipped_pictures(file) as pictures:
             return add_upload(self.yard, file, file.name, self.actor, pictures).address

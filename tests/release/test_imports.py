@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[2]
 SLOW = set(
     "accelerate aiohttp alembic bitsandbytes boto3 botocore chardet compressed_tensors dagster dagster_aws datasets "  # noqa: SIM905
     "fastapi gguf httpx huggingface_hub kubernetes matplotlib numpy onnxruntime openai openpyxl pandas peft "
-    "profanity_check pyarrow pydantic rich scipy sklearn sqlalchemy tokenizers torch transformers trl "
+    "PIL profanity_check pyarrow pydantic rich scipy sklearn sqlalchemy tokenizers torch transformers trl "
     "urllib3 vllm xllamacpp".split()
 )
 FILES = {
