@@ -282,6 +282,12 @@ class TrainSummary(Losses):
     packed: bool
     """Whether rows were packed, which some architectures cannot do safely."""
     gradient_checkpointing: bool
+    sharded: bool = False
+    """Whether the base model's layers were split among the processes."""
+    weight_bytes: int = 0
+    """The bytes of weights that the first process held, the adapter's included."""
+    peak_bytes: int = 0
+    """The most memory that any process used: on its GPU, or else in main memory."""
     labels: int = 0
     """How many replies a classifier chooses among. It is 0 for any other model."""
     learned_tokens: list[str] = Field(default=[])

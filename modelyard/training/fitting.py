@@ -1,10 +1,13 @@
 """What each training process does: it loads the model and trains it, and the first process saves the result."""
 
+import logging
 import math
+import resource
 import shutil
 import statistics
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -12,25 +15,27 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import broadcast_object_list, gather_object
 from datasets import Dataset
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from modelyard.chat.encoder import ChatEncoder
-from modelyard.checkpoints.merging import mark_qlora
+from modelyard.checkpoints.merging import NeedsPeftError, mark_qlora
 from modelyard.core.errors import InputError, ModelyardError
 from modelyard.core.formats import Stored
 from modelyard.core.hardware import avoid_cudnn_attention, usable_cpus
 from modelyard.core.reporting import Reporter
 from modelyard.core.worker_protocol import Job
+from modelyard.training.activations import KERNEL_LOGGER
 from modelyard.training.config import EVALUATING, TRAINING, HeldOutScore, TrainingConfig, TrainSummary, ranked
 from modelyard.training.models import (
     load_model,
     restore_weights,
     save_adapter,
     save_reward_model,
+    stream_reward_model,
     trained_weights,
 )
 from modelyard.training.plan import TrainingPlan
@@ -280,6 +285,23 @@ def _count_endings(
     return ended, tried
 
 
+@contextmanager
+def _reporting_slow_kernels(reporter: Reporter) -> Iterator[None]:
+    """Pass on transformers' warning that a layer lacks its fast kernel, which costs both time and memory."""
+    logger = logging.getLogger(KERNEL_LOGGER)
+
+    def report(record: logging.LogRecord) -> bool:
+        reporter.warn(record.getMessage())
+        return False
+
+    logger.setLevel(logging.WARNING)
+    logger.addFilter(report)
+    try:
+        yield
+    finally:
+        logger.removeFilter(report)
+
+
 def fit(prepared: PreparedRun, job: Job) -> TrainSummary:
     """Train in this process, and return the run's summary."""
     transformers.logging.set_verbosity_error()
@@ -287,11 +309,13 @@ def fit(prepared: PreparedRun, job: Job) -> TrainSummary:
     torch.set_num_threads(max(1, usable_cpus() * prepared.plan.nodes // prepared.plan.processes))
     avoid_cudnn_attention()
     try:
-        return _fit(prepared, job)
+        with _reporting_slow_kernels(job.reporter):
+            return _fit(prepared, job)
     except torch.OutOfMemoryError:
         raise InputError(
             "Training ran out of GPU memory. Under training, set gradient_checkpointing: true, "
-            "lower batch_size, set max_length to cut the rows, or set lora_type: qlora."
+            "lower batch_size, set max_length to cut the rows, or set lora_type: qlora. "
+            "With several GPUs, set shard: true."
         ) from None
 
 
@@ -308,7 +332,7 @@ def _fit(prepared: PreparedRun, job: Job) -> TrainSummary:
     summary = run_trainer(trainer, config, plan, held_out, job, prepared.began)
 
     ended = checked = 0
-    if arguments.should_save and prepared.has_replies and not config.traits.scores:
+    if (arguments.should_save or plan.shard) and prepared.has_replies and not config.traits.scores:
         with trainer.accelerator.autocast():
             ended, checked = _count_endings(
                 model.eval().get_base_model(), held_out or train, encoder.stop_ids, job.reporter
@@ -318,7 +342,7 @@ def _fit(prepared: PreparedRun, job: Job) -> TrainSummary:
         if config.traits.scores:
             adapter = job.resume / "adapter"
             save_adapter(model, None, adapter)
-            save_reward_model(task, model, job.inputs["base_model"], adapter, encoder, job.output)
+            _save_reward_model(prepared, model, job, adapter, encoder)
         else:
             save_adapter(model, task.base_model_name, job.output)
             if config.lora_type == "qlora":
@@ -333,6 +357,29 @@ def _fit(prepared: PreparedRun, job: Job) -> TrainSummary:
             "seconds": time.monotonic() - prepared.began,
         }
     )
+
+
+def _save_reward_model(
+    prepared: PreparedRun, model: Any, job: Job, adapter: Path, encoder: ChatEncoder
+) -> None:
+    if prepared.plan.shard:
+        try:
+            return stream_reward_model(prepared, model, job, adapter, encoder)
+        except NeedsPeftError as error:
+            job.reporter.warn(
+                f"The adapter {error}, so the whole model is loaded into main memory to merge it."
+            )
+    return save_reward_model(prepared.task, model, job.inputs["base_model"], adapter, encoder, job.output)
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    with suppress(
+        OSError
+    ):  # on Linux, the figure below starts from the peak of the process that started this one
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def run_trainer(
@@ -377,6 +424,11 @@ def run_trainer(
         processes=plan.processes,
         packed=trainer.packed,
         gradient_checkpointing=plan.gradient_checkpointing,
+        sharded=plan.shard,
+        weight_bytes=sum(
+            getattr(weight, "_local_tensor", weight).nbytes for weight in trainer.model.parameters()
+        ),
+        peak_bytes=max(gather_object([_peak_bytes(trainer.args.device)])),
         losses=_downsampled(monitor.losses),
         held_out_losses=[(step, score.loss) for step, score in monitor.held_out.items()],
     )

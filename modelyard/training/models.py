@@ -1,7 +1,10 @@
 """Loads a base model, puts an adapter on it, and saves the result."""
 
+import copy
 import re
 from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +18,17 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from modelyard.chat.encoder import ChatEncoder
+from modelyard.checkpoints import tensors
+from modelyard.checkpoints.files import weight_files
 from modelyard.checkpoints.inspection import inspect_model
-from modelyard.checkpoints.merging import four_bits
+from modelyard.checkpoints.merging import NeedsPeftError, four_bits, merge, rounded
 from modelyard.core.errors import InputError
 from modelyard.core.schema import suggest
+from modelyard.core.worker_protocol import Job
 from modelyard.training.config import TrainingConfig, TrainTask
 from modelyard.training.plan import ModelShape
 from modelyard.training.preparation import PreparedRun
+from modelyard.training.sharding import adding_adapter, join_layers, loading_in_shards
 
 _SCORE_HEADS = ("score.", "classifier.")
 _ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)(\.|$)")
@@ -105,21 +112,26 @@ def load_model(
     options: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}}
     if config.lora_type == "qlora":
         options["quantization_config"] = four_bits(dtype)
-    base = _load_base(task, inputs["base_model"], encoder, **options)
+    with loading_in_shards(device) if prepared.plan.shard else nullcontext():
+        base = _load_base(task, inputs["base_model"], encoder, **options)
     for layer in base.modules():
         # Otherwise the first evaluation repacks 4-bit weights for a CPU kernel that passes back no gradient.
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+    if prepared.plan.shard:
+        join_layers(base)
     transformers.set_seed(config.seed)
     if parent := inputs.get("parent_adapter"):
-        model = _load_parent(base, parent, config)
+        with adding_adapter(base):
+            model = _load_parent(base, parent, config)
     else:
         new_ids = _initialize_new_tokens(
             base, encoder, ChatEncoder.load(inputs["base_model"], task.chat_format)
         )
         settings = _lora_config(base, prepared.shape, config, sorted({*new_ids, *prepared.unlearned}))
         try:
-            model = get_peft_model(base, settings)
+            with adding_adapter(base):
+                model = get_peft_model(base, settings)
         except ValueError as error:
             raise InputError(f"training.target_modules does not suit this model: {error}") from None
     # Trained embeddings are float32, which the 16-bit layers after them may not take.
@@ -161,14 +173,54 @@ def save_reward_model(
         # A QLoRA adapter has learned to make up for the rounding, so it is right only on the rounded weights.
         if getattr(layer, "quant_state", None):
             fresh: Any = base.get_submodule(name.removesuffix(".base_layer"))
-            rounded = dequantize_module_weight(layer)
-            fresh.weight.data.copy_(rounded.T if isinstance(fresh, Conv1D) else rounded)
+            values = dequantize_module_weight(layer)
+            fresh.weight.data.copy_(values.T if isinstance(fresh, Conv1D) else values)
     merged = PeftModel.from_pretrained(base, str(adapter), torch_device="cpu").merge_and_unload()
-    # transformers scores at the last token that is not this one.
-    merged.config.get_text_config().pad_token_id = (
-        None if encoder.pad_id in encoder.stop_ids else encoder.pad_id
-    )
+    _set_padding(merged.config, encoder)
     merged.save_pretrained(folder)
+
+
+def stream_reward_model(
+    prepared: PreparedRun, trained: PeftModel, job: Job, adapter: Path, encoder: ChatEncoder
+) -> None:
+    """Merge the adapter into the base model's files a block at a time, for a model that no one process can hold."""
+    base: Any = trained.get_base_model()
+    kind, files = weight_files(job.inputs["base_model"], prepared.task.trust)
+    if kind != "safetensors":
+        raise NeedsPeftError("is for a model whose weights are pickled")
+    weights = tensors.read_safetensors(*files)
+    weights.pop(tensors.head_name(weights), None)
+    # The base model has no head for scores. The adapter's takes the place of this one.
+    weights |= {
+        name: tensors.Tensor.of(weight.detach().float().cpu().numpy())
+        for saved, weight in base.named_parameters()
+        if (name := saved.replace(".original_module", "")) != saved and name.startswith(_SCORE_HEADS)
+    }
+    in_four_bits = {
+        name: layer for name, layer in base.named_modules() if getattr(layer, "quant_state", None)
+    }
+    if in_four_bits:
+        layers = (
+            (name.removesuffix(".base_layer"), one.source_cls is Conv1D) for name, one in in_four_bits.items()
+        )
+        weights = rounded(weights, layers, prepared.plan.precision)
+    config = copy.deepcopy(base.config)
+    config.architectures = [type(base).__name__]
+    config.dtype = (
+        "float32" if prepared.shape.parameters < _SMALL_MODEL_PARAMETERS else prepared.plan.precision
+    )
+    vars(config).pop("quantization_config", None)
+    _set_padding(config, encoder)
+    weights, _ = merge(weights, config.to_dict(), adapter)
+    if config.dtype == "float32":
+        weights = {name: replace(one, dtype="F32", extent=None) for name, one in weights.items()}
+    tensors.write_safetensors(weights, job.output / "model.safetensors", job.reporter)
+    config.save_pretrained(job.output)
+
+
+def _set_padding(config: Any, encoder: ChatEncoder) -> None:
+    """transformers scores at the last token that is not the padding token."""
+    config.get_text_config().pad_token_id = None if encoder.pad_id in encoder.stop_ids else encoder.pad_id
 
 
 def _load_base(task: TrainTask, folder: Path, encoder: ChatEncoder, **options: Any) -> PreTrainedModel:

@@ -3,7 +3,9 @@
 import json
 import math
 import platform
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -12,14 +14,20 @@ from safetensors import SafetensorError, safe_open
 from modelyard.checkpoints.config import Precision
 from modelyard.core.errors import InputError
 from modelyard.core.hardware import claimed_bytes, torch_device, usable_memory, visible_gpus
+from modelyard.core.libraries import import_peft
 from modelyard.training.config import TrainingConfig
 
 _EXPERT_MARKER = ".experts."
+_IN_A_LAYER = re.compile(r"(?!.*(vision|visual|audio)).*\b(layers?|h|blocks)\.\d+\.")
 
 HEAD_CHUNK_TOKENS = 256
 """Logits are computed for this many tokens at a time."""
 _CPU_PASS_TOKENS = 768
 _RUNTIME_BYTES = 700e6
+# Activations that are guessed to be smaller than this decide nothing, so no time is spent on measuring them.
+_NEGLIGIBLE_BYTES = 50e6
+# A sharded layer is whole while it computes, and so is the next one, which arrives in a buffer of its own.
+_GATHERED_LAYERS = 3
 
 _ENOUGH_STEPS = 200
 _MAX_ROWS_PER_STEP = 32
@@ -95,6 +103,26 @@ class ModelShape:
     """The linear layers that an adapter can target, by name."""
     expert_parameters: int
     """The weights in a mixture's experts, which bitsandbytes cannot hold in 4 bits."""
+    layer_parameters: int
+    """The weights in the language model's layers, which are the ones that sharding splits."""
+    measured_activations: tuple[float, ...] = ()
+
+    @property
+    def activations(self) -> tuple[float, ...]:
+        """How many values each layer keeps of each token for the backward pass. Until measured, a guess."""
+        return self.measured_activations or (10 * self.width + 4 * self.feed_forward_width,) * self.layers
+
+    def measured(self, folder: Path, config: TrainingConfig, device: Device, longest: int) -> Self:
+        """This shape with its activations measured, since some kinds of layer keep several times the guess."""
+        precision = device.precision(config)
+        size = _value_bytes(precision)
+        if sum(self.activations) * size * pass_tokens(config, device, longest) < _NEGLIGIBLE_BYTES:
+            return self
+        import_peft()  # before transformers imports it
+        from modelyard.training.activations import saved_bytes
+
+        sizes = saved_bytes(folder, precision, longest, on_cuda=device.kind == "cuda") or []
+        return replace(self, measured_activations=tuple(each / longest / size for each in sizes))
 
     @property
     def expert_layers(self) -> list[str]:
@@ -140,7 +168,14 @@ class ModelShape:
                 for name, shape in tensors.items()
                 if _EXPERT_MARKER in name or (len(shape) == 3 and "moe" in name)
             ),
+            layer_parameters=sum(
+                math.prod(shape) for name, shape in tensors.items() if _IN_A_LAYER.match(name)
+            ),
         )
+
+
+def _value_bytes(precision: Precision) -> int:
+    return 4 if precision == "float32" else 2
 
 
 def safetensors_files(folder: Path) -> list[Path]:
@@ -161,19 +196,19 @@ def _tensor_shapes(folder: Path) -> dict[str, list[int]]:
 
 
 def check_fits(
-    model_folder: Path, config: TrainingConfig, longest: int, device: Device | None = None
+    model: Path | ModelShape, config: TrainingConfig, longest: int, device: Device | None = None
 ) -> None:
     """Raise an InputError that says what to change, unless training fits in memory.
 
     `longest` is the longest example in tokens. `device` defaults to this machine's.
     """
-    shape, device = ModelShape.read(model_folder), device or guess_device()
+    shape, device = ModelShape.read(model) if isinstance(model, Path) else model, device or guess_device()
 
     def needed(**changes: Any) -> float:
         changed = config.model_copy(update=changes)
         recompute = changed.gradient_checkpointing is not False
         tokens = min(longest, changed.length_limit(shape.context_length))
-        return estimate_bytes(shape, changed, device, tokens, recompute)
+        return least_bytes(shape, changed, device, tokens, recompute)
 
     if needed() <= device.memory:
         return
@@ -188,6 +223,8 @@ def check_fits(
             break
     else:
         fix = "No setting makes it fit: choose a smaller base_model, or compute with more memory."
+        if device.kind == "cuda":
+            fix += " More GPUs would share the model among them: see training.processes and training.nodes."
         if shape.expert_parameters:
             fix += " QLoRA does not shrink a mixture's experts."
     raise InputError(
@@ -207,14 +244,28 @@ def pass_tokens(config: TrainingConfig, device: Device, longest: int) -> int:
     return tokens
 
 
-def estimate_bytes(
+def least_bytes(
     shape: ModelShape, config: TrainingConfig, device: Device, longest: int, recompute: bool
 ) -> float:
-    size = 4 if device.precision(config) == "float32" else 2
+    """The estimate with or without sharding, whichever is less, unless the spec decides."""
+    choices = (False, True) if config.shard is None else (config.shard,)
+    return min(estimate_bytes(shape, config, device, longest, recompute, shard) for shard in choices)
+
+
+def estimate_bytes(
+    shape: ModelShape, config: TrainingConfig, device: Device, longest: int, recompute: bool, shard: bool
+) -> float:
+    """The memory that training takes on each GPU, or in all on a machine without one."""
+    size = _value_bytes(device.precision(config))
     weights = float(shape.parameters * size)
+    in_layers = float(shape.layer_parameters * size)
     if config.lora_type == "qlora":
         rounded = shape.parameters - shape.embedding_parameters - shape.expert_parameters
         weights -= max(0, rounded) * (size - 0.52)
+        # Every process keeps all of the scales, which are the 0.02.
+        in_layers -= max(0, shape.layer_parameters - shape.expert_parameters) * (size - 0.5)
+    if shard and (processes := device.processes(config) * config.nodes) > 1:
+        weights += in_layers * (1 / processes + _GATHERED_LAYERS / shape.layers - 1)
 
     adapted = [
         name
@@ -231,19 +282,20 @@ def estimate_bytes(
     optimizer = trained * 20
 
     tokens = pass_tokens(config, device, longest)
-    layer = tokens * size * (10 * shape.width + 4 * shape.feed_forward_width)
-    layer *= 4 if config.lora_type == "dora" else 2 if config.lora_dropout else 1
-    activations = layer * 2 + shape.layers * (tokens * size * shape.width if recompute else layer)
+    copies = 4 if config.lora_type == "dora" else 2 if config.lora_dropout else 1
+    kept = shape.layers * shape.width if recompute else copies * sum(shape.activations)
+    activations = tokens * size * (kept + 2 * copies * max(shape.activations))
     logits = 0 if config.traits.scores else min(tokens, HEAD_CHUNK_TOKENS) * shape.vocabulary * 12
 
-    copies = device.processes(config) if device.kind == "cpu" else 1
-    return copies * (_RUNTIME_BYTES + weights + optimizer + activations + logits)
+    sharing_memory = device.processes(config) if device.kind == "cpu" else 1
+    return sharing_memory * (_RUNTIME_BYTES + weights + optimizer + activations + logits)
 
 
 def _memory_savings(config: TrainingConfig, longest: int) -> list[tuple[str, Any]]:
     """Settings that save memory, the least harmful first."""
     return [
         ("gradient_checkpointing", True),
+        ("shard", True),
         ("precision", "auto"),
         ("processes", 1),
         ("batch_size", config.traits.least_batch_size),
@@ -268,6 +320,7 @@ class TrainingPlan:
     rows_per_step: int
     learning_rate: float
     gradient_checkpointing: bool
+    shard: bool
     pass_tokens: int
     longest: int
 
@@ -306,11 +359,15 @@ def make_plan(
     # Use more rows per step only while that leaves enough steps for the model to learn the data.
     affordable_rows = min(_MAX_ROWS_PER_STEP, int(examples * config.effective_epochs) // _ENOUGH_STEPS)
     accumulation = config.gradient_accumulation or max(1, affordable_rows // (config.batch_size * processes))
-    recompute = config.gradient_checkpointing
+    estimate = partial(estimate_bytes, shape, config, device, longest)
+    recompute, shard = config.gradient_checkpointing, config.shard and processes > 1
+    if shard is None:
+        # Sharding sends the whole model between processes twice a pass, so recomputing is tried first.
+        whole = estimate(recompute is not False, shard=False)
+        shard = whole > 0.9 * device.memory and estimate(recompute is not False, shard=True) < whole
     if recompute is None:
         # The rest of the memory is left for fragmentation and for other processes.
-        budget = device.memory * (0.8 if device.kind == "cuda" else 0.45)
-        recompute = estimate_bytes(shape, config, device, longest, recompute=False) > budget
+        recompute = estimate(False, shard) > device.memory * (0.8 if device.kind == "cuda" else 0.45)
     return TrainingPlan(
         device=device,
         precision=device.precision(config),
@@ -320,6 +377,7 @@ def make_plan(
         rows_per_step=config.batch_size * accumulation * processes,
         learning_rate=config.learning_rate or _usual_rate(config, shape),
         gradient_checkpointing=recompute,
+        shard=shard,
         pass_tokens=pass_tokens(config, device, longest),
         longest=longest,
     )

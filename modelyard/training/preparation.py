@@ -269,12 +269,15 @@ def prepare_run(task: TrainTask, job: Job) -> PreparedRun:
     if config.method == "sft" and task.exact_share >= _LEAST_EXACT_SHARE:
         config = fitted_to_exact_replies(config, shape, device, train.count, is_continued=parent is not None)
         task = task.model_copy(update={"training": config})
-    check_fits(job.inputs["base_model"], config, longest, device)
+    shape = shape.measured(job.inputs["base_model"], config, device, longest)
+    check_fits(shape, config, longest, device)
     plan = make_plan(config, shape, device, train.count, longest)
     reporter.info(
         f"Training on {train.count} examples by {config.method}, on {device.kind} in {plan.precision}: "
         f"{plan.rows_per_step} a step, at a rate of {plan.learning_rate:g}."
     )
+    if plan.shard:
+        reporter.info(f"The model's layers are sharded over {plan.processes} processes.")
     unlearned = []
     if not parent:  # a continued adapter trains the same rows as its parent
         unlearned = tokens_to_learn(config, job.inputs["base_model"], encoder, train.ids)

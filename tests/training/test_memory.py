@@ -3,12 +3,18 @@ import math
 import re
 
 import pytest
+import torch
 import yaml
+from transformers import AutoModel
 
 from modelyard.core.errors import InputError
+from modelyard.training.activations import saved_bytes
 from modelyard.training.config import TrainingConfig
 from modelyard.training.plan import Device, ModelShape, check_fits, guess_device, make_plan
+from tests import tiny
 from tests.backends.local.stand_ins import with_gpus
+from tests.checkpoints.models import QWEN3_5
+from tests.training.conftest import CHATS
 
 
 def gpu(gigabytes, count=1):
@@ -117,3 +123,53 @@ def test_defaults_follow_the_model_the_dataset_and_the_hardware(llama_7b, tiny_l
     assert (chosen.learning_rate, chosen.rows_per_step) == (3e-5, 8)
     with pytest.raises(InputError, match="there are 2 GPUs"):
         plan(llama_7b, gpu(80, count=2), 60, processes=4)
+
+
+@pytest.mark.parametrize(
+    ("device", "options", "is_sharded"),
+    [
+        (gpu(24, count=2), {}, False),
+        (gpu(12, count=2), {}, True),
+        (gpu(12), {"nodes": 2}, True),
+        (gpu(80, count=2), {"shard": True}, True),
+        (gpu(80), {"shard": True}, False),
+        (Device("cpu", "bfloat16", 26 * 10**9), {"processes": 2}, True),
+    ],
+)
+def test_a_model_is_sharded_if_it_would_not_fit_otherwise(llama_7b, device, options, is_sharded):
+    config = TrainingConfig(**options)
+    check_fits(llama_7b, config, 512, device)
+    assert make_plan(config, ModelShape.read(llama_7b), device, 60, 512).shard is is_sharded
+
+
+def test_a_run_that_forbids_the_sharding_that_it_needs_is_told_so(llama_7b):
+    with pytest.raises(InputError, match=r"under training: shard: true\."):
+        check_fits(llama_7b, TrainingConfig(shard=False), 512, device=gpu(12, count=2))
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"), [("llama", {}), ("qwen3_5_text", QWEN3_5), ("mixtral", {"num_local_experts": 4})]
+)
+def test_fake_tensors_measure_what_a_real_pass_keeps(tmp_path, family, sizes):
+    model = AutoModel.from_pretrained(tiny.write_model(tmp_path, family, **sizes), dtype=torch.bfloat16)
+    kept = set()
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(weight.ndim == 2 and "mlp.gate." not in name)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.add(t.untyped_storage()) or t, lambda t: t):
+        model(torch.arange(256)[None], use_cache=False)
+    real = sum(each.nbytes() for each in kept - {weight.untyped_storage() for weight in model.parameters()})
+    assert sum(saved_bytes(tmp_path, "bfloat16", 256, on_cuda=False)) == pytest.approx(real, rel=0.15)
+
+
+def test_the_worker_plans_with_measured_activations_and_names_the_missing_kernel(
+    train, tmp_path, monkeypatch
+):
+    model = tiny.write_model(tmp_path, "qwen3_5_text", **QWEN3_5)
+    monkeypatch.setattr("modelyard.training.plan._RUNTIME_BYTES", 0)
+    monkeypatch.setattr("modelyard.training.plan.usable_memory", lambda: 6 * 10**7)
+    guessed = train(CHATS, model=model, max_steps=1)
+    monkeypatch.setattr("modelyard.training.plan._NEGLIGIBLE_BYTES", 0)
+    measured = train(CHATS, model=model, max_steps=1)
+
+    assert (guessed.summary.gradient_checkpointing, measured.summary.gradient_checkpointing) == (False, True)
+    assert any("flash-linear-attention" in warning for warning in measured.reporter.warnings)

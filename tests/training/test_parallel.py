@@ -24,9 +24,9 @@ class RankKiller(Recorder):
 
 
 @pytest.mark.slow
-def test_two_processes_train_as_one_would_even_if_one_is_killed(train, tmp_path):
+def test_two_shards_train_as_one_process_would_even_if_one_is_killed(train, tmp_path):
     options = {"epochs": 10, "learning_rate": 0.001, "gradient_accumulation": 2}
-    parallel = {"processes": 2, "batch_size": 1, "folder": tmp_path, **options}
+    parallel = {"processes": 2, "shard": True, "batch_size": 1, "folder": tmp_path, **options}
     killer = RankKiller()
     with pytest.raises(TransientError, match="raining process"):
         train(CHATS, CHATS[:3], reporter=killer, checkpoint_seconds=0, **parallel)
@@ -36,6 +36,7 @@ def test_two_processes_train_as_one_would_even_if_one_is_killed(train, tmp_path)
 
     two, one = train(CHATS, CHATS[:3], **parallel), train(CHATS, CHATS[:3], batch_size=2, **options)
     assert (two.summary.processes, two.summary.rows_per_step, two.summary.steps) == (2, 4, 20)
+    assert two.summary.weight_bytes < one.summary.weight_bytes
     assert two.summary.resumed_from_step >= 2
     assert dict(two.summary.losses) == pytest.approx(dict(one.summary.losses), rel=1e-4)
     torch.testing.assert_close(two.weights, one.weights, atol=1e-4, rtol=0)

@@ -23,7 +23,7 @@ from modelyard.core.home import shared_folder
 from modelyard.serving.config import Bundle, window_for
 from modelyard.serving.engines.sizing import TORCH_BYTES, Footprint, reward_bytes
 from modelyard.training.config import TrainTask
-from modelyard.training.plan import Device, ModelShape, estimate_bytes
+from modelyard.training.plan import Device, ModelShape, estimate_bytes, least_bytes
 
 _USABLE_SHARE = 0.95  # of a card; the driver keeps some
 _HEADROOM = 1.3  # training recomputes activations once its estimate passes 80% of its memory
@@ -171,9 +171,12 @@ def worker_need(request: WorkRequest, inputs: Mapping[str, str], gpus: int) -> N
         ModelShape.read(Path(inputs["base_model"])),
     )
     longest = request.longest or config.length_limit(shape.context_length)
-    device = Device("cuda", "bfloat16", 0)
-    least, whole = (estimate_bytes(shape, config, device, longest, recompute) for recompute in (True, False))
-    wanted = least if config.gradient_checkpointing else whole
+    device = Device("cuda", "bfloat16", 0, max(gpus, config.processes or 1))
+    shape = shape.measured(Path(inputs["base_model"]), config, device, longest)
+    least = least_bytes(shape, config, device, longest, recompute=True)
+    wanted = estimate_bytes(
+        shape, config, device, longest, bool(config.gradient_checkpointing), bool(config.shard)
+    )
     return Need("Training", gpus, int(least), TORCH_BYTES + int(wanted * _HEADROOM), is_worker=True)
 
 

@@ -25,6 +25,7 @@ from modelyard.training.models import restore_weights, trained_weights
 from modelyard.training.packing import enable_packing
 from modelyard.training.plan import TrainingPlan
 from modelyard.training.preparation import TokenRecord
+from modelyard.training.sharding import adding_adapter, average_gradients, forget_failed_pass
 
 _WEIGHTS_FILE = "trained.safetensors"
 
@@ -40,7 +41,7 @@ class AdapterTrainer(Trainer):
     train_dataset: Any
     _metrics: Any
     accuracy_metric: str | None = None
-    packed = False
+    packed = sharded = False
     tokens_seen: Tensor | int = 0
 
     @staticmethod
@@ -70,6 +71,19 @@ class AdapterTrainer(Trainer):
     def _measure_batch(self, batch: Batch) -> tuple[float, int, list[bool]]:
         """The batch's mean loss, the number of terms in that mean, and whether each graded reply is right."""
         return float(self.compute_loss(self.model, batch)), len(batch["input_ids"]), []  # type: ignore[arg-type]
+
+    def training_step(self, model: torch.nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
+        loss = self.accumulate_gradients(model, inputs, num_items_in_batch)
+        if self.args.world_size > 1 and self.accelerator.sync_gradients:
+            average_gradients(model)
+        return loss
+
+    def accumulate_gradients(self, model: torch.nn.Module, inputs: Batch, num_items_in_batch: Any) -> Tensor:
+        """Add this batch's gradients to the model's, and return its loss."""
+        return super().training_step(model, inputs, num_items_in_batch)
+
+    def _sync_replicated_trainable_parameters(self, model: torch.nn.Module) -> None:
+        """Nothing to do: one seed gives every process the same adapter, and `training_step` keeps them alike."""
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         """Round the warm-up down. Its first step has a learning rate of zero, which would waste a very short run."""
@@ -146,7 +160,6 @@ def common_arguments(
         "disable_tqdm": True,
         "remove_unused_columns": False,
         "dataloader_pin_memory": plan.device.kind == "cuda",
-        "ddp_broadcast_buffers": False,
     }
 
 
@@ -171,18 +184,20 @@ def make_trainer(
         # Otherwise the trainer would spread one process over every GPU.
         arguments._n_gpu = min(arguments.n_gpu, 1)
     base: Any = model.get_base_model()
-    # Text never reaches the vision layers of a model that has them.
-    arguments.ddp_find_unused_parameters = base.config.get_text_config() is not base.config
+    # This keeps the trainer from moving the model or wrapping it in DDP, which cannot take shards.
+    base._is_distributed_loading_by_transformers = plan.processes > 1
     packed = enable_packing(base, plan.longest)
+    forget_failed_pass(base)
     weights = trained_weights(model)
-    trainer: AdapterTrainer = _trainer_class(config)(
-        model=model,
-        args=arguments,
-        train_dataset=dataset,
-        data_collator=partial(_trainer_class(config).collate, pad_id=pad_id, plan=plan, packed=packed),
-        processing_class=_only_padding(pad_id),
-    )
-    trainer.packed, trainer.processing_class = packed, None
+    with adding_adapter(base):  # TRL adds a copy as the reference
+        trainer: AdapterTrainer = _trainer_class(config)(
+            model=model,
+            args=arguments,
+            train_dataset=dataset,
+            data_collator=partial(_trainer_class(config).collate, pad_id=pad_id, plan=plan, packed=packed),
+            processing_class=_only_padding(pad_id),
+        )
+    trainer.packed, trainer.sharded, trainer.processing_class = packed, plan.shard, None
     trainer.remove_callback(PrinterCallback)
     # TRL keeps KTO's rows in order to pair prompts with mismatched replies. Our collator pairs them within each
     # batch, so the rows can be shuffled.

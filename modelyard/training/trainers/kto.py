@@ -15,6 +15,12 @@ from modelyard.training.trainers.base import AdapterTrainer
 
 
 class KTO(AdapterTrainer, KTOTrainer):
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        # TRL averages the KL term over the processes' batches, but not over accumulated ones. Keeping it within each
+        # batch makes a step the same however many processes share it.
+        self.accelerator.gather_for_metrics = lambda values: values
+
     @staticmethod
     def configure(config: TrainingConfig, good_share: float, **common: Any) -> KTOConfig:
         # Good and bad replies weigh the same in total, as the KTO paper advises.

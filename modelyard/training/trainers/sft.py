@@ -1,7 +1,6 @@
 """Supervised fine-tuning."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -51,17 +50,25 @@ class SFT(AdapterTrainer, SFTTrainer):
             "graded": [[record["graded"] for record in group] for group in groups],
         }
 
-    def training_step(self, model: torch.nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
+    def accumulate_gradients(self, model: torch.nn.Module, inputs: Batch, num_items_in_batch: Any) -> Tensor:
         if not self.model.training:  # the call walks thousands of modules
             model.train()
         # Data parallelism averages gradients, so each device divides by the mean count.
         labels = self.accelerator.reduce(inputs["label_count"].float(), "mean")
         total = torch.zeros_like(labels)
+        # Each pass needs the shards of all processes, so one whose rows took fewer passes goes through the motions.
+        own = len(inputs["passes"])
+        idle_passes = (
+            int(self.accelerator.gather(labels.new_tensor([own])).max()) - own if self.sharded else 0
+        )
         for batch in inputs["passes"]:
-            with nullcontext() if batch is inputs["passes"][-1] else self.accelerator.no_sync(model):
-                loss = -_forward(model, batch).log_probs.sum() / labels
-                self.accelerator.backward(loss)
+            loss = -_forward(model, batch).log_probs.sum() / labels
+            self.accelerator.backward(loss)
             total += loss.detach()
+        for _ in range(idle_passes):
+            ids = inputs["passes"][0]["input_ids"].new_tensor([[40, 41]])
+            batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
+            self.accelerator.backward(0 * _forward(model, batch).log_probs.sum())
         return total
 
     def _measure_batch(self, batch: Batch) -> tuple[float, int, list[bool]]:

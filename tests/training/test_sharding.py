@@ -1,0 +1,140 @@
+"""Each kind of run, in two processes and in one. Starting a process takes longer than training a tiny model, so the
+same two ranks take all of the runs in turn. test_parallel.py tests how ranks are started.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.distributed.tensor import DTensor
+from transformers import AutoModelForSequenceClassification
+
+from modelyard.training import sharding
+from modelyard.training.fitting import fit
+from modelyard.training.preparation import prepare_run
+from tests import tiny
+from tests.checkpoints.models import QWEN3_5
+from tests.training.conftest import CHATS, PAIRS, SENTENCE, chat, make_job, make_task
+
+pytestmark = pytest.mark.slow
+
+MODELS = {
+    "llama": {"num_hidden_layers": 3, "intermediate_size": 129},  # an odd size is split unevenly
+    "qwen2": {},
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_5_text": QWEN3_5,
+    "gemma2": {"head_dim": 16},  # the check for packing fails in the middle of a layer
+}
+# The process that gets the long row needs a pass more than the other.
+UNEVEN = [chat("Go on.", SENTENCE * 16), *CHATS[:7]]
+RUNS = {
+    "sft": ("llama", UNEVEN, {}),
+    "copies": ("llama", UNEVEN, {"shard": False}),
+    "dpo": ("llama", PAIRS, {"method": "dpo"}),
+    "kto": ("llama", PAIRS[:4], {"method": "kto"}),
+    "reward": ("llama", PAIRS, {"method": "reward", "added_tokens": ["Pebble."]}),
+    "qlora": ("qwen2", PAIRS, {"method": "reward", "lora_type": "qlora"}),
+    "dora": ("llama", PAIRS, {"method": "dpo", "lora_type": "dora"}),
+    "embeddings": ("llama", CHATS, {"train_embeddings": True, "gradient_checkpointing": True}),
+    "experts": ("mixtral", CHATS, {"gradient_checkpointing": True}),
+    "recurrent": ("qwen3_5_text", CHATS, {}),
+    "unpacked": ("gemma2", CHATS, {}),
+}
+COMMON = {"batch_size": 2, "learning_rate": 0.001, "shard": True}
+
+
+def train_as_a_rank(root):
+    torch.distributed.init_process_group(
+        "gloo", (root / "store").as_uri(), rank=int(os.environ["RANK"]), world_size=2
+    )
+    find_layers, shard, layers, whole_layers = sharding.repeated_layers, sharding._shard, [], []
+
+    def remember_layers(model):
+        layers[:] = find_layers(model)[1]
+        return find_layers(model)
+
+    def count_whole_layers(layer, mesh):
+        weights = (next(each.parameters()) for each in layers)
+        whole_layers.append(sum(not (one.is_meta or isinstance(one, DTensor)) for one in weights))
+        shard(layer, mesh)
+
+    sharding.repeated_layers, sharding._shard = remember_layers, count_whole_layers
+    for name, (model, rows, options) in RUNS.items():
+        job = make_job(root / f"{name}-{os.environ['RANK']}", root / model, rows, rows[-3:])
+        task = make_task(processes=2, gradient_accumulation=1, **COMMON | options)
+        summary = fit(prepare_run(task, job), job)
+        (job.resume / "result").write_bytes(pickle.dumps((summary, whole_layers)))
+        whole_layers.clear()
+
+
+@pytest.fixture(scope="module")
+def in_two(tmp_path_factory):
+    root = tmp_path_factory.mktemp("sharded")
+    for name, shape in MODELS.items():
+        tiny.write_model(root / name, name, **shape)
+    shared = {
+        "WORLD_SIZE": "2",
+        "LOCAL_WORLD_SIZE": "2",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-m", __name__, root],
+            env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank, "OMP_NUM_THREADS": "1"},
+            cwd=Path(__file__).parents[2],
+        )
+        for rank in "01"
+    ]
+    try:
+        assert [rank.wait(900) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.wait()
+    return root
+
+
+def result_weights(folder):
+    if (folder / "adapter_model.safetensors").exists():
+        return load_file(folder / "adapter_model.safetensors")
+    model, report = AutoModelForSequenceClassification.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    return model.state_dict() | {"padding": torch.tensor(model.config.pad_token_id or -1)}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_two_processes_give_what_one_does(in_two, train, name):
+    model, rows, options = RUNS[name]
+    one = train(rows, rows[-3:], model=in_two / model, gradient_accumulation=2, **COMMON | options)
+    two, whole_layers = pickle.loads((in_two / f"{name}-0/resume/result").read_bytes())
+
+    assert (two.steps, two.packed, two.replies_checked) == (
+        2,
+        one.summary.packed,
+        one.summary.replies_checked,
+    )
+    assert dict(two.losses) == pytest.approx(dict(one.summary.losses), rel=1e-4)
+    assert dict(two.held_out_losses) == pytest.approx(dict(one.summary.held_out_losses), rel=1e-4)
+    # Adam's first steps are as large for a gradient that is only rounding as for any other.
+    torch.testing.assert_close(
+        result_weights(in_two / f"{name}-0/output"), result_weights(one.folder), atol=5e-4, rtol=0
+    )
+    assert list((in_two / f"{name}-1/output").iterdir()) == []
+
+    assert (two.sharded, one.summary.sharded) == (name != "copies", False)
+    base = load_file(in_two / model / "model.safetensors")
+    in_layers = sum(weight.nbytes for key, weight in base.items() if ".layers." in key)
+    if name == "qlora":
+        in_layers -= sum(one.nbytes * 7 / 8 for key, one in base.items() if key.endswith("proj.weight"))
+    share = 1 / 2 if two.sharded else 0
+    assert one.summary.weight_bytes - two.weight_bytes == pytest.approx(share * in_layers, rel=0.02)
+    assert set(whole_layers) == ({1} if two.sharded else set())
+
+
+if __name__ == "__main__":
+    train_as_a_rank(Path(sys.argv[1]))
