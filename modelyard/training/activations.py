@@ -45,7 +45,7 @@ def saved_bytes(folder: Path, precision: str, tokens: int, *, on_cuda: bool) -> 
 
 def _measure(config: Any, dtype: torch.dtype, tokens: int) -> list[int]:
     with torch.device("meta"):
-        model = transformers.AutoModel.from_config(config, dtype=dtype, trust_remote_code=False)  # type: ignore[no-untyped-call]
+        model = transformers.AutoModel.from_config(config, dtype=dtype, trust_remote_code=False)
     sizes: list[int] = []
     measured: dict[object, tuple[int, Any]] = {}
 

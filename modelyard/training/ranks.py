@@ -117,7 +117,7 @@ class _Torchrun(threading.Thread):
         from torch.distributed import run as torchrun
 
         try:
-            torchrun.run(torchrun.parse_args(self._arguments))  # type: ignore[no-untyped-call]
+            torchrun.run(torchrun.parse_args(self._arguments))
         except Exception as error:
             self.failure = describe(error)
 
@@ -125,7 +125,7 @@ class _Torchrun(threading.Thread):
 @contextmanager
 def _torchrun(plan: TrainingPlan, node: Node, command: list[str]) -> Iterator[_Torchrun]:
     """Prepare torchrun's agent for this machine. On leaving, wait until it has seen its ranks end."""
-    from torch.distributed import TCPStore
+    from torch import distributed
 
     _, family, address = node.interface()
     host, port, store = node.first_host, node.first_port, None
@@ -136,7 +136,7 @@ def _torchrun(plan: TrainingPlan, node: Node, command: list[str]) -> Iterator[_T
         except OSError as error:
             raise TransientError(f"Training cannot listen on {address}:{port}: {error.strerror}.") from None
         host, port = listener.getsockname()[:2]
-        store = TCPStore(
+        store = distributed.TCPStore(  # type: ignore[attr-defined]
             host,
             port,
             None,

@@ -99,7 +99,7 @@ def adding_adapter(model: Module) -> Iterator[None]:
         yield
     for name, module in model.named_modules():
         if ".lora_magnitude_vector." in name and isinstance(shard := module.weight, DTensor):
-            module.weight = Parameter(shard.detach().full_tensor(), shard.requires_grad)
+            module.weight = Parameter(shard.full_tensor().detach(), shard.requires_grad)
 
 
 def average_gradients(model: Module) -> None:
