@@ -27,8 +27,8 @@ class _Parser(MarkdownIt):
         return bool(_WEB_ADDRESS.match(url))
 
 
-# The definitions of reference links would not be shown, and a voter should see all that a model wrote.
-_parser = _Parser("js-default").disable("reference")
+# A voter should see all that a model wrote, which includes HTML's entities and the definitions of reference links.
+_parser = _Parser("js-default").disable(["entity", "reference"])
 
 
 def parse_markdown(text: str) -> list[Node]:

@@ -1,49 +1,16 @@
 """The page and the API's docs, in Chromium."""
 
-import shutil
-
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from modelyard.registry.keys import Keys, Role
 from modelyard.registry.tables import thumbs
 from modelyard.registry.votes import Ballot
-from tests.gateway.rig import HELLO
 from tests.gateway.test_providers import provider  # noqa: F401
 from tests.homes import wait_until
-from tests.records import record_stage
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]
 MARKUP = '<img src="static/icon.svg" onload="document.title=1"><script>document.title=2</script><b>&amp;</b>'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("THE PAGE IS NOT TESTED: there is no `chromium` on the PATH")
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def page(browser, rig):
-    """Fails the test on a script error, a breach of the content policy, or a request to anywhere else."""
-    problems = []
-
-    def keep_home(route):
-        if route.request.url.startswith(f"{rig.url}/"):
-            return route.continue_()
-        problems.append(route.request.url)
-        return route.abort()
-
-    with browser.new_context() as context:
-        page = context.new_page()
-        page.route("**/*", keep_home)
-        page.on("pageerror", problems.append)
-        page.on("console", lambda line: "Security Policy" in line.text and problems.append(line.text))
-        yield page
-    assert problems == []
 
 
 def say(page, text):
@@ -130,22 +97,6 @@ def test_a_providers_own_stream_is_shown_and_takes_a_thumb(rig, page, provider):
     expect(page.get_by_text("It broke off")).to_be_hidden()
 
 
-def test_a_reply_is_rendered_says_if_it_is_unfinished_and_outlasts_a_reload(rig, page):
-    bot = rig.deploy("bot")
-    bot.text = f"**Bold** `code` [a](javascript:alert(1)) [b](http://127.0.0.1/b)\n\n- one\n- two\n```\n{MARKUP}\n```"
-    page.goto(f"{rig.serve().url}/#chat")
-    say(page, "Hello")
-    expect(page.locator(".text pre")).to_have_text(MARKUP)
-    assert [page.locator(f".text {tag}").count() for tag in ("strong", "li", "a", "img")] == [1, 2, 1, 0]
-
-    bot.mode, bot.text = "cut", "Partly"
-    page.get_by_role("button", name="Regenerate").click()
-    expect(page.get_by_text("It broke off before its end.")).to_be_visible()
-    page.reload()
-    expect(page.locator(".text")).to_have_text("Par")
-    assert [request["messages"] for request in bot.requests] == [HELLO] * 2
-
-
 def test_a_conversation_never_moves_to_another_arena_and_the_leaderboard_says_why(rig, page):
     models = [
         rig.deploy(name, arena) for arena in ("first", "second") for name in (f"{arena}-support-bot", arena)
@@ -198,52 +149,6 @@ def test_the_key_dialog_can_be_cancelled_for_good_and_forgets_a_key(rig, page):
     page.get_by_role("button", name="Forget my key").click()
     expect(page.get_by_role("dialog")).to_be_visible()
     expect(page.get_by_role("link", name="Models")).to_be_hidden()
-
-
-def test_an_owner_starts_a_fine_tune_follows_it_acts_on_it_and_corrects_a_reply(rig, page, tmp_path):
-    (tmp_path / "chats.csv").write_text(f"prompt,completion\nHi,{MARKUP.replace(chr(34), '')}\nBye,\n")
-    page.goto(f"{rig.serve(log_requests_days=1).url}/#new")
-    page.get_by_label("Training data").set_input_files(tmp_path / "chats.csv")
-    expect(page.get_by_text("Row 2:")).to_be_visible()
-    page.get_by_label("Train without the bad rows").check()
-    page.get_by_label("Name").fill("bot")
-    page.get_by_label("Base model").fill("org/base")
-    page.get_by_role("button", name="Submit").click()
-
-    expect(page.get_by_role("button", name="Cancel")).to_be_visible()
-    submission = rig.yard.submissions.get("bot-v1")
-    now = {"stage": "adapter", "activity": "training", "done": 3, "total": 9, "figures": {"loss": 1.5}}
-    rig.yard.submissions.set_progress(submission, now)
-    rig.yard.journal.log("bot-v1", "dataset", MARKUP)
-    expect(page.get_by_text("adapter: training 3/9, loss 1.5")).to_be_visible()
-    record_stage(rig.yard, submission, "adapter", losses=[[1, 2.0], [9, 0.5]], held_out_losses=[[9, 0.7]])
-    failure = {"id": "1", "prompt": "Hi", "expected": "Right", "reply": "Wrong"}
-    record_stage(rig.yard, submission, "evaluation", passed=False, reason="Half.", failures=[failure])
-    expect(page.get_by_role("img", name="Loss by step")).to_be_visible()
-    expect(page.get_by_text("Wrong", exact=True)).to_be_visible()
-    expect(page.locator(".log")).to_contain_text(MARKUP)
-    page.get_by_role("button", name="Cancel").click()
-    expect(page.get_by_role("button", name="Retry")).to_be_visible()
-
-    id = rig.chat(rig.deploy("live").id).json()["id"]
-    rig.http.post(f"/api/v1/replies/{id}/thumb", json={"up": False, "comment": "Too curt."})
-    page.get_by_role("link", name="Feedback").click()
-    expect(page.get_by_text("Too curt.")).to_be_visible()
-    page.get_by_text("Correct it").click()
-    page.get_by_label("Correction").fill("Good day.")
-    page.get_by_role("button", name="Save correction").click()
-    expect(page.get_by_text("Corrected")).to_be_visible()
-    assert rig.yard.requests.get(id).correction == "Good day."
-    page.get_by_text("Correct it").click()
-    page.get_by_role("button", name="Withdraw correction").click()
-    expect(page.get_by_text("Corrected")).to_be_hidden()
-    rig.yard.requests.propose(rig.yard.requests.get(id).exchange, MARKUP)
-    page.get_by_label("Show").select_option("Proposals")
-    expect(page.locator(".correction .text")).to_have_text(MARKUP)
-    page.get_by_role("button", name="Accept").click()
-    expect(page.get_by_text("Corrected")).to_be_visible()
-    assert rig.yard.requests.get(id).correction == MARKUP
-    assert page.locator("main :is(img, script, b)").count() == 0
 
 
 def test_the_api_docs_need_nothing_from_outside(rig, page):

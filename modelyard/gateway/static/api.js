@@ -1,6 +1,7 @@
 const dialog = document.querySelector("#key-dialog");
 const keyButton = document.querySelector("#change-key");
 const KEY = "modelyard.key";
+const BROKE_OFF = "The reply broke off.";
 let declined = false;
 
 /** Whether this browser has `admin` rights, and if it has, the address of the `dagster` UI. */
@@ -74,6 +75,10 @@ export async function call(path, body, signal) {
   return (await send(path, body, signal)).json();
 }
 
+export async function download(path) {
+  return (await send(path)).blob();
+}
+
 export async function remove(path) {
   return (await send(path, undefined, undefined, "DELETE")).json();
 }
@@ -84,7 +89,8 @@ export async function* stream(path, body, signal) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   const [model, id] = ["model", "reply-id"].map((name) => response.headers.get(`x-modelyard-${name}`));
   let [unfinished, hasFinished] = ["", false];
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+  const next = () => reader.read().catch((error) => Promise.reject(error.name === "AbortError" ? error : new Error(BROKE_OFF)));
+  for (let read = await next(); !read.done; read = await next()) {
     const lines = (unfinished + read.value).split("\n");
     unfinished = lines.pop();
     for (const data of lines.filter((line) => line.startsWith("data:")).map((line) => line.slice(5).trim())) {
@@ -96,5 +102,5 @@ export async function* stream(path, body, signal) {
     }
   }
   if (hasFinished) return;
-  throw new Error("The reply broke off.");
+  throw new Error(BROKE_OFF);
 }

@@ -25,12 +25,14 @@ export const battle = new Conversation("battle", {
     return `The arena “${arena}” has fewer than two live models now. ${next} how it ended on the leaderboard.`;
   },
 
-  async answer(turn, messages, signal) {
-    turn.battle = await call("api/v1/battles", { arena: battle.choice, messages }, signal);
-    turn.isKept = true;
-    battle.redraw(turn);
-    battle.scrollTo(turn);
+  async answer(turn, { choice, messages, signal }) {
+    turn.battle = await call("api/v1/battles", { arena: choice, messages }, signal);
+    for (const reply of [turn.battle.a, turn.battle.b]) if (reply.cut) reply.note = CUT;
   },
+
+  whenAnswered: (turn) => battle.scrollTo(turn),
+  hasAnswer: (turn) => Boolean(turn.battle),
+  reply: (turn) => turn.receipt && turn.battle[keptSide(turn.receipt)].content,
 
   draw(turn) {
     const pair = element("div", "pair", card(turn, "a"), card(turn, "b"));
@@ -41,8 +43,7 @@ export const battle = new Conversation("battle", {
 });
 
 function card({ battle: replies, receipt }, side) {
-  const { id, content, cut } = replies?.[side] ?? {};
-  const node = replyCard(`Model ${side.toUpperCase()}`, { content, note: cut && CUT, id: receipt && id }, !replies);
+  const node = replyCard(`Model ${side.toUpperCase()}`, replies?.[side] ?? { content: "" }, { isBusy: !replies, takesThumb: Boolean(receipt) });
   if (receipt) node.firstChild.append(element("span", "revealed", receipt[`model_${side}`]));
   node.classList.toggle("won", receipt?.winner === side);
   return node;
@@ -51,7 +52,6 @@ function card({ battle: replies, receipt }, side) {
 /** If this fails, the buttons stay, since it is safe to send a vote again. */
 async function vote(turn, winner) {
   turn.receipt = await call(`api/v1/battles/${turn.battle.id}/vote`, { winner, voter: voter() });
-  turn.reply = turn.battle[keptSide(turn.receipt)].content;
   sessionStorage.setItem("modelyard.arena", battle.choice);
   battle.redraw(turn);
   battle.thread.querySelector(".turn:last-child .ballot")?.scrollIntoView({ block: "nearest" });

@@ -1,5 +1,6 @@
 import { call, stream } from "./api.js";
 import { Conversation } from "./conversation.js";
+import { following } from "./markdown.js";
 import { CUT, replyCard } from "./reply.js";
 
 const KINDS = ["alias", "arena", "model"];
@@ -14,48 +15,33 @@ export const chat = new Conversation("chat", {
   },
 
   async choices() {
-    const { data } = await call("v1/models");
+    const { data } = await call("api/v1/names");
     data.sort((a, b) => KINDS.indexOf(a.kind) - KINDS.indexOf(b.kind));
     return data.map(({ id, kind }) => [id, kind === "model" || id.includes(":") ? id : `${id} (${kind})`]);
   },
 
   whyUnavailable(model, hasOthers) {
-    return model ? `“${model}” does not answer now.${hasOthers ? " Choose another to start over." : ""}` : "No model is deployed yet.";
+    return model ? `“${model}” does not answer now.${hasOthers ? " Choose another." : ""}` : "No model is deployed yet.";
   },
 
-  async answer(turn, messages, restarted) {
-    const stopping = new AbortController();
-    const signal = AbortSignal.any([restarted, stopping.signal]);
-    const stop = document.querySelector("#chat-view .stop");
-    let note;
-    stop.onclick = () => stopping.abort();
-    stop.hidden = false;
+  async answer(turn, { choice, messages, signal }) {
+    // Until the stream has ended, the note is what a reload would show.
+    const reply = (turn.answer = { model: choice, content: "", note: "It broke off before its end." });
+    let isCut = false;
     try {
-      for await (const { id, model, choices } of stream("v1/chat/completions", { model: chat.choice, messages }, signal)) {
-        const following = innerHeight + scrollY > document.documentElement.scrollHeight - 80;
-        // Until the stream has ended, this is what a reload would show.
-        Object.assign(turn, { id, model, isKept: true, note: "It broke off before its end." });
-        turn.reply = (turn.reply ?? "") + (choices[0]?.delta?.content ?? "");
-        if (choices[0]?.finish_reason === "length") note = CUT;
-        streaming.add(turn);
-        chat.redraw(turn);
-        if (following) scrollTo(0, document.documentElement.scrollHeight);
+      for await (const { id, model, choices } of stream("v1/chat/completions", { model: choice, messages }, signal)) {
+        const { delta, finish_reason } = choices[0] ?? {};
+        Object.assign(reply, { id, model, content: reply.content + (delta?.content ?? delta?.refusal ?? "") });
+        isCut ||= finish_reason === "length";
+        following(chat.thread, () => chat.redraw(turn));
       }
-      turn.note = note;
-    } catch (error) {
-      if (stopping.signal.aborted) turn.note = "You stopped it here.";
-      throw error;
+      reply.note = isCut ? CUT : undefined;
     } finally {
-      stop.hidden = true;
-      streaming.delete(turn);
-      chat.redraw(turn);
+      if (signal.aborted) reply.note = "You stopped it here.";
     }
   },
 
-  draw(turn) {
-    const isBusy = streaming.has(turn) || !turn.isKept;
-    return [replyCard(turn.model ?? chat.choice, { content: turn.reply, id: turn.id, note: !isBusy && turn.note }, isBusy)];
-  },
+  hasAnswer: (turn) => Boolean(turn.answer?.content),
+  reply: (turn) => turn.answer?.content,
+  draw: ({ answer = { model: chat.choice, content: "" } }, isBusy) => [replyCard(answer.model, answer, { isBusy })],
 });
-
-const streaming = new WeakSet();

@@ -1,51 +1,53 @@
-// The Markdown that models write, as nodes. HTML in it stays text, and pictures are never loaded.
+// A reply's Markdown, as nodes. The gateway parses it into a tree, so no string is ever read as HTML here.
 
+import { call } from "./api.js";
 import { element, link } from "./dom.js";
 
-const INLINE = /`([^`\n]+)`|\*\*([^\n]+?)\*\*|(?<![\w*])\*([^\s*][^*\n]*)\*(?![\w*])|\[([^[\]\n]+)\]\((https?:\/\/[^\s()]+)\)/g;
-const ITEM = /^\s*(?:[-*+]|(\d+)[.)]) +/;
-const KINDS = { item: ITEM, heading: /^#{1,6} /, quote: /^> ?/, row: /^\s*\|.*\|\s*$/, blank: /^\s*$/, text: /^/ };
+const MAX_CHARACTERS = 50_000; // the most that the gateway parses
+const PAUSE_MILLISECONDS = 150;
+const SHORT_CELL = 24;
+const views = new WeakMap();
 
-export function markdown(text) {
-  // A fence that is still open, as in a stream, runs to the end.
-  return text.split(/^ *```.*\n?/m).flatMap((part, place) =>
-    place % 2 ? element("pre", "", element("code", "", part.trimEnd())) : groups(part).map(block),
-  );
+/** The node that shows a reply's `content`. It is the same node each time, and catches up with a reply that grows. */
+export function markdown(reply) {
+  if (!views.has(reply)) views.set(reply, { node: element("div", "text markdown"), parsed: "", isParsing: false });
+  const view = views.get(reply);
+  if (!view.parsed && reply.content) view.node.replaceChildren(asItIs(reply.content));
+  if (!view.isParsing) catchUp(view, reply);
+  return view.node;
 }
 
-/** The runs of lines of one kind. */
-function groups(text) {
-  const found = [];
-  for (const line of text.split("\n")) {
-    const kind = Object.keys(KINDS).find((name) => KINDS[name].test(line));
-    if (kind === found.at(-1)?.kind && kind !== "heading") found.at(-1).lines.push(line);
-    else found.push({ kind, lines: [line] });
+async function catchUp(view, reply) {
+  view.isParsing = true;
+  while (view.parsed !== reply.content) {
+    const [text, began] = [reply.content, performance.now()];
+    // If the gateway cannot format it, the text is still worth reading.
+    const tree = text.length > MAX_CHARACTERS ? null : await call("api/v1/markdown", { text }).catch(() => null);
+    following(view.node, () => view.node.replaceChildren(...(tree?.map(build) ?? [asItIs(text)])));
+    view.parsed = text;
+    // The longer the gateway takes, the less often a stream asks it.
+    await new Promise((resolve) => setTimeout(resolve, Math.max(PAUSE_MILLISECONDS, performance.now() - began)));
   }
-  return found.filter(({ kind }) => kind !== "blank");
+  view.isParsing = false;
 }
 
-function block({ kind, lines }) {
-  const bare = lines.map((line) => line.replace(KINDS[kind], ""));
-  if (kind === "item") {
-    const start = lines[0].match(ITEM)[1];
-    return Object.assign(element(start ? "ol" : "ul", "", ...bare.map((line) => element("li", "", ...inline(line)))), { start });
-  }
-  if (kind === "row") {
-    const rows = lines.filter((line) => /[^\s|:-]/.test(line)).map((line) => line.trim().slice(1, -1).split("|"));
-    const cells = (row, place) => row.map((cell) => element(place ? "td" : "th", "", ...inline(cell.trim())));
-    return element("table", "", ...rows.map((row, place) => element("tr", "", ...cells(row, place))));
-  }
-  return element({ heading: "h3", quote: "blockquote", text: "p" }[kind], "", ...inline(bare.join("\n")));
+/** Make a change to a node. In a chat, a reader who was at the end of the page stays there. */
+export function following(node, change) {
+  const page = document.documentElement;
+  const wasAtEnd = innerHeight + scrollY > page.scrollHeight - 80;
+  change();
+  if (wasAtEnd && node.closest("#chat-view:not([hidden])")) scrollTo(0, page.scrollHeight);
 }
 
-function inline(text) {
-  const nodes = [];
-  let done = 0;
-  for (const match of text.matchAll(INLINE)) {
-    const [whole, code, strong, emphasis, label, url] = match;
-    const node = url ? link(label, url) : code ? element("code", "", code) : element(strong ? "strong" : "em", "", ...inline(strong ?? emphasis));
-    nodes.push(text.slice(done, match.index), node);
-    done = match.index + whole.length;
-  }
-  return [...nodes, text.slice(done)];
+const asItIs = (text) => element("p", "verbatim", text);
+
+function build(tree) {
+  if (typeof tree === "string") return tree;
+  const [tag, { href, start, style, class: className }, ...inner] = tree;
+  const node = href ? link(null, href) : element(tag, className);
+  for (const child of inner) node.append(build(child));
+  if (start != null) node.start = start;
+  if (style) node.style.cssText = style; // a column's alignment
+  if (tag === "td" && node.textContent.length <= SHORT_CELL) node.className = "short";
+  return tag === "table" ? Object.assign(element("div", "wide", node), { tabIndex: 0 }) : node;
 }

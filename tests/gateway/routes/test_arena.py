@@ -110,6 +110,14 @@ def test_text_is_stored_only_if_the_setting_says_so_and_only_for_what_is_rated(r
     assert (b"Badly said" in on_disk, b"Unrated secret" in on_disk) == (keep_text, False)
 
 
+def test_the_same_thumb_again_keeps_its_comment_and_the_opposite_one_does_not(rig, rivals):
+    id = rig.serve().chat("a").json()["id"]
+    thumb(rig, id, up=False, comment="Too short.")
+    for up, comment in ((False, "Too short."), (True, None)):
+        thumb(rig, id, up=up)
+        assert [row.comment for row in rig.rows(thumbs)] == [comment]
+
+
 def test_a_reply_can_get_a_thumb_after_a_restart(rig, rivals):
     reply = rig.serve().chat("a").json()
     rig.serve()
