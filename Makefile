@@ -45,5 +45,5 @@ docs: install
 # Keeps the pins that still fit pyproject.toml. To move one: make lock LOCK_FLAGS='--upgrade-package trl'
 lock:
 	test -x build/lock/bin/uv || { $(PYTHON) -m venv build/lock && build/lock/bin/pip install --quiet uv; }
-	build/lock/bin/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 --quiet \
+	build/lock/bin/uv pip compile pyproject.toml --extra dev --extra linear-attention --universal --python-version 3.11 --quiet \
 		--no-annotate --custom-compile-command 'make lock' --output-file constraints.txt $(LOCK_FLAGS)

@@ -23,10 +23,12 @@ def resolved(requirement, *options):
     return set(re.findall(r"(?m)^([\w.-]+)==", result.stdout))
 
 
-@pytest.mark.parametrize(("image", "needed"), [("cpu", "dagster-k8s"), ("cuda", "bitsandbytes")])
+@pytest.mark.parametrize(
+    ("image", "needed"), [("cpu", {"dagster-k8s"}), ("cuda", {"bitsandbytes", "fla-core"})]
+)
 def test_our_requirements_resolve_under_the_pins(image, needed):
     [extras] = re.findall(r"'/source(\[.*\])'", (ROOT / f"deploy/Dockerfile.{image}").read_text())
-    assert {needed, "torch"} <= resolved(f".{extras}", "--constraint", "constraints.txt")
+    assert {*needed, "torch"} <= resolved(f".{extras}", "--constraint", "constraints.txt")
 
 
 def test_vllm_resolves_with_a_torch_for_cuda():
