@@ -18,6 +18,10 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create, delete]
+  # A Job with `training.nodes` has a policy that keeps other pods away from its own. It needs services too.
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [create]
   # Endpoints. Drop the form that you do not use. Only `shared_base` needs patch.
   - apiGroups: [apps]
     resources: [deployments]

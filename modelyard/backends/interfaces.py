@@ -54,6 +54,8 @@ class WorkRequest:
     """The length in tokens of the longest training row, if it is known."""
     conversion_follows: bool = False
     """Whether this process will ask for a conversion next, so that a back end may start its worker early."""
+    nodes: int = 1
+    """How many machines work on the task together. Each runs a worker, with the inputs and the GPUs above."""
 
 
 class UnreachableError(TransientError):
@@ -67,7 +69,10 @@ class Compute(Protocol):
         """Start this key's worker, unless it runs already. A new worker finds the last one's resume folder."""
 
     def attach(self, key: str) -> Iterator[str | None]:
-        """Yield all of the worker's messages until it ends. While waiting, yield None several times a second."""
+        """Yield all of the worker's messages until it ends. While waiting, yield None several times a second.
+
+        With several nodes these are the first worker's messages, and a failure of any worker is raised.
+        """
 
     def diagnostics(self, key: str) -> str:
         """The last lines that the worker printed."""
@@ -91,6 +96,14 @@ class Compute(Protocol):
 
     def detached_keys(self) -> list[str]:
         """The keys whose workers would run on for ever if their run died. The reconciler cancels those."""
+
+
+def without_result(last_lines: str) -> str:
+    """The message for a worker that ended without reporting an outcome."""
+    return (
+        "The worker ended without a result; it may have been killed for lack of memory. "
+        f"Its last lines:\n{last_lines or '(none)'}"
+    )
 
 
 def hub_credentials(inputs: Iterable[FolderReference]) -> dict[str, str]:

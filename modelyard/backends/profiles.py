@@ -16,6 +16,15 @@ class ComputeProfile(Profile):
     slots: int | None = Field(default=None, ge=1, le=1024)
     """How many workers of one kind run here at once. Left out, as `compute` says."""
 
+    @property
+    def known_nodes(self) -> int:
+        """How many machines the profile names, all of which `doctor` checks."""
+        return 1
+
+    def refusal_of(self, nodes: int) -> str | None:
+        """Why one job cannot have this many machines here, and the fix. None if it can."""
+        return None
+
 
 class ServingProfile(Profile, Programs):
     hardware: str | None = Field(default=None, pattern=r"^[a-z0-9]{1,16}$")
@@ -38,6 +47,10 @@ class LocalComputeProfile(MachineComputeProfile):
     is_local = True
     kind: Literal["local"] = "local"
     """Subprocesses on this machine."""
+
+    def refusal_of(self, nodes: int) -> str | None:
+        fix = "Set `compute` to a Kubernetes profile or to an SSH profile with `hosts`, or remove `nodes`."
+        return f"is this machine alone. {fix}" if nodes > 1 else None
 
 
 class MachineServingProfile(ServingProfile):

@@ -120,9 +120,10 @@ def _store(yard: Yard) -> str:
 
 def _compute(yard: Yard, profile: str) -> str:
     compute, key = yard.compute(profile), _new_key()
+    request = WorkRequest(key, "measure", {}, {}, nodes=yard.settings.compute.profile(profile).known_nodes)
     with yard.leases.hold(key):  # keeps `gc` from deleting the worker's folder
         try:
-            compute.start(WorkRequest(key, "measure", {}, {}), NO_RUN.environment)
+            compute.start(request, NO_RUN.environment)
             outcome = follow(compute, key, NO_RUN, SILENT, yard.settings.compute.stall_seconds)
             if outcome is None or outcome.fault:
                 cause = outcome.message if outcome else compute.diagnostics(key)

@@ -334,7 +334,10 @@ def _check_against_settings(yard: Yard, spec: Spec, document: Document) -> None:
     )
     try:
         check_template(spec.chat_format)
-        yard.settings.compute.profile(spec.compute or yard.settings.compute.default)
+        compute = spec.compute or yard.settings.compute.default
+        yard.settings.compute.check_nodes(compute, spec.training.nodes)
+        if isinstance(reward := spec.reward_model, RewardTraining):
+            yard.settings.compute.check_nodes(compute, reward.training.nodes, "reward_model.training.nodes")
         yard.settings.serving.profile(spec.serving or yard.settings.serving.default)
     except InputError as error:
         raise InputError(f"{document.origin}: {error}") from None

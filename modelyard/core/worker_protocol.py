@@ -10,6 +10,8 @@ from modelyard.core.formats import Stored
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.core.schema import Section
 
+PIPES_MESSAGE = '{"__dagster_pipes_version"'
+"""How each of a worker's messages begins."""
 TaskKind = Literal["train", "convert", "measure"]
 _Fault = Literal["input", "work", "transient"]
 ERRORS: dict[_Fault, type[ModelyardError]] = {

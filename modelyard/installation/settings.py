@@ -88,6 +88,11 @@ class ComputeSettings(Section):
     def profile(self, name: str) -> AnyCompute:
         return _profile("compute", name, {"local": LocalComputeProfile(), **self.profiles})
 
+    def check_nodes(self, name: str, nodes: int, field: str = "training.nodes") -> None:
+        """Raise if the profile of this name cannot give one job that many machines."""
+        if refusal := self.profile(name).refusal_of(nodes):
+            raise InputError(f"{field} is {nodes}, but the compute profile '{name}' {refusal}")
+
 
 class ServingSettings(Programs):
     ready_seconds: float = Field(default=600, gt=0)

@@ -232,7 +232,14 @@ def train(
             check_gate_fits(step)
         disk_bytes = _disk_to_train(inputs["base_model"], inputs["dataset"])
         request = WorkRequest(
-            key, "train", task.model_dump(mode="json"), inputs, disk_bytes, training.processes, longest
+            key,
+            "train",
+            task.model_dump(mode="json"),
+            inputs,
+            disk_bytes,
+            training.processes,
+            longest,
+            nodes=training.nodes,
         )
         follows = stage is ADAPTER and step.computes_here and step.submission.until != "adapter"
         return build_in_worker(step, replace(request, conversion_follows=follows), stopped_key)

@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 from dagster_pipes import DAGSTER_PIPES_CONTEXT_ENV_VAR, DAGSTER_PIPES_MESSAGES_ENV_VAR, encode_param
 
-from modelyard.backends.interfaces import Compute, UnreachableError, WorkRequest
+from modelyard.backends.interfaces import Compute, UnreachableError, WorkRequest, without_result
 from modelyard.core.errors import ModelyardError, TransientError
 from modelyard.core.redaction import describe
 from modelyard.core.reporting import Reporter
-from modelyard.core.worker_protocol import ERRORS, Outcome, Progress
+from modelyard.core.worker_protocol import ERRORS, PIPES_MESSAGE, Outcome, Progress
 from modelyard.stages.step import PipesLink, Step
 from modelyard.store.manifest import Manifest
 from modelyard.store.sources.models import check_access
@@ -37,6 +37,7 @@ def build_in_worker(step: Step, request: WorkRequest, stopped_key: str | None = 
         return bool(stopped_key and step.yard.holds.holders(stopped_key))
 
     profile, settings = step.compute_profile, step.yard.settings.compute
+    settings.check_nodes(profile, request.nodes)  # the settings may have changed since the submission
     compute = step.yard.compute(profile)
     slots = settings.profile(profile).slots or (
         settings.training_slots if request.kind == "train" else settings.converting_slots
@@ -60,10 +61,7 @@ def build_in_worker(step: Step, request: WorkRequest, stopped_key: str | None = 
         if outcome is None or outcome.fault:
             _clean_up(compute.cancel, request.key, step.reporter)
     if outcome is None:
-        raise TransientError(
-            "The worker ended without a result; it may have been killed for lack of memory. "
-            f"Its last lines:\n{compute.diagnostics(request.key) or '(none)'}"
-        )
+        raise TransientError(without_result(compute.diagnostics(request.key)))
     if outcome.fault:
         raise ERRORS[outcome.fault](outcome.message)
     summary = outcome.summary or {}
@@ -103,7 +101,7 @@ def follow(
             if is_asked_to_stop():
                 compute.stop(key)
                 polled_at = math.inf
-        message = json.loads(line) if line and line.startswith('{"__dagster_pipes_version"') else None
+        message = json.loads(line) if line and line.startswith(PIPES_MESSAGE) else None
         match message:
             case {"method": "log", "params": {"level": level, "message": text}}:
                 (reporter.info if level == "INFO" else reporter.warn)(text)

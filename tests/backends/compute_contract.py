@@ -133,7 +133,8 @@ class ComputeContract(_Tidy):
             refusal = outcome_of(compute, work.key).message
         assert "GB free" in refusal
 
-    def test_what_is_not_there_can_be_cancelled_and_discarded(self, compute):
+    def test_what_is_not_there_has_ended_and_can_be_cancelled_and_discarded(self, compute):
+        assert list(messages_of(compute, new_key("adapter"))) == []
         compute.cancel(new_key("adapter"))
         compute.discard(new_key("adapter"))
         assert compute.all_keys() == []

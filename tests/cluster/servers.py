@@ -47,6 +47,10 @@ class Server:
         self._options = options
         self._process = None
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def start(self):
         if self._process:
             return

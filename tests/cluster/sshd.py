@@ -71,26 +71,30 @@ class Sshd:
     relay: Relay
 
     def profile(self, **fields):
-        """As it is written in the settings. Nothing of the user's own SSH set-up is read."""
-        environment = {
-            "MODELYARD_CPUS": "1",
-            "OMP_NUM_THREADS": "1",
-            "XDG_CACHE_HOME": str(self.folder / "cache"),
-            "HF_HOME": str(self.folder / "hub"),
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-        }
-        return {
-            "kind": "ssh",
-            "host": f"{getpass.getuser()}@127.0.0.1",
-            "port": self.relay.port,
-            "identity_file": str(self.folder / "user"),
-            "known_hosts_file": str(self.folder / "known_hosts"),
-            "config_file": os.devnull,
-            "python": sys.executable,
-            "folder": str(self.folder / "the node's $(folder); `x`"),
-            **fields,
-            "environment": environment | fields.get("environment", {}),
-        }
+        return node_profile(
+            self.folder, **{"host": f"{getpass.getuser()}@127.0.0.1", "port": self.relay.port} | fields
+        )
+
+
+def node_profile(keys, **fields):
+    """As it is written in the settings, for servers with these keys. Nothing of the user's own SSH set-up is read."""
+    environment = {
+        "MODELYARD_CPUS": "1",
+        "OMP_NUM_THREADS": "1",
+        "XDG_CACHE_HOME": str(keys / "cache"),
+        "HF_HOME": str(keys / "hub"),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+    return {
+        "kind": "ssh",
+        "identity_file": str(keys / "user"),
+        "known_hosts_file": str(keys / "known_hosts"),
+        "config_file": os.devnull,
+        "python": sys.executable,
+        "folder": str(keys / "the node's $(folder); `x`"),
+        **fields,
+        "environment": environment | fields.get("environment", {}),
+    }
 
 
 def make_key(path):
@@ -98,24 +102,26 @@ def make_key(path):
     return path.with_suffix(".pub").read_text()
 
 
-@contextmanager
-def running_sshd(folder):
-    """Its sessions find programs in `folder/bin` first."""
-    sshd, port = program("sshd"), free_port()
-    host_key = make_key(folder / "host")
-    make_key(folder / "user")
-    (folder / "bin").mkdir()
+def sshd_server(folder, address, prefix=()):
+    """A server with the keys `host` and `user` in `folder`. Its sessions find programs in `folder/bin` first."""
     if os.geteuid() == 0:
         Path("/run/sshd").mkdir(exist_ok=True)
-    (folder / "sshd_config").write_text(
-        f"ListenAddress 127.0.0.1:{port}\nHostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\n"
+    (settings := folder / f"sshd-{address}.conf").write_text(
+        f"ListenAddress {address}\nHostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\n"
         f"SetEnv PATH={folder}/bin:{os.defpath} HOME={folder}\n"
         "PidFile none\nStrictModes no\nUsePAM no\nPasswordAuthentication no\nKexAlgorithms curve25519-sha256\n"
     )
-    log = folder / "sshd.log"
-    server = Server(
-        [sshd, "-D", "-e", "-f", folder / "sshd_config"], log, lambda: "listening" in log.read_text()
-    )
+    (log := settings.with_suffix(".log")).write_text("")
+    command = [*prefix, program("sshd"), "-D", "-e", "-f", settings]
+    return Server(command, log, lambda: "listening" in log.read_text())
+
+
+@contextmanager
+def running_sshd(folder):
+    port, host_key = free_port(), make_key(folder / "host")
+    make_key(folder / "user")
+    (folder / "bin").mkdir()
+    server = sshd_server(folder, f"127.0.0.1:{port}")
     server.start()
     try:
         with Relay(port) as relay:

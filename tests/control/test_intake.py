@@ -82,6 +82,14 @@ def test_flags_are_not_lost_on_a_sweep(ask):
         ({"dataset": "s3://key:password@bucket/chats.jsonl"}, "holds a secret"),
         ({"training": {"method": "dpo"}}, "dpo"),
         ({"compute": "locl"}, "Did you mean 'local'"),
+        (
+            {"training": {"nodes": 2}},
+            "bot.yaml: training.nodes is 2, .* 'local' is this machine alone. Set `compute`",
+        ),
+        (
+            {"reward_model": {"dataset": "chats.jsonl", "training": {"nodes": 2}}},
+            "reward_model.training.nodes is 2",
+        ),
         ({"sweep": {"training.epochs": [1, -1]}}, "training.epochs: must be greater than 0"),
         ({"sweep": {"name": ["a", "b"]}}, "cannot vary"),
         ({"evaluation": {"prompts": "chats.jsonl", "scorer": "judge"}}, "there is no judge"),

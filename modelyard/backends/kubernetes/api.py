@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -15,7 +16,12 @@ from modelyard.core.redaction import describe
 
 Object = dict[str, Any]
 
-_VERSIONS = {"Deployment": "apps/v1", "InferenceService": "serving.kserve.io/v1beta1", "Job": "batch/v1"}
+_VERSIONS = {
+    "Deployment": "apps/v1",
+    "InferenceService": "serving.kserve.io/v1beta1",
+    "Job": "batch/v1",
+    "NetworkPolicy": "networking.k8s.io/v1",
+}
 _TIMEOUTS = (5, 30)
 
 
@@ -109,7 +115,8 @@ class Cluster:
         from urllib3.exceptions import HTTPError
 
         root = f"/apis/{_VERSIONS[kind]}" if kind in _VERSIONS else "/api/v1"
-        path = f"{root}/namespaces/{self._settings.namespace}/{kind.lower()}s/{name}".rstrip("/")
+        plural = re.sub("y$", "ie", kind.lower()) + "s"
+        path = f"{root}/namespaces/{self._settings.namespace}/{plural}/{name}".rstrip("/")
         try:
             response = client.call_api(
                 path,

@@ -1,5 +1,6 @@
 """Runs workers as Kubernetes Jobs. Each artifact has one Job, which downloads its inputs and uploads to S3."""
 
+import secrets
 import shutil
 import time
 from collections.abc import Iterator, Mapping
@@ -10,16 +11,15 @@ from modelyard.backends.interfaces import BackendContext, WorkRequest, hub_crede
 from modelyard.backends.kubernetes.api import Cluster, Object, new_object
 from modelyard.backends.kubernetes.config import SUBJECT, KubernetesComputeProfile, Names, Volume
 from modelyard.backends.kubernetes.job_storage import JobStorage, stored_keys
-from modelyard.backends.kubernetes.payloads import JOB_PAYLOAD_FILE, JobPayload
-from modelyard.backends.kubernetes.pods import (
-    PIPES_MESSAGE,
-    POLL_SECONDS,
-    LogReader,
-    Pods,
-    pod_spec,
-    shared_store,
+from modelyard.backends.kubernetes.job_watch import JobWatch, has_ended, rank_of, size_of
+from modelyard.backends.kubernetes.payloads import (
+    ADDRESS_VARIABLE,
+    FIRST_POD_VARIABLE,
+    JOB_PAYLOAD_FILE,
+    JobPayload,
 )
-from modelyard.core.errors import ModelyardError, TransientError
+from modelyard.backends.kubernetes.pods import POLL_SECONDS, Pods, pod_spec, shared_store
+from modelyard.core.errors import TransientError
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.store.manifest import Manifest
 from modelyard.store.s3 import S3Store
@@ -28,7 +28,6 @@ _CONTAINER = "worker"
 _GRACE_SECONDS = 30  # for a cancelled worker to save its resume folder
 _FINISHED_JOB_TTL_SECONDS = 86_400  # the cluster then deletes a finished Job that nobody has removed
 _OUTAGE_SECONDS = 300  # how long a run waits for an unreachable API server
-_POD_LOST = "The worker's pod was deleted, as happens when its node is drained or taken back."
 
 
 class KubernetesCompute:
@@ -55,26 +54,31 @@ class KubernetesCompute:
         if job is None or not self._can_attach(job, request.key):
             self.cancel(request.key)
             self._last_lines.pop(request.key, None)
-            self._cluster.create(self.render(request.key, request.gpus))
+            self._cluster.create(self.render(request.key, request.gpus, request.nodes))
             job = self._job(request.key)
-        if job:  # an old Job too, since its run may have died before it made the Secret
-            self._cluster.create(self._secret(payload, job))
-        reporter.info(f"The worker is the Job {self._profile.namespace}/{self._names.of(request.key)}.")
+        if job:  # an old Job too, since its run may have died before it made these
+            # The Secret comes last, since the pods start only once it exists.
+            for manifest in (*self._network(request.key, job), self._secret(payload, job)):
+                self._cluster.create(manifest)
+        name = f"the Job {self._profile.namespace}/{self._names.of(request.key)}"
+        reporter.info(
+            f"The workers are {request.nodes} pods of {name}."
+            if request.nodes > 1
+            else f"The worker is {name}."
+        )
 
     def attach(self, key: str) -> Iterator[str | None]:
-        pods, log, answered_at = self._pods(key), LogReader(self._cluster, _CONTAINER), time.monotonic()
+        watch = JobWatch(self._cluster, self._names.of(key), self._pods(key), _CONTAINER)
+        answered_at = time.monotonic()
         while True:
             try:
-                lines, fault, is_over = self._poll(key, pods, log)
+                watch.poll()
                 answered_at = time.monotonic()
             except TransientError:
                 if time.monotonic() - answered_at > _OUTAGE_SECONDS:
                     raise
-                lines, fault, is_over = [], None, False
-            yield from (line for line in lines if line.startswith(PIPES_MESSAGE))
-            if fault:
-                raise type(fault)(f"{fault}\n{pods.report()}".strip())
-            if is_over:
+            yield from watch.take_messages()
+            if watch.is_over():
                 return
             for _ in range(2):
                 yield None
@@ -84,7 +88,8 @@ class KubernetesCompute:
         pods = self._pods(key)
         with suppress(TransientError):
             for pod in pods.current():
-                self._last_lines[key] = pods.last_lines(pod)
+                if rank_of(pod) == 0:
+                    self._last_lines[key] = pods.last_lines(pod)
         return self._last_lines.get(key, "")
 
     def publish(
@@ -129,44 +134,61 @@ class KubernetesCompute:
             job["metadata"]["annotations"][SUBJECT] for job in self._cluster.find("Job", self._names.labels())
         ]
 
-    def render(self, key: str, gpus: int | None = None) -> Object:
+    def render(self, key: str, gpus: int | None = None, nodes: int = 1) -> Object:
         """The Job's manifest. A task that needs fewer GPUs than the profile has leaves the rest to others."""
         profile = self._profile.model_copy(update={"gpus": min(self._profile.gpus, gpus)} if gpus else {})
+        name = self._names.of(key)
         payload = Volume(
-            path=str(JOB_PAYLOAD_FILE.parent),
-            source={"secret": {"secretName": self._names.of(key)}},
-            read_only=True,
+            path=str(JOB_PAYLOAD_FILE.parent), source={"secret": {"secretName": name}}, read_only=True
         )
-        pod = pod_spec(profile, "modelyard.backends.kubernetes.job_main", {"name": _CONTAINER}, {}, [payload])
-        pod |= {"restartPolicy": "Never", "terminationGracePeriodSeconds": _GRACE_SECONDS}
-        spec = {
-            "backoffLimit": 0,  # the run retries, since it knows which errors are transient
+        container: Object = {"name": _CONTAINER}
+        pod: Object = {"restartPolicy": "Never", "terminationGracePeriodSeconds": _GRACE_SECONDS}
+        spec: Object = {
+            # One failed pod fails the Job, which ends its other pods. The run retries, since it knows which errors
+            # are transient.
+            "backoffLimit": 0,
             "ttlSecondsAfterFinished": _FINISHED_JOB_TTL_SECONDS,
-            "template": {"metadata": {"labels": self._names.labels(key)}, "spec": pod},
         }
+        if nodes > 1:
+            # Each try has a domain of its own, because DNS caches would still give out the last try's addresses.
+            pod["subdomain"] = f"{name}-{secrets.token_hex(3)}"
+            spec |= {"completionMode": "Indexed", "completions": nodes, "parallelism": nodes}
+            container["env"] = [
+                {"name": ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+                {"name": FIRST_POD_VARIABLE, "value": f"{name}-0.{pod['subdomain']}"},
+            ]
+        pod = pod_spec(profile, "modelyard.backends.kubernetes.job_main", container, {}, [payload]) | pod
+        spec["template"] = {"metadata": {"labels": self._names.labels(key)}, "spec": pod}
         return new_object("Job", self._names.metadata(key), spec=spec)
 
-    def _poll(self, key: str, pods: Pods, log: LogReader) -> tuple[list[str], ModelyardError | None, bool]:
-        """The new lines, the fault if there is one, and whether the worker has ended."""
-        for pod in pods.current():
-            # Read the log last, so that no line is missed, or read and then lost to an error.
-            fault = pods.fault(pod)
-            return log.new_lines(pod), fault, pods.phase(pod) in ("Succeeded", "Failed")
-        if job := self._job(key):
-            return [], TransientError(_POD_LOST) if _has_ended(job) else pods.stuck(job), False
-        return [], None, True
+    def _network(self, key: str, job: Object) -> list[Object]:
+        """What several pods need: a headless Service that gives them names, and a policy that keeps other pods out."""
+        if size_of(job) == 1:
+            return []
+        labels = self._names.labels(key)
+        metadata = self._owned_by(job, key) | {"name": job["spec"]["template"]["spec"]["subdomain"]}
+        own_pods = {"podSelector": {"matchLabels": labels}}
+        service = {"clusterIP": "None", "selector": labels, "publishNotReadyAddresses": True}
+        return [
+            new_object("NetworkPolicy", metadata, spec=own_pods | {"ingress": [{"from": [own_pods]}]}),
+            new_object("Service", metadata, spec=service),
+        ]
 
     def _secret(self, payload: JobPayload, job: Object) -> Object:
+        content = {JOB_PAYLOAD_FILE.name: payload.model_dump_json()}
+        return new_object("Secret", self._owned_by(job, payload.key), stringData=content)
+
+    def _owned_by(self, job: Object, key: str) -> Object:
+        """The metadata of an object that the cluster deletes together with the Job."""
         owner = {name: job[name] for name in ("apiVersion", "kind")}
         owner |= {name: job["metadata"][name] for name in ("name", "uid")}
-        metadata = self._names.metadata(payload.key) | {"ownerReferences": [owner]}
-        return new_object("Secret", metadata, stringData={JOB_PAYLOAD_FILE.name: payload.model_dump_json()})
+        return self._names.metadata(key) | {"ownerReferences": [owner]}
 
     def _can_attach(self, job: Object, key: str) -> bool:
         """Whether the Job is still running, or succeeded after its run had died."""
         pods = self._pods(key)
-        phases = set(map(pods.phase, pods.current()))
-        return "Succeeded" in phases or not ("Failed" in phases or _has_ended(job))
+        phases = {rank_of(pod): pods.phase(pod) for pod in pods.current()}
+        return phases.get(0) == "Succeeded" or not ("Failed" in phases.values() or has_ended(job))
 
     def _job(self, key: str) -> Object | None:
         return self._cluster.get("Job", self._names.of(key))
@@ -176,7 +198,3 @@ class KubernetesCompute:
 
     def _storage(self, key: str) -> JobStorage:
         return JobStorage(shared_store(self._context), key)
-
-
-def _has_ended(job: Object) -> bool:
-    return bool(job["status"].get("failed") or job["status"].get("succeeded"))

@@ -2,16 +2,28 @@
 
 import os
 import signal
+import socket
 import sys
 import threading
+import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import cast
 
 from modelyard.backends.kubernetes.job_storage import JobStorage
-from modelyard.backends.kubernetes.payloads import JOB_PAYLOAD_FILE, JobPayload, Workspace
+from modelyard.backends.kubernetes.payloads import (
+    ADDRESS_VARIABLE,
+    FIRST_POD_VARIABLE,
+    INDEX_VARIABLE,
+    JOB_PAYLOAD_FILE,
+    RENDEZVOUS_PORT,
+    JobPayload,
+    Workspace,
+)
+from modelyard.backends.team import member_environment
 from modelyard.backends.worker.execution import report_and_exit, work
-from modelyard.core.errors import ModelyardError
+from modelyard.core.errors import ModelyardError, TransientError
 from modelyard.core.hardware import usable_cpus
 from modelyard.core.redaction import describe
 from modelyard.core.reporting import Reporter, every
@@ -24,6 +36,7 @@ from modelyard.store.sources.models import Folders
 
 _SAVE_SECONDS = 30
 _STOP_POLL_SECONDS = 2
+_LOOKUP_SECONDS = 900  # the first pod has no address until its node has started it
 
 
 def _run(payload: JobPayload, workspace: Workspace, reporter: Reporter) -> Section:
@@ -43,6 +56,8 @@ def _run(payload: JobPayload, workspace: Workspace, reporter: Reporter) -> Secti
         )
         output.mkdir()
         resume.mkdir()
+        if FIRST_POD_VARIABLE in os.environ and _join_team() > 0:
+            return work(assignment, reporter)  # only the first pod has checkpoints and an output
         storage.restore(resume)
         storage.withdraw_stop()  # it was meant for an earlier pod
         with every(_STOP_POLL_SECONDS, partial(storage.relay_stop, stop)):
@@ -51,6 +66,26 @@ def _run(payload: JobPayload, workspace: Workspace, reporter: Reporter) -> Secti
         return summary
     finally:
         workspace.remove()
+
+
+def _join_team() -> int:
+    """Tell the task its place among the Job's pods, and return this pod's rank."""
+    rank, address = int(os.environ[INDEX_VARIABLE]), os.environ[ADDRESS_VARIABLE]
+    first = _look_up(os.environ[FIRST_POD_VARIABLE], like=address) if rank else address
+    os.environ.update(member_environment(rank, address, first, RENDEZVOUS_PORT))
+    return rank
+
+
+def _look_up(name: str, like: str) -> str:
+    """Wait until the name has an address of the same IP version as `like`, and return that address."""
+    family, deadline = socket.AF_INET6 if ":" in like else socket.AF_INET, time.monotonic() + _LOOKUP_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(socket.gaierror):
+            return str(socket.getaddrinfo(name, None, family)[0][4][0])
+        time.sleep(1)
+    raise TransientError(
+        f"The first pod's name, {name}, did not resolve within {_LOOKUP_SECONDS} s. Check the cluster's DNS."
+    )
 
 
 def _download_bytes(payload: JobPayload, workspace: Workspace) -> int:

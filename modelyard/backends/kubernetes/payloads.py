@@ -15,6 +15,13 @@ from modelyard.store.config import StoreSettings
 from modelyard.store.sources.models import FolderReference
 
 JOB_PAYLOAD_FILE = Path("/etc/modelyard/job.json")
+# A pod of a Job with several has these: its index, which the cluster sets, its IP address, and the first pod's name.
+INDEX_VARIABLE, ADDRESS_VARIABLE, FIRST_POD_VARIABLE = (
+    "JOB_COMPLETION_INDEX",
+    "MODELYARD_POD_IP",
+    "MODELYARD_FIRST_POD",
+)
+RENDEZVOUS_PORT = 29500
 ENDPOINT_PAYLOAD_VARIABLE = "MODELYARD_ENDPOINT"
 ENDPOINT_PORT = 8080
 

@@ -12,10 +12,10 @@ from modelyard.backends.kubernetes.config import PodSettings, Volume
 from modelyard.core.errors import InputError, ModelyardError, TransientError
 from modelyard.core.hardware import CPUS_VARIABLE, GPUS_VARIABLE
 from modelyard.core.redaction import redact
+from modelyard.core.worker_protocol import PIPES_MESSAGE
 from modelyard.store.config import StoreSettings
 
 POLL_SECONDS = 0.4
-PIPES_MESSAGE = '{"__dagster_pipes_version"'
 _SHARED_MEMORY = "/dev/shm"
 _LAST_LINES = 30
 _BAD_IMAGE = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
@@ -57,7 +57,10 @@ def pod_spec(
         "image": settings.image,
         "imagePullPolicy": settings.image_pull_policy,
         "command": [settings.python, "-P", "-m", module, settings.scratch],
-        "env": [{"name": name, "value": value} for name, value in variables.items()],
+        "env": [
+            *container.get("env", []),
+            *({"name": name, "value": value} for name, value in variables.items()),
+        ],
         "envFrom": [{"secretRef": {"name": name}} for name in settings.secrets],
         "resources": present({"requests": requests, "limits": limits}),
         "volumeMounts": [

@@ -128,7 +128,9 @@ class LocalCompute:
             self._spare = _SpareWorker(folder, {**environment, **claim.environment})
 
     def attach(self, key: str) -> Iterator[str | None]:
-        with (self._root / key / "messages.jsonl").open("rb") as messages:
+        if not (path := self._root / key / "messages.jsonl").exists():
+            return  # a restart of the machine empties a `scratch` folder in memory
+        with path.open("rb") as messages:
             unfinished, running = b"", True
             while running:
                 running = self.is_running(key)  # checked first, so that the last message is not missed

@@ -5,6 +5,7 @@ result travel over the agent's standard streams.
 """
 
 import os
+import socket
 import sys
 import threading
 import time
@@ -27,7 +28,7 @@ from modelyard.backends.ssh.config import NodeSettings, SshComputeProfile, SshSe
 from modelyard.backends.ssh.node import SSH_FAILED, check_versions
 from modelyard.checkpoints.config import Programs
 from modelyard.core.disk import check_free_space
-from modelyard.core.errors import ModelyardError
+from modelyard.core.errors import InputError, ModelyardError, TransientError
 from modelyard.core.home import Home
 from modelyard.core.redaction import describe, redact
 from modelyard.core.reporting import SILENT, Reporter
@@ -40,6 +41,7 @@ from modelyard.store.sources.models import Folders
 from modelyard.store.sources.remote import PinnedSource
 
 _PROGRESS_SECONDS = 0.2
+_ROUTE_SECONDS = 10
 
 
 def _perform(
@@ -115,11 +117,42 @@ class _Workers(_Operations):
     ) -> None:
         wanted = TypeAdapter(WorkRequest).validate_python(request)
         with self._locked(wanted.key):
-            if not self._compute.is_running(wanted.key) and not self._compute.has_succeeded(wanted.key):
-                check_versions()
-                self._compute.check_free_space(wanted)
-                self._download_models(wanted, credentials)
+            if self.state(wanted.key) is None:
+                self._get_ready(wanted, credentials)
                 self._compute.start(wanted, environment, self._reporter)
+
+    def prepare(
+        self, request: dict[str, Any], credentials: dict[str, str], address: str, first: tuple[str, int]
+    ) -> None:
+        """End an earlier worker, and do all that `start` does short of starting a new one.
+
+        `first` is the first node's address and a free port of it. The network is checked before any long download.
+        """
+        wanted = TypeAdapter(WorkRequest).validate_python(request)
+        with self._locked(wanted.key):
+            self._compute.cancel(wanted.key)
+            self.free_port(address)
+            _check_route(*first)
+            self._get_ready(wanted, credentials)
+            for reference in wanted.inputs.values():
+                if isinstance(reference, Manifest):
+                    self._context.folders.open(reference, self._reporter)
+
+    def free_port(self, address: str) -> int:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        try:
+            with socket.create_server((address, 0), family=family) as listener:
+                return int(listener.getsockname()[1])
+        except OSError:
+            raise InputError(
+                f"{address} is not an address of this machine. Fix its `address` in the profile's `hosts`. "
+                "A `container` must use the host's network."
+            ) from None
+
+    def state(self, key: str) -> str | None:
+        if self._compute.is_running(key):
+            return "running"
+        return "succeeded" if self._compute.has_succeeded(key) else None
 
     def attach(self, key: str, seen: int) -> None:
         for line in self._compute.attach(key):
@@ -152,6 +185,11 @@ class _Workers(_Operations):
     def all_keys(self) -> list[str]:
         return self._compute.all_keys()
 
+    def _get_ready(self, request: WorkRequest, credentials: dict[str, str]) -> None:
+        check_versions()
+        self._compute.check_free_space(request)
+        self._download_models(request, credentials)
+
     def _download_models(self, request: WorkRequest, credentials: dict[str, str]) -> None:
         """Download with the caller's token, unless the node has its own. The worker never gets the token."""
         lent = {name: value for name, value in credentials.items() if name not in os.environ}
@@ -161,6 +199,18 @@ class _Workers(_Operations):
                 self._context.folders.open(reference, self._reporter)
         for name in lent:
             del os.environ[name]
+
+
+def _check_route(address: str, port: int) -> None:
+    """Raise if packets do not reach this free port, since the workers would only wait for each other in silence."""
+    try:
+        with suppress(ConnectionRefusedError):  # the refusal is the other machine's answer
+            socket.create_connection((address, port), _ROUTE_SECONDS).close()
+    except OSError as error:
+        raise TransientError(
+            f"The first host's address, {address}, cannot be reached ({error.strerror or error}). The hosts must "
+            "reach each other's `address` on every TCP port, so check their routes and firewalls."
+        ) from None
 
 
 class _Endpoints(_Operations):

@@ -5,8 +5,11 @@ import json
 import shutil
 import socket
 import time
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import closing, suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -21,11 +24,14 @@ from modelyard.backends.interfaces import (
     WorkRequest,
     answers_as,
     hub_credentials,
+    without_result,
 )
 from modelyard.backends.local.deployer import labels_in
 from modelyard.backends.ssh.channel import Channel
 from modelyard.backends.ssh.config import NodeSettings, SshComputeProfile, SshServingProfile
 from modelyard.backends.ssh.node import Node, tunnel_command
+from modelyard.backends.ssh.parallel import interleave, run_together
+from modelyard.backends.team import Team, member_environment
 from modelyard.checkpoints.config import Programs
 from modelyard.core.disk import check_free_space
 from modelyard.core.errors import ModelyardError
@@ -39,28 +45,58 @@ _OPENING_SECONDS = 30
 
 
 class SshCompute:
-    """Runs workers on a node. They run detached there, so that they survive a dropped connection."""
+    """Runs workers on a profile's nodes. They run detached there, so that they survive a dropped connection.
+
+    A job takes as many nodes as it asks for, in their order, and the first has its checkpoints and its output.
+    """
 
     def __init__(self, profile: SshComputeProfile, context: BackendContext) -> None:
-        self._node, self._host, self._context = Node(profile, context), profile.host, context
+        self._context, self._addresses = context, [host.address for host in profile.hosts]
+        # Each further node gets folders of its own, since the hosts may share one file system.
+        self._nodes = [
+            Node(machine, replace(context, id=f"{context.id}.{rank}") if rank else context)
+            for rank, machine in enumerate(profile.machines())
+        ]
+        self._first = self._nodes[0]
+        self._started_on: dict[str, list[Node]] = {}
 
     def start(
         self, request: WorkRequest, environment: Mapping[str, str], reporter: Reporter = SILENT
     ) -> None:
-        """Start the worker, unless it is already running or has finished while no run was attached."""
-        credentials = hub_credentials(request.inputs.values())
-        arguments = {"request": request, "environment": dict(environment), "credentials": credentials}
-        self._node.run("worker.start", arguments, reporter, self._node.sender(request.inputs, reporter))
+        """Start the workers, unless they are already running or have finished while no run was attached."""
+        key = request.key
+        first, *others = self._started_on[key] = self._nodes[: request.nodes]
+        if not others:
+            _start(first, request, environment, reporter)
+            return
+        with self._ending_together(key):
+            state = first.run("worker.state", {"key": key}, reporter)
+            if state == "succeeded":  # the other nodes are no longer needed, even if they are off by now
+                with suppress(UnreachableError):
+                    _ask_all(others, "worker.discard", key)
+                self._started_on[key] = [first]
+            elif not (state and all(node.run("worker.state", {"key": key}, reporter) for node in others)):
+                self._start_team(request, environment, reporter)
 
     def attach(self, key: str) -> Iterator[str | None]:
-        arguments: dict[str, Any] = {"key": key, "seen": 0}
-        with closing(self._node.follow("worker.attach", arguments)) as messages:
-            for kind, text in messages:
-                arguments["seen"] += kind == "line"
-                yield text if kind == "line" else _as_warning(text) if kind == "warn" else None
+        nodes = self._started_on.get(key, [self._first])
+        team = Team([node.host for node in nodes])
+        arguments: list[dict[str, Any]] = [{"key": key, "seen": 0} for _ in nodes]
+        followed = [node.follow("worker.attach", own) for node, own in zip(nodes, arguments, strict=True)]
+        with self._ending_together(key), closing(interleave(followed)) as messages:
+            for rank, (kind, text) in messages:
+                arguments[rank]["seen"] += kind == "line"
+                if kind == "result":
+                    team.note_end(rank, partial(_silent_end, nodes[rank], key))
+                if kind == "line" and team.hear(rank, text):
+                    yield text
+                else:
+                    yield _as_warning(text) if kind == "warn" else None
+                if team.is_over():
+                    return
 
     def diagnostics(self, key: str) -> str:
-        return redact(self._node.ask("worker.diagnostics", key=key))
+        return _last_lines(self._first, key)
 
     def publish(
         self, key: str, summary: dict[str, Any], reporter: Reporter = SILENT, stored_as: str | None = None
@@ -71,9 +107,11 @@ class SshCompute:
         def receive(channel: Channel, subject: list[Any]) -> None:
             name, entry = subject[0], FileEntry.model_validate(subject[1])
             if not (output / name).resolve().is_relative_to(output):
-                raise ModelyardError(f"{self._host} sent {name!r}, which lies outside the job's output.")
+                raise ModelyardError(
+                    f"{self._first.host} sent {name!r}, which lies outside the job's output."
+                )
             check_free_space(output, entry.size, "Run `modelyard gc`; then retry.")
-            activity = f"Fetching {name} from {self._host}"
+            activity = f"Fetching {name} from {self._first.host}"
             channel.receive_file(
                 output / name, entry, lambda done: reporter.progress(activity, done, entry.size)
             )
@@ -82,25 +120,81 @@ class SshCompute:
         shutil.rmtree(output, ignore_errors=True)
         output.mkdir()
         try:
-            self._node.run("worker.collect", {"key": key, "arrived": arrived}, reporter, receive)
+            self._first.run("worker.collect", {"key": key, "arrived": arrived}, reporter, receive)
             return self._context.folders.store.publish(stored_as or key, output, summary, reporter)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
     def stop(self, key: str) -> None:
-        self._node.ask("worker.stop", key=key)
+        self._first.ask("worker.stop", key=key)
 
     def cancel(self, key: str) -> None:
-        self._node.ask("worker.cancel", key=key)
+        _ask_all(self._started_on.get(key, self._nodes), "worker.cancel", key)
 
     def discard(self, key: str) -> None:
-        self._node.ask("worker.discard", key=key)
+        _ask_all(self._started_on.pop(key, self._nodes), "worker.discard", key)
 
     def detached_keys(self) -> list[str]:
         return []  # a worker ends by itself once no run watches it
 
     def all_keys(self) -> list[str]:
-        return list(self._node.ask("worker.all_keys"))
+        return sorted({key for node in self._nodes for key in node.ask("worker.all_keys")})
+
+    def _start_team(self, request: WorkRequest, environment: Mapping[str, str], reporter: Reporter) -> None:
+        """Bring the inputs to every node first, so that no worker holds its GPUs while another node downloads."""
+        members = list(zip(self._started_on[request.key], self._addresses, strict=False))
+        credentials, first = hub_credentials(request.inputs.values()), self._addresses[0]
+        free_port = partial(self._first.run, "worker.free_port", {"address": first}, reporter)
+        arguments = {"request": request, "credentials": credentials, "first": (first, free_port())}
+
+        def prepare(node: Node, address: str, own: Reporter) -> None:
+            node.run(
+                "worker.prepare", arguments | {"address": address}, own, node.sender(request.inputs, own)
+            )
+
+        run_together([partial(prepare, *member) for member in members], reporter)
+        port = free_port()  # the earlier one may have been taken during the downloads
+        # Jobs claim the nodes' GPUs in the same order, so two of them never wait for each other.
+        for rank, (node, address) in enumerate(members):
+            place = member_environment(rank, address, first, port)
+            _start(node, request, {**environment, **place}, reporter)
+        reporter.info(f"The workers run on {', '.join(node.host for node, _ in members)}.")
+
+    @contextmanager
+    def _ending_together(self, key: str) -> Iterator[None]:
+        """If one of several nodes is lost, end the workers on the rest, which would otherwise wait for it.
+
+        If it is this machine's own network that is down, no node hears of that, and the next try attaches to them.
+        """
+        try:
+            yield
+        except UnreachableError:
+            if len(self._started_on.get(key, [])) > 1:
+                with suppress(UnreachableError):
+                    self.cancel(key)
+            raise
+
+
+def _start(node: Node, request: WorkRequest, environment: Mapping[str, str], reporter: Reporter) -> None:
+    credentials = hub_credentials(request.inputs.values())
+    arguments = {"request": request, "environment": dict(environment), "credentials": credentials}
+    node.run("worker.start", arguments, reporter, node.sender(request.inputs, reporter))
+
+
+def _ask_all(nodes: Sequence[Node], operation: str, key: str) -> None:
+    """Ask every node, even if some cannot be reached, and then raise the first error."""
+    with ThreadPoolExecutor(len(nodes)) as pool:
+        answers = [pool.submit(node.ask, operation, key=key) for node in nodes]
+    for answer in answers:
+        answer.result()
+
+
+def _last_lines(node: Node, key: str) -> str:
+    return redact(node.ask("worker.diagnostics", key=key))
+
+
+def _silent_end(node: Node, key: str) -> str:
+    return without_result(_last_lines(node, key))
 
 
 def _as_warning(text: str) -> str:
@@ -237,9 +331,7 @@ class SshDeployer:
         self.labels()  # reaches the node, even where nothing is deployed
 
     def review(self, programs: Programs) -> list[str]:
-        return list(
-            self._node.run("endpoint.review", {"programs": programs}, SILENT, self._node.sender({}, SILENT))
-        )
+        return list(self._node.run("endpoint.review", {"programs": programs}, SILENT))
 
     def labels(self) -> list[Label]:
         on_node = [Label(**fields) for fields in self._node.ask("endpoint.labels")]

@@ -192,6 +192,7 @@ def _quoted(path: Path) -> str:
 class Node:
     def __init__(self, profile: SshComputeProfile | SshServingProfile, context: BackendContext) -> None:
         self._profile, self._context = profile, context
+        self.host = profile.host
         self._connections = 0
 
     def ask(self, operation: str, **arguments: object) -> Any:
@@ -209,7 +210,11 @@ class Node:
         raise UnreachableError(f"{self._profile.host} gave no answer within {_ANSWER_SECONDS} s.")
 
     def run(
-        self, operation: str, arguments: Mapping[str, object], reporter: Reporter, transfer: Transfer
+        self,
+        operation: str,
+        arguments: Mapping[str, object],
+        reporter: Reporter,
+        transfer: Transfer | None = None,
     ) -> Any:
         """Run a long operation and return its result. Reconnect whenever the connection drops."""
         with closing(self.follow(operation, arguments, transfer)) as messages:

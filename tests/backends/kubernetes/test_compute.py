@@ -27,6 +27,7 @@ def attach(context, monkeypatch):
             ]
 
         monkeypatch.setattr(Cluster, "find", find)
+        monkeypatch.setattr(Cluster, "get", lambda *_: {"spec": {}, "status": {}})
         monkeypatch.setattr(Cluster, "events", lambda *_: [])
         monkeypatch.setattr(Cluster, "log", lambda *_, **__: f"2030-01-01T00:00:00.1Z {MESSAGE}\n")
         monkeypatch.setattr(jobs, "POLL_SECONDS", 0)

@@ -1,6 +1,5 @@
 """The one-node cluster, as tests see it."""
 
-import ctypes
 import json
 import os
 import secrets
@@ -15,6 +14,7 @@ import pytest
 
 from tests.cluster.kubernetes import node, sandbox
 from tests.cluster.kubernetes.image import IMAGE
+from tests.cluster.networks import Network
 from tests.cluster.servers import program
 
 CHECKOUT = Path(__file__).parents[3]
@@ -22,18 +22,7 @@ CHECKOUT = Path(__file__).parents[3]
 
 class Cluster:
     def __init__(self, folder, pid):
-        self.folder = folder
-        self._network = Path(f"/proc/{pid}/ns/net")
-
-    @contextmanager
-    def entered(self):
-        """This thread, and the threads and processes that it starts, use the sandbox's network."""
-        with Path("/proc/thread-self/ns/net").open() as outside, self._network.open() as inside:
-            _join(inside)
-            try:
-                yield
-            finally:
-                _join(outside)
+        self.folder, self.network = folder, Network(pid)
 
     def kubectl(self, *arguments, input=None):
         """Run kubectl as the cluster's administrator."""
@@ -120,8 +109,3 @@ def one_node_cluster():
     ) as process:
         assert process.stdout.readline() == b"ready\n", "the cluster did not start"
         yield Cluster(folder, psutil.Process(process.pid).children()[0].pid)
-
-
-def _join(namespace):
-    if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
-        raise OSError(ctypes.get_errno(), "could not change the network namespace")

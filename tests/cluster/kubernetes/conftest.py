@@ -16,7 +16,7 @@ KSERVE_SCHEMA = CHECKOUT.parent / "shared" / "cluster" / "inferenceservice-crd.y
 @pytest.fixture(scope="package")
 def cluster():
     """All tests of this package share one `xdist_group`, so it starts once."""
-    with one_node_cluster() as cluster, cluster.entered(), pytest.MonkeyPatch.context() as patch:
+    with one_node_cluster() as cluster, cluster.network.entered(), pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
             patch.delenv(name)
         if KSERVE_SCHEMA.exists():  # early, since the garbage collector takes a while to learn of a new kind

@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+from tests.cluster.kubernetes import dns
 from tests.cluster.kubernetes.image import IMAGE, write_image
 from tests.cluster.kubernetes.sandbox import CGROUPS, hierarchies
 
@@ -167,6 +168,8 @@ def _start_node(folder, admin):
         "kind": "KubeletConfiguration",
         "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
         "authorization": {"mode": "AlwaysAllow"},
+        "clusterDNS": [ADDRESS],
+        "clusterDomain": dns.DOMAIN,
         "evictionHard": {"memory.available": "50Mi"},
         "failCgroupV1": False,
         "failSwapOn": False,
@@ -205,6 +208,7 @@ def main(folder):
     _start_control_plane(folder, admin)
     _start_runtime(folder)
     _keep_trying("kubectl get --raw /readyz")
+    dns.serve(ADDRESS)
     _start_node(folder, admin)
     _keep_trying("kubectl wait node/sandbox --for=condition=Ready --timeout=5s")
     print("ready", flush=True)

@@ -1,10 +1,13 @@
+import csv
 import json
 
 import httpx
 import pytest
 import yaml
 
+from tests import tiny
 from tests.homes import PATIENCE, wait_until, write_chats
+from tests.labelled import WORDS, labelled
 from tests.sharing import members_come_and_go
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("kubernetes")]
@@ -69,3 +72,14 @@ def test_adapters_share_an_engine_in_pods(installation, namespace, minio):
     serving = {"default": "pods", "profiles": {"pods": namespace.profile()}}
     installation.configure({"store": minio.settings(), "serving": serving})
     members_come_and_go(installation, lambda: sum(each["kind"] == "Pod" for each in namespace.objects()))
+
+
+def test_a_classifier_trains_and_serves_in_pods(installation, namespace, minio, tmp_path):
+    profiles = {"default": "pods", "profiles": {"pods": namespace.profile()}}
+    installation.configure({"store": minio.settings(), "compute": profiles, "serving": profiles})
+    (rows := tmp_path / "rows.csv").write_text("\n".join(map(",".join, [("text", "label"), *labelled(60)])))
+    installation.submit(base_model=tiny.write_encoder(tmp_path / "encoder", WORDS), dataset=rows)
+    assert len(namespace.objects("deployments")) == 1
+    installation.run("predict", "tiny-v1", rows, "--output", replies := tmp_path / "replies.csv")
+    labels = [row["reply"] for row in csv.DictReader(replies.read_text().splitlines())]
+    assert labels == [topic for _, topic in labelled(60)]
