@@ -135,3 +135,35 @@ def _settings(family, ids):
         "merge_size": 2,
         "temporal_patch_size": 2,
     }
+
+
+def own_processor(folder):
+    """The family's whole processor, with the settings saved in `folder`. Qwen's part for videos needs torchvision."""
+    import transformers
+
+    settings = json.loads((folder / "preprocessor_config.json").read_text())
+    kind = getattr(transformers, settings["processor_class"])
+    name = settings["image_processor_type"].removesuffix("Fast") + "Pil"
+    lenient = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
+    outer = json.loads((folder / "processor_config.json").read_text())
+    del outer["processor_class"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    pictures = getattr(transformers, name).from_pretrained(folder)
+    return lenient(pictures, tokenizer, chat_template=tokenizer.chat_template, **outer)
+
+
+def own_inputs(folder, messages, pictures, add_generation_prompt=True):
+    def part(given):
+        return {"type": "image"} if given["type"] == "image_url" else given
+
+    turns = [
+        turn if isinstance(turn["content"], str) else turn | {"content": list(map(part, turn["content"]))}
+        for turn in messages
+    ]
+    processor = own_processor(folder)
+    text = processor.tokenizer.apply_chat_template(
+        turns, tokenize=False, add_generation_prompt=add_generation_prompt
+    )
+    return processor(
+        text=text, images=[pictures] if pictures else None, add_special_tokens=False, return_tensors="pt"
+    )

@@ -9,7 +9,6 @@ from typing import Any
 from modelyard.backends.interfaces import WorkRequest
 from modelyard.chat.classifier import Embedding, TextTokenizer
 from modelyard.chat.config import ChatFormat
-from modelyard.chat.encoder import ChatEncoder
 from modelyard.chat.pictures import PICTURES_FOLDER, PictureError, picture_reference
 from modelyard.checkpoints.inspection import inspect_adapter, inspect_model
 from modelyard.core.errors import InputError
@@ -51,6 +50,7 @@ from modelyard.store.sources.datasets import is_remote
 from modelyard.store.sources.models import FolderReference
 from modelyard.training.config import TrainingConfig, TrainSummary, TrainTask, check_method
 from modelyard.training.plan import ModelShape, check_fits
+from modelyard.training.preparation import encoder_for
 
 _NO_EFFECT_ON_WEIGHTS = {
     "continue_from",
@@ -77,9 +77,9 @@ def with_lengths(
                 data.check(DatasetSummary.model_validate(rows.summary).layout)
                 embedding = Embedding.stated_by(model, training.length_limit(info.text_length))
                 return text_lengths(folder, data.rule, TextTokenizer(model, embedding), embedding.max_length)
-            encoder, context = ChatEncoder.load(model, chat_format), ModelShape.read(model).context_length
-            limit, window = training.length_limit(context), training.max_length or TEXT_WINDOW
-            return token_lengths(folder, encoder, limit, window)
+            encoder = encoder_for(folder, model, address, chat_format, training.traits)
+            limit = training.length_limit(ModelShape.read(model).context_length)
+            return token_lengths(folder, encoder, limit, training.max_length or TEXT_WINDOW)
 
     key = artifact_key(
         "token_lengths",

@@ -38,6 +38,7 @@ from modelyard.training.models import (
     stream_reward_model,
     trained_weights,
 )
+from modelyard.training.pictures import attach_pictures, see_pictures
 from modelyard.training.plan import TrainingPlan
 from modelyard.training.preparation import PreparedRun, TokenRecord, load_encoder
 from modelyard.training.trainers.base import AdapterTrainer, make_arguments, make_trainer
@@ -323,7 +324,9 @@ def _fit(prepared: PreparedRun, job: Job) -> TrainSummary:
     task, plan, config, records = prepared.task, prepared.plan, prepared.task.training, prepared.train
     encoder = load_encoder(task, job.inputs)
     arguments = make_arguments(config, plan, records.good / records.count, job.resume, task.run_name)
+    pictures = see_pictures(prepared, job, encoder, arguments.device)
     model = load_model(prepared, job.inputs, encoder, arguments.device)
+    attach_pictures(model.get_base_model(), encoder.sight, pictures)
     job.reporter.progress("loading the model", 1, 1)
     train, held_out = _open(records.path), _open(prepared.held_out.path) if prepared.held_out.count else None
     trainer = make_trainer(config, plan, arguments, model, train, _padding_id(encoder))

@@ -226,7 +226,8 @@ def _set_padding(config: Any, encoder: ChatEncoder) -> None:
 def _load_base(task: TrainTask, folder: Path, encoder: ChatEncoder, **options: Any) -> PreTrainedModel:
     scores = task.training.traits.scores
     info = inspect_model(folder, task.trust)
-    loader = getattr(transformers, "AutoModelForSequenceClassification" if scores else info.auto_class)
+    generating = "AutoModelForImageTextToText" if encoder.sight else info.auto_class
+    loader = getattr(transformers, "AutoModelForSequenceClassification" if scores else generating)
     try:
         model: PreTrainedModel
         model, report = loader.from_pretrained(
@@ -268,8 +269,17 @@ def _load_parent(base: PreTrainedModel, folder: Path, config: TrainingConfig) ->
             "Leave it out."
         )
     settings.lora_dropout = config.lora_dropout
+    renamed = None
+    if prefix := _text_prefix(base):
+        # Qwen3.5 learns from text without its vision tower, and its layers then have shorter names.
+        short, long = r"^model\.layers\.", f"{prefix}layers."
+        renamed = {short: long, **(getattr(base, "_checkpoint_conversion_mapping", None) or {})}
+        if not isinstance(settings.target_modules, str):
+            settings.target_modules = {re.sub(short, long, name) for name in settings.target_modules}
     try:
-        model = PeftModel.from_pretrained(base, str(folder), config=settings, is_trainable=True)
+        model = PeftModel.from_pretrained(
+            base, str(folder), config=settings, is_trainable=True, key_mapping=renamed
+        )
     except (RuntimeError, ValueError) as error:
         raise InputError(
             f"training.continue_from: that adapter does not fit base_model ({str(error)[:200]}). "

@@ -16,6 +16,8 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
+from modelyard.training.pictures import pictures_need_padding
+
 _BLOCK_TOKENS = 128
 # Blockwise attention keeps its attention weights for the backward pass, which takes too much memory for longer
 # rows.
@@ -133,6 +135,7 @@ def enable_packing(model: PreTrainedModel, longest: int) -> bool:
     if (
         config._attn_implementation != "sdpa"
         or not model.is_backend_compatible()
+        or pictures_need_padding(model)
         or any(window and window < longest for window in windows)
         # Recurrent and convolutional layers carry state from one row into the next.
         or set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}

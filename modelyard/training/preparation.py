@@ -11,7 +11,11 @@ from typing import Any, TypedDict
 import numpy as np
 import pyarrow as pa
 
+from modelyard.chat.config import ChatFormat
 from modelyard.chat.encoder import ChatEncoder, Example, fit_together
+from modelyard.chat.pictures import PICTURES_FOLDER, picture_size
+from modelyard.chat.sight import DEFAULT_RESOLUTION, SEEING_MODELS, CannotSeeError
+from modelyard.chat.vocabulary import read_sight
 from modelyard.checkpoints.merging import qlora_precision
 from modelyard.checkpoints.tensors import Tensor, read_safetensors
 from modelyard.core.errors import InputError
@@ -40,6 +44,10 @@ _RECORD_SCHEMA = pa.schema(
     ]
 )
 _RECORDS_PER_WRITE = 256
+FIRST_PICTURE_ID = 2**24
+"""In a record, the tokens of a run's picture number N have this id plus N, which is past any vocabulary."""
+# Qwen enlarges smaller pictures to this size, and was trained that way.
+_LEAST_DEFAULT_RESOLUTION = 256
 # Where at least this share of the rows teach a label, JSON or a tool call, accuracy is measured and sets the defaults.
 _LEAST_EXACT_SHARE = 0.5
 
@@ -95,6 +103,8 @@ class RecordWriter:
     reporter: Reporter
     may_cut: bool
     exact_share: float = 0
+    pictures: dict[str, int] = field(default_factory=dict)
+    """The number of each picture in the records that have been written, by its URL."""
 
     def write(self, rows: Path, path: Path, limit: int | None = None) -> _RecordFile:
         """Tokenize at most `limit` rows. They are spread evenly, since a dataset may be sorted by topic."""
@@ -128,6 +138,7 @@ class RecordWriter:
                 tally.too_long.append(length)
                 continue
             examples = self._fit(whole)
+            self._require_whole_pictures(examples, whole)
             alike = len(examples) == 2 and examples[0].ids == examples[1].ids
             # The first token has nothing before it to be predicted from.
             if alike or not all(any(example.trained[1:]) for example in examples):
@@ -139,11 +150,31 @@ class RecordWriter:
             tally.truncated += length > self.max_length
             tally.longest = max(tally.longest, *(len(example.ids) for example in examples))
             yield {
-                "ids": [one.ids for one in examples],
+                "ids": [self._with_picture_ids(one) for one in examples],
                 "trained": [one.trained for one in examples],
                 "good": good,
                 "graded": graded if length <= self.max_length else [],
             }
+
+    def _require_whole_pictures(self, fitted: list[Example], whole: list[Example]) -> None:
+        if not (sight := self.encoder.sight):
+            return
+        for cut, one in zip(fitted, whole, strict=True):
+            if cut.ids.count(sight.token_id) < (tokens := one.ids.count(sight.token_id)):
+                raise InputError(
+                    f"Cutting it to {self.max_length:,} tokens would cut a picture, since its pictures take "
+                    f"{tokens:,}. Raise training.max_length or leave it out, or lower `resolution`."
+                )
+
+    def _with_picture_ids(self, example: Example) -> list[int]:
+        if not (example.pictures and (sight := self.encoder.sight)):
+            return example.ids
+        own_ids = (
+            FIRST_PICTURE_ID + self.pictures.setdefault(url, len(self.pictures))
+            for url in example.pictures
+            for _ in range(sight.tokens(*self.encoder.picture_size(url)))
+        )
+        return [next(own_ids) if id == sight.token_id else id for id in example.ids]
 
     def _graded_replies(self, row: dict[str, Any]) -> list[bool]:
         """For each trained reply of a chat, whether it is either right or wrong, as prose and reasoning are not."""
@@ -242,6 +273,8 @@ class PreparedRun:
     has_replies: bool
     began: float
     """When the work began, by `time.monotonic`."""
+    pictures: list[str] = field(default_factory=list)
+    """The URLs of the records' pictures, in the order of their numbers."""
 
 
 def prepare_run(task: TrainTask, job: Job) -> PreparedRun:
@@ -264,6 +297,17 @@ def prepare_run(task: TrainTask, job: Job) -> PreparedRun:
         *_review_model(config, shape, parent),
     ):
         reporter.warn(warning)
+    pictures = list(writer.pictures)
+    if pictures and (sight := encoder.sight):
+        sizes = set(map(encoder.picture_size, pictures))
+        largest = max(sizes, key=lambda size: sight.tokens(*size))
+        width, height = sight.size_for(*largest)
+        reporter.info(
+            f"Pictures are seen at up to {width} x {height} pixels, in {sight.tokens(*largest):,} tokens."
+        )
+        # A model never writes the tokens around a picture, so it does not matter that its head has not learned them.
+        for text in {sight.plain_text + sight.text_for(*size) for size in sizes}:
+            train.ids.difference_update(encoder.ids_of(text))
 
     device, longest = find_device(), max(train.longest, held_out.longest)
     if config.method == "sft" and task.exact_share >= _LEAST_EXACT_SHARE:
@@ -284,7 +328,7 @@ def prepare_run(task: TrainTask, job: Job) -> PreparedRun:
     if unlearned:
         names = ", ".join(str(encoder.tokenizer.id_to_token(id)) for id in unlearned)
         reporter.info(f"The base model never learned {names}, so their embeddings are trained too.")
-    return PreparedRun(task, plan, train, held_out, shape, unlearned, has_replies=kind != "text", began=began)
+    return PreparedRun(task, plan, train, held_out, shape, unlearned, kind != "text", began, pictures)
 
 
 def _review_model(config: TrainingConfig, shape: ModelShape, parent: Path | None) -> Iterator[str]:
@@ -347,9 +391,45 @@ def _review_rows(
         yield "No row is held out, so nothing shows whether training helped."
 
 
+def encoder_for(
+    dataset: Path, model: Path, name: str, chat_format: ChatFormat, method: Method, parent: Path | None = None
+) -> ChatEncoder:
+    """The encoder for training the model `name` on a prepared dataset.
+
+    It sees if the rows have pictures, if the adapter that is continued sees, or if the spec gives a resolution.
+    """
+    encoder = ChatEncoder.load(model, chat_format, parent).reading(dataset)
+    has_pictures = any((dataset / PICTURES_FOLDER).glob("*"))
+    if has_pictures and method.scores:
+        raise InputError(
+            "A reward model reads only text, but its dataset has pictures. Leave out those rows."
+        )
+    if encoder.sight and (parent or chat_format.resolution) and not method.scores:
+        return encoder
+    if not has_pictures:
+        return encoder.without_sight()
+    if not read_sight(model, encoder.tokenizer):
+        raise CannotSeeError(
+            f"The dataset has pictures, but {name} cannot be trained on them. Choose {SEEING_MODELS}."
+        )
+    chat_format = chat_format.model_copy(update={"resolution": _fitting_resolution(dataset)})
+    return ChatEncoder.load(model, chat_format, parent).reading(dataset)
+
+
+def _fitting_resolution(dataset: Path) -> int:
+    """The longest side of any picture, up to the default. A higher resolution would cost time and show no more."""
+    longest = _LEAST_DEFAULT_RESOLUTION
+    for path in (dataset / PICTURES_FOLDER).iterdir():
+        longest = max(longest, *picture_size(path.read_bytes()))
+        if longest >= DEFAULT_RESOLUTION:
+            return DEFAULT_RESOLUTION
+    return longest
+
+
 def load_encoder(task: TrainTask, inputs: Mapping[str, Path]) -> ChatEncoder:
     parent, tokens = inputs.get("parent_adapter"), task.training.added_tokens
-    encoder = ChatEncoder.load(inputs["base_model"], task.chat_format, parent).without_sight()
+    name, method = task.base_model_name or "base_model", task.training.traits
+    encoder = encoder_for(inputs["dataset"], inputs["base_model"], name, task.chat_format, method, parent)
     if parent and (missing := [token for token in tokens if encoder.tokenizer.token_to_id(token) is None]):
         raise InputError(
             f"training.added_tokens: {missing[0]!r} cannot be added to an adapter that is continued. "

@@ -1,6 +1,5 @@
 """Pictures become the ids and the logits that each family's own processor gives."""
 
-import json
 import shutil
 
 import pytest
@@ -15,36 +14,10 @@ from modelyard.chat.sight import CannotSeeError
 from modelyard.chat.vocabulary import sees
 from modelyard.checkpoints.vision import picture_features, picture_inputs, picture_tensors
 from modelyard.core.errors import InputError
-from tests.seeing import FAMILIES, asking, png
+from tests.seeing import FAMILIES, asking, own_inputs, png
 
 REPLY = {"role": "assistant", "content": "Yes."}
 SIZES = [(64, 48), (31, 200), (1, 1), (3000, 7), (500, 499), (96, 32)]
-
-
-def own_processor(folder):
-    """The family's whole processor, with the settings saved in `folder`. Qwen's part for videos needs torchvision."""
-    settings = json.loads((folder / "preprocessor_config.json").read_text())
-    kind = getattr(transformers, settings["processor_class"])
-    name = settings["image_processor_type"].removesuffix("Fast") + "Pil"
-    lenient = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
-    outer = json.loads((folder / "processor_config.json").read_text())
-    del outer["processor_class"]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    pictures = getattr(transformers, name).from_pretrained(folder)
-    return lenient(pictures, tokenizer, chat_template=tokenizer.chat_template, **outer)
-
-
-def own_inputs(folder, messages, pictures):
-    def part(given):
-        return {"type": "image"} if given["type"] == "image_url" else given
-
-    turns = [
-        turn if isinstance(turn["content"], str) else turn | {"content": list(map(part, turn["content"]))}
-        for turn in messages
-    ]
-    processor = own_processor(folder)
-    text = processor.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-    return processor(text=text, images=[pictures], add_special_tokens=False, return_tensors="pt")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
