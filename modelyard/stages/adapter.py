@@ -231,6 +231,10 @@ def train(
         if stage is ADAPTER:
             check_gate_fits(step)
         disk_bytes = _disk_to_train(inputs["base_model"], inputs["dataset"])
+        if data.pictures:
+            # The vision tower's output is kept: a vector for each token, or four in Qwen3-VL, mostly in 16 bits.
+            with model_outline(step, address) as model:
+                disk_bytes += int(data.pictures * lengths.mean * ModelShape.read(model).width * 8)
         request = WorkRequest(
             key,
             "train",
