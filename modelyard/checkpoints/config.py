@@ -77,6 +77,8 @@ class ModelInfo(Section):
     """Whether its weights are already quantized."""
     is_encoder: bool = False
     """Whether it is a text encoder, such as BERT, which is fine-tuned as a classifier."""
+    with_tower: bool = Field(False, exclude_if=lambda with_tower: not with_tower)
+    """Whether it is loaded with its vision tower even where transformers could leave that out."""
 
     @property
     def text_length(self) -> int:
@@ -86,9 +88,8 @@ class ModelInfo(Section):
     @property
     def auto_class(self) -> str:
         """The name of the class in transformers that loads it to generate text."""
-        return (
-            "AutoModelForImageTextToText" if self.architecture in ONLY_WITH_VISION else "AutoModelForCausalLM"
-        )
+        has_tower = self.with_tower or self.architecture in ONLY_WITH_VISION
+        return "AutoModelForImageTextToText" if has_tower else "AutoModelForCausalLM"
 
 
 class Checkpoint(Stored):
@@ -106,6 +107,8 @@ class Checkpoint(Stored):
     """The size of the weight files, with those of its `base`."""
     base: str | None = None
     """If `weights` is an unmerged adapter, the artifact key of the checkpoint that it is served on."""
+    sees: bool = Field(False, exclude_if=lambda sees: not sees)
+    """Whether it takes pictures. For llama.cpp, its vision tower is in a projector file beside `weights`."""
 
     @property
     def is_classifier(self) -> bool:
@@ -205,7 +208,8 @@ class Measurement(Section):
     profile: Profile
     size_bytes: int
     kl_divergence: float | None = None
-    """Mean over positions, in nats. None where there is no unquantized model to compare with."""
+    """Mean over positions, in nats: for a model that sees, the worse of those with and without pictures. None
+    where there is no unquantized model to compare with."""
     top_token_agreement: float | None = None
     tokens: int = 0
     wrong_text: str | None = None
@@ -245,6 +249,15 @@ class GateReport(Measurement):
     others: list[Measurement]
     """The other profiles that were tried."""
 
+    @property
+    def differs_unquantized(self) -> bool:
+        """Whether it was refused because of its engine, which no other profile would mend."""
+        return not self.passed and _differs_unquantized([self, *self.others])
+
+
+def _differs_unquantized(tried: list[Measurement]) -> bool:
+    return any(trial.profile == "none" and trial.faults(GateLimits()) for trial in tried)
+
 
 def judge(kept: Measurement, others: list[Measurement], limits: GateLimits, text: str) -> GateReport:
     """Give the gate's verdict on the profile that was kept. A refusal says what to try instead."""
@@ -265,7 +278,7 @@ def _advice(tried: list[Measurement], limits: GateLimits) -> str:
         )
     if passing := next((trial for trial in tried if not trial.faults(limits)), None):
         return f"Use `quantization: {passing.profile}`, which passes: {passing.figures()}."
-    if any(trial.profile == "none" and trial.faults(GateLimits()) for trial in tried):
+    if _differs_unquantized(tried):
         return (
             "The model differs even unquantized, so the conversion is at fault and not the rounding. "
             "Try another `engine`, such as transformers, and please report it."

@@ -24,14 +24,17 @@ from modelyard.chat.constraints import (
 )
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.chat.messages import Message, Tool, message_text
+from modelyard.chat.pictures import picture_urls
 from modelyard.checkpoints.conversion import Converter
 from modelyard.checkpoints.gate import from_transformers
 from modelyard.checkpoints.passages import Passage
+from modelyard.checkpoints.prompt_pictures import PromptPictures
 from modelyard.core.reporting import Reporter
 from modelyard.datasets.rows import HELD_OUT_FILE, TRAIN_FILE, read_rows
 from modelyard.datasets.turns import is_trained
 
 _MOST_TOKENS = 50_000  # of held-out rows, prompts included
+_MOST_PICTURES = 64  # each takes a pass of the vision tower
 _RIVALS = 32  # a right token that is less likely than this many others counts as missed
 
 _Turn = tuple[list[Message], Message, list[Tool]]
@@ -156,7 +159,14 @@ def _attempts(converter: Converter, dataset: Path, reporter: Reporter) -> Iterat
     rows = list(_held_out_replies(converter, dataset))
     if not rows:
         return
-    passages = [Passage(ids[:-1], len(reply)) for _, ids, reply in rows]
+    passages = [
+        Passage(
+            ids[:-1],
+            len(reply),
+            PromptPictures.of(converter.encoder, prompt, tools or None, len(ids) - len(reply)),
+        )
+        for (prompt, _, tools), ids, reply in rows
+    ]
     total = sum(passage.compared for passage in passages)
 
     def advance(done: int) -> None:
@@ -175,13 +185,16 @@ def _attempts(converter: Converter, dataset: Path, reporter: Reporter) -> Iterat
 
 def _held_out_replies(converter: Converter, dataset: Path) -> Iterator[tuple[_Turn, list[int], list[int]]]:
     """Yield each held-out turn that fits the context, with all its ids and the ids of its reply."""
-    turns, tokens = _turns(dataset / HELD_OUT_FILE), 0
+    turns, tokens, pictures = _turns(dataset / HELD_OUT_FILE), 0, 0
     # The rows are taken in a scrambled order, since the file may be sorted by label and may be too long to finish.
-    for turn in sorted(turns, key=lambda turn: digest(message_text(turn[0][-1]))):
+    for turn in sorted(
+        turns, key=lambda turn: digest(message_text(turn[0][-1]) + "".join(picture_urls(turn[0])))
+    ):
         prompt, reply, tools = turn
         example = converter.encoder.reply(prompt, [reply], tools or None)
         if len(example.ids) > converter.info.context_length:
             continue
         yield turn, example.ids, example.ids[example.trained.index(True) :]
-        if (tokens := tokens + len(example.ids)) > _MOST_TOKENS:
+        tokens, pictures = tokens + len(example.ids), pictures + len(example.pictures)
+        if tokens > _MOST_TOKENS or pictures >= _MOST_PICTURES:
             return

@@ -20,6 +20,7 @@ from gguf import TokenType
 
 from modelyard.chat.config import ChatFormat
 from modelyard.chat.encoder import ChatEncoder
+from modelyard.chat.vocabulary import sees
 from modelyard.checkpoints import gguf_export
 from modelyard.checkpoints.config import (
     CHECKPOINT_FILE,
@@ -44,7 +45,16 @@ from modelyard.checkpoints.merging import (
     rounded,
 )
 from modelyard.checkpoints.passages import calibration_passages
-from modelyard.checkpoints.tensors import Array, Tensor, Weights, bare, read_safetensors, write_safetensors
+from modelyard.checkpoints.projector import PROJECTOR_FILE, projector_obstacle, write_projector
+from modelyard.checkpoints.tensors import (
+    Array,
+    Tensor,
+    Weights,
+    bare,
+    is_tower,
+    read_safetensors,
+    write_safetensors,
+)
 from modelyard.checkpoints.vocabulary import (
     UNKNOWN_RULES,
     Vocabulary,
@@ -105,8 +115,12 @@ class Converter:
         *,
         qlora: Precision | None = None,
         dataset: Path | None = None,
+        text_only: bool = False,
     ) -> None:
-        """`qlora` is the precision of a QLoRA adapter that has no qlora.json. `dataset` is used to calibrate iq4."""
+        """`qlora` is the precision of a QLoRA adapter that has no qlora.json. `dataset` is used to calibrate iq4.
+
+        A model that sees keeps its vision tower, unless `text_only` is set.
+        """
         self.folder, self.adapter, self._dataset = folder, adapter, dataset
         self.qlora = (qlora_precision(adapter) or qlora) if adapter else None
         self.scratch, self.trust, self._reporter = scratch, trust, reporter
@@ -122,6 +136,11 @@ class Converter:
         self.is_gguf = self.info.weight_format == "gguf"
         self._config = self._read_config()
         self.encoder = self._load_encoder(chat_format)
+        if text_only or self.is_gguf:
+            self.encoder = self.encoder.without_sight()
+        if self.encoder.sight:
+            self.encoder = self.encoder.reading(dataset) if dataset else self.encoder
+            self.info = self.info.model_copy(update={"with_tower": True})
         self.engine = self._choose_engine(engine)
         self.hardware = hardware or target_hardware(self.engine)
         for note in self.encoder.notes:
@@ -177,6 +196,10 @@ class Converter:
                     f"Another `engine` serves all {self.info.context_length}."
                 )
             files = [self._write_gguf(profile, context, output)]
+            if sight := self.encoder.sight:
+                weights, config = self._merged
+                write_projector(output / PROJECTOR_FILE, config, sight, weights, profile)
+                files.append(output / PROJECTOR_FILE)
         else:
             files = self._write_safetensors(profile, output)
         checkpoint = Checkpoint(
@@ -186,6 +209,7 @@ class Converter:
             profile=profile,
             context_length=context,
             size_bytes=sum(path.stat().st_size for path in files),
+            sees=self.encoder.sight is not None,
         )
         checkpoint.write(output / CHECKPOINT_FILE)
         return checkpoint
@@ -197,6 +221,8 @@ class Converter:
         self._write_description_files(config, output)
         vocabulary = self._gguf_vocabulary(tensors["token_embd.weight"].shape[0], output)
         settings["context_length"] = context
+        if architecture == "qwen3vl":  # its first layers also take what the tower's inner blocks give
+            settings["n_deepstack_layers"] = len(config["vision_config"].get("deepstack_visual_indexes", ()))
         write_gguf(output / _GGUF_FILE, architecture, settings, tensors, vocabulary, profile, self._reporter)
         return output / _GGUF_FILE
 
@@ -285,6 +311,8 @@ class Converter:
             return "it came quantized"
         if obstacle := gguf_export.obstacle(self._config):
             return obstacle
+        if obstacle := projector_obstacle(self._config, self.encoder):
+            return obstacle
         if self._config["model_type"] == "gemma2" and gguf_export.obstacle(self._merged[1]):
             return "its adapter unties the output head from the embeddings"
         return None if self._vocabulary else "its tokenizer is neither byte-level BPE nor SentencePiece"
@@ -344,6 +372,8 @@ def sharing_obstacle(adapter: Path, model_type: str) -> str | None:
         tensors = adapter_tensors(adapter, model_type)
     except NeedsPeftError as error:
         return str(error)
+    if sees(adapter):
+        return "sees pictures, and a shared base has no vision tower"
     if qlora_precision(adapter):
         return "was trained by QLoRA, on other weights than the shared ones"
     for module, role in tensors:
@@ -478,7 +508,9 @@ def _compress(folder: Path, info: ModelInfo, scheme: str, destination: Path) -> 
     kept = [
         name
         for name, layer in layers.items()
-        if name.rpartition(".")[2] in _UNCOMPRESSED_LAYERS or layer.in_features % group
+        if name.rpartition(".")[2] in _UNCOMPRESSED_LAYERS
+        or layer.in_features % group
+        or (info.with_tower and is_tower(name))
     ]
     # transformers stacks experts into one tensor, which vLLM would expect to be compressed like the rest.
     if len(kept) == len(layers) or any(".experts." in name for name, _ in model.named_parameters()):

@@ -274,6 +274,12 @@ def _qwen3_5(layout: Layout) -> None:
     layout.weights = {name.replace(".dt_bias", ".dt_proj.bias"): t for name, t in layout.weights.items()}
 
 
+def _qwen3_vl(layout: Layout) -> None:
+    _decoder(layout)
+    sections = rope_of(layout.config).get("mrope_section", [24, 20, 20])
+    layout.settings["rope.dimension_sections"] = [*sections, 0][:4]
+
+
 def _gpt2(layout: Layout) -> None:
     config = layout.config
     layout.settings |= {
@@ -321,6 +327,7 @@ _QWEN3_5 = Family(
     _UNBIASED,
     obstacle=_qwen3_5_obstacle,
 )
+_SMOLVLM = Family("llama", _llama, _DEFAULTS, _SILU | {"model_type": "llama"}, _LLAMA_ROPES)
 FAMILIES = {
     "llama": Family("llama", _llama, _DEFAULTS, _SILU, _LLAMA_ROPES),
     "mistral": _MISTRAL,
@@ -333,6 +340,8 @@ FAMILIES = {
         _UNBIASED | {"mlp_bias": False},
         obstacle=_smollm3_obstacle,
     ),
+    "idefics3": _SMOLVLM,
+    "smolvlm": _SMOLVLM,
     "qwen2": Family("qwen2", _decoder, _DEFAULTS, _SILU),
     "qwen3": Family("qwen3", _decoder, _DEFAULTS | {"head_dim": 128}, _UNBIASED),
     "qwen3_moe": Family(
@@ -342,6 +351,7 @@ FAMILIES = {
         _UNBIASED | {"norm_topk_prob": True, "decoder_sparse_step": 1},
         obstacle=_qwen3_moe_obstacle,
     ),
+    "qwen3_vl": Family("qwen3vl", _qwen3_vl, _DEFAULTS | {"head_dim": 128, "rope_theta": 5e5}, _UNBIASED),
     "qwen3_5": _QWEN3_5,
     "qwen3_5_text": _QWEN3_5,
     "gemma2": Family(

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from inspect import signature
+from itertools import starmap, takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple, Protocol
@@ -28,6 +29,7 @@ from modelyard.checkpoints.config import (
 from modelyard.checkpoints.conversion import Converter
 from modelyard.checkpoints.inspection import inspect_model
 from modelyard.checkpoints.passages import Passage, choose_passages
+from modelyard.checkpoints.projector import PICTURE_TOKEN_LIMITS, PROJECTOR_FILE, media_marker
 from modelyard.checkpoints.vllm_server import lora_options, memory_options, running_vllm
 from modelyard.core.errors import InputError, ModelyardError
 from modelyard.core.hardware import usable_cpus, visible_gpus
@@ -40,6 +42,8 @@ Prediction = Mapping[int, float]
 COMPARED_TOKENS = 100
 REPORTED_TOKENS = 160
 """Engines report more tokens than are compared, so that nearly all of the reference's tokens are among theirs."""
+_UNREPORTED: Prediction = {}
+"""Stands for a position that an engine cannot be asked about, which is not compared."""
 _NEGLIGIBLE = 1e-7  # a floor on probabilities, so that none is zero
 
 Advance = Callable[[int], None]
@@ -106,7 +110,8 @@ def _batches(passages: Sequence[Passage]) -> Iterator[list[Passage]]:
     for passage in passages:
         grown = [*batch, passage]
         tokens = len(grown) * max(len(each.ids) for each in grown)
-        if batch and (tokens > _BATCH_TOKENS or sum(each.compared for each in grown) > _BATCH_POSITIONS):
+        is_full = tokens > _BATCH_TOKENS or sum(each.compared for each in grown) > _BATCH_POSITIONS
+        if batch and (is_full or any(each.pictures for each in grown)):
             yield batch
             grown = [passage]
         batch = grown
@@ -118,7 +123,13 @@ def _logits_of_one(model: Any, passage: Passage) -> Any:
     import torch
 
     ids = torch.tensor([passage.ids], device=model.device)
-    output = model(input_ids=ids, use_cache=False, **_last_logits_option(model, passage.compared))
+    options: dict[str, Any] = _last_logits_option(model, passage.compared)
+    if pictures := passage.pictures:
+        from modelyard.checkpoints.vision import picture_features, picture_inputs
+
+        features = [picture_features(model, pictures.sight, file) for file in pictures.files]
+        options |= picture_inputs(pictures.sight, ids, features)
+    output = model(input_ids=ids, use_cache=False, **options)
     return output.logits[0, -passage.compared :]
 
 
@@ -152,6 +163,8 @@ def from_llama_cpp(
     It reports nothing when it generates a token that is only part of a character, so a logit bias forces it to
     generate `letter_id`. The bias does not affect the reported probabilities.
     """
+    with_pictures = [passage for passage in passages if passage.pictures]  # they come last
+    passages = passages[: len(passages) - len(with_pictures)]
     request = {"n_predict": 1, "n_probs": REPORTED_TOKENS, "logit_bias": [[letter_id, 1000]], "top_k": 1}
     found: list[list[Prediction]] = [[] for _ in passages]
     with llama_cpp(path, adapter) as engine:
@@ -166,11 +179,46 @@ def from_llama_cpp(
                     unfinished, engine.complete(request | {"prompt": prompts}), strict=True
                 ):
                     steps = (answer.get("logprobs") or {}).get("content") or [{"top_logprobs": []}]
-                    found[at].append(
-                        {t["id"]: t["logprob"] for t in steps[0]["top_logprobs"] if _is_finite(t["logprob"])}
-                    )
+                    found[at].append(_reported(steps[0]))
+                advance(sum(map(len, found)))
+    if with_pictures:
+        with llama_cpp(path, adapter, max(len(passage.ids) for passage in with_pictures)) as engine:
+            for passage in with_pictures:
+                found.append(_along_reply(engine, passage, letter_id))
                 advance(sum(map(len, found)))
     return [prediction for predictions in found for prediction in predictions]
+
+
+def _along_reply(engine: "_LlamaCpp", passage: Passage, letter_id: int) -> list[Prediction]:
+    """The predictions for a reply to pictures, from a request whose grammar allows nothing but that reply.
+
+    A prompt with pictures is text, so it cannot grow by a token at a time as the others do. Neither text nor a grammar
+    can hold part of a character, so the positions inside one are left out, and a new request starts behind it.
+    """
+    assert passage.pictures is not None
+    ids, decode = passage.ids, passage.pictures.encoder.decode
+    start = len(ids) - passage.compared + 1
+    found = [_UNREPORTED] * passage.compared
+    for at in range(start, len(ids) + 1):
+        if found[at - start] is not _UNREPORTED or decode(ids[start:at]).endswith("\ufffd"):
+            continue
+        forced = [*takewhile(lambda id: "\ufffd" not in decode([id]), ids[at:]), letter_id]
+        request = {
+            "prompt": passage.pictures.for_llama_cpp(ids[:at], engine.marker),
+            "grammar": "root ::= " + " ".join(f"<[{id}]>" for id in forced),
+            "n_predict": len(forced),
+            "n_probs": REPORTED_TOKENS,
+        }
+        for event in engine.stream(request):
+            for step in event.get("completion_probabilities", ()):
+                found[at - start + event["tokens_predicted"] - 1] = _reported(step)
+    if found[0] is _UNREPORTED:
+        raise ModelyardError("llama.cpp predicts nothing after a picture. Set `engine: transformers`.")
+    return found
+
+
+def _reported(step: Mapping[str, Any]) -> Prediction:
+    return {each["id"]: each["logprob"] for each in step["top_logprobs"] if _is_finite(each["logprob"])}
 
 
 def _from_vllm(
@@ -188,7 +236,8 @@ def _from_vllm(
         *("--tensor-parallel-size", gpus, "--enforce-eager"),
         *memory_options(weight_bytes, _VLLM_CACHE_TOKENS * cache_bytes_per_token(folder, gpus)),
     ]
-    request: dict[str, Any] = {"max_tokens": 1, "prompt_logprobs": REPORTED_TOKENS}
+    sampling = {"max_tokens": 1, "prompt_logprobs": REPORTED_TOKENS}
+    request: dict[str, Any] = {}
     if adapter:
         module = {"name": "adapter", "path": str(adapter)}
         options += [*lora_options([adapter]), "--lora-modules", json.dumps(module)]
@@ -199,7 +248,10 @@ def _from_vllm(
             # vLLM reports the prediction of each prompt token, so an extra token is needed to get the last
             # prediction.
             prompt = [*passage.ids, passage.ids[-1]]
-            answer = complete(request | {"prompt": prompt})
+            if passage.pictures:
+                answer = complete(request | passage.pictures.for_vllm(prompt) | {"sampling_params": sampling})
+            else:
+                answer = complete(request | sampling | {"prompt": prompt})
             predictions += [
                 {int(id): each["logprob"] for id, each in position.items() if each["rank"] <= REPORTED_TOKENS}
                 for position in answer["prompt_logprobs"][-passage.compared :]
@@ -213,10 +265,15 @@ class _LlamaCpp(NamedTuple):
     """Answers a completion request, with one answer for each prompt."""
     detokenize: Callable[[list[int]], str]
     """Decodes ids to text, including that of control tokens."""
+    stream: Callable[[dict[str, Any]], list[dict[str, Any]]]
+    """Answers a request to llama.cpp's own completion route, with all of its events."""
+    marker: str
+    """What stands for a picture in a prompt."""
 
 
 @contextmanager
-def llama_cpp(path: Path, adapter: Path | None = None) -> Iterator[_LlamaCpp]:
+def llama_cpp(path: Path, adapter: Path | None = None, picture_tokens: int = 0) -> Iterator[_LlamaCpp]:
+    """With `picture_tokens`, it also loads the projector, and has one slot for a passage of that length."""
     import httpx
     import xllamacpp
 
@@ -227,6 +284,11 @@ def llama_cpp(path: Path, adapter: Path | None = None) -> Iterator[_LlamaCpp]:
     key = secrets.token_hex()  # the server always opens a port, and the key keeps other users out
     params.api_keys = [key]
     params.n_parallel, params.n_ctx = _LLAMA_SLOTS, _LLAMA_SLOTS * _LLAMA_SLOT_LENGTH
+    if picture_tokens:
+        params.mmproj.path = str(path.with_name(PROJECTOR_FILE))
+        params.n_parallel, params.n_ctx = 1, picture_tokens + _LLAMA_SLOT_LENGTH
+        for name, value in PICTURE_TOKEN_LIMITS.items():
+            setattr(params, name, value)
     params.cpuparams.n_threads = params.cpuparams_batch.n_threads = usable_cpus()
     params.cache_ram_mib = params.n_ctx_checkpoints = 0
     params.warmup = params.ui = params.fit_params = False
@@ -254,10 +316,17 @@ def llama_cpp(path: Path, adapter: Path | None = None) -> Iterator[_LlamaCpp]:
             )
         return str(answer.json()["content"])
 
+    def stream(request: dict[str, Any]) -> list[dict[str, Any]]:
+        answer = http.post("/completion", json=request | {"stream": True})
+        events = [json.loads(line[6:]) for line in answer.text.split("\n") if line.startswith("data: {")]
+        if answer.is_error or not events or "error" in events[-1]:
+            raise ModelyardError(f"llama.cpp cannot run {path.name} on a picture: {answer.text[-500:]}")
+        return events
+
     try:
         # A server that is stopped before its task loop has begun never stops. That loop answers this request.
         http.get("/slots").raise_for_status()
-        yield _LlamaCpp(complete, detokenize)
+        yield _LlamaCpp(complete, detokenize, stream, media_marker(http.get("/props").json()))
     finally:
         http.close()
         servers.clear()  # the server stops when the last reference to it is dropped
@@ -356,13 +425,19 @@ class Gate(ProfileGate):
             )
         reference = self._reference
         self._converter.unload()
-        pairs = list(zip(reference, self._predict(folder, checkpoint, self._passages), strict=True))
+        found = self._predict(folder, checkpoint, self._passages)
+        follows_picture = [bool(each.pictures) for each in self._passages for _ in range(each.compared)]
+        # Text and pictures are averaged apart, or the text would hide a tower that was converted wrongly.
+        groups: dict[bool, list[tuple[Prediction, Prediction]]] = {}
+        for group, ours, theirs in zip(follows_picture, reference, found, strict=True):
+            if theirs is not _UNREPORTED:
+                groups.setdefault(group, []).append((ours, theirs))
         return Measurement(
             profile=checkpoint.profile,
             size_bytes=checkpoint.size_bytes,
-            kl_divergence=fmean(kl_divergence(*pair) for pair in pairs),
-            top_token_agreement=fmean(same_top_token(*pair) for pair in pairs),
-            tokens=len(pairs),
+            kl_divergence=max(fmean(starmap(kl_divergence, pairs)) for pairs in groups.values()),
+            top_token_agreement=min(fmean(starmap(same_top_token, pairs)) for pairs in groups.values()),
+            tokens=sum(map(len, groups.values())),
             wrong_text=self._wrong_text(folder, checkpoint),
         )
 

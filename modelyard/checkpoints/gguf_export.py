@@ -17,14 +17,12 @@ from threadpoolctl import threadpool_limits
 
 from modelyard.checkpoints.config import Profile
 from modelyard.checkpoints.families import FAMILIES, LONGROPE, Config, Layout, Setting, rope_of
-from modelyard.checkpoints.tensors import HEAD, Array, Tensor, Weights, bare, embedding_name
+from modelyard.checkpoints.tensors import HEAD, Array, Tensor, Weights, bare, embedding_name, is_tower
 from modelyard.checkpoints.vocabulary import Vocabulary
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import Reporter
 
-_UNUSED_TENSORS = re.compile(
-    r"(visual|vision_tower|multi_modal_projector|mtp)\..*|.*\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)"
-)
+_UNUSED_TENSORS = re.compile(r"mtp\..*|.*\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)")
 _EXPERT_INPUT = re.compile(r"\.experts\.\d+\.(gate|up)_proj")
 _YARN_KEYS = {
     "rope_type",
@@ -92,7 +90,9 @@ def to_gguf(
 ) -> tuple[str, dict[str, Setting], Weights]:
     """The GGUF architecture, its settings and its tensors, each with its `inputs` if it has some."""
     weights = {
-        bare(name): tensor for name, tensor in weights.items() if not _UNUSED_TENSORS.fullmatch(bare(name))
+        bare(name): tensor
+        for name, tensor in weights.items()
+        if not (is_tower(name) or _UNUSED_TENSORS.fullmatch(bare(name)))
     }
     embedding = embedding_name(weights)
     if embedding is None:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from modelyard.chat.classifier import CLASSIFIER_FILE
+from modelyard.chat.vocabulary import sees
 from modelyard.checkpoints.config import ONLY_WITH_VISION, Engine, Head, ModelInfo, Quantization
 from modelyard.checkpoints.families import FAMILIES
 from modelyard.checkpoints.files import check_pickle, read_json, weight_files
@@ -73,6 +74,7 @@ def inspect_model(folder: Path, trust: Trust) -> ModelInfo:
         remote_code=remote_code,
         quantized=bool(config.get("quantization_config")),
         is_encoder=is_encoder(config),
+        with_tower=sees(folder),
     )
 
 

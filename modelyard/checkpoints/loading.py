@@ -13,6 +13,7 @@ from typing import Any
 from modelyard.checkpoints.config import ModelInfo, Precision
 from modelyard.checkpoints.files import read_json
 from modelyard.checkpoints.merging import QLORA_BYTES, changes_base, four_bits, round_to_four_bits
+from modelyard.checkpoints.tensors import TOWER_PATTERN, is_tower
 from modelyard.core.errors import InputError
 from modelyard.core.hardware import avoid_cudnn_attention, claimed_bytes, usable_cpus, usable_memory
 from modelyard.core.libraries import import_peft, quick_imports
@@ -70,6 +71,8 @@ def load_model(
         options = {"dtype": dtype, "device_map": {"": "disk"}, "offload_folder": copies}
     elif qlora:
         options |= {"dtype": getattr(torch, qlora), "quantization_config": four_bits(getattr(torch, qlora))}
+        if info.with_tower:  # training does not round the tower
+            options["quantization_config"].llm_int8_skip_modules = ["lm_head", TOWER_PATTERN]
     elif exact and not info.quantized and 4 * info.parameters < memory / 2:
         options["dtype"] = torch.float32
     try:
@@ -102,7 +105,7 @@ def load_model(
         weakref.finalize(model, shutil.rmtree, copies, ignore_errors=True)
         rounding = {
             f"{name}.weight": partial(round_to_four_bits, precision=qlora, transposed=transposed)
-            for name, transposed in _linear_layers_of(model)
+            for name, transposed in _linear_layers_of(model, info)
             if qlora
         }
         stream_layers(model, "cuda" if gpu else "cpu", rounding)
@@ -125,14 +128,15 @@ def linear_layers(folder: Path, info: ModelInfo) -> list[tuple[str, bool]]:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=info.remote_code)
     with torch.device("meta"):
         model = getattr(transformers, info.auto_class).from_config(config, trust_remote_code=info.remote_code)
-    return _linear_layers_of(model)
+    return _linear_layers_of(model, info)
 
 
-def _linear_layers_of(model: Any) -> list[tuple[str, bool]]:
+def _linear_layers_of(model: Any, info: ModelInfo) -> list[tuple[str, bool]]:
     return [
         (name, isinstance(layer, Conv1D))
         for name, layer in model.named_modules()
         if type(layer) in (torch.nn.Linear, Conv1D) and layer is not model.get_output_embeddings()
+        if not (info.with_tower and is_tower(name))
     ]
 
 

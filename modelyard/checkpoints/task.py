@@ -40,6 +40,8 @@ class ConvertTask(Section):
     """The key of the input `base_checkpoint`, if the adapter is to run on that unmerged."""
     constrain: Literal["replies", "classes"] | None = Field(None, exclude_if=lambda constrain: not constrain)
     """Learn constraints from the input `dataset`. With `classes`, only the labels saved with the adapter count."""
+    sees: bool = Field(False, exclude_if=lambda sees: not sees)
+    """Whether a model without an adapter keeps its vision tower. An adapter knows by itself whether it sees."""
 
 
 class ConvertSummary(Section):
@@ -102,6 +104,7 @@ def _convert_chat_model(task: ConvertTask, job: Job, scratch: Path) -> ConvertSu
         task.hardware,
         qlora=task.qlora,
         dataset=job.inputs.get("dataset"),
+        text_only=not (task.sees or "adapter" in job.inputs),
     )
     # This comes first, since the gate unloads the model that both of them run.
     learned = task.constrain and learn_constraints(
@@ -111,6 +114,20 @@ def _convert_chat_model(task: ConvertTask, job: Job, scratch: Path) -> ConvertSu
         learned[0].write(job.output / CONSTRAINTS_FILE)
     gate = Gate(converter, task.gate, job.inputs.get("dataset"), job.reporter, task.vllm)
     checkpoint, report = gate.select(task.quantization, job.output, scratch)
+    if (
+        task.engine == "auto"
+        and checkpoint.sees
+        and checkpoint.engine == "llama.cpp"
+        and report.differs_unquantized
+    ):
+        converter.note(
+            f"llama.cpp does not see as this model does ({report.figures()}), so the slower transformers engine "
+            "serves it."
+        )
+        for file in job.output.glob("*.gguf"):
+            file.unlink()
+        converter.engine = "transformers"
+        checkpoint, report = gate.select("none", job.output, Path(tempfile.mkdtemp(dir=scratch)))
     return ConvertSummary(
         checkpoint=checkpoint,
         gate=report,

@@ -22,7 +22,8 @@ _BLOCK_VALUES = 1 << 20
 
 HEAD = "lm_head.weight"
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embed_in|word_embeddings)\.weight")
-_WRAPPER_MODULES = {"model", "language_model", "transformer", "vision_model"}
+_WRAPPER_MODULES = {"model", "language_model", "text_model", "transformer", "vision_model"}
+TOWER_PATTERN = r"(.*\.)?(visual|vision_tower|vision_model|multi_modal_projector|connector)\."
 _MIXTRAL_NAMES = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
@@ -173,6 +174,11 @@ def bare(name: str) -> str:
     """The name that all spellings of a tensor share, such as `layers.0.mlp.up_proj.weight`."""
     renamed = _MIXTRAL_NAMES if ".block_sparse_moe." in name else {}
     return ".".join(renamed.get(word, word) for word in name.split(".") if word not in _WRAPPER_MODULES)
+
+
+def is_tower(name: str) -> bool:
+    """Whether a tensor or a module belongs to a vision tower, or to what joins it to the language model."""
+    return bool(re.match(TOWER_PATTERN, name))
 
 
 def embedding_name(weights: Weights) -> str | None:

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from modelyard.chat.vocabulary import sees
 from modelyard.checkpoints.config import VllmProgram
 from modelyard.checkpoints.files import read_json
 from modelyard.checkpoints.inspection import inspect_model
@@ -20,6 +21,14 @@ from modelyard.core.schema import Trust
 from modelyard.core.supervisor import kill_group, private_socket
 
 SERVED_NAME = "model"
+PICTURES_ROUTE = "/inference/v1/generate"
+"""The only route that takes pictures together with token ids. The chat API would render the prompt anew."""
+_WITH_PICTURES = (
+    "--enable-scale-out",
+    "--return-tokens-as-token-ids",
+    "--limit-mm-per-prompt",
+    '{"video": 0}',
+)
 _LEAST_CACHE_BYTES = 2**27  # The cache is allocated in blocks, and also holds the state of recurrent layers.
 _LORA_RANKS = (32, 64, 128, 256, 320, 512)  # vLLM takes no others
 _STOP_SECONDS = 15
@@ -38,7 +47,8 @@ def vllm_command(
         *("--served-model-name", SERVED_NAME),
         *("--generation-config", "vllm"),  # the model's own defaults must not override the spec's
         *("--load-format", "auto" if trust.allow_pickle else "safetensors"),
-        "--language-model-only",  # a multimodal checkpoint comes without its image processor
+        # A text fine-tune of a family that sees comes without its image processor.
+        *(_WITH_PICTURES if sees(folder) else ["--language-model-only"]),
         "--disable-uvicorn-access-log",
         *(["--trust-remote-code"] if remote_code else []),
         *options,
@@ -73,7 +83,10 @@ def lora_options(adapters: Iterable[Path]) -> list[object]:
 def running_vllm(
     program: VllmProgram, folder: Path, trust: Trust, options: Sequence[object]
 ) -> Iterator[Callable[[dict[str, Any]], dict[str, Any]]]:
-    """Start vLLM, and yield a function that answers completion requests. All its processes end with the block."""
+    """Start vLLM, and yield a function that answers completion requests, with or without pictures.
+
+    All its processes end with the block.
+    """
     import httpx
 
     socket = private_socket()
@@ -95,8 +108,10 @@ def running_vllm(
 
     def complete(request: dict[str, Any]) -> dict[str, Any]:
         try:
-            answer = client.post("/v1/completions", json={"model": SERVED_NAME, **request}, timeout=None)
-            return dict(answer.raise_for_status().json()["choices"][0])
+            route = PICTURES_ROUTE if "content_parts" in request else "/v1/completions"
+            answer = client.post(route, json={"model": SERVED_NAME, **request}, timeout=None)
+            body = answer.raise_for_status().json()
+            return {**body, **body["choices"][0]}
         except httpx.HTTPError as error:
             raise ModelyardError(f"vLLM cannot run the checkpoint:\n{_log_tail(log) or error}") from None
 

@@ -17,10 +17,12 @@ import yaml
 from modelyard.chat.classifier import CLASSIFIER_FILE
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.chat.messages import Message
+from modelyard.chat.vocabulary import sees
 from modelyard.checkpoints.config import CHECKPOINT_FILE, ONLY_WITH_VISION, Checkpoint, Engine, Profile
 from modelyard.checkpoints.conversion import Converter
 from modelyard.checkpoints.files import read_json, write_json
 from modelyard.checkpoints.merging import mark_qlora, qlora_precision
+from modelyard.checkpoints.projector import PROJECTOR_FILE
 from modelyard.control.card import hub_id, model_card
 from modelyard.control.export_formats import ExportFormat
 from modelyard.core.errors import ConflictError, DamagedError, InputError
@@ -73,6 +75,10 @@ model = PeftModel.from_pretrained(base, ".")
 tokenizer = AutoTokenizer.from_pretrained(".")
 ```"""
 
+_GGUF_WITH_PROJECTOR = f"""```sh
+llama-server --model model.gguf --mmproj {PROJECTOR_FILE}
+```"""
+
 _CLASSIFIER_LIBRARIES = {"merged": "sentence-transformers", "adapter": "peft", "onnx": "onnx"}
 _CLASSIFIER_EXAMPLES = {
     "merged": """from sentence_transformers import SentenceTransformer
@@ -120,7 +126,9 @@ _FOUR_BITS = (
 )
 
 
-def _readme(yard: Yard, submission: Submission, format: ExportFormat, contents: str) -> str:
+def _readme(
+    yard: Yard, submission: Submission, format: ExportFormat, contents: str, takes_pictures: bool
+) -> str:
     """The model card, with the Hub's metadata above it and instructions for loading the files below it."""
     base = BASE_MODEL.result(yard.journal.stages(submission.id))
     if base and base.is_encoder:
@@ -131,10 +139,14 @@ def _readme(yard: Yard, submission: Submission, format: ExportFormat, contents: 
         use = _USAGE_EXAMPLES[format].format(id=submission.id)
     if base_model := hub_id(weights_spec_of(submission).base_model):
         header |= {"base_model": base_model, "base_model_relation": _RELATIONS.get(format, "quantized")}
-    if base and base.architecture in ONLY_WITH_VISION:
+    if (base and base.architecture in ONLY_WITH_VISION) or takes_pictures:
         use = (
             _ADAPTER_WITH_VISION if format == "adapter" else use.replace("ForCausalLM", "ForImageTextToText")
         )
+    if takes_pictures:
+        header["pipeline_tag"] = "image-text-to-text"
+        use = use.replace("tokenizer = ", "processor = ").replace("AutoTokenizer", "AutoProcessor")
+        use = _GGUF_WITH_PROJECTOR if format == "gguf" else use
     return (
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n{model_card(yard, submission.id)}\n"
         f"## These files\n\n{contents} The base model's licence applies. In this folder:\n\n{use}\n"
@@ -170,7 +182,8 @@ def modelfile(
             notes.append(f"The stop word {stop!r} is left out, since a Modelfile cannot escape its quote.")
         else:
             parameters.append(("stop", f'"{stop}"'))
-    lines = [f"FROM ./{weights}", f'TEMPLATE """{template}"""']
+    files = [weights, PROJECTOR_FILE] if encoder.sight else [weights]
+    lines = [*(f"FROM ./{file}" for file in files), f'TEMPLATE """{template}"""']
     return "\n".join([*lines, *(f"PARAMETER {name} {value}" for name, value in parameters), ""]), notes
 
 
@@ -222,7 +235,9 @@ def export(
         write = model.writer(format)
         with _all_or_nothing(folder) as draft:
             contents = write(draft)
-            (draft / "README.md").write_text(_readme(yard, model.submission, format, contents), "utf-8")
+            takes_pictures = sees(draft) or (draft / PROJECTOR_FILE).exists()
+            readme = _readme(yard, model.submission, format, contents, takes_pictures)
+            (draft / "README.md").write_text(readme, "utf-8")
     return sorted(folder.iterdir())
 
 

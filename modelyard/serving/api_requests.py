@@ -21,7 +21,8 @@ from pydantic import (
 from pydantic_core import from_json
 
 from modelyard.chat.config import TemplateVariables
-from modelyard.chat.messages import Message, Tool, is_empty_system
+from modelyard.chat.messages import Message, Part, Tool, is_empty_system
+from modelyard.chat.pictures import part_url, picture_part
 from modelyard.core.errors import InputError
 from modelyard.core.schema import parse
 from modelyard.serving import config
@@ -62,6 +63,8 @@ _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
 
 INVALID_REPLY = "invalid_reply"
 """The error code that is returned in place of a reply that fails its request's `Demands`."""
+PICTURES_NOT_SUPPORTED = "pictures_not_supported"
+"""The error code with which a model that reads only text refuses a picture."""
 _ANY_OBJECT: Mapping[str, Any] = {"type": "object"}
 
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
@@ -151,9 +154,22 @@ class _ToolCall(Body):
     function: _FunctionCall
 
 
+def _plain_part(part: Any) -> Part:
+    """A part without its hints. A picture's `detail` is one, since a model sees at its own resolution."""
+    if (url := part_url(part)) is not None:
+        return picture_part(url)
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind == "text" and isinstance(part.get("text"), str):
+        return {"type": "text", "text": part["text"]}
+    raise ValueError(
+        'a part must be {"type": "text", "text": ...} or {"type": "image_url", "image_url": {"url": ...}}, '
+        f"got {kind!r:.40}."
+    )
+
+
 class _Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[dict[str, str]] | None = None
+    content: str | list[dict[str, Any]] | None = None
     reasoning_content: str | None = Field(
         None, validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
@@ -181,13 +197,7 @@ class _Message(Body):
             return content
         if not isinstance(content, list):
             raise ValueError("must be text, or a list of parts.")
-        for part in content:
-            kind = part.get("type") if isinstance(part, dict) else None
-            if kind != "text" or not isinstance(part.get("text"), str):
-                raise ValueError(
-                    f'only {{"type": "text", "text": ...}} parts are supported, got {kind!r:.40}.'
-                )
-        return [{"type": "text", "text": part["text"]} for part in content]
+        return list(map(_plain_part, content))
 
     @model_validator(mode="after")
     def _has_content(self) -> "_Message":

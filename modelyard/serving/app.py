@@ -18,21 +18,30 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from modelyard.chat.pictures import picture_urls
 from modelyard.serving.api_errors import EXCEPTION_HANDLERS, ApiError
 from modelyard.serving.api_requests import (
     MAX_PROMPTS,
+    PICTURES_NOT_SUPPORTED,
     Body,
     ChatRequest,
     CompletionRequest,
     GenerationRequest,
     read_request,
 )
-from modelyard.serving.apis import CHAT_API, Api, Json
+from modelyard.serving.apis import CHAT_API, Api, Json, as_objects
 from modelyard.serving.classifier import AnyPlanner
 from modelyard.serving.config import Bundle
 from modelyard.serving.endpoint import ChatReply, Endpoint, Usage, conform, read_whole
 from modelyard.serving.engines.interface import Logprob, Piece
-from modelyard.serving.guards import MAX_BODY_BYTES, BodyLimit, KeyGuard, OriginGuard, TokenLimit
+from modelyard.serving.guards import (
+    MAX_BODY_BYTES,
+    MAX_BODY_BYTES_WITH_PICTURES,
+    BodyLimit,
+    KeyGuard,
+    OriginGuard,
+    TokenLimit,
+)
 from modelyard.serving.messages_api import MESSAGES_API
 from modelyard.serving.prompts import ReplyPlan
 from modelyard.serving.responses_api import RESPONSES_API
@@ -298,11 +307,28 @@ def create_app(
             message = f"This endpoint serves '{bundle.model}', not {name[:100]!r}."
             raise ApiError(404, message, param="model", code="model_not_found")
 
+    def check_pictures(body: Json, size: int) -> None:
+        """Only a model that sees takes pictures, and only pictures may make a body large: text costs more to read."""
+        chats = as_objects([body, body.get("parameters")]) + as_objects(body.get("instances"))
+        urls = picture_urls(message for chat in chats for message in as_objects(chat.get("messages")))
+        if urls and not planner.sees:
+            message = (
+                f"{bundle.model} reads only text, and cannot see pictures. Leave them out, or ask a model that was "
+                "fine-tuned on pictures."
+            )
+            raise ApiError(400, message, param="messages", code=PICTURES_NOT_SUPPORTED)
+        if not bundle.max_body_bytes and size - sum(map(len, urls)) > MAX_BODY_BYTES:
+            message = (
+                f"The request's body is over the limit of {MAX_BODY_BYTES:,} bytes, not counting pictures."
+            )
+            raise ApiError(413, message, code="body_too_large")
+
     async def health(_request: Request) -> Response:
         identity = {
             "model": bundle.model,
             "attempt": bundle.attempt,
             "max_input_tokens": planner.max_input_tokens,
+            "sees": planner.sees,
         }
         engine = endpoint.engine.health()
         load = {"idle_seconds": metrics.idle_seconds, "open_requests": metrics.open_requests}
@@ -332,6 +358,7 @@ def create_app(
 
     def generation(path: str, name: str, handler: Handler, api: Api = CHAT_API) -> Route:
         async def limited(request: Request, body: Json) -> Json | Events:
+            check_pictures(body, len(await request.body()))
             return await handler(request, limit.apply(body))
 
         return Route(path, GenerationRoute(name, limited, metrics, api), methods=["POST"])
@@ -352,7 +379,7 @@ def create_app(
         middleware=[
             Middleware(OriginGuard, bundle.allowed_hosts, any_host=not on_loopback),
             *([Middleware(KeyGuard, bundle.key_sha256, bundle.keyless_until)] if bundle.key_sha256 else []),
-            Middleware(BodyLimit, bundle.max_body_bytes or MAX_BODY_BYTES),
+            Middleware(BodyLimit, bundle.max_body_bytes or MAX_BODY_BYTES_WITH_PICTURES),
         ],
         exception_handlers=EXCEPTION_HANDLERS,
     )

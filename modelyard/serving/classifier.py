@@ -30,6 +30,8 @@ class _LabelPlan(ReplyPlan):
 
 
 class ClassifierPlanner:
+    sees = False
+
     def __init__(self, folder: Path, defaults: GenerationConfig) -> None:
         self._config, self._defaults = ClassifierConfig.of(folder), defaults
         self._tokenizer = TextTokenizer(folder, self._config.embedding)

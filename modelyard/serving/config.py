@@ -190,7 +190,7 @@ class Bundle(Stored):
     keyless_until: str | None = None
     """A file's absolute path. Until that file exists, callers on this machine need no key."""
     max_body_bytes: int | None = Field(default=None, ge=1)
-    """The largest request. Left out, 2 MiB."""
+    """The largest request. Left out, 32 MiB, of which 2 MiB may be other than pictures."""
     max_request_tokens: int = Field(default=0, ge=0)
     """Raises the limit on the tokens that one request may ask for, if it is above the default."""
     allowed_hosts: list[str] = Field(default_factory=list)

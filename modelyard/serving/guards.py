@@ -18,6 +18,7 @@ from modelyard.serving.config import GenerationConfig
 
 OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 MAX_BODY_BYTES = 2 << 20
+MAX_BODY_BYTES_WITH_PICTURES = 32 << 20
 
 _PROXY_HEADERS = (
     "forwarded",

@@ -3,12 +3,15 @@
 import json
 import re
 import secrets
+from base64 import b64decode
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from pydantic_core import to_json
 
 from modelyard.chat.messages import ended_by_itself, join_parts, message_text
+from modelyard.chat.pictures import media_type, part_url
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.apis import (
     CHAT_API,
@@ -143,14 +146,22 @@ def _blocks(message: Json) -> list[Json]:
                             {"type": "text", "text": text, "cache_control": part.get("cache_control")}
                         )
                     )
-            case {"type": "image_url", "image_url": {"url": str(url)}}:
-                source = {"type": "url", "url": url}
-                if inline := re.fullmatch(r"data:([^;,]+);base64,(.*)", url, re.DOTALL):
-                    source = {"type": "base64", "media_type": inline[1], "data": inline[2]}
-                blocks.append({"type": "image", "source": source})
+            case _ if (url := part_url(part)) is not None:
+                blocks.append({"type": "image", "source": _picture_source(url)})
             case _:
                 raise invalid_field("messages", "this model takes only text and pictures.")
     return blocks + [_tool_use(call) for call in as_objects(message.get("tool_calls"))]
+
+
+def _picture_source(url: str) -> Json:
+    """Anthropic refuses a type that is not the file's own, such as the common `image/jpg`, so the file decides."""
+    if not (inline := re.fullmatch(r"data:([^;,]*+)[^,]*;base64,(.*)", url, re.DOTALL)):
+        return {"type": "url", "url": url}
+    kind = inline[1]
+    with suppress(ValueError):
+        if (found := media_type(b64decode(inline[2][:16]))).startswith("image/"):
+            kind = found
+    return {"type": "base64", "media_type": kind, "data": inline[2]}
 
 
 def _turns(messages: list[Json]) -> list[Json]:

@@ -8,6 +8,8 @@ from typing import Any
 from modelyard.chat.constraints import Constraints, Expectation, Grammar
 from modelyard.chat.encoder import ChatEncoder, PromptTooLongError
 from modelyard.chat.messages import Message, Tool, message_text
+from modelyard.chat.pictures import is_data_url, picture_size, picture_urls, read_data_url
+from modelyard.checkpoints.prompt_pictures import PromptPictures
 from modelyard.core.errors import InputError
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.api_requests import ChatRequest, Demands, GenerationRequest, Schema
@@ -67,7 +69,7 @@ class ReplyPlan:
     engine_request: EngineRequest
     keep: int
     messages: list[Message]
-    """The conversation as the reward model reads it."""
+    """The conversation as the reward model reads it, which is without pictures."""
     tools: list[Tool] = field(default_factory=list)
     reply_format: ReplyFormat | None = None
     """None for a completion, which is plain text."""
@@ -129,6 +131,7 @@ class Planner:
         self._format = ReplyFormat(encoder)
         self._can_rank = can_rank
         self._constraints = constraints
+        self.sees = encoder.sight is not None
         self.max_input_tokens = input_limit(defaults, window)
         self._stop_tokens = {id: str(encoder.tokenizer.id_to_token(id)) for id in encoder.stop_ids}
 
@@ -142,11 +145,15 @@ class Planner:
         prefills = Prefills(self._encoder, tools, variables)
         limit = input_limit(request.over(self._defaults), self._window)
         try:
+            _check_pictures(picture_urls(messages))
             begun = _continuation_ids(messages, prefills, demands) if request.continues else []
             if request.continues:
                 messages.pop()
             room = max(limit - len(begun), 0)
             prompt, dropped = self._encoder.fit_prompt(messages, tools or None, room, variables)
+            system = next((at for at, message in enumerate(messages) if message["role"] != "system"), 0)
+            kept = [*messages[:system], *messages[system + dropped :]]
+            pictures = PromptPictures.of(self._encoder, kept, tools or None, len(prompt), variables)
         except InputError as error:
             code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
             raise ApiError(400, str(error), param="messages", code=code) from None
@@ -156,12 +163,13 @@ class Planner:
             engine_request,
             shown_tokens=self._format.shown_tokens(tools),
             stop_words=[*engine_request.stop_words, *stop_texts],
+            pictures=pictures,
         )
         expected = self._expectation(request, messages, tools, demands)
         return ReplyPlan(
             engine_request,
             request.n,
-            messages,
+            [message | {"content": message_text(message)} for message in messages],
             tools,
             self._format,
             request.continues,
@@ -178,6 +186,9 @@ class Planner:
             ids, text = self._encoder.text(prompt), prompt
         else:
             self._check_ids(prompt, "prompt")
+            if (sight := self._encoder.sight) and sight.token_id in prompt:
+                message = f"prompt has the id {sight.token_id}, which stands for a picture. Send pictures in a chat."
+                raise ApiError(400, message, param="prompt", code="invalid_parameter")
             ids, text = prompt, self._encoder.decode(prompt)
         if not ids:
             raise ApiError(400, "The prompt is empty.", param="prompt", code="invalid_parameter")
@@ -255,6 +266,18 @@ class Planner:
         if ids and max(ids) >= (size := self._encoder.vocabulary_size):
             message = f"{param} has the token id {max(ids)}, but this model's ids end at {size - 1}."
             raise ApiError(400, message, param=param, code="invalid_parameter")
+
+
+def _check_pictures(urls: list[str]) -> None:
+    """Refuse, by its number, a picture that is too large or is none. An endpoint never opens what a request names."""
+    for number, url in enumerate(urls, 1):
+        name = f"Picture {number}"
+        if not is_data_url(url):
+            raise InputError(
+                f"{name} is given by its address. Send the file itself, as a base64 data: URL, or add its host to "
+                "`pictures.allowed_hosts` in the settings and ask through the gateway."
+            )
+        picture_size(read_data_url(url, name), name)
 
 
 def _continuation_ids(messages: list[Message], prefills: Prefills, demands: Demands) -> list[int]:

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from modelyard.chat.messages import ended_by_itself, join_parts, message_text
+from modelyard.chat.pictures import part_url, picture_urls
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.apis import (
     CHAT_API,
@@ -135,9 +136,13 @@ def continuing(body: Json, history: list[Json]) -> Json:
 
 def _items(message: Json) -> Iterator[Json]:
     content: str | list[Json] = message_text(message)
-    if pictures := [part["image_url"] for part in as_objects(message.get("content")) if "image_url" in part]:
-        images = [{"type": "input_image", "image_url": as_object(each).get("url")} for each in pictures]
-        content = [{"type": "input_text", "text": content}, *images]
+    if picture_urls([message]):  # the order is kept, since text may refer to the picture before it
+        content = [
+            {"type": "input_image", "image_url": url}
+            if (url := part_url(part))
+            else {"type": "input_text", "text": message_text({"content": [part]})}
+            for part in message["content"]
+        ]
     if message.get("role") == "tool":
         yield {"type": "function_call_output", "call_id": message.get("tool_call_id"), "output": content}
     elif content:

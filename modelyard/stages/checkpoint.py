@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from modelyard.backends.interfaces import WorkRequest
 from modelyard.chat.config import ChatFormat
+from modelyard.chat.sight import PROCESSOR_FILES, SEEING_FAMILIES
 from modelyard.checkpoints.config import GateLimits, Precision, VllmProgram, target_hardware
 from modelyard.checkpoints.inspection import check_memory
 from modelyard.checkpoints.task import ConvertTask
@@ -43,6 +44,7 @@ class Conversion:
             if fine_tuned
             else None,
             constrain=_constraining(step) if fine_tuned else None,
+            sees=fine_tuned and _sees_untuned(step),
         ).model_copy(update=changes)
         if self._task.base:
             self._inputs["base_checkpoint"] = self._task.base
@@ -66,6 +68,13 @@ class Conversion:
         return build_in_worker(
             step, WorkRequest(self.key, "convert", task.model_dump(mode="json"), inputs, disk_bytes)
         )
+
+
+def _sees_untuned(step: Step) -> bool:
+    """Whether the model is deployed as it was published, and was published as one that sees."""
+    base = step.result_of(BASE_MODEL)
+    has_processor = any(name in base.files for name in PROCESSOR_FILES)
+    return not step.key_of(ADAPTER) and base.architecture in SEEING_FAMILIES and has_processor
 
 
 def _constraining(step: Step) -> Literal["replies", "classes"] | None:
@@ -138,5 +147,7 @@ def _sharing_obstacle(step: Step) -> str | None:
         return "it has no adapter"
     if step.weights_spec.engine == "transformers":
         return _NO_ADAPTERS
+    if step.weights_spec.resolution:
+        return "it sees pictures, and a shared base has no vision tower"
     obstacle = sharing_obstacle(step.folder_of(adapter), step.result_of(BASE_MODEL).architecture)
     return obstacle and f"its adapter {obstacle}"

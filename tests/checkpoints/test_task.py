@@ -2,8 +2,6 @@ import json
 import shutil
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,40 +9,12 @@ import transformers
 
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.checkpoints import conversion, families
-from modelyard.checkpoints.config import CHECKPOINT_FILE, Checkpoint
 from modelyard.checkpoints.merging import QLORA_FILE
-from modelyard.checkpoints.task import ConvertSummary, ConvertTask, run
 from modelyard.core.errors import InputError
-from modelyard.core.worker_protocol import Job
 from tests import tiny
 from tests.checkpoints.models import QWEN3_5, change_json, change_weights, engine_divergence, write_adapter
 
 QUICK = {"tokens": 96}
-
-
-@pytest.fixture
-def output(tmp_path):
-    return tmp_path / "output"
-
-
-@pytest.fixture
-def submit(output, tmp_path):
-    def submit(base_model, *, adapter=None, dataset=None, gate=QUICK, **fields):
-        shutil.rmtree(output, ignore_errors=True)
-        output.mkdir()
-        inputs = {"base_model": base_model, "adapter": adapter, "dataset": dataset}
-        job = Job(
-            {name: path for name, path in inputs.items() if path},
-            output,
-            Path(tempfile.mkdtemp(dir=tmp_path)),
-        )
-        summary = run(ConvertTask(gate=gate, **fields), job)
-        assert ConvertSummary.model_validate_json(summary.model_dump_json()) == summary
-        assert Checkpoint.read(output / CHECKPOINT_FILE) == summary.checkpoint
-        assert all(path.is_file() for path in output.iterdir())
-        return summary
-
-    return submit
 
 
 def test_an_adapter_is_merged_quantized_and_checked_on_held_out_rows(submit, tiny_llama, tmp_path, output):

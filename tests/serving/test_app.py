@@ -1,6 +1,7 @@
 import pytest
 
 from tests.homes import wait_until
+from tests.seeing import asking, png
 from tests.serving.running import QUESTION
 
 
@@ -55,8 +56,20 @@ def test_every_failure_has_an_openai_error_body(endpoint):
         http.get("/health", headers={"Host": "elsewhere.example"}),
         http.post("/v1/embeddings"),
         http.get(chat),
-        http.post(chat, content=b" " * 3_000_000),
-        http.post(chat, content=iter([b" " * 1_000_000] * 3)),
+        http.post(chat, json={"messages": [{"role": "user", "content": " " * 3_000_000}]}),
+        http.post(chat, content=iter([b" " * 1_000_000] * 34)),
     ]
     assert [response.status_code for response in responses] == [400, 403, 403, 404, 405, 413, 413]
     assert all(response.json()["error"]["message"] for response in responses)
+
+
+def test_a_model_that_reads_only_text_says_so_by_name_however_large_the_picture(endpoint):
+    messages = [asking("What is this?", png() + bytes(3 << 20))]
+    instances = {"instances": [{"messages": messages}]}
+    for response in (
+        endpoint.chat(messages),
+        endpoint.http.post("/v1/models/pebble:predict", json=instances),
+    ):
+        error = response.json()["error"]
+        assert (response.status_code, error["code"]) == (400, "pictures_not_supported")
+        assert error["message"].startswith("pebble-v2 reads only text")

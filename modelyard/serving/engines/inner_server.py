@@ -146,6 +146,11 @@ class InnerServer:
         finally:
             watchdog.awaited -= 1
 
+    async def get(self, route: str) -> dict[str, Any]:
+        assert self._session is not None
+        async with self._session.get(route, raise_for_status=True) as response:
+            return dict(await response.json())
+
     async def tell(self, route: str, body: Mapping[str, Any]) -> None:
         """Send a request whose answer only says whether it worked."""
         async for _ in self.events(route, body):

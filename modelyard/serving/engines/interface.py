@@ -1,12 +1,15 @@
-"""What an endpoint asks of an engine. Engines get token ids, and never see a message or a template."""
+"""What an endpoint asks of an engine. Engines get token ids and pictures, and never see a message or a template."""
 
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from modelyard.chat.constraints import Grammar
 from modelyard.serving.config import GenerationConfig
+
+if TYPE_CHECKING:
+    from modelyard.checkpoints.prompt_pictures import PromptPictures
 
 Finish = Literal["stop", "length"]
 
@@ -38,6 +41,8 @@ class EngineRequest:
     """How many alternatives to report with each token's log probability. None reports nothing."""
     adapter: Path | None = None
     """The adapter to generate with. It is always set for an engine that has adapters."""
+    pictures: "PromptPictures | None" = None
+    """The pictures whose tokens are in `prompt`. Only the engine of a checkpoint that sees is sent any."""
 
 
 @dataclass(frozen=True)

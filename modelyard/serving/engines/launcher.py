@@ -21,6 +21,7 @@ def llama_cpp_parameters(settings: Mapping[str, Any], socket: Path) -> Any:
     fields = dict(settings)
     parameters = xllamacpp.CommonParams()
     parameters.model.path = fields.pop("model")
+    parameters.mmproj.path = fields.pop("projector", "")
     parameters.cpuparams.n_threads = parameters.cpuparams_batch.n_threads = fields.pop("threads")
     parameters.lora_adapters = [
         xllamacpp.CommonAdapterLoraInfo(path, 1.0) for path in fields.pop("adapters", ())

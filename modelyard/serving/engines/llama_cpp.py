@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from modelyard.chat.constraints import Grammar
+from modelyard.checkpoints.projector import PICTURE_TOKEN_LIMITS, PROJECTOR_FILE, media_marker
 from modelyard.core.errors import InputError, TransientError
 from modelyard.core.hardware import usable_cpus, usable_memory
 from modelyard.core.processes import python_module
@@ -18,6 +19,11 @@ from modelyard.serving.engines.inner_server import InnerServer
 from modelyard.serving.engines.interface import Capacity, EngineHealth, EngineRequest, Finish, Logprob, Piece
 
 _PENALTY_WINDOW = 64
+_PICTURE_FLAGS = {
+    "projector": "--mmproj",
+    "image_min_tokens": "--image-min-tokens",
+    "image_max_tokens": "--image-max-tokens",
+}
 _SAVED_CHATS_MIB = 1024
 _NGRAMS = {"n_match": 3, "n_min": 1, "n_max": 4}  # on a CPU, each drafted token that is wrong costs time
 # llama.cpp parses even a plain completion as a chat message, and some builds then fail it for a broken character.
@@ -25,13 +31,23 @@ _PARSE_NOTHING = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "roo
 
 
 class LlamaCppEngine:
-    def __init__(self, bundle: Bundle, weights: Path, capacity: Capacity, adapters: Sequence[Path]) -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        weights: Path,
+        capacity: Capacity,
+        adapters: Sequence[Path],
+        *,
+        sees: bool = False,
+    ) -> None:
         self.capacity = capacity
         self._program = bundle.programs.find_llama_server()
         self._adapters = list(adapters)
         self._settings = server_settings(weights, capacity, bundle.threads or usable_cpus())
         if bundle.speculate:
             self._settings["ngrams"] = _NGRAMS
+        if sees:
+            self._settings |= {"projector": str(weights.with_name(PROJECTOR_FILE)), **PICTURE_TOKEN_LIMITS}
         if adapters:
             # A saved prompt does not record which adapter computed it, so saving prompts is turned off.
             self._settings |= {
@@ -41,7 +57,8 @@ class LlamaCppEngine:
             }
         self._server = InnerServer("llama.cpp", bundle.stall_seconds)
         self._open_requests: Counter[Path | None] = Counter()
-        self._last_read: tuple[Path | None, Sequence[int]] | None = None
+        self._last_read: object = None
+        self._marker = ""
 
     async def start(self) -> None:
         socket = self._server.socket
@@ -52,6 +69,8 @@ class LlamaCppEngine:
         else:
             command = python_module("modelyard.serving.engines.launcher", socket, json.dumps(self._settings))
         await self._server.start(command)
+        if "projector" in self._settings:
+            self._marker = media_marker(await self._server.get("/props"))
 
     async def adopt(self, adapters: Sequence[Path]) -> bool:
         return set(adapters) <= set(self._adapters)  # llama.cpp loads adapters only at startup
@@ -67,7 +86,7 @@ class LlamaCppEngine:
             warmed = [piece async for piece in self._complete(warm_up)] if needs_warm_up else []
             async with aclosing(self._complete(request)) as pieces:
                 async for piece in pieces:
-                    self._last_read = request.adapter, request.prompt
+                    self._last_read = _what_is_read(request)
                     yield replace(piece, cached_tokens=warmed[-1].cached_tokens) if warmed else piece
         finally:
             self._open_requests[request.adapter] -= 1
@@ -88,13 +107,13 @@ class LlamaCppEngine:
         computing it in a batch with the rest of the prompt.
         """
         must_repeat = request.sampling.seed is not None or request.sampling.effective_temperature == 0
-        cached = self._last_read == (request.adapter, request.prompt)
+        cached = self._last_read == _what_is_read(request)
         batched = self._open_requests[request.adapter] > 0  # then its rounding depends on the others anyway
         return must_repeat and request.cache_prompt and not cached and not batched
 
     async def _complete(self, request: EngineRequest) -> AsyncGenerator[Piece, None]:
-        replies = [_Reply(request, index) for index in range(request.replies)]
-        body = _body(request) | self._adapter_fields(request)
+        replies = [_Reply(request, index, self._marker) for index in range(request.replies)]
+        body = _body(request, self._marker) | self._adapter_fields(request)
         reading = replies
         while reading:
             async with aclosing(self._server.events("/completion", body)) as events:
@@ -127,8 +146,8 @@ class _Reply:
     and Gemma 3. It writes no text for them and may stop there, so they are decoded here and the reply is resumed.
     """
 
-    def __init__(self, request: EngineRequest, index: int) -> None:
-        self._request, self._index = request, index
+    def __init__(self, request: EngineRequest, index: int, marker: str = "") -> None:
+        self._request, self._index, self._marker = request, index, marker
         # Stop words are matched here, because llama.cpp drops a partial one when the token limit ends the reply.
         self._stop_words = StopWords(request.stop_words)
         self._written: list[int | str] = []
@@ -169,7 +188,7 @@ class _Reply:
         request, self._resumed_at = self._request, self._tokens
         self.is_running, self.is_interrupted, self._last_was_spelt = True, False, False
         return {
-            "prompt": [*request.prompt, *self._written],
+            "prompt": _prompt(request, self._marker, self._written),
             "n_cmpl": 1,
             "n_predict": request.max_tokens - self._tokens,
             "seed": request.seed + self._index + self._tokens * request.replies,
@@ -177,7 +196,7 @@ class _Reply:
 
 
 def server_settings(weights: Path, capacity: Capacity, threads: int) -> dict[str, Any]:
-    """Fields of llama.cpp's `common_params`, besides `model`, `threads`, `adapters` and `ngrams`."""
+    """Fields of llama.cpp's `common_params`, besides `model`, `projector`, `threads`, `adapters` and `ngrams`."""
     return {
         "model": str(weights),
         "threads": threads,
@@ -205,7 +224,11 @@ def _flags(settings: Mapping[str, Any]) -> list[object]:
         for name, value in settings.get("ngrams", {}).items()
         for word in (f"--spec-ngram-mod-{name.replace('_', '-')}", value)
     ]
+    pictures = [
+        word for name, flag in _PICTURE_FLAGS.items() if name in settings for word in (flag, settings[name])
+    ]
     return [
+        *pictures,
         *(("--spec-type", "ngram-mod", *ngrams) if ngrams else ()),
         *(("--lora", adapters) if adapters else ()),
         *("--model", settings["model"]),
@@ -236,11 +259,20 @@ def _constraint_fields(constraint: Mapping[str, Any] | Grammar | None) -> dict[s
     return {} if constraint is None else {"json_schema": with_options(constraint)}
 
 
-def _body(request: EngineRequest) -> dict[str, Any]:
+def _what_is_read(request: EngineRequest) -> object:
+    return request.adapter, request.prompt, request.pictures and request.pictures.files
+
+
+def _prompt(request: EngineRequest, marker: str, written: Sequence[int | str] = ()) -> object:
+    ids = [*request.prompt, *written]
+    return request.pictures.for_llama_cpp(ids, marker) if request.pictures else ids
+
+
+def _body(request: EngineRequest, marker: str = "") -> dict[str, Any]:
     sampling = request.sampling
     banned = [[token, False] for token in request.stop_tokens] if request.ignore_eos else []
     return {
-        "prompt": request.prompt,
+        "prompt": _prompt(request, marker),
         "n_cmpl": request.replies,
         "n_predict": request.max_tokens,
         "seed": request.seed,

@@ -32,7 +32,7 @@ def select_engine(
     if checkpoint.engine == "vllm":
         return VllmEngine(bundle, footprint, adapters)
     if checkpoint.engine == "llama.cpp":
-        return LlamaCppEngine(bundle, weights, footprint.capacity(), adapters)
+        return LlamaCppEngine(bundle, weights, footprint.capacity(), adapters, sees=checkpoint.sees)
     from modelyard.serving.engines.transformers import TransformersEngine
 
     return TransformersEngine(folder, footprint.capacity(), bundle.threads or usable_cpus(), bundle.trust)

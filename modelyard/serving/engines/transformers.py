@@ -2,9 +2,12 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +23,12 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from modelyard.chat.encoder import ChatEncoder
+from modelyard.chat.sight import Sight
+from modelyard.chat.vocabulary import sees
 from modelyard.checkpoints.inspection import inspect_model
 from modelyard.checkpoints.loading import load_model
+from modelyard.checkpoints.vision import Features, picture_features, picture_inputs
 from modelyard.core.errors import TransientError
 from modelyard.core.hardware import torch_device
 from modelyard.core.redaction import describe
@@ -36,6 +43,7 @@ _REGROUP_AFTER = 3
 
 _log = logging.getLogger(__name__)
 _FAILURES_UNTIL_DEAD = 3
+_CACHED_PICTURES = 16
 
 
 # Decoding a batch in one call of `generate`, where each reply has its own prompt and settings
@@ -98,6 +106,8 @@ class _Reply:
         self.emit = emit
         self.tokens: list[int] = []
         self.done = False
+        self.pictures: list[Features] | None = None
+        """What the vision tower made of the prompt's pictures, once it has seen them."""
         self._index = index
         self._sampler = _Sampler(request, index, matcher)
         self._byte_tokenizer = byte_tokenizer
@@ -139,8 +149,29 @@ class _Reply:
         return Logprob(bytes_of([token]), float(scores[token]), top)
 
 
-def _run_batch(model: Any, replies: Sequence[_Reply], others_wait: Callable[[], bool]) -> None:
+class _Tower:
+    """Runs a model's vision tower, which takes longer than all the rest of a prompt.
+
+    It remembers its latest pictures, since they come again with each turn of a chat and with a draft that is decoded
+    again.
+    """
+
+    def __init__(self, model: Any, sight: Sight) -> None:
+        self.sight = sight
+        self._features = lru_cache(_CACHED_PICTURES)(partial(picture_features, model, sight))
+
+    def look(self, replies: Sequence[_Reply]) -> list[Features]:
+        for reply in replies:
+            if reply.pictures is None and (shown := reply.request.pictures):
+                reply.pictures = list(map(self._features, shown.files))
+        return [picture for reply in replies for picture in reply.pictures or ()]
+
+
+def _run_batch(
+    model: Any, replies: Sequence[_Reply], others_wait: Callable[[], bool], tower: _Tower | None = None
+) -> None:
     """Decodes until all replies are done, or stops earlier to let waiting ones join."""
+    pictures = tower.look(replies) if tower else []
     started = time.monotonic()
     regroup_at: float | None = None
 
@@ -158,9 +189,13 @@ def _run_batch(model: Any, replies: Sequence[_Reply], others_wait: Callable[[], 
         return torch.full((len(ids),), end, device=ids.device)
 
     sequences = [(*reply.request.prompt, *reply.tokens) for reply in replies]
+    inputs = _left_padded(sequences, model.device)
     model.generate(
-        **_left_padded(sequences, model.device),
-        **_shared_prompts(model, sequences),
+        **inputs,
+        # Equal ids are not equal prompts if their pictures differ.
+        **picture_inputs(tower.sight, inputs["input_ids"], pictures)
+        if tower and pictures
+        else _shared_prompts(model, sequences),
         max_new_tokens=max(reply.remaining for reply in replies),
         logits_processor=LogitsProcessorList([choose]),
         stopping_criteria=StoppingCriteriaList([should_end]),
@@ -169,6 +204,10 @@ def _run_batch(model: Any, replies: Sequence[_Reply], others_wait: Callable[[], 
 
 def can_share_prefix(model: Any) -> bool:
     """Whether the model's cache can be copied to several rows. A recurrent layer's state may not be."""
+    if hasattr(
+        model.base_model, "rope_deltas"
+    ):  # Qwen with its tower keeps each row's position outside the cache
+        return False
     kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
     return set(kinds) <= {"full_attention", "sliding_attention", "chunked_attention"}
 
@@ -208,6 +247,7 @@ class TransformersEngine:
         self._info = inspect_model(folder, trust)
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self._token_bytes = TokenBytes(folder)
+        self._sight = ChatEncoder.load(folder).sight if sees(folder) else None
         added = self._tokenizer.get_added_tokens_decoder()
         self._special = {id for id, token in added.items() if token.special}
         self._thread = ThreadPoolExecutor(1, "transformers")
@@ -222,6 +262,10 @@ class TransformersEngine:
     async def generate(self, request: EngineRequest) -> AsyncGenerator[Piece, None]:
         pieces: asyncio.Queue[Piece | Exception] = asyncio.Queue()
         loop = asyncio.get_running_loop()
+        if (
+            self._sight
+        ):  # when the reply is read again for a new batch, this token would be taken for a picture
+            request = replace(request, logit_bias={**request.logit_bias, self._sight.token_id: -math.inf})
 
         def emit(piece: Piece | Exception) -> None:
             loop.call_soon_threadsafe(pieces.put_nowait, piece)
@@ -279,14 +323,16 @@ class TransformersEngine:
 
     async def _work(self, model: Any) -> str:
         loop = asyncio.get_running_loop()
-        failures = 0
+        failures, tower = 0, _Tower(model, self._sight) if self._sight else None
         while True:
             self._arrived.clear()
             if not (batch := self._next_batch()):
                 await self._arrived.wait()
                 continue
             try:
-                await loop.run_in_executor(self._thread, _run_batch, model, batch, self._arrived.is_set)
+                await loop.run_in_executor(
+                    self._thread, _run_batch, model, batch, self._arrived.is_set, tower
+                )
                 failures = 0
             except Exception as error:
                 _log.error("transformers failed on a batch: %s", describe(error))

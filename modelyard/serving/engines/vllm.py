@@ -11,7 +11,13 @@ from typing import Any
 from llguidance import LLTokenizer
 
 from modelyard.chat.constraints import Grammar
-from modelyard.checkpoints.vllm_server import SERVED_NAME, lora_options, memory_options, vllm_command
+from modelyard.checkpoints.vllm_server import (
+    PICTURES_ROUTE,
+    SERVED_NAME,
+    lora_options,
+    memory_options,
+    vllm_command,
+)
 from modelyard.core.errors import ModelyardError
 from modelyard.core.hardware import claimed_bytes, expected_gpus
 from modelyard.serving.config import Bundle
@@ -73,14 +79,15 @@ class VllmEngine:
         # Check the schema now, because vLLM would fail only once it has begun to stream.
         if byte_tokenizer and request.constraint is not None:
             await asyncio.to_thread(matcher_for, request.constraint, byte_tokenizer)
-        async with aclosing(self._server.events("/v1/completions", _body(request))) as events:
+        route = PICTURES_ROUTE if request.pictures else "/v1/completions"
+        async with aclosing(self._server.events(route, _body(request))) as events:
             async for event in events:
                 for choice in event["choices"]:
                     index, text, reason = choice["index"], choice["text"], choice.get("finish_reason")
                     tokens[index] += len(choice.get("token_ids") or ())
                     logprobs = (
                         _logprobs(choice, request, byte_tokenizer)
-                        if byte_tokenizer and choice["logprobs"]
+                        if byte_tokenizer and choice.get("logprobs")
                         else []
                     )
                     if reason in ("stop", "length"):
@@ -107,16 +114,28 @@ def _logprobs(
         top = [Logprob(byte_tokenizer.decode_bytes([id]), by_id[id]) for id in likeliest]
         return Logprob(byte_tokenizer.decode_bytes([token]), by_id[token], top)
 
-    sampled = zip(choice["token_ids"], choice["logprobs"]["top_logprobs"], strict=True)
+    reported = choice["logprobs"].get("top_logprobs") or [  # the route for pictures has the chat API's format
+        {each["token"]: each["logprob"] for each in (step, *step["top_logprobs"])}
+        for step in choice["logprobs"].get("content") or ()
+    ]
+    sampled = zip(choice["token_ids"], reported, strict=True)
     return [read(token, scores) for token, scores in sampled if token not in request.stop_tokens]
 
 
 def _body(request: EngineRequest) -> Mapping[str, Any]:
+    body: dict[str, Any] = {"model": str(request.adapter or SERVED_NAME), "stream": True}
+    if not request.cache_prompt:
+        body["cache_salt"] = secrets.token_hex(16)  # a new salt matches nothing in the cache
+    if request.pictures:
+        body |= {"sampling_params": _sampling(request), "output_mode": "text"}
+        return body | request.pictures.for_vllm(request.prompt)
+    fields = {"add_special_tokens": False, "return_token_ids": True, "return_tokens_as_token_ids": True}
+    return body | fields | _sampling(request) | {"prompt": request.prompt}
+
+
+def _sampling(request: EngineRequest) -> dict[str, Any]:
     sampling, temperature = request.sampling, request.sampling.effective_temperature
     body: dict[str, Any] = {
-        "model": str(request.adapter or SERVED_NAME),
-        "prompt": request.prompt,
-        "add_special_tokens": False,
         "n": request.replies,
         "max_tokens": request.max_tokens,
         "seed": request.seed,
@@ -133,8 +152,6 @@ def _body(request: EngineRequest) -> Mapping[str, Any]:
         "stop": request.stop_words,
         "stop_token_ids": [] if request.ignore_eos else list(request.stop_tokens),
         "ignore_eos": request.ignore_eos,
-        "stream": True,
-        "return_token_ids": True,
     }
     if request.shown_tokens:  # vLLM can keep either all special tokens or none
         body |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
@@ -143,7 +160,5 @@ def _body(request: EngineRequest) -> Mapping[str, Any]:
     elif request.constraint is not None:
         body["structured_outputs"] = {"json": with_options(request.constraint)}
     if request.top_logprobs is not None:
-        body |= {"logprobs": request.top_logprobs, "return_tokens_as_token_ids": True}
-    if not request.cache_prompt:
-        body["cache_salt"] = secrets.token_hex(16)  # a new salt matches nothing in the cache
+        body["logprobs"] = request.top_logprobs
     return body
