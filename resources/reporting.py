@@ -19,6 +19,7 @@ ResultT = TypeVar("ResultT")
 
 _POLL_SECONDS = 0.5
 _LOG_SECONDS = 5
+_LOSSES_KEPT = 200
 _ESTIMATE_SECONDS = 2  # an activity has to run this long before its pace says how much time is left
 
 
@@ -87,6 +88,7 @@ class StageReporter(RunLogReporter):
         self._stop_if_asked = stop_if_asked
         self._activity = self._logged = ""
         self._began_with = 0
+        self._losses: list[tuple[int, float]] = []
         self._began_at = self._polled_at = self._shown_at = self._logged_at = 0.0
 
     def info(self, message: str) -> None:
@@ -103,6 +105,8 @@ class StageReporter(RunLogReporter):
         now, is_new = time.monotonic(), activity != self._activity
         if is_new:
             self._activity, self._began_at, self._began_with = activity, now, done
+        if "loss" in figures:
+            self._add_loss(done, figures["loss"])
         is_milestone = bool(figures) and (is_new or done == total)
         # Work that knows better, as training does, gives its own estimate.
         if total and self._began_with < done < total and now - self._began_at > _ESTIMATE_SECONDS:
@@ -115,6 +119,7 @@ class StageReporter(RunLogReporter):
                 "done": done,
                 "total": total,
                 "figures": figures,
+                "losses": self._losses,
             }
             self._yard.submissions.set_progress(self._submission, progress)
             self._shown_at = now
@@ -126,6 +131,14 @@ class StageReporter(RunLogReporter):
             self._log.info(text)
             self._yard.journal.log(self._submission.id, self._stage, text, "progress")
             self._logged, self._logged_at = text, now
+
+    def _add_loss(self, step: int, loss: float) -> None:
+        """Keep evenly spaced points for the page's live curve, and few enough to store twice a second."""
+        if len(self._losses) == _LOSSES_KEPT:
+            del self._losses[1::2]
+        spacing = self._losses[1][0] - self._losses[0][0] if len(self._losses) > 1 else 1
+        if not self._losses or step >= self._losses[-1][0] + spacing:
+            self._losses.append((step, round(loss, 4)))
 
     def pulse(self) -> None:
         if time.monotonic() - self._polled_at > _POLL_SECONDS:

@@ -13,7 +13,7 @@ from modelyard.installation.models import model_named
 from modelyard.installation.spec import spec_of, weights_spec_of
 from modelyard.installation.stages import ADAPTER, EVALUATION, REWARD_MODEL, STAGES, training_of
 from modelyard.installation.yard import Yard
-from modelyard.registry.records import Launcher, Status, Submission
+from modelyard.registry.records import SERVING, Launcher, Status, Submission
 from modelyard.training.config import EVALUATING, TRAINING, HeldOutScore, ranked
 
 _FIXES = {
@@ -44,6 +44,19 @@ def deploy_best(yard: Yard, best: Submission, score: HeldOutScore, launcher: Lau
     return yard.statuses.reopen(best, "sweep", reason, launcher, "endpoint")
 
 
+def available(yard: Yard, submission: Submission) -> list[str]:
+    """The actions that would be accepted now, and would change something."""
+    status = submission.status
+    if status is Status.PENDING:
+        return ["stop", "cancel"] if _is_training(submission) else ["cancel"]
+    is_needed = status in SERVING and submission.id in yard.submissions.blend_members()
+    teardown = [] if is_needed or status is Status.TORNDOWN else ["teardown"]
+    if status is not Status.DEPLOYED:
+        return ["retry" if status in (Status.FAILED, Status.CANCELLED) else "redeploy", *teardown]
+    pin = "unpin" if submission.pinned else "pin"
+    return [pin, "deactivate", *teardown] if yard.aliases.may_release(submission) else [pin]
+
+
 def cancel(yard: Yard, id: str, actor: str, reason: str = "") -> Submission:
     """Abandon a pending submission. Its run notices, and ends its worker."""
     submission = _require_status(yard, id, "cancelled", Status.PENDING)
@@ -54,11 +67,7 @@ def stop(yard: Yard, id: str, actor: str, reason: str = "") -> Submission:
     """End training after its current step. The submission keeps those weights, and goes on with them."""
     submission = _require_status(yard, id, "stopped", Status.PENDING)
     now = submission.progress
-    if (
-        not now
-        or now["stage"] not in (ADAPTER.name, REWARD_MODEL.name)
-        or now["activity"] not in (TRAINING, EVALUATING)
-    ):
+    if not now or not _is_training(submission):
         doing = f"is at {now['stage']} ({now['activity']})" if now else "has not begun"
         raise ConflictError(
             f"{id} {doing}, so there is no training to stop. {_FIXES[Status.PENDING].format(id=id)}"
@@ -158,6 +167,11 @@ def unpin(yard: Yard, id: str, actor: str, reason: str = "") -> Submission:
 ACTIONS: dict[str, Callable[..., Submission]] = {
     action.__name__: action for action in (cancel, stop, retry, redeploy, deactivate, teardown, pin, unpin)
 }
+
+
+def _is_training(submission: Submission) -> bool:
+    now = submission.progress or {}
+    return now.get("stage") in (ADAPTER.name, REWARD_MODEL.name) and now["activity"] in (TRAINING, EVALUATING)
 
 
 def _set_pinned(yard: Yard, id: str, pinned: bool, event: str, reason: str) -> Submission:

@@ -35,7 +35,7 @@ from modelyard.registry.request_log import Search
 from modelyard.registry.successors import ShadowCall
 from modelyard.registry.traffic import Traffic, Usage, percentile, usage
 
-State = Literal["canary", "shadowing", "cascade", "took over", "handed back", "ended"]
+State = Literal["canary", "undone", "shadowing", "cascade", "took over", "handed back", "ended"]
 _DISAGREEMENTS_SHOWN = 50
 _CORRECTIONS_MEASURED = 200
 _SECONDS_SHOWN_BY_MINUTE = 6 * 3600
@@ -68,9 +68,13 @@ class Period:
 
     start: int
     requests: int
+    failed: int
+    """The requests that no version could answer. They are not among the `requests`."""
     local_share: float
     agreement: float | None
     """Estimated from that period's audits, for as long as `gateway.history_days`."""
+    shadow_agreement: float | None
+    """How often a shadow agreed in that period, whatever its confidence."""
     cost: float | None
     saved: float | None
 
@@ -117,7 +121,7 @@ class TrialReport:
 
 @dataclass(frozen=True, kw_only=True)
 class Report(TrialReport):
-    """The takeover that serves an alias, or else its canary or latest shadow.
+    """The takeover that serves an alias, or else its latest trial.
 
     The sums of money cover the alias's whole life. They need the incumbent's `price`, and leave out your own hardware.
     """
@@ -137,18 +141,25 @@ class Report(TrialReport):
 
 
 def report(yard: Yard, name: str) -> Report:
-    alias = yard.aliases.get(name)
-    audit, shadow = audit_of(yard, alias), latest_shadow(yard, alias)
+    if found := find_report(yard, yard.aliases.get(name)):
+        return found
+    raise NotFoundError(
+        f"'{name}' has no canary, and has had no shadow. `modelyard promote ID --shadow` starts one."
+    )
+
+
+def find_report(yard: Yard, alias: Alias) -> Report | None:
+    name, audit, shadow = alias.name, audit_of(yard, alias), latest_shadow(yard, alias)
     trials = [_of_shadow(audit)] if audit else []
     if alias.canary:
         trials.append(_of_canary(Canary(yard, alias, yard.submissions.get(alias.canary))))
+    elif undone := _of_undone_canary(yard, alias):
+        trials.append(undone)
     elif shadow and (alias.shadow or not audit):
         trials.append(_of_shadow(shadow))
     if not trials:
-        raise NotFoundError(
-            f"'{name}' has no canary, and has had no shadow. `modelyard promote ID --shadow` starts one."
-        )
-    local = {*successors.of_alias(yard.database, name), *filter(None, [alias.canary])} - {trials[0].incumbent}
+        return None
+    local = {*successors.of_alias(yard.database, name), trials[-1].model} - {trials[0].incumbent}
     days = usage(yard.database, f"alias:{name}")
     bill = _Bill.of(yard, name, trials[0].incumbent, local, days)
     return Report(
@@ -184,6 +195,27 @@ def _of_canary(trial: Canary) -> TrialReport:
         shadow_p90_seconds=percentile(latencies[id], 0.9),
         over_a_limit=review.suspicion,
         so_far=review.summary,
+    )
+
+
+def _of_undone_canary(yard: Yard, alias: Alias) -> TrialReport | None:
+    """The canary that was undone, if no trial or promotion has followed it."""
+    moves = [
+        each for each in yard.aliases.history(alias.name) if each.action not in ("widen", "end fallback")
+    ]
+    if len(moves) < 2 or moves[-1].action != "undo canary":
+        return None
+    began, ended = moves[-2:]
+    traffic = Traffic(yard.database, f"alias:{alias.name}")
+    window = traffic.window(ended.submission, began.at) - traffic.window(ended.submission, ended.at)
+    return TrialReport(
+        state="undone",
+        model=ended.submission,
+        incumbent=alias.current,
+        requests=window.requests,
+        failed=window.errors,
+        thumbs_down=yard.votes.thumb_counts().get((ended.submission, False), 0),
+        so_far=ended.reason,
     )
 
 
@@ -363,11 +395,20 @@ def _mean_tokens(rows: Sequence[Usage]) -> list[float]:
     return [sum(counts) / metered for counts in zip(*(each.tokens for each in rows), strict=True)]
 
 
+def plain_series(yard: Yard, name: str) -> list[Period]:
+    """The requests over time of an alias that has no report."""
+    nothing_priced = _Bill("", (), {}, None, {}, None)
+    return list(_series(yard, name, nothing_priced, usage(yard.database, f"alias:{name}")))
+
+
 def _series(yard: Yard, name: str, bill: _Bill, days: Sequence[Usage]) -> Iterator[Period]:
     recent = time.time() - _SECONDS_SHOWN_BY_MINUTE
     minutes = usage(yard.database, f"alias:{name}", recent, "minute")
     is_young = sum(each.requests for each in minutes) >= sum(each.requests for each in days)
-    agreement = successors.served_agreement(yard.database, bill.local, 60 if is_young else 86_400)
+    served, shadowed = (
+        agreement(yard.database, bill.local, 60 if is_young else 86_400)
+        for agreement in (successors.served_agreement, successors.shadow_agreement)
+    )
     periods: dict[int, list[Usage]] = defaultdict(list)
     for each in minutes if is_young else days:
         periods[each.start].append(each)
@@ -375,7 +416,14 @@ def _series(yard: Yard, name: str, bill: _Bill, days: Sequence[Usage]) -> Iterat
         requests = sum(each.requests for each in rows if each.outcome == "answered")
         share = bill.answered_locally(rows) / max(requests, 1)
         yield Period(
-            start, requests, share, agreement.get(start) if share else 1, bill.paid(rows), bill.saved(rows)
+            start=start,
+            requests=requests,
+            failed=sum(each.requests for each in rows if each.outcome == "failed"),
+            local_share=share,
+            agreement=served.get(start) if share else 1,
+            shadow_agreement=shadowed.get(start),
+            cost=bill.paid(rows),
+            saved=bill.saved(rows),
         )
 
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import Field
 
 from modelyard.arena.leaderboard import Row
-from modelyard.control import actions, feedback, promotion, views
+from modelyard.control import actions, feedback, overviews, promotion, views
 from modelyard.control.actions import undeployed_best
 from modelyard.control.report import Report, draw_curve, report
 from modelyard.control.runs import is_abandoned, is_building, run_lease, runner_lease
@@ -22,7 +22,7 @@ from modelyard.evaluation.reports import Suspect
 from modelyard.installation.addresses import as_list, resolve_paths
 from modelyard.installation.models import submission_behind
 from modelyard.installation.spec import MAX_SWEEP
-from modelyard.installation.stages import EVALUATION, training_of
+from modelyard.installation.stages import EVALUATION
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import Alias, LogLine, Promotion, Source, Status, Submission, Transition
 from modelyard.registry.request_log import Outcome, Search
@@ -128,6 +128,11 @@ class Service:
     def status(self, id: str) -> views.FullStatusView:
         return views.status_view(self.yard, self.yard.submissions.get(id))
 
+    @route("GET", "/models/{id}/overview")
+    def model_overview(self, id: str, after: _After = 0) -> overviews.ModelOverview:
+        """All that a model's page shows, with the actions that are possible now. Its log begins `after` that id."""
+        return overviews.of_model(self.yard, id, after)
+
     @route("GET", "/models/{id}/history")
     def history(self, id: str) -> list[Transition]:
         """Each change of status: who, when and why."""
@@ -150,7 +155,7 @@ class Service:
         """Follow several jobs at once, such as a sweep's. Repeat `id` for each."""
         submissions = self.yard.submissions.find(ids=id)
         ended = self._have_ended(submissions)  # check first, so that the last lines are not missed
-        doing = {each.id: each.progress for each in submissions}
+        doing = {each.id: views.without_losses(each.progress) for each in submissions}
         return Progress(ended, self.yard.journal.lines_of(id, after), doing)
 
     @route("POST", "/training/interrupt", status=204)
@@ -205,9 +210,8 @@ class Service:
 
     @route("GET", "/models/{id}/losses")
     def losses(self, id: str) -> Json:
-        """The loss by step, in training and on the held-out rows. It is empty until training has ended."""
-        trained = training_of(self.yard.journal.stages(self.yard.submissions.get(id).id))
-        return trained.model_dump(include={"losses", "held_out_losses"}) if trained else {}
+        """The loss by step, in training and on the held-out rows. While it trains, the steps so far."""
+        return views.loss_view(self.yard, self.yard.submissions.get(id))
 
     @route("GET", "/models/{id}/thumbs")
     def thumbs(self, id: str, limit: Annotated[int, Field(ge=1, le=10_000)] = 100) -> list[Json]:
@@ -250,9 +254,12 @@ class Service:
         return promotion.promote(self.yard, id, self.actor, reason, canary, shadow=shadow, cascade=cascade)
 
     @route("POST", "/aliases/{name}/rollback")
-    def rollback(self, name: str, reason: _Reason = "") -> Alias:
-        """End an alias's canary or shadow, or else take it one version further back."""
-        return promotion.rollback(self.yard, name, self.actor, reason)
+    def rollback(self, name: str, reason: _Reason = "", changed_at: float | None = None) -> Alias:
+        """End an alias's canary or shadow, or else take it one version further back.
+
+        With the alias's `changed_at` as you last saw it, this is refused if the alias has changed since.
+        """
+        return promotion.rollback(self.yard, name, self.actor, reason, changed_at)
 
     @route("DELETE", "/aliases/{name}", status=204)
     def unpromote(self, name: str) -> None:
@@ -266,6 +273,11 @@ class Service:
     @route("GET", "/aliases/{name}")
     def alias(self, name: str) -> AliasWithHistory:
         return AliasWithHistory(**asdict(self.yard.aliases.get(name)), history=self.alias_history(name))
+
+    @route("GET", "/aliases/{name}/overview")
+    def alias_overview(self, name: str) -> overviews.AliasOverview:
+        """All that an alias's page shows, with the changes that are possible now, and what each would do."""
+        return overviews.of_alias(self.yard, name)
 
     @route("GET", "/aliases/{name}/history")
     def alias_history(self, name: str) -> list[Promotion]:

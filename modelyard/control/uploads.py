@@ -1,9 +1,11 @@
 """Datasets and models that arrive over the REST API."""
 
 import time
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from modelyard.chat.classifier import DEFAULT_ENCODER
 from modelyard.chat.pictures import data_url
 from modelyard.control.cleanup import delete_if_unheld
 from modelyard.core.errors import InputError, NotFoundError
@@ -11,8 +13,9 @@ from modelyard.datasets.config import DatasetConfig
 from modelyard.datasets.picture_files import unzip, without_pictures
 from modelyard.datasets.pictures import PictureLoader
 from modelyard.datasets.previews import preview
-from modelyard.datasets.reading import check, check_files, first_rows
+from modelyard.datasets.reading import DatasetReader, check, check_files, first_rows
 from modelyard.datasets.records import GUESS, read_records
+from modelyard.datasets.values import is_blank
 from modelyard.installation.addresses import UPLOAD
 from modelyard.installation.endpoints import verified_folder
 from modelyard.installation.snapshots import Scratch, model_files_at, scratch_space, snapshot
@@ -22,6 +25,7 @@ from modelyard.registry.records import Upload
 from modelyard.store.manifest import files_in
 
 _KEY_PREFIX = "files-"
+_COLUMNS_SHOWN = 100
 
 
 def add_upload(yard: Yard, file: Path, filename: str, actor: str, pictures: Path | None = None) -> Upload:
@@ -53,13 +57,24 @@ def uploaded_files(yard: Yard, address: str) -> dict[str, Path]:
     return without_pictures(files_in(verified_folder(yard, upload_key(yard, address))))
 
 
-def check_upload(yard: Yard, address: str) -> dict[str, Any]:
-    """What `dataset check` says of an upload, with a `preview` of its first rows."""
+def check_upload(yard: Yard, address: str, config: DatasetConfig) -> dict[str, Any]:
+    """What `dataset check` says of an upload, with a `preview` of its first rows, and the `encoder` that would suit."""
     files, loader = uploaded_files(yard, address), PictureLoader(yard.settings.pictures.allowed_hosts)
-    first = first_rows(files, DatasetConfig(), loader)
-    return check_files(files, DatasetConfig(), loader=loader).model_dump() | {
+    first, report = first_rows(files, config, loader), check_files(files, config, loader=loader)
+    return report.model_dump() | {
         "preview": [preview(row) for row, _ in first],
         "preview_pictures": [list(map(data_url, pictures)) for _, pictures in first],
+        "encoder": DEFAULT_ENCODER if report.labels else None,
+    }
+
+
+def upload_columns(yard: Yard, address: str) -> dict[str, list[str]]:
+    """An upload's columns, each with the start of its first few values, for someone to say which holds what."""
+    reader = DatasetReader(uploaded_files(yard, address), DatasetConfig(encoding=None))
+    records = [each.value for each in islice(reader.raw_records(), 20) if not each.fault]
+    names = list(dict.fromkeys(name for record in records for name in record))[:_COLUMNS_SHOWN]
+    return {
+        name: [str(each[name])[:80] for each in records if not is_blank(each.get(name))][:3] for name in names
     }
 
 

@@ -7,6 +7,7 @@ from typing import Any, cast
 from pydantic import with_config
 from typing_extensions import TypedDict  # before Python 3.12, pydantic accepts only this one
 
+from modelyard.control.promotion import canary_record
 from modelyard.core.documents import dotted_fields
 from modelyard.core.errors import InputError, NotFoundError
 from modelyard.core.processes import service_address
@@ -15,6 +16,7 @@ from modelyard.installation.addresses import reads_callers_text
 from modelyard.installation.endpoints import deployer_of, live_label
 from modelyard.installation.spec import spec_of
 from modelyard.installation.stages import (
+    ADAPTER,
     BASE_MODEL,
     BUILD_STAGES,
     DATASET,
@@ -25,7 +27,7 @@ from modelyard.installation.stages import (
     training_of,
 )
 from modelyard.installation.yard import Yard
-from modelyard.registry.records import SERVING, Status, Submission, Transition
+from modelyard.registry.records import SERVING, Move, Promotion, Status, Submission, Transition
 from modelyard.registry.votes import vote_counts
 from modelyard.store.manifest import artifact_key
 from modelyard.training.curves import draw_losses
@@ -36,6 +38,17 @@ _SOURCE_STAGES = (BASE_MODEL.name, DATASET.name)
 REPORT_PREFIX = "file_report-"
 """The reports of `evaluation --prompts`, each of which is its artifact's summary."""
 _NOT_SETTINGS = ("name", "from", "sweep", "description", "tags")
+_MOVES: dict[Move, str] = {
+    "promote": "{id} was promoted{instead}.",
+    "rollback": "Rolled back{away} to {id}.",
+    "remove": "{id} was unpromoted.",
+    "canary": "{id} became a canary.",
+    "undo canary": "The canary {id} was undone.",
+    "shadow": "{id} became a shadow.",
+    "end shadow": "The shadow {id} was ended.",
+    "widen": "The share of {id} was widened.",
+    "end fallback": "{id} stopped being the fallback.",
+}
 
 
 # The overview: whether each model serves, why, under which alias, and where.
@@ -157,6 +170,10 @@ class StatusView(TypedDict):
     tags: list[str]
     description: str
     alias: str | None
+    alias_news: str | None
+    """The latest that has happened to it in its alias, if that is newer than `reason`."""
+    is_rollback_target: bool
+    """Whether a rollback of its alias needs this version."""
 
 
 class HistoryEntry(TypedDict):
@@ -167,9 +184,67 @@ class HistoryEntry(TypedDict):
     at: str
 
 
+class MoveEntry(TypedDict):
+    action: Move
+    model: str
+    replaced: str | None
+    """The version that a promotion or a rollback took the alias from."""
+    what: str
+    """The move, in a sentence."""
+    by: str
+    reason: str
+    at: str
+
+
 class FullStatusView(StatusView):
     figures: dict[str, Any]
     history: list[HistoryEntry]
+    moves: list[MoveEntry]
+    """The promotions, trials and rollbacks that it had a part in."""
+
+
+def move_entries(history: Sequence[Promotion]) -> list[MoveEntry]:
+    """An alias's history, in which each move also names the version that it replaced."""
+    entries: list[MoveEntry] = []
+    current = None
+    for move in history:
+        id, replaced = move.submission, None
+        if move.action in ("promote", "rollback"):
+            current, replaced = id, current
+        elif move.action == "remove":
+            current = None
+        instead, away = (f" in place of {replaced}", f" from {replaced}") if replaced else ("", "")
+        entries.append(
+            MoveEntry(
+                action=move.action,
+                model=id,
+                replaced=replaced,
+                what=_MOVES[move.action].format(id=id, instead=instead, away=away),
+                by=move.actor,
+                reason=move.reason,
+                at=timestamp(move.at),
+            )
+        )
+    return entries
+
+
+def _alias_news(yard: Yard) -> dict[str, tuple[float, str]]:
+    """For each model that has had a part in an alias: when that last changed, and how it stands."""
+    news = {}
+    for history in yard.aliases.histories().values():
+        for move, entry in zip(history, move_entries(history), strict=True):
+            # The reason matters most to the version that lost its place.
+            why = f" {move.reason}".rstrip()
+            news[move.submission] = (
+                move.at,
+                entry["what"] + why * (move.action in ("undo canary", "end shadow")),
+            )
+            if replaced := entry["replaced"]:
+                news[replaced] = move.at, entry["what"] + why * (move.action == "rollback")
+    for alias in yard.aliases.all():
+        if alias.canary:
+            news[alias.canary] = alias.changed_at, canary_record(yard, alias)
+    return news
 
 
 def status_view(yard: Yard, submission: Submission) -> FullStatusView:
@@ -181,7 +256,9 @@ def status_view(yard: Yard, submission: Submission) -> FullStatusView:
         for step in yard.submissions.history(submission.id)
     ]
     view = _viewer(yard)(submission, stages, spec.tags, spec.description)
-    return {**view, "figures": figures(stages), "history": history}
+    moves = move_entries(yard.aliases.history(submission.name))
+    own = [move for move in moves if submission.id in (move["model"], move["replaced"])]
+    return {**view, "figures": figures(stages), "history": history, "moves": own}
 
 
 def status_views(yard: Yard, submissions: Sequence[Submission], *, timings: bool = True) -> list[StatusView]:
@@ -251,6 +328,19 @@ def file_reports(yard: Yard, id: str) -> list[dict[str, Any]]:
     return [each.summary for each in manifests]
 
 
+def loss_view(yard: Yard, submission: Submission) -> dict[str, Any]:
+    """The loss by step. While the model trains, that is a sample of the steps so far, with no held-out loss."""
+    now = submission.progress
+    if now and now["stage"] == ADAPTER.name and now.get("losses"):
+        return {"losses": now["losses"], "held_out_losses": []}
+    trained = training_of(yard.journal.stages(submission.id))
+    return trained.model_dump(include={"losses", "held_out_losses"}) if trained else {}
+
+
+def without_losses(progress: dict[str, Any] | None) -> dict[str, Any] | None:
+    return progress and {name: value for name, value in progress.items() if name != "losses"}
+
+
 def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
 
@@ -279,8 +369,10 @@ def _url(yard: Yard, submission: Submission) -> str | None:
 def _viewer(yard: Yard) -> Callable[[Submission, Records, list[str], str], StatusView]:
     """Read the aliases once, for any number of views."""
     protected, roles = yard.aliases.protected(), alias_roles(yard)
+    news, rollback_targets = _alias_news(yard), yard.aliases.rollback_targets()
 
     def view(submission: Submission, stages: Records, tags: list[str], description: str) -> StatusView:
+        moved_at, standing = news.get(submission.id, (0, None))
         return {
             "id": submission.id,
             "status": submission.status.value,
@@ -296,13 +388,15 @@ def _viewer(yard: Yard) -> Callable[[Submission, Records, list[str], str], Statu
             "pinned": submission.pinned or (submission.id in protected and submission.status in SERVING),
             "awaiting": submission.awaiting,
             "asleep": submission.asleep,
-            "progress": submission.progress,
+            "progress": without_losses(submission.progress),
             "run_id": submission.run_id,
             "created_at": timestamp(submission.created_at),
             "changed_at": timestamp(submission.changed_at),
             "tags": tags,
             "description": description,
             "alias": roles.get(submission.id),
+            "alias_news": standing if moved_at >= submission.changed_at else None,
+            "is_rollback_target": rollback_targets.get(submission.name) == submission.id,
         }
 
     return view

@@ -29,6 +29,7 @@ class Reporter:
 
 SILENT = Reporter()
 _SECONDS_BETWEEN_LINES = 10
+_TOO_MANY_TO_READ = 1_000_000  # such as the bytes of a download, which are shown as a percentage
 
 
 class LineReporter(Reporter):
@@ -56,6 +57,8 @@ class LineReporter(Reporter):
 
 def progress_text(activity: str, done: int, total: int | None, figures: Mapping[str, float]) -> str:
     count = f" {done:,}/{total:,}" if total else f" {done:,}" if done else ""
+    if total and total >= _TOO_MANY_TO_READ:
+        count = f" {100 * done // total}%"
     return ", ".join([activity + count, *([figures_text(figures)] if figures else [])])
 
 

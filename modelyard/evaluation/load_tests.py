@@ -81,7 +81,8 @@ def judge_latencies(latencies: Sequence[float], errors: Sequence[str], config: S
         )
     else:
         passed = True
-        reason = f"{len(latencies)} of {requests} requests were answered, in {fmean(latencies):.2f} s each."
+        answered = f"{len(latencies)} of {requests} test requests"
+        reason = f"At its start it answered {answered}, in {fmean(latencies):.2f} s each."
     return StressReport(
         passed=passed,
         reason=reason,

@@ -1,7 +1,13 @@
-"""Aliases: stable names for whichever version of a model is promoted. Each change to one is atomic."""
+"""Aliases: stable names for whichever version of a model is promoted. Each change to one is atomic.
+
+The `_after_` functions hold the rules: each returns the alias as a change would leave it, or raises ConflictError. A
+change saves that result, and a preview only shows it.
+"""
 
 import time
-from dataclasses import asdict, replace
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -39,6 +45,19 @@ class Serving(NamedTuple):
     asleep: bool
     created_at: float
     attempt: int
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Who answers an alias's requests."""
+
+    current: str
+    canary: str | None
+    canary_percent: float
+    shadow: str | None
+    fallback: str | None
+    is_cascade: bool
+    """Whether the fallback also answers the requests that the current version is not sure of."""
 
 
 _SERVING = sa.select(*submissions.c[Serving._fields]).where(submissions.c.status.in_(SERVING))
@@ -85,6 +104,55 @@ class Aliases:
         with self._database.read() as connection:
             return _history(connection, name)
 
+    def histories(self) -> dict[str, list[Promotion]]:
+        """The history of every alias, the removed ones included."""
+        found = defaultdict[str, list[Promotion]](list)
+        with self._database.read() as connection:
+            for row in connection.execute(promotions.select().order_by(promotions.c.id)).mappings():
+                found[row["name"]].append(Promotion(**row))
+        return found
+
+    def rollback_targets(self) -> dict[str, str]:
+        """For each alias that has an earlier version, the one that a rollback needs, whether or not it is deployed."""
+        with self._database.read() as connection:
+            earlier = {alias.name: _earlier_versions(connection, alias) for alias in _all(connection)}
+        return {name: ids[-1] for name, ids in earlier.items() if ids}
+
+    def roles(self, alias: Alias) -> Roles:
+        with self._database.read() as connection:
+            return _roles(connection, alias)
+
+    def previews(self, id: str) -> dict[str, Roles]:
+        """The ways in which this version can enter its alias now, each with the roles that would result."""
+        with self._database.read() as connection:
+            try:
+                submission = _promotable(connection, id)
+            except ConflictError:
+                return {}
+            alias = _find(connection, submission.name)
+            promoted = _roles(connection, _after_promotion(connection, submission, alias, 0))
+            found = {"promote": replace(promoted, is_cascade=False)}
+            if alias and found["promote"] == _roles(connection, alias):
+                return {}
+            with suppress(ConflictError):
+                found["canary"] = _roles(connection, _after_canary(submission, alias, 0))
+            with suppress(ConflictError):
+                found["shadow"] = _roles(connection, _after_shadow(submission, alias))
+            return found
+
+    def preview_rollback(self, alias: Alias) -> Roles | None:
+        """The roles after a rollback, or None if it would be refused."""
+        with self._database.read() as connection, suppress(ConflictError):
+            return _roles(connection, _after_rollback(connection, alias, 0))
+        return None
+
+    def may_release(self, submission: Submission) -> bool:
+        """Whether its alias lets the model leave service."""
+        with self._database.read() as connection, suppress(ConflictError):
+            _require_releasable(connection, submission, _find(connection, submission.name))
+            return True
+        return False
+
     def replacements(self, name: str) -> dict[str, Promotion]:
         """For each version that the alias has moved away from, the latest promotion or rollback that replaced it."""
         moves = [entry for entry in self.history(name) if entry.action in ("promote", "rollback", "remove")]
@@ -113,68 +181,41 @@ class Aliases:
             alias = _find(connection, submission.name)
             if seen and alias != seen:
                 raise ConflictError(f"The alias '{seen.name}' has just changed.")
-            known = successors.find(connection, [id, alias.current] if alias else [id])
             earned = {"cascade": threshold is not None, "threshold": threshold, "contexts": contexts}
             if alias and alias.current == id:
                 # The alias itself stays as it is, so that a canary's trial is not started again.
-                if id in known and known[id].threshold not in (None, threshold):
+                terms = successors.find(connection, [id]).get(id)
+                if terms and terms.threshold not in (None, threshold):
                     successors.change(connection, id, **earned)
                     _record(connection, alias.name, id, "widen", actor, reason or "It answers every request.")
                 return alias
             update(connection, id, awaiting=[])  # promoting a model overrules its evaluation
+            moved = _after_promotion(connection, submission, alias, warm_seconds)
             successors.change(connection, id, **earned)
-            moved = _pointed_at(submission, alias, warm_seconds)
-            if alias and (alias.shadow == id or (id in known and known[id].min_agreement)):
-                # Each generation is held to the model that the first one replaced.
-                is_next = takeover_of(alias, known) and alias.fallback != id
-                moved = replace(moved, fallback=alias.fallback if is_next else alias.current)
             return _save(connection, moved, id, "promote", actor, reason)
 
     def start_canary(self, id: str, percent: float, actor: str, reason: str) -> Alias:
         with self._database.write() as connection:
             submission = _promotable(connection, id)
-            alias = _find(connection, submission.name)
-            if alias is None or alias.current == id:
-                raise ConflictError(
-                    f"A canary shares traffic with another promoted version, and '{submission.name}' has none. "
-                    "Promote without a canary."
-                )
-            if alias.canary not in (None, id):
-                raise ConflictError(
-                    f"{alias.canary} is a canary already. End it with `rollback {alias.name}`."
-                )
-            if alias.shadow not in (None, id):
-                raise ConflictError(f"{alias.shadow} is a shadow. End that with `rollback {alias.name}`.")
-            alias = replace(
-                alias,
-                shadow=None,
-                fallback=None if alias.fallback == id else alias.fallback,
-                canary=id,
-                canary_percent=percent,
-            )
-            return _save(connection, alias, id, "canary", actor, reason or f"{percent:g}% of traffic")
+            alias = _after_canary(submission, _find(connection, submission.name), percent)
+            reason = f"{reason} ({percent:g}% of traffic)" if reason else f"{percent:g}% of traffic"
+            return _save(connection, alias, id, "canary", actor, reason)
 
     def start_shadow(
         self, id: str, actor: str, reason: str, terms: dict[str, Any], *, seen: Alias | None = None
     ) -> Alias:
         """Copy the alias's requests to `id`, in place of any other shadow. `terms` are fields of its `Successor`."""
         with self._database.write() as connection:
-            name = _promotable(connection, id).name
-            alias = _find(connection, name)
+            submission = _promotable(connection, id)
+            alias = _find(connection, submission.name)
             if seen and alias != seen:
-                raise ConflictError(f"The alias '{name}' has just changed.")
-            if alias is None or alias.current == id:
-                raise ConflictError(
-                    f"A shadow is compared with another promoted version, and '{name}' has none. "
-                    f"Submit the incumbent under the name '{name}', and promote it first."
-                )
-            if alias.canary:
-                raise ConflictError(f"{alias.canary} is a canary. End that with `rollback {name}`.")
-            running = successors.find(connection, [id]).get(id) if alias.shadow == id else None
+                raise ConflictError(f"The alias '{submission.name}' has just changed.")
+            moved = _after_shadow(submission, alias)
+            running = successors.find(connection, [id]).get(id) if moved == alias else None
             if running and running == replace(running, **terms):
-                return alias
+                return moved
             successors.begin(connection, id, terms)
-            return _save(connection, replace(alias, shadow=id), id, "shadow", actor, reason)
+            return _save(connection, moved, id, "shadow", actor, reason)
 
     def roll_back(
         self, name: str, actor: str, reason: str, warm_seconds: float, *, seen: Alias | None = None
@@ -184,24 +225,13 @@ class Aliases:
             alias = _get(connection, name)
             if seen and alias != seen:
                 raise ConflictError(f"The alias '{name}' has just changed.")
+            moved = _after_rollback(connection, alias, warm_seconds)
             if alias.canary:
-                ended = replace(alias, canary=None, canary_percent=0)
-                return _save(connection, ended, alias.canary, "undo canary", actor, reason)
+                return _save(connection, moved, alias.canary, "undo canary", actor, reason)
             if alias.shadow:
-                return _save(
-                    connection, replace(alias, shadow=None), alias.shadow, "end shadow", actor, reason
-                )
-            if not (earlier := _earlier_versions(connection, alias)):
-                raise ConflictError(
-                    f"'{name}' points at {alias.current}, and has no earlier version to return to. "
-                    "`modelyard promote ID` points it at any other."
-                )
-            target = _promotable(connection, earlier.pop())
-            update(connection, target.id, awaiting=[])
-            moved = _pointed_at(target, alias, warm_seconds)
-            previous, warm_until = (earlier[-1], moved.warm_until) if earlier else (None, None)
-            moved = replace(moved, previous=previous, warm_until=warm_until, rejected=alias.current)
-            return _save(connection, moved, target.id, "rollback", actor, reason)
+                return _save(connection, moved, alias.shadow, "end shadow", actor, reason)
+            update(connection, moved.current, awaiting=[])
+            return _save(connection, moved, moved.current, "rollback", actor, reason)
 
     def hand_back(self, seen: Alias, actor: str, reason: str, warm_seconds: float) -> Alias:
         """Return all of a takeover's traffic to its fallback. The trial of a next generation goes on."""
@@ -245,21 +275,88 @@ def protected(connection: sa.Connection) -> set[str]:
 def release(connection: sa.Connection, submission: Submission, actor: str, reason: str) -> None:
     """End a model's role as a shadow or fallback as it leaves service. Refuse if it is promoted or a canary."""
     alias = _find(connection, submission.name)
+    _require_releasable(connection, submission, alias)
+    if alias and submission.id == alias.shadow:
+        alias = _save(connection, replace(alias, shadow=None), submission.id, "end shadow", actor, reason)
+    if alias and submission.id == alias.fallback:
+        _save(connection, replace(alias, fallback=None), submission.id, "end fallback", actor, reason)
+
+
+def _require_releasable(connection: sa.Connection, submission: Submission, alias: Alias | None) -> None:
     if alias and submission.id in (alias.current, alias.canary):
         raise ConflictError(
             f"{submission.id} serves the alias '{alias.name}'. First promote another version, or run "
             f"`modelyard rollback {alias.name}` or `modelyard unpromote {alias.name}`."
         )
-    if alias and submission.id == alias.shadow:
-        alias = _save(connection, replace(alias, shadow=None), submission.id, "end shadow", actor, reason)
-    if alias and submission.id == alias.fallback:
-        takeover = takeover_of(alias, successors.find(connection, [alias.current]))
-        if takeover and takeover.threshold is not None:
-            raise ConflictError(
-                f"{submission.id} answers what {alias.current} is not sure of. First end that cascade with "
-                f"`modelyard rollback {alias.name}`, or give it every request with `modelyard promote {alias.current}`."
-            )
-        _save(connection, replace(alias, fallback=None), submission.id, "end fallback", actor, reason)
+    if alias and submission.id == alias.fallback and _roles(connection, alias).is_cascade:
+        raise ConflictError(
+            f"{submission.id} answers what {alias.current} is not sure of. First end that cascade with "
+            f"`modelyard rollback {alias.name}`, or give it every request with `modelyard promote {alias.current}`."
+        )
+
+
+def _after_promotion(
+    connection: sa.Connection, submission: Submission, alias: Alias | None, warm_seconds: float
+) -> Alias:
+    id, moved = submission.id, _pointed_at(submission, alias, warm_seconds)
+    if alias is None:
+        return moved
+    if alias.current == id:
+        return alias
+    known = successors.find(connection, [id, alias.current])
+    if alias.shadow == id or (id in known and known[id].min_agreement):
+        # Each generation is held to the model that the first one replaced.
+        is_next = takeover_of(alias, known) and alias.fallback != id
+        return replace(moved, fallback=alias.fallback if is_next else alias.current)
+    return moved
+
+
+def _after_canary(submission: Submission, alias: Alias | None, percent: float) -> Alias:
+    id = submission.id
+    if alias is None or alias.current == id:
+        raise ConflictError(
+            f"A canary shares traffic with another promoted version, and '{submission.name}' has none. "
+            "Promote without a canary."
+        )
+    if alias.canary not in (None, id):
+        raise ConflictError(f"{alias.canary} is a canary already. End it with `rollback {alias.name}`.")
+    if alias.shadow not in (None, id):
+        raise ConflictError(f"{alias.shadow} is a shadow. End that with `rollback {alias.name}`.")
+    fallback = None if alias.fallback == id else alias.fallback
+    return replace(alias, shadow=None, fallback=fallback, canary=id, canary_percent=percent)
+
+
+def _after_shadow(submission: Submission, alias: Alias | None) -> Alias:
+    name = submission.name
+    if alias is None or alias.current == submission.id:
+        raise ConflictError(
+            f"A shadow is compared with another promoted version, and '{name}' has none. "
+            f"Submit the incumbent under the name '{name}', and promote it first."
+        )
+    if alias.canary:
+        raise ConflictError(f"{alias.canary} is a canary. End that with `rollback {name}`.")
+    return replace(alias, shadow=submission.id)
+
+
+def _after_rollback(connection: sa.Connection, alias: Alias, warm_seconds: float) -> Alias:
+    if alias.canary:
+        return replace(alias, canary=None, canary_percent=0)
+    if alias.shadow:
+        return replace(alias, shadow=None)
+    if not (earlier := _earlier_versions(connection, alias)):
+        raise ConflictError(
+            f"'{alias.name}' points at {alias.current}, and has no earlier version to return to. "
+            "`modelyard promote ID` points it at any other."
+        )
+    moved = _pointed_at(_promotable(connection, earlier.pop()), alias, warm_seconds)
+    previous, warm_until = (earlier[-1], moved.warm_until) if earlier else (None, None)
+    return replace(moved, previous=previous, warm_until=warm_until, rejected=alias.current)
+
+
+def _roles(connection: sa.Connection, alias: Alias) -> Roles:
+    takeover = takeover_of(alias, successors.find(connection, [alias.current]))
+    is_cascade = takeover is not None and takeover.threshold is not None
+    return Roles(alias.current, alias.canary, alias.canary_percent, alias.shadow, alias.fallback, is_cascade)
 
 
 def _promotable(connection: sa.Connection, id: str) -> Submission:

@@ -116,14 +116,29 @@ def disagreements_on(database: Database, reply_ids: Sequence[str]) -> dict[str, 
 
 def served_agreement(database: Database, ids: Collection[str], seconds: int) -> dict[int, float]:
     """How often the replies that clients got agreed while these successors served, for each span of `seconds`."""
-    weight, local, agrees = shadow_calls.c["weight", "local", "agrees"]
-    spans = shadow_calls.c.at / seconds
+    serving, local, agrees = shadow_calls.c["serving", "local", "agrees"]
+    return _agreement(database, ids, seconds, serving, local & ~agrees)
+
+
+def shadow_agreement(database: Database, ids: Collection[str], seconds: int) -> dict[int, float]:
+    """How often these successors agreed while they were shadows, whatever their confidence, for each span."""
+    return _agreement(database, ids, seconds, ~shadow_calls.c.serving, ~shadow_calls.c.agrees)
+
+
+def _agreement(
+    database: Database,
+    ids: Collection[str],
+    seconds: int,
+    is_counted: sa.ColumnElement[bool],
+    is_wrong: sa.ColumnElement[bool],
+) -> dict[int, float]:
+    weight, spans = shadow_calls.c.weight, shadow_calls.c.at / seconds
     with database.read() as connection:
         # Casting to an integer rounds in PostgreSQL, and not every build of SQLite has `floor`.
         span = sa.func.floor(spans) if connection.dialect.name == "postgresql" else sa.cast(spans, sa.Integer)
-        wrong = sa.func.sum(sa.case((local & ~agrees, weight), else_=0))
+        wrong = sa.func.sum(sa.case((is_wrong, weight), else_=0))
         query = sa.select(span.label("span"), wrong, sa.func.sum(weight)).group_by("span")
-        query = query.where(shadow_calls.c.shadow.in_(ids), shadow_calls.c.serving, weight > 0)
+        query = query.where(shadow_calls.c.shadow.in_(ids), is_counted, weight > 0)
         return {int(at) * seconds: 1 - part / total for at, part, total in connection.execute(query)}
 
 

@@ -108,6 +108,7 @@ def print_status(view: "FullStatusView") -> None:
     now = view["progress"]
     facts: dict[str, Any] = {
         "reason": view["reason"],
+        "since then": view["alias_news"],
         "url": view["url"] or ("none: asleep until the next request" if view["asleep"] else None),
         "description": view["description"],
         "tags": ", ".join(view["tags"]),

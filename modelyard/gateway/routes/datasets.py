@@ -9,8 +9,9 @@ from pathlib import Path
 from fastapi import APIRouter, UploadFile
 from starlette.concurrency import run_in_threadpool
 
-from modelyard.control.uploads import add_model_upload, add_upload, check_upload, list_uploads
+from modelyard.control.uploads import add_model_upload, add_upload, check_upload, list_uploads, upload_columns
 from modelyard.core.errors import InputError
+from modelyard.datasets.config import Columns, DatasetConfig
 from modelyard.gateway.access import Caller
 from modelyard.gateway.bodies import Body
 from modelyard.gateway.state import Gateway
@@ -31,6 +32,10 @@ class Dataset(Body):
     rows: int
     actor: str
     at: float
+
+
+class CheckRequest(Body):
+    columns: Columns
 
 
 @router.post("", status_code=201)
@@ -66,7 +71,19 @@ async def upload_model(files: list[UploadFile], gateway: Gateway, caller: Caller
 @router.get("/{id}/check")
 async def check_dataset(id: str, gateway: Gateway) -> Json:
     """What `modelyard dataset check --json` prints, with a `preview` of the first rows, and `preview_pictures`."""
-    return await gateway.readers.run(check_upload, UPLOAD + id)
+    return await gateway.readers.run(check_upload, UPLOAD + id, DatasetConfig())
+
+
+@router.post("/{id}/check")
+async def check_with_columns(id: str, request: CheckRequest, gateway: Gateway) -> Json:
+    """The same check, for a file whose `columns` do not have the usual names."""
+    return await gateway.readers.run(check_upload, UPLOAD + id, DatasetConfig(columns=request.columns))
+
+
+@router.get("/{id}/columns")
+async def dataset_columns(id: str, gateway: Gateway) -> dict[str, list[str]]:
+    """An upload's columns, each with the start of its first few values."""
+    return await gateway.readers.run(upload_columns, UPLOAD + id)
 
 
 @router.get("")

@@ -1,9 +1,13 @@
 // Strings reach the page only as text nodes. The gateway's content policy forbids any other way.
 
+import { words } from "./format.js";
+
+const isShown = (child) => child != null && child !== false;
+
 export function element(tag, className, ...children) {
   const node = document.createElement(tag);
   if (className) node.className = className;
-  node.append(...children.filter((child) => child != null && child !== false));
+  node.append(...children.filter(isShown));
   return node;
 }
 
@@ -12,27 +16,98 @@ export function link(text, href) {
 }
 
 export function button(label, handler, className = "") {
-  const node = Object.assign(element("button", className, label), { type: "button" });
-  node.addEventListener("click", reporting(handler));
+  return keyed(label, Object.assign(element("button", className, label), { type: "button", onclick: reporting(handler) }));
+}
+
+export const badge = (status) => element("span", `badge ${status}`, words(status));
+
+/** A box that stands out. Its `tone` is "error", "warning" or "". */
+export const callout = (tone, ...children) => element("div", `callout ${tone}`, ...children);
+
+/** The top of a view. `title` and `subtitle` are each a text or a list of children. */
+export function heading(title, subtitle, controls = []) {
+  const text = element("div", "", element("h1", "", ...[title].flat()), element("p", "", ...[subtitle].flat()));
+  return element("div", "heading", text, element("div", "controls actions", ...controls));
+}
+
+export function panel({ heading, controls = [] }, ...children) {
+  const top = heading && element("header", "", element("h2", "", heading), element("div", "controls actions", ...controls));
+  return keyed(heading ?? "", element("div", "panel", top, ...children));
+}
+
+/** Each figure is [label, value, note, class]. Those with no value are left out. */
+export function figures(all, className = "") {
+  const figure = ([label, value, note, kind]) => element("div", kind || "", element("dt", "", label), element("dd", "", value, note && element("small", "", note)));
+  const known = all.filter((each) => each && each[1] != null);
+  return known.length > 0 && element("dl", className, ...known.map(figure));
+}
+
+/**
+ * Each column is [heading, class, a function from a row to its cell]. Empty columns are left out.
+ * A column that sorts the table also has {direction, choose}, where the direction is 1, -1, or 0 if another one does.
+ */
+export function table(columns, rows, { classOf = () => "", keyOf } = {}) {
+  const values = rows.map((row) => columns.map(([, , cell]) => cell(row)));
+  const used = [...columns.keys()].filter((index) => values.some((cells) => cells[index] != null));
+  const top = ([heading, kind, , sort]) =>
+    Object.assign(element("th", kind, sort ? button(heading, sort.choose, "sort") : heading), { ariaSort: ["descending", null, "ascending"][sort?.direction + 1] });
+  const cell = ([heading, kind], value) => {
+    const node = element("td", value == null ? `${kind} missing` : kind, value ?? "–");
+    node.dataset.label = heading;
+    return node;
+  };
+  const line = (row, at) => keyed(keyOf?.(row) ?? "", element("tr", classOf(row), ...used.map((index) => cell(columns[index], values[at][index]))));
+  const head = element("thead", "", element("tr", "", ...used.map((index) => top(columns[index]))));
+  return Object.assign(element("div", "board", element("table", "", head, element("tbody", "", ...rows.map(line)))), { tabIndex: 0 });
+}
+
+/** Give a node a name by which `patch` tells it from its siblings. */
+export function keyed(key, node) {
+  if (key) node.dataset.key = key;
   return node;
 }
 
-export const badge = (status) => element("span", `badge ${status}`, status);
-
-/** Each column is [heading, class, a function from a row to its cell]. Empty columns are left out. */
-export function table(columns, rows, classOf = () => "") {
-  const used = columns.filter(([, , cell]) => rows.some((row) => cell(row) != null));
-  const line = (row) =>
-    used.map(([heading, kind, cell]) => {
-      const value = cell(row);
-      const node = element("td", value == null ? `${kind} missing` : kind, value ?? "–");
-      node.dataset.label = heading;
-      return node;
-    });
-  const head = element("thead", "", element("tr", "", ...used.map(([heading, kind]) => element("th", kind, heading))));
-  const body = element("tbody", "", ...rows.map((row) => element("tr", classOf(row), ...line(row))));
-  return Object.assign(element("div", "board", element("table", "", head, body)), { tabIndex: 0 });
+/** Mark a node that looks after its own content. `patch` replaces it only when its key changes. */
+export function unpatched(key, node) {
+  node.dataset.unpatched = "";
+  return keyed(key, node);
 }
+
+/**
+ * Make a node's children equal to new ones by changing only what differs. The nodes that stay keep their focus,
+ * scroll position, selection and typed text, which replacing them would lose at every refresh.
+ */
+export function patch(parent, children) {
+  const kindOf = (node) => `${node.nodeName} ${node.dataset?.key ?? node.classList?.[0]}`;
+  const spare = Map.groupBy(parent.childNodes, kindOf);
+  const nodes = children.filter(isShown).map((fresh) => update(spare.get(kindOf(fresh))?.shift(), fresh));
+  for (const node of [...spare.values()].flat()) node.remove();
+  let next = parent.firstChild;
+  for (const node of nodes) {
+    if (node === next) next = node.nextSibling;
+    else parent.insertBefore(node, next);
+  }
+}
+
+function update(node, fresh) {
+  if (!node) return fresh;
+  if (node.nodeType === Node.TEXT_NODE) {
+    if (node.data !== fresh.data) node.data = fresh.data;
+  } else if (!("unpatched" in node.dataset)) {
+    for (const name of node.getAttributeNames()) if (!fresh.hasAttribute(name)) node.removeAttribute(name);
+    for (const { name, value } of fresh.attributes) {
+      if (node.getAttribute(name) === value) continue;
+      if (name === "style") node.style.cssText = value; // the content policy forbids setting the attribute
+      else node.setAttribute(name, value);
+    }
+    node.onclick = fresh.onclick;
+    patch(node, [...fresh.childNodes]);
+  }
+  return node;
+}
+
+/** Ask for the current view to be refreshed at once. */
+export const redraw = () => void dispatchEvent(new Event("redraw"));
 
 /** Fill a select with [value, label] pairs. If the chosen one is gone, it stays selected and this returns false. */
 export function offer(select, choices, chosen = select.value) {

@@ -1,37 +1,34 @@
 import { call } from "./api.js";
-import { address, badge, element, offer, reporting, table } from "./dom.js";
+import { address, badge, element, offer, patch, reporting, table } from "./dom.js";
+import { bytes, count, decimal, roundPercent } from "./format.js";
 
 const view = document.querySelector("#leaderboard-view");
 const [arena, source] = view.querySelectorAll("select");
-
-const number = (options) => (value) => value?.toLocaleString("en", options);
-const percent = number({ style: "percent" });
-const bytes = (size) => size && (size < 1e9 ? `${Math.ceil(size / 1e6)} MB` : `${(size / 1e9).toFixed(1)} GB`);
 
 const columns = (scale) => [
   ["#", "rank", (row) => row.rank],
   ["Model", "model", (row) => element("span", "", row.id, row.reason && element("small", "", row.reason))],
   ["Rating", "rating", (row) => (row.battles ? Math.round(row.rating) : null)],
   ["95% interval", "interval", (row) => (row.battles ? interval(row, scale) : null)],
-  ["Battles", "", (row) => number()(row.battles)],
-  ["Wins", "", (row) => percent(row.win_ratio)],
+  ["Battles", "", (row) => count(row.battles)],
+  ["Wins", "", (row) => roundPercent(row.win_ratio)],
   ["Thumbs", "", (row) => (row.thumbs_up || row.thumbs_down ? `+${row.thumbs_up} −${row.thumbs_down}` : null)],
-  ["Safety", "", (row) => percent(row.safety)],
-  ["Requests/s", "", (row) => number({ maximumSignificantDigits: 2 })(row.throughput)],
+  ["Safety", "", (row) => roundPercent(row.safety)],
+  ["Requests/s", "", (row) => decimal(row.throughput)],
   ["Size", "", (row) => bytes(row.size_bytes)],
   ["Status", "status", (row) => row.status && badge(row.status)],
 ];
 
-export async function showLeaderboard(wanted) {
-  const names = (await call("api/v1/arenas")).map(({ name }) => [name, name]);
+export async function showLeaderboard(wanted, signal) {
+  const names = (await call("api/v1/arenas", undefined, signal)).map(({ name }) => [name, name]);
   const exists = offer(arena, names, wanted || sessionStorage.getItem("modelyard.arena") || arena.value);
   const query = () => String(new URLSearchParams({ arena: arena.value, source: source.value }));
   const asked = query();
   address("leaderboard", arena.value);
-  const rows = exists ? await call(`api/v1/leaderboard?${asked}`) : [];
+  const rows = exists ? await call(`api/v1/leaderboard?${asked}`, undefined, signal) : [];
   if (asked !== query()) return;
-  const board = table(columns(scaleOf(rows)), rows, (row) => (row.status && row.status !== "deployed" ? "retired" : ""));
-  view.querySelector(".content").replaceChildren(rows.length ? board : element("p", "empty", "No model is deployed here, and none has votes."));
+  const board = table(columns(scaleOf(rows)), rows, { classOf: (row) => (row.status && row.status !== "deployed" ? "retired" : "") });
+  patch(view.querySelector(".content"), [rows.length ? board : element("p", "empty", "No model is deployed here, and none has votes.")]);
 }
 
 /** A function from a rating to its position on the bar. Very wide intervals do not set the scale. */
