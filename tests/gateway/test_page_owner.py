@@ -105,13 +105,14 @@ def test_a_cascade_is_started_on_the_page_which_then_charts_its_share_agreement_
     expect(page.get_by_role("heading", name="bot-v2 serves as a cascade")).to_be_visible()
     expect(page.locator(".roles li")).to_contain_text(["bot-v2 60.0%", "bot-v1 40.0%"])
     expect(figure(page, "Answered locally")).to_have_text("60.0%of 50 requests")
-    assert report["saved"] > 0
-    expect(figure(page, "Saved")).to_contain_text(f"{report['saved']:.2g}")
+    assert report["saved"] > 0.01
+    saved = pytest.approx(report["saved"], abs=0.001)
+    assert float(figure(page, "Saved").inner_text().split()[0]) == saved
     for title in ("Share answered locally", "Agreement", "Saved so far", "Requests"):
         expect(page.get_by_role("img", name=title, exact=True)).to_be_visible()
     savings = page.locator(".chart", has_text="Saved so far")
     savings.locator(".strip").last.hover()
-    expect(savings.locator(".tip:visible")).to_contain_text(f"Saved: {report['saved']:.2g}")
+    assert float(savings.locator(".tip:visible").inner_text().split("Saved: ")[1]) == saved
     expect(panel(page, "The latest disagreements").get_by_role("cell", name="wrong").first).to_be_visible()
     assert_fits_a_phone(page)
 
