@@ -35,11 +35,11 @@ def connect(hosts, context, tmp_path):
     return connect
 
 
-def test_training_spans_two_hosts_and_resumes_after_one_lost_its_power(installation, hosts):
+def test_sharded_training_spans_two_hosts_and_resumes_after_one_lost_its_power(installation, hosts):
     first, second = hosts
     profile = hosts.profile(reconnect_seconds=0)
     installation.configure({"compute": {"default": "pair", "profiles": {"pair": profile}}})
-    training = {"nodes": 2, "max_steps": 1_000_000, "checkpoint_seconds": 0}
+    training = {"nodes": 2, "shard": True, "max_steps": 1_000_000, "checkpoint_seconds": 0}
     spec = installation.spec(dataset=write_chats(installation.folder / "chats.jsonl"), training=training)
 
     def wait_for_steps(command):
