@@ -38,7 +38,6 @@ _CHAT_PATHS = (
     "/api/v1/battles",
     "/api/v1/leaderboard",
     "/api/v1/markdown",
-    "/api/v1/names",
     "/api/v1/session",
 )
 _CHAT_PREFIXES = ("/v1/", "/api/v1/battles/", "/api/v1/replies/")
@@ -147,7 +146,7 @@ class Access:
             is_open = await self._is_keyless() and not came_through_proxy(headers)
             try:
                 key = None if is_open else await self._admit(key_in(headers), needed)
-                if key and _counts_against_limit(scope["method"], path):
+                if key and not _is_page_upkeep(scope["method"], path, headers):
                     self._rate_limits.admit(key)
             except ApiError as refusal:
                 return await refusal.response()(scope, receive, send)
@@ -176,9 +175,13 @@ class Access:
         return key
 
 
-def _counts_against_limit(method: str, path: str) -> bool:
-    """Reading the REST API and formatting a reply ask no model, and an open page does both all the time."""
-    return not (path == "/api/v1/markdown" or (method == "GET" and path.startswith("/api/v1/")))
+def _is_page_upkeep(method: str, path: str, headers: Headers) -> bool:
+    """Whether the page is refreshing a view or formatting a reply, which does not count against its key's limit.
+
+    Any client can send the header, so it must never free a request that asks a model or changes anything.
+    """
+    is_read = method == "GET" and (path == "/v1/models" or path.startswith("/api/v1/"))
+    return "x-modelyard-page" in headers and (is_read or path == "/api/v1/markdown")
 
 
 async def client_of(request: Request) -> Client:

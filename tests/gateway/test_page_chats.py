@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import random
 import shutil
 import time
 
@@ -203,7 +204,11 @@ def test_only_a_message_spends_the_keys_limit(rig, page, visit):
     page.on("response", lambda response: statuses.append(response.status))
     page.clock.install()
     visit("battle/thrift", key)
-    for view, polled in (("battle", "arenas"), ("leaderboard", "leaderboard?*"), (f"chat/{bot.id}", "names")):
+    for view, polled in (
+        ("battle", "arenas"),
+        ("leaderboard", "leaderboard?*"),
+        (f"chat/{bot.id}", "models"),
+    ):
         page.goto(f"{rig.url}/#{view}")
         for _ in range(3):
             with page.expect_response(f"**/{polled}"):
@@ -213,6 +218,7 @@ def test_only_a_message_spends_the_keys_limit(rig, page, visit):
     assert 429 not in statuses
     say(page, "One too many")
     expect(page.get_by_role("alert")).to_contain_text("limit of 1 a minute")
+    assert rig.http.get("/api/v1/arenas", headers={"authorization": f"Bearer {key}"}).status_code == 429
 
 
 def test_a_battle_that_hangs_can_be_stopped_and_asked_again(rig, page, visit):
@@ -302,6 +308,54 @@ def test_a_chat_takes_pictures_and_gives_them_back_if_it_fails(rig, page, visit)
     as_it_was, scaled = pictures_in(first)
     assert (as_it_was, Image.open(io.BytesIO(scaled)).size) == (small["buffer"], (512, 2048))
     assert (first["content"][-1]["text"], last["content"]) == ("What are these?", "Sure?")
+
+
+def test_pictures_that_a_tab_cannot_keep_cost_the_chat_none_of_its_text(rig, page, visit):
+    bot = rig.deploy("roomy")
+    bot.text = "Noise."
+    Image.frombytes("RGB", (570, 570), random.Random(0).randbytes(570 * 570 * 3)).save(
+        noise := io.BytesIO(), "png"
+    )
+    visit(f"chat/{bot.id}")
+    attach(page, *[{"name": "noise.png", "mimeType": "image/png", "buffer": noise.getvalue()}] * 5)
+    say(page, "What are these?")
+    expect(page.get_by_role("button", name="Good reply")).to_be_visible()
+    page.reload()
+    expect(page.locator(".question")).to_contain_text("no room to keep the pictures")
+    expect(page.locator(".text")).to_have_text("Noise.")
+
+
+def test_a_pasted_picture_reaches_both_sides_of_a_battle_and_feedback_shows_it(rig, page, visit):
+    paste = """(box, bytes) => {
+        const clipboardData = new DataTransfer();
+        clipboardData.items.add(new File([new Uint8Array(bytes)], "shot.png", {type: "image/png"}));
+        box.dispatchEvent(new ClipboardEvent("paste", {clipboardData}));
+    }"""
+    sides, shot = (
+        [rig.deploy(name, "sight") for name in ("hawk", "mole")],
+        picture_file("a.png", (40, 30))["buffer"],
+    )
+    visit("battle/sight")
+    page.get_by_role("textbox", name="Message").evaluate(paste, list(shot))
+    say(page, "")
+    press(page, "A is better")
+    assert [pictures_in(side.requests[0]["messages"][0]) for side in sides] == [[shot]] * 2
+    press(page, "Bad reply")
+    expect(page.get_by_label("Comment").last).to_be_visible()
+
+    page.goto(f"{rig.url}/#feedback/down/sight")
+    expect(page.locator(".review img")).to_have_js_property("naturalWidth", 40)
+
+
+def test_feedback_shows_the_picture_of_a_logged_request(rig, page, visit):
+    bot = rig.deploy("clerk")
+    url = f"data:image/jpeg;base64,{base64.b64encode(picture_file('a.jpeg', (64, 48))['buffer']).decode()}"
+    rig.gateway.directory.expire()
+    asked = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+    id = rig.chat(bot.id, asked).json()["id"]
+    assert "picture:" in str(wait_until(lambda: rig.yard.requests.get(id)).exchange.request)
+    visit(f"feedback/all/{bot.id}")
+    expect(page.locator(".review img")).to_have_js_property("naturalWidth", 64)
 
 
 # Feedback.

@@ -13,7 +13,6 @@ from modelyard.core.processes import service_address
 from modelyard.gateway.access import Caller
 from modelyard.gateway.bodies import Body
 from modelyard.gateway.markdown import MAX_CHARACTERS, parse_markdown
-from modelyard.gateway.routes.completions import list_names
 from modelyard.gateway.state import Gateway
 from modelyard.installation.addresses import is_local
 from modelyard.serving.api_errors import ApiError
@@ -26,8 +25,6 @@ _SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _formatter = ThreadPoolExecutor(1, "markdown")
 
 router = APIRouter()
-# The same as /v1/models, where it would count against the key's limit.
-router.add_api_route("/api/v1/names", list_names, include_in_schema=False)
 
 
 class Markdown(Body):

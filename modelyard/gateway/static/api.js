@@ -44,7 +44,11 @@ async function send(path, body, signal, method = body ? "POST" : "GET") {
   const isForm = body instanceof FormData;
   const response = await fetch(path, {
     method,
-    headers: { ...(!isForm && { "Content-Type": "application/json" }), ...(key && { Authorization: `Bearer ${key}` }) },
+    headers: {
+      "X-Modelyard-Page": "1", // so that refreshing a view does not count against the key's limit
+      ...(!isForm && { "Content-Type": "application/json" }),
+      ...(key && { Authorization: `Bearer ${key}` }),
+    },
     body: isForm ? body : body && JSON.stringify(body),
     signal,
   }).catch((error) => {

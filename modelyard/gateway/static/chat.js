@@ -15,7 +15,7 @@ export const chat = new Conversation("chat", {
   },
 
   async choices() {
-    const { data } = await call("api/v1/names");
+    const { data } = await call("v1/models");
     data.sort((a, b) => KINDS.indexOf(a.kind) - KINDS.indexOf(b.kind));
     return data.map(({ id, kind }) => [id, kind === "model" || id.includes(":") ? id : `${id} (${kind})`]);
   },
