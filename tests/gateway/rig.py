@@ -72,7 +72,7 @@ class StandIn:
             return web.json_response({"open_requests": self.open_requests}, status=status)
         self.open_requests += 1
         try:
-            return await self._answer(request, await request.json())
+            return await self._answer(request, await request.clone(client_max_size=32 << 20).json())
         except asyncio.CancelledError:
             self.disconnects += 1
             raise
