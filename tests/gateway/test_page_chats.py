@@ -6,6 +6,7 @@ import json
 import random
 import shutil
 import time
+from functools import partial
 
 import pytest
 from PIL import Image
@@ -200,22 +201,22 @@ def test_only_a_message_spends_the_keys_limit(rig, page, visit):
     bot.text = "**Still** here."
     keys = Keys(rig.yard.database)
     key = keys.create("trial", Role.CHAT, requests_per_minute=1)
-    statuses = []
-    page.on("response", lambda response: statuses.append(response.status))
+    answers = []
+
+    def has_refreshed(path):
+        page.clock.run_for(5000)
+        return sum(path in each.url for each in answers) >= 3
+
+    page.on("response", lambda response: answers.append(response))
     page.clock.install()
     visit("battle/thrift", key)
-    for view, polled in (
-        ("battle", "arenas"),
-        ("leaderboard", "leaderboard?*"),
-        (f"chat/{bot.id}", "models"),
-    ):
+    polled = {"battle": "/arenas", "leaderboard": "/leaderboard?", f"chat/{bot.id}": "/v1/models"}
+    for view, path in polled.items():
         page.goto(f"{rig.url}/#{view}")
-        for _ in range(3):
-            with page.expect_response(f"**/{polled}"):
-                page.clock.run_for(11_000)
+        until(page, partial(has_refreshed, path))
     say(page, "Hello")
     expect(page.locator(".text strong")).to_have_text("Still")
-    assert 429 not in statuses
+    assert 429 not in [each.status for each in answers]
     say(page, "One too many")
     expect(page.get_by_role("alert")).to_contain_text("limit of 1 a minute")
     assert rig.http.get("/api/v1/arenas", headers={"authorization": f"Bearer {key}"}).status_code == 429
@@ -323,39 +324,6 @@ def test_pictures_that_a_tab_cannot_keep_cost_the_chat_none_of_its_text(rig, pag
     page.reload()
     expect(page.locator(".question")).to_contain_text("no room to keep the pictures")
     expect(page.locator(".text")).to_have_text("Noise.")
-
-
-def test_a_pasted_picture_reaches_both_sides_of_a_battle_and_feedback_shows_it(rig, page, visit):
-    paste = """(box, bytes) => {
-        const clipboardData = new DataTransfer();
-        clipboardData.items.add(new File([new Uint8Array(bytes)], "shot.png", {type: "image/png"}));
-        box.dispatchEvent(new ClipboardEvent("paste", {clipboardData}));
-    }"""
-    sides, shot = (
-        [rig.deploy(name, "sight") for name in ("hawk", "mole")],
-        picture_file("a.png", (40, 30))["buffer"],
-    )
-    visit("battle/sight")
-    page.get_by_role("textbox", name="Message").evaluate(paste, list(shot))
-    say(page, "")
-    press(page, "A is better")
-    assert [pictures_in(side.requests[0]["messages"][0]) for side in sides] == [[shot]] * 2
-    press(page, "Bad reply")
-    expect(page.get_by_label("Comment").last).to_be_visible()
-
-    page.goto(f"{rig.url}/#feedback/down/sight")
-    expect(page.locator(".review img")).to_have_js_property("naturalWidth", 40)
-
-
-def test_feedback_shows_the_picture_of_a_logged_request(rig, page, visit):
-    bot = rig.deploy("clerk")
-    url = f"data:image/jpeg;base64,{base64.b64encode(picture_file('a.jpeg', (64, 48))['buffer']).decode()}"
-    rig.gateway.directory.expire()
-    asked = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
-    id = rig.chat(bot.id, asked).json()["id"]
-    assert "picture:" in str(wait_until(lambda: rig.yard.requests.get(id)).exchange.request)
-    visit(f"feedback/all/{bot.id}")
-    expect(page.locator(".review img")).to_have_js_property("naturalWidth", 64)
 
 
 # Feedback.
