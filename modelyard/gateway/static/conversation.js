@@ -1,7 +1,7 @@
 // What a chat and a battle share: the choice of who answers, the thread, and the composer.
 
 import { Attachments } from "./attachments.js";
-import { address, button, element, offer, reporting } from "./dom.js";
+import { address, button, element, heading, offer, reporting } from "./dom.js";
 import { picture } from "./pictures.js";
 
 const LOST_PICTURES = "This tab had no room to keep the pictures over a reload, so the models no longer see them.";
@@ -52,9 +52,8 @@ export class Conversation {
       event.preventDefault();
       composer.requestSubmit();
     });
-    const controls = element("div", "controls", element("label", "", `${chooser} `, this.select), button("Start over", () => this.#restart()));
-    const heading = element("div", "heading", element("div", "", element("h1", "", title), element("p", "", about)), controls);
-    return [heading, this.thread, element("p", "empty", empty), this.notice, composer];
+    const controls = [element("label", "", `${chooser} `, this.select), button("Start over", () => this.#restart())];
+    return [heading(title, about, controls), this.thread, element("p", "empty", empty), this.notice, composer];
   }
 
   /** Only the user changes the chosen model or arena. If it becomes unavailable, the conversation waits for it. */

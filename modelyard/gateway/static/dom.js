@@ -24,6 +24,8 @@ export const badge = (status) => element("span", `badge ${status}`, words(status
 /** A box that stands out. Its `tone` is "error", "warning" or "". */
 export const callout = (tone, ...children) => element("div", `callout ${tone}`, ...children);
 
+export const folded = (summary, ...children) => element("details", "", element("summary", "", summary), ...children);
+
 /** The top of a view. `title` and `subtitle` are each a text or a list of children. */
 export function heading(title, subtitle, controls = []) {
   const text = element("div", "", element("h1", "", ...[title].flat()), element("p", "", ...[subtitle].flat()));

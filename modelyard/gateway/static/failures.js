@@ -1,6 +1,6 @@
 // The prompts that an evaluation got wrong, and how two replies differ field by field.
 
-import { button, element } from "./dom.js";
+import { button, element, folded } from "./dom.js";
 
 const PAGE = 20;
 
@@ -40,4 +40,3 @@ export function differenceTable(differences, ...headings) {
 }
 
 const labelled = (label, text) => element("div", "", element("small", "", label), element("p", "verbatim", text));
-export const folded = (summary, ...children) => element("details", "", element("summary", "", summary), ...children);

@@ -2,7 +2,7 @@
 // The address is #feedback/QUEUE/MODEL/SEARCH, so that a reload, Back and a link all keep the reader's place.
 
 import { call } from "./api.js";
-import { button, element, offer, reporting } from "./dom.js";
+import { button, element, heading, offer, reporting } from "./dom.js";
 import { reviewCard } from "./review.js";
 
 const PAGE = 25;
@@ -31,9 +31,9 @@ const tabs = Object.assign(element("div", "queues"), { role: "navigation", ariaL
 const cards = element("div", "content");
 const status = Object.assign(element("p", "empty"), { role: "status" });
 const more = Object.assign(button("Show more", showMore, "more"), { hidden: true });
-const title = element("div", "", element("h1", "", "Feedback"), element("p", "", "A correction takes its reply's place in training."));
+const top = heading("Feedback", "A correction takes its reply's place in training.", [filters]);
 const hints = Object.entries(KEYS).map(([keys, what]) => element("span", "", ...keys.split(" ").map((key) => element("kbd", "", key)), what));
-view.append(element("div", "heading", title, filters), tabs, element("p", "keys", ...hints), cards, status, more);
+view.append(top, tabs, element("p", "keys", ...hints), cards, status, more);
 
 /** What is listed: its `address`, and the `pages` that are still to come. */
 let listing;

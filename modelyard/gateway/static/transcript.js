@@ -1,7 +1,6 @@
 // A logged chat, exactly as it was sent. Logged requests include refused ones, so no field's shape is relied on.
 
-import { element } from "./dom.js";
-import { folded } from "./failures.js";
+import { element, folded } from "./dom.js";
 import { picture } from "./pictures.js";
 
 const ROLES = { system: "System", developer: "System", user: "User", assistant: "Assistant", tool: "Tool result", function: "Tool result" };
