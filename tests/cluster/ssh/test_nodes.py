@@ -70,7 +70,7 @@ def test_sharded_training_spans_two_hosts_and_resumes_after_one_lost_its_power(i
     installation.finish(retrying)
     adapter = installation.yard.store.find(installation.yard.journal.stages("tiny-v1")["adapter"].key)
     assert "adapter_model.safetensors" in adapter.files
-    assert adapter.summary["processes"] == 2
+    assert (adapter.summary["processes"], adapter.summary["sharded"]) == (2, True)
     assert 2 <= adapter.summary["resumed_from_step"] < adapter.summary["steps"]
     assert installation.run("logs", "tiny-v1").stdout.count("Resuming after step") == 1
     assert first.processes() == second.processes() == []
