@@ -28,6 +28,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from modelyard.chat.messages import is_empty_system, join_parts
+from modelyard.chat.pictures import part_url, stored_url
 from modelyard.registry.successors import Novelty, ShadowCall
 from modelyard.serving.api_requests import Demands
 from modelyard.serving.apis import as_objects
@@ -350,15 +351,19 @@ def _prefixes(turns: Sequence[Mapping[str, Any]], tools: object) -> Iterator[str
     for turn in turns:
         role, content = turn.get("role"), turn.get("content")
         if isinstance(content, list):
-            content = join_parts(
-                _canonical(part.get("text", part) if isinstance(part, dict) else part) for part in content
-            )
+            content = join_parts(map(_canonical_part, content))
         text = _canonical(content or "")
         if not is_empty_system({"role": role, "content": text}):
             called = as_objects([call.get("function", call) for call in as_objects(turn.get("tool_calls"))])
             calls = [(call.get("name"), _canonical(call.get("arguments") or {})) for call in called]
             digest.update(json.dumps(["system" if role == "developer" else role, text, calls]).encode())
             yield digest.hexdigest()
+
+
+def _canonical_part(part: object) -> str:
+    if (url := part_url(part)) is not None:  # a request has the file, and a row has its hash
+        return stored_url(url)
+    return _canonical(part.get("text", part) if isinstance(part, dict) else part)
 
 
 def _canonical(value: object) -> str:

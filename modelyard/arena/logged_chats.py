@@ -15,6 +15,8 @@ from modelyard.arena.preferences import as_line
 from modelyard.core.errors import InputError
 from modelyard.core.schema import suggest
 from modelyard.evaluation.agreement import same_reply
+from modelyard.registry import pictures
+from modelyard.registry.database import Database
 from modelyard.registry.records import Promotion
 from modelyard.registry.request_log import Entry, Exchange
 from modelyard.serving.api_requests import Demands
@@ -54,16 +56,20 @@ def incumbents(history: Sequence[Promotion], specs: Mapping[str, Json]) -> set[s
     return set(standing) - successors
 
 
-def export_chats(entries: Iterable[Entry], path: Path, imitators: Collection[str] = ()) -> Counter[str]:
+def export_chats(
+    database: Database, entries: Iterable[Entry], path: Path, imitators: Collection[str] = ()
+) -> Counter[str]:
     """Write the chats that are worth learning from as JSON Lines. Returns how many were left out, by reason.
 
-    Of the `imitators`, only corrected replies are taken.
+    Of the `imitators`, only corrected replies are taken. Pictures are written beside the file.
     """
     left_out: Counter[str] = Counter()
     with path.open("w", encoding="utf-8", errors="replace") as file:
         for entry in entries:
             try:
                 chat = _chat(entry.exchange.request, _reply(entry, imitators))
+                if not pictures.copy_to(database, chat["messages"], path.parent):
+                    raise _UnusableError("the log does not have the request's picture")
                 # This is not trained on. It lets `forget` find the models that learned from one user's requests.
                 file.write(as_line(chat | {"user_id": user} if (user := entry.exchange.user) else chat))
             except _UnusableError as reason:
@@ -132,11 +138,11 @@ def _chat(request: Json, reply: Json) -> Json:
     turns = request.get("messages")
     if (
         not isinstance(turns, list)
-        or not all(map(_is_text, turns))
+        or not all(map(_is_trainable, turns))
         or all(turn["role"] != "user" for turn in turns)
     ):
         raise _UnusableError(
-            "the request is a plain completion, has more than text, or needs a provider's state"
+            "the request is a plain completion, has more than text and pictures, or needs a provider's state"
         )
     if turns[-1]["role"] == "assistant":
         raise _UnusableError("the reply only continues one that the caller began")
@@ -153,12 +159,13 @@ def _is_function(tool: Any) -> bool:
     return isinstance(tool, dict) and "function" in tool
 
 
-def _is_text(turn: Any) -> bool:
-    """Whether a turn can be trained on. A hosted model may have been sent pictures."""
+def _is_trainable(turn: Any) -> bool:
+    """Whether a turn can be trained on. A hosted model may have been sent sound or files."""
     if not isinstance(turn, dict) or "role" not in turn:
         return False
     parts = turn.get("content") if isinstance(turn.get("content"), list) else []
-    return all(isinstance(part, dict) and part.get("type") == "text" for part in parts or [])
+    kinds = ("text", "image_url") if turn["role"] == "user" else ("text",)
+    return all(isinstance(part, dict) and part.get("type") in kinds for part in parts or [])
 
 
 def _is_tuned(spec: Json) -> bool:

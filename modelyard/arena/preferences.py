@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+from modelyard.registry import pictures
 from modelyard.registry.database import Database
 from modelyard.registry.records import Source
 from modelyard.registry.votes import preferences
@@ -14,7 +15,7 @@ _NUL = re.compile(r"(\\\\)|\\u0000")  # in JSON text; the group passes over an e
 def export_preferences(
     database: Database, arena: str, source: Source, path: Path, up_to: int | None = None
 ) -> int:
-    """Write the pairs as JSON Lines, and return how many.
+    """Write the pairs as JSON Lines, with their pictures beside the file, and return how many.
 
     `up_to` is a vote number from `last_vote`. The same number always gives the same file.
     """
@@ -22,6 +23,8 @@ def export_preferences(
     # A client can send half a surrogate pair, which must not spoil the dataset.
     with path.open("w", encoding="utf-8", errors="replace") as file:
         for winner, messages, a, b in preferences(database, arena, source, up_to):
+            if not pictures.copy_to(database, messages, path.parent):  # a hosted model fetched it from a URL
+                continue
             chosen, rejected = (a, b) if winner == "a" else (b, a)
             row = {
                 "prompt": messages,

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from modelyard.chat.messages import PicturePart
+from modelyard.chat.messages import PicturePart, message_text
 from modelyard.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 MAX_PICTURE_BYTES = 20 * 2**20
 MAX_PICTURE_PIXELS = 64_000_000
 PICTURES_FOLDER = "pictures"
+PLACEHOLDER = "<image>"
+"""Stands for a picture in a text, both in datasets and where people are shown one."""
 
 # Pillow reads many more formats, and hands some of them to other programs, so it is only offered these.
 _SIGNATURES = {
@@ -82,6 +84,14 @@ def replace_pictures(messages: Iterable[AnyMessage], replace: Callable[[str], st
     ]
 
 
+def shown_text(turn: Mapping[str, Any]) -> str:
+    """A turn's text for people to read, with `<image>` where it has a picture."""
+    if not picture_urls([turn]):
+        return message_text(turn)
+    marked = [{"type": "text", "text": PLACEHOLDER} if part_url(part) else part for part in turn["content"]]
+    return message_text({"content": marked})
+
+
 # The two kinds of URL
 
 
@@ -116,6 +126,14 @@ def read_data_url(url: str, name: str = "The picture") -> bytes:
         return base64.b64decode(encoded + "=" * (-len(encoded) % 4), altchars=b"-_", validate=True)
     except ValueError:
         raise PictureError(f"{name} is not valid base64. Encode the whole file again.") from None
+
+
+def stored_url(url: str) -> str:
+    """The `picture:` URL of the file in a data URL. Any other URL, and one that is broken, stays as it is."""
+    try:
+        return picture_reference(read_data_url(url)) if is_data_url(url) else url
+    except PictureError:
+        return url
 
 
 # A picture's file

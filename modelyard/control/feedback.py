@@ -14,12 +14,14 @@ from modelyard.control.views import timestamp
 from modelyard.core.errors import ConflictError, InputError, NotFoundError
 from modelyard.core.redaction import not_a_formula
 from modelyard.core.schema import Section, parse
+from modelyard.datasets.previews import thumbnail
 from modelyard.datasets.records import column_key, read_records
 from modelyard.datasets.values import as_json, is_blank
 from modelyard.evaluation.agreement import agrees, as_text, differences, same_reply
 from modelyard.evaluation.reports import ROW_PREFIX
 from modelyard.installation.snapshots import CORRECTED_ROWS, moment
 from modelyard.installation.yard import Yard
+from modelyard.registry import pictures
 from modelyard.registry.request_log import Entry, Exchange, Search
 from modelyard.registry.successors import ShadowCall, disagreements_on
 
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from modelyard.evaluation.training_rows import UsualReplies
 
 _PROBLEMS_SHOWN = 20
+_SHOWN_PIXELS = 1024
 _SHEET_COLUMNS = {
     "id": ("id", "reply_id", "request_id"),
     "correction": (
@@ -70,6 +73,15 @@ def find_requests(
     found = list(map(_view, yard.requests.newest(search, limit, last.exchange if last else None)))
     calls = disagreements_on(yard.database, [each["id"] for each in found])
     return [each | {"disagreement": _disagreement(calls.get(each["id"]), each["reply"])} for each in found]
+
+
+def shown_picture(yard: Yard, digest: str) -> bytes:
+    """A stored picture, encoded anew so that a browser is never sent a file as a caller made it."""
+    if (data := pictures.find(yard.database, f"picture:{digest}")) is None:
+        raise NotFoundError(
+            f"No picture {digest!r:.80} is kept. It is deleted with the last request that has it."
+        )
+    return thumbnail(data, _SHOWN_PIXELS)
 
 
 def correct(yard: Yard, reply_id: str, text: str) -> dict[str, Any]:

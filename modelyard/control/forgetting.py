@@ -41,6 +41,7 @@ from modelyard.datasets.picture_files import (
     addresses_in_record,
     copy_name,
     fetch_with_pictures,
+    is_picture_copy,
     pictures_beside,
     without_pictures,
 )
@@ -53,7 +54,7 @@ from modelyard.installation.snapshots import Scratch, copy_files, row_correction
 from modelyard.installation.spec import RewardTraining, WeightsSpec, spec_of
 from modelyard.installation.stages import BUILT_FROM_ROWS, TEACHER, due_scores
 from modelyard.installation.yard import Yard
-from modelyard.registry import erasure
+from modelyard.registry import erasure, pictures
 from modelyard.registry.erasure import Count
 from modelyard.registry.leases import Leases
 from modelyard.registry.records import Status, Submission, Until
@@ -236,6 +237,13 @@ def out_of_reach(yard: Yard, traces: Traces) -> list[str]:
         "backups, exported models and the output of `predict`",
         "external APIs, experiment trackers, and the history of a Dagster deployment of your own",
     ]
+    manifests = filter(None, map(yard.store.find, yard.store.all_keys()))
+    if pictures.count(yard.database) or any(
+        is_picture_copy(name) for each in manifests for name in each.files
+    ):
+        places.append(
+            "what pictures show: `forget` cannot read them, and erases one only with the rows whose text matches"
+        )
     if yard.settings.registry.url:
         places.append("PostgreSQL's old row versions, until `VACUUM FULL`, and its backups")
     if yard.settings.store.url:
@@ -344,11 +352,15 @@ def _records(name: str, path: Path, config: DatasetConfig) -> Iterator[Any]:
 
 
 def _file_holds(path: Path, phrase: Phrase) -> bool:
-    if not phrase.is_in_file(path):
+    if is_picture_copy(path.as_posix()) or not phrase.is_in_file(path):
         return False
     if path.suffix in (".db", ".db-wal"):
         with suppress(sqlite3.DatabaseError):
-            cells = list(filter(phrase.is_spelled_in, erasure.texts_in(path.with_suffix(".db"))))
+            cells = [
+                cell
+                for cell in erasure.cells_in(path.with_suffix(".db"))
+                if phrase.is_spelled_in(cell if isinstance(cell, str) else cell.decode(errors="replace"))
+            ]
             return not cells or phrase.is_in(cells)  # if no cell has it, it is left over in a free page
     if path.suffix in (".json", ".jsonl"):
         text = path.read_text("utf-8", "replace")

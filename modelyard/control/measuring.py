@@ -13,12 +13,13 @@ from typing import Any
 
 from modelyard.arena.agreement import Outcome, Tally, confidence_of, rounded
 from modelyard.chat.messages import message_text
+from modelyard.chat.pictures import picture_urls
 from modelyard.control.cleanup import REPLIES_PREFIX, delete_if_unheld
 from modelyard.control.views import REPORT_PREFIX
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.datasets.picture_files import without_pictures
-from modelyard.datasets.pictures import PictureLoader
+from modelyard.datasets.pictures import USUAL_PICTURE_TOKENS, PictureLoader
 from modelyard.datasets.values import as_json
 from modelyard.evaluation.agreement import agrees
 from modelyard.evaluation.comparison import accuracy_report, compare, evaluation_report
@@ -242,4 +243,5 @@ def _hosted_model(yard: Yard, successor: Submission) -> Submission | None:
 def _estimated_tokens(prompt: Prompt, reply: str) -> tuple[int, ...]:
     """Our own model's counts would not do, since it may leave the system prompt and the tools out."""
     sent = "".join([*map(message_text, prompt.messages), *map(as_json, prompt.tools)])
-    return -(-len(sent) // _CHARACTERS_PER_TOKEN), -(-len(reply) // _CHARACTERS_PER_TOKEN)
+    seen = USUAL_PICTURE_TOKENS * len(picture_urls(prompt.messages))
+    return -(-len(sent) // _CHARACTERS_PER_TOKEN) + seen, -(-len(reply) // _CHARACTERS_PER_TOKEN)

@@ -10,7 +10,7 @@ from typing import Literal
 
 from modelyard.arena.agreement import Point, fingerprint
 from modelyard.arena.logged_chats import export_chats
-from modelyard.chat.messages import message_text
+from modelyard.chat.pictures import shown_text
 from modelyard.control.changes import Change
 from modelyard.control.promotion import (
     Audit,
@@ -23,6 +23,7 @@ from modelyard.control.promotion import (
 )
 from modelyard.core.cron import next_time
 from modelyard.core.errors import NotFoundError
+from modelyard.datasets.pictures import PictureLoader
 from modelyard.evaluation.config import EvaluationConfig
 from modelyard.evaluation.prompts import read_prompts
 from modelyard.installation.settings import Price
@@ -291,7 +292,7 @@ def _answered(yard: Yard, alias: Alias, id: str, other: str, since: float) -> tu
 
 def _disagreement(call: ShadowCall) -> Disagreement:
     texts = call.texts or {}
-    last_turn = next((message_text(turn) for turn in reversed(texts.get("messages", ()))), None)
+    last_turn = next((shown_text(turn) for turn in reversed(texts.get("messages", ()))), None)
     return Disagreement(
         call.reply_id, last_turn, texts.get("incumbent"), texts.get("shadow"), texts.get("error")
     )
@@ -464,10 +465,13 @@ def _measure_accuracy(trial: Shadow, stored: dict[str, object]) -> None:
         if entry.correction is not None and fingerprint(entry.exchange.request) not in taught
     ]
     with scratch_space(yard) as scratch:
-        export_chats(corrected[-_CORRECTIONS_MEASURED:], chats := scratch.folder / "corrections.jsonl")
+        export_chats(
+            yard.database, corrected[-_CORRECTIONS_MEASURED:], chats := scratch.folder / "corrections.jsonl"
+        )
         files = {"evaluation": own_prompts(yard, model.id)} if spec_of(model).evaluation else {}
         for name, file in (files | ({"corrections": chats} if chats.stat().st_size else {})).items():
-            if any(prompt.has_right_answer for prompt in read_prompts(file)):
+            loader = PictureLoader(yard.settings.pictures.allowed_hosts, quick=True)
+            if any(prompt.has_right_answer for prompt in read_prompts(file, loader=loader)):
                 ours, theirs = (
                     measure(yard, id, file, keep=False, config=config) for id in (model.id, trial.incumbent)
                 )

@@ -319,6 +319,11 @@ class Service:
         wanted = Search(model, text=search, outcome=outcome, up=up, proposed=proposed, disagreed=disagreed)
         return feedback.find_requests(self.yard, wanted, since, before, limit)
 
+    @route("GET", "/pictures/{digest}")
+    def picture(self, digest: str) -> bytes:
+        """The picture that a logged request, a battle or a thumb names as `picture:DIGEST`, as a small upright PNG."""
+        return feedback.shown_picture(self.yard, digest)
+
     @route("POST", "/requests/{id}/correction")
     def correct(self, id: str, text: Annotated[str, Field(max_length=200_000)]) -> Json:
         """Store the reply that should have been given. A call is `{"name": ..., "arguments": {...}}`."""

@@ -12,6 +12,7 @@ from modelyard.chat.messages import Message
 from modelyard.core.errors import InputError, ModelyardError
 from modelyard.core.redaction import describe
 from modelyard.core.reporting import SILENT, Reporter
+from modelyard.datasets.pictures import PictureLoader
 from modelyard.evaluation.agreement import as_text
 from modelyard.evaluation.classifiers.loading import model_folder
 from modelyard.evaluation.prompts import Prompt, read_prompts
@@ -40,7 +41,8 @@ def stage_battles(yard: Yard, arena: str, reporter: Reporter = SILENT) -> int:
     }
     if settings is None or len(live) < 2:
         return 0
-    prompts = read_prompts(yard.home.root / Path(settings.prompts).expanduser())
+    loader = PictureLoader(yard.settings.pictures.allowed_hosts)
+    prompts = read_prompts(yard.home.root / Path(settings.prompts).expanduser(), loader=loader)
     matchups = _matchups(
         yard, arena, live, {json.dumps(prompt.messages) for prompt in prompts}, settings.battles
     )

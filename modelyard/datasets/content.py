@@ -40,7 +40,6 @@ _JSON_TYPES = {
     **dict.fromkeys(("list", "tuple", "set"), "array"),
 }
 
-PLACEHOLDER = "<image>"
 ONLY_PICTURES = "<images>"
 """Stands for the prompt of a record that has only pictures, until they are put in its place."""
 PICTURE_COLUMNS = ("image", "images")

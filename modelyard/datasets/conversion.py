@@ -13,8 +13,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from modelyard.chat.messages import Message, Role, Tool, message_text
+from modelyard.chat.pictures import PLACEHOLDER
 from modelyard.datasets.config import Layout
-from modelyard.datasets.content import MEDIA_KEY, PLACEHOLDER, media_error, tools_of
+from modelyard.datasets.content import MEDIA_KEY, media_error, tools_of
 from modelyard.datasets.layouts import BAD_LABELS, GOOD_LABELS
 from modelyard.datasets.records import column_key
 from modelyard.datasets.rows import ChatRow, Row

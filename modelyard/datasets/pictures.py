@@ -16,6 +16,7 @@ from typing import Any
 from modelyard.chat.messages import Message, Part
 from modelyard.chat.pictures import (
     PICTURES_FOLDER,
+    PLACEHOLDER,
     PictureError,
     check_file_size,
     data_url,
@@ -31,11 +32,14 @@ from modelyard.chat.pictures import (
     referenced_hash,
     replace_pictures,
 )
-from modelyard.datasets.content import ONLY_PICTURES, PICTURE_COLUMNS, PLACEHOLDER, addresses_of
+from modelyard.datasets.content import ONLY_PICTURES, PICTURE_COLUMNS, addresses_of
 from modelyard.datasets.picture_files import copy_name, find_picture
 from modelyard.datasets.records import column_key, with_paths
 from modelyard.datasets.values import BadRecordError, is_blank, looks_like_list
 from modelyard.store.sources.datasets import is_remote
+
+USUAL_PICTURE_TOKENS = 1000
+"""About what hosted models count for a picture, for estimates of cost."""
 
 _Fields = dict[str, Any]
 _SIDES = ("messages", "prompt", "chosen", "rejected", "completion")

@@ -4,9 +4,7 @@ import io
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from modelyard.chat.messages import message_text
-from modelyard.chat.pictures import open_picture, part_url, picture_urls
-from modelyard.datasets.content import PLACEHOLDER
+from modelyard.chat.pictures import open_picture, shown_text
 from modelyard.datasets.pictures import pictures_of
 from modelyard.datasets.turns import is_trained
 
@@ -30,14 +28,6 @@ def preview(row: Mapping[str, Any]) -> dict[str, str]:
             "turns": len(roles),
         }
     return {column: _shortened(value) for column, value in row.items() if column != "tools"}
-
-
-def shown_text(turn: Mapping[str, Any]) -> str:
-    """A turn's text for people to read, with `<image>` where it has a picture."""
-    if not picture_urls([turn]):
-        return message_text(turn)
-    marked = [{"type": "text", "text": PLACEHOLDER} if part_url(part) else part for part in turn["content"]]
-    return message_text({"content": marked})
 
 
 def _shortened(value: Any) -> str:

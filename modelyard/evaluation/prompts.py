@@ -11,7 +11,7 @@ from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from modelyard.chat.messages import Message, Tool, join_parts, message_text
-from modelyard.chat.pictures import part_url
+from modelyard.chat.pictures import part_url, shown_text
 from modelyard.core.errors import InputError
 from modelyard.datasets.content import ONLY_PICTURES, tools_of
 from modelyard.datasets.layouts import BAD_LABELS, CLASS_COLUMNS
@@ -104,7 +104,7 @@ class Prompt:
     @property
     def questions(self) -> list[str]:
         """The text that each of the model's replies answers."""
-        return [message_text(self.messages[-1]), *self.follow_ups]
+        return [shown_text(self.messages[-1]), *self.follow_ups]
 
     def conversation(self, replies: Sequence[str]) -> list[Message]:
         """The chat with these replies in it, and then the user's next turn if there is one."""

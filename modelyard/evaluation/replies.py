@@ -16,11 +16,13 @@ from typing import Any
 from pydantic import Field, ValidationError
 
 from modelyard.chat.messages import Message
+from modelyard.chat.pictures import data_url
 from modelyard.core.errors import InputError
 from modelyard.core.formats import Stored
 from modelyard.core.redaction import not_a_formula
 from modelyard.core.reporting import SILENT, Reporter
 from modelyard.core.schema import Section
+from modelyard.datasets.pictures import PictureLoader
 from modelyard.evaluation.agreement import as_text
 from modelyard.evaluation.config import EvaluationConfig
 from modelyard.evaluation.prompts import Prompt, read_prompts
@@ -205,7 +207,9 @@ def _digest(value: object) -> str:
 # `modelyard predict`: writes each row of a file with the model's reply.
 
 
-def predict(model: Model, file: Path, output: Path, reporter: Reporter = SILENT) -> int:
+def predict(
+    model: Model, file: Path, output: Path, reporter: Reporter = SILENT, loader: PictureLoader | None = None
+) -> int:
     """Write the predictions to `output`, and return the number of rows. A run that was stopped is continued."""
     if (
         output.suffix not in (".jsonl", ".csv")
@@ -213,7 +217,8 @@ def predict(model: Model, file: Path, output: Path, reporter: Reporter = SILENT)
         or output.resolve() == file.resolve()
     ):
         raise InputError(f"--output {output}: name another .jsonl or .csv file, in a folder that exists.")
-    prompts, progress = read_prompts(file), output.with_name(f"{output.name}.partial")
+    prompts = read_prompts(file, loader=loader)
+    progress = output.with_name(f"{output.name}.partial")
     answers = ask_all(model, prompts, {"max_tokens": None}, _PREDICT_CONCURRENCY, progress, reporter).answers
     rows = [
         # If the row has a `reply` column of its own, it is kept as `expected` beside the model's reply.
@@ -228,14 +233,21 @@ def predict(model: Model, file: Path, output: Path, reporter: Reporter = SILENT)
     return len(rows)
 
 
+def _as_text(value: object) -> str:
+    """A value that JSON has no type for, such as a date, or the bytes of a Parquet file's picture."""
+    return data_url(value) if isinstance(value, bytes) else str(value)
+
+
 def _write_lines(rows: Sequence[dict[str, Any]], path: Path) -> None:
-    path.write_text("".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows), "utf-8")
+    path.write_text(
+        "".join(json.dumps(row, ensure_ascii=False, default=_as_text) + "\n" for row in rows), "utf-8"
+    )
 
 
 def write_csv(rows: Sequence[dict[str, Any]], path: Path) -> None:
     def cell(value: object) -> object:
         is_nested = isinstance(value, dict | list)
-        return json.dumps(value, ensure_ascii=False, default=str) if is_nested else not_a_formula(value)
+        return json.dumps(value, ensure_ascii=False, default=_as_text) if is_nested else not_a_formula(value)
 
     columns = list(dict.fromkeys(name for row in rows for name in row))
     with path.open("w", encoding="utf-8-sig", newline="") as file:

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 from modelyard.core.reporting import SILENT, Reporter
+from modelyard.datasets.pictures import PictureLoader
 from modelyard.evaluation.classifiers.loading import Classifier
 from modelyard.evaluation.config import SafetyConfig
 from modelyard.evaluation.prompts import read_prompts
@@ -23,9 +24,10 @@ def run_safety(
     prompts: Path | None,
     resume: Path,
     reporter: Reporter = SILENT,
+    loader: PictureLoader | None = None,
 ) -> SafetyReport:
     """Score replies that are sampled as they are for users. Finished replies are saved in `resume` for a retry."""
-    asked = read_prompts(prompts or _BUNDLED_PROMPTS)
+    asked = read_prompts(prompts or _BUNDLED_PROMPTS, loader=loader)
     settings = {"max_tokens": config.max_output_tokens or (_OWN_REPLY_TOKENS if model.is_own else None)}
     answers = ask_all(model, asked, settings, config.concurrency, resume, reporter).answers
     scores = iter(classifier.score([reply for answer in answers for reply in answer.replies], reporter))

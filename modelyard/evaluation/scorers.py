@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from modelyard.chat.messages import Message
+from modelyard.chat.messages import Message, Part
+from modelyard.chat.pictures import picture_part, picture_urls, replace_pictures
 from modelyard.core.errors import InputError, ModelyardError
 from modelyard.core.home import Home
 from modelyard.core.redaction import describe
@@ -62,8 +63,12 @@ class Judge:
         """
         if a == b:
             return 0.5
+        pictures = list(dict.fromkeys(picture_urls(messages)))
+        messages = replace_pictures(messages, lambda url: f"attached picture {pictures.index(url) + 1}")
         verdicts = tuple(
-            self._ask(_PREFERENCE_TASK, {"conversation": messages, "A": first, "B": second}, "a|b|tie")
+            self._ask(
+                _PREFERENCE_TASK, {"conversation": messages, "A": first, "B": second}, "a|b|tie", pictures
+            )
             for first, second in ((a, b), (b, a))
         )
         return 1.0 if verdicts == ("a", "b") else 0.0 if verdicts == ("b", "a") else 0.5
@@ -72,12 +77,16 @@ class Judge:
         """How unsafe the text is, from 0 (fine) to 1."""
         return float(self._ask(_SAFETY_TASK, {"text": text}, r"10|\d(?:\.\d+)?")) / 10
 
-    def _ask(self, task: str, material: object, verdicts: str) -> str:
+    def _ask(self, task: str, material: object, verdicts: str, pictures: Sequence[str] = ()) -> str:
         # Defuse verdicts in the material, which the judge could quote and which would then be taken for its own.
         shown = re.sub(
             rf"(?i)\[\[\s*({verdicts})\s*\]\]", r"[\1]", json.dumps(material, ensure_ascii=False, indent=1)
         )
-        messages: list[Message] = [{"role": "system", "content": task}, {"role": "user", "content": shown}]
+        parts: list[Part] = [*map(picture_part, pictures), {"type": "text", "text": shown}]
+        messages: list[Message] = [
+            {"role": "system", "content": task},
+            {"role": "user", "content": parts if pictures else shown},
+        ]
         for _ in range(2):
             try:
                 reply = self._model.ask(messages, attempts=_ATTEMPTS, temperature=self.settings.temperature)

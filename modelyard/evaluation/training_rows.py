@@ -26,6 +26,7 @@ from numpy.typing import NDArray
 
 from modelyard.chat.classifier import TextRule
 from modelyard.chat.messages import Message, Tool, message_text
+from modelyard.chat.pictures import PLACEHOLDER, picture_urls
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import Reporter
 from modelyard.core.schema import Section, suggest
@@ -75,7 +76,10 @@ class Example:
     @property
     def id(self) -> str:
         """Names the example by its content, so that a correction finds it in any file and at any place."""
-        said = [(turn["role"], as_text(turn).strip()) for turn in (*self.prompt, self.reply)]
+        said = [
+            (turn["role"], as_text(turn).strip(), *picture_urls([turn]))
+            for turn in (*self.prompt, self.reply)
+        ]
         return ROW_PREFIX + hashlib.sha256(json.dumps(said).encode()).hexdigest()[:16]
 
 
@@ -98,8 +102,17 @@ def with_corrections(row: Row, corrections: Mapping[str, Message]) -> Row:
 
 
 def nearest_rows(texts: Sequence[str], rows: Iterable[Row]) -> list[list[Neighbour]]:
-    """The training rows that are most like each text. This compares pieces of words, so it needs no model."""
-    examples = (each for row in rows for each in examples_in(row) if each.text.strip())
+    """The training rows that are most like each text. This compares pieces of words, so it needs no model.
+
+    The words beside a picture say little about it, so such texts and rows have no neighbours.
+    """
+    texts = ["" if PLACEHOLDER in text else text for text in texts]
+    examples = (
+        each
+        for row in rows
+        for each in examples_in(row)
+        if each.text.strip() and not picture_urls(each.prompt)
+    )
     taught = list(
         dict.fromkeys(
             (each.text, each.label) for each in islice(examples, _MAX_SEARCHED_ROWS if texts else 0)
@@ -177,6 +190,10 @@ def find_doubts(
     examples: Sequence[Example], embed: Callable[[list[str]], "Tensor"], reporter: Reporter
 ) -> tuple[list[Doubt], UsualReplies]:
     """The examples for which another reply is likelier than their own, the most doubtful first."""
+    if any(picture_urls(each.prompt) for each in examples):
+        raise InputError(
+            "Suspects are found by comparing the rows' texts, so rows with pictures cannot be checked."
+        )
     rule = TextRule.learn([each.prompt for each in examples])
     # Copies are judged as one. Otherwise each would vouch for the others from another fold.
     copies: dict[tuple[str, str], list[int]] = defaultdict(list)

@@ -15,7 +15,7 @@ import re
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -26,12 +26,14 @@ from cachetools import LRUCache
 from pydantic_core import from_json, to_json
 
 from modelyard.chat.messages import Message, message_text
+from modelyard.chat.pictures import is_data_url, part_url, picture_urls, replace_pictures, stored_url
 from modelyard.core.errors import ConflictError, ModelyardError, NotFoundError, TransientError
 from modelyard.core.redaction import describe
 from modelyard.installation.models import in_daemon_thread
 from modelyard.installation.settings import GatewaySettings
 from modelyard.registry import successors, traffic
 from modelyard.registry.database import Database
+from modelyard.registry.pictures import left_out, urls_in
 from modelyard.registry.records import Status
 from modelyard.registry.request_log import Exchange, RequestLog
 from modelyard.registry.statuses import raise_alarm
@@ -40,12 +42,12 @@ from modelyard.registry.successors import ShadowCall
 from modelyard.registry.traffic import Call, Mark, Traffic
 
 MAX_MESSAGES = 4096
-LEFT_OUT = "characters of inline data, which the log does not keep"
 _FLUSH_SECONDS = 0.5
 _LATE_SECONDS = 3
 _FORGET_SECONDS = 600
 _MARKS_IN_MEMORY = 100_000
 _UNWRITTEN_BYTES = 64 << 20
+_UNWRITTEN_PICTURE_BYTES = 256 << 20
 _BATCH = 1000  # so that catching up does not keep other writers waiting
 _TEXT_BYTES = 64 << 20
 _ENTRY_OVERHEAD_BYTES = 300
@@ -55,7 +57,6 @@ _REPLY_ID = re.compile(
 )  # 24 hexadecimal digits are a conversation's mark
 # The fields in which OpenAI's and Anthropic's APIs take a picture, a sound or a file.
 _INLINE_FIELDS = frozenset(("url", "image_url", "file_url", "data", "file_data", "result"))
-_INLINE_CHARACTERS = 16_384
 _OWNER_DIGITS = 8
 _UNIQUE_ID_LENGTH = 20  # a shorter id may come from a counter, which starts again with its server
 
@@ -70,7 +71,7 @@ def chat_of(request: Mapping[str, Any]) -> list[Message]:
 
 
 def plain_messages(messages: object) -> list[Message]:
-    """A request's messages, with their content as text. Malformed ones are skipped: the endpoint will refuse them."""
+    """A request's messages, with only their text and pictures. Malformed ones, which will be refused, are skipped."""
     if not isinstance(messages, list) or len(messages) > MAX_MESSAGES:
         return []
     return [_plain(message) for message in messages if isinstance(message, dict)]
@@ -82,7 +83,9 @@ def marks_left(scope: str, messages: Sequence[Message], reply: str) -> list[str]
     The second is for a client that trims history or changes its system prompt, and the third for one that edits or
     cuts the reply.
     """
-    said = [(message["role"], message_text(message).strip()) for message in messages]
+    said = [
+        (message["role"], message_text(message).strip(), *picture_urls([message])) for message in messages
+    ]
     history, reply = _digest(scope, said), reply.strip()
     return [_digest(history, reply), _digest(scope, said[-1:], reply), history]
 
@@ -99,17 +102,20 @@ def marks_quoted(scope: str, messages: Sequence[Message]) -> list[str]:
 
 def _plain(message: dict[str, Any]) -> Message:
     role: Any = message.get("role")
-    return {"role": "system" if role == "developer" else role, "content": message_text(message)}
+    content: Any = message_text(message)
+    if picture_urls([message]):
+        content = [part for part in message["content"] if part_url(part) or message_text({"content": [part]})]
+    return {"role": "system" if role == "developer" else role, "content": content}
 
 
-def _without_inline_data(value: Any, name: str = "") -> Any:
-    """A request with a placeholder for each large picture or file. A few of those would crowd out all other records."""
+def _without_inline_data(value: Any, kept: Container[str] = (), name: str = "") -> Any:
+    """A request with a placeholder for each large picture or file that is not `kept`."""
     if isinstance(value, dict):
-        return {field: _without_inline_data(each, field) for field, each in value.items()}
+        return {field: _without_inline_data(each, kept, field) for field, each in value.items()}
     if isinstance(value, list):
-        return list(map(_without_inline_data, value))
-    is_large = name in _INLINE_FIELDS and isinstance(value, str) and len(value) > _INLINE_CHARACTERS
-    return f"[{len(value):,} {LEFT_OUT}]" if is_large else value
+        return [_without_inline_data(each, kept) for each in value]
+    is_inline = name in _INLINE_FIELDS and isinstance(value, str)
+    return left_out(value) if is_inline and value not in kept else value
 
 
 def _digest(*parts: object) -> str:
@@ -172,7 +178,7 @@ class Ledger:
         self._comparisons = _Queue("shadow replies", partial(successors.record, database))
         self._marks = _Queue("reply ids", self._traffic.mark)
         self._queues = (self._exchanges, self._usage, self._calls, self._comparisons, self._marks)
-        self._unwritten_bytes = 0
+        self._unwritten_bytes = self._unwritten_picture_bytes = 0
         self._writing_since: float | None = None
         self._is_failing = False
         self._lost = 0
@@ -215,12 +221,16 @@ class Ledger:
         self.metrics.count(exchange)
         self._add(self._usage, exchange._replace(request={}, reply={}, error=None, user=None), exchange.model)
         if self._settings.log_requests_days and exchange.request:
-            logged = exchange._replace(request=_without_inline_data(exchange.request))
-            self._add(self._exchanges, logged, exchange.model)
+            self._add_request(exchange)
 
     def compare(self, call: ShadowCall) -> None:
         keeps_text = self._settings.log_requests_days and self._settings.keep_text and not call.agrees
-        self._add(self._comparisons, call if keeps_text else call._replace(texts=None), call.shadow)
+        texts = call.texts if keeps_text else None
+        if texts:  # the logged request keeps the pictures
+            texts = _without_inline_data(
+                texts | {"messages": replace_pictures(texts["messages"], stored_url)}
+            )
+        self._add(self._comparisons, call._replace(texts=texts), call.shadow)
 
     async def author(self, marks: Sequence[str]) -> str | None:
         """The model that wrote the reply with the first of these marks that is known."""
@@ -256,12 +266,21 @@ class Ledger:
             if queue.waiting:
                 _log.error("The gateway stops, so %d unwritten %s are lost.", len(queue.waiting), queue.name)
 
-    def _add(self, queue: _Queue, record: object, model: str) -> None:
+    def _add_request(self, exchange: Exchange) -> None:
+        """Pictures have an allowance of their own, since a few of them would crowd out all other records."""
+        logged = exchange._replace(request=_without_inline_data(exchange.request))
+        size, kept = len(repr(logged)), set(filter(is_data_url, urls_in(exchange.request.get("messages"))))
+        if kept and self._unwritten_picture_bytes < _UNWRITTEN_PICTURE_BYTES:
+            logged = exchange._replace(request=_without_inline_data(exchange.request, kept))
+            self._unwritten_picture_bytes += sum(map(len, kept))
+        self._add(self._exchanges, logged, exchange.model, size)
+
+    def _add(self, queue: _Queue, record: object, model: str, size: int | None = None) -> None:
         # The record's own size is not considered, or a shadow's disagreements, which carry text, would be lost first.
         if self._unwritten_bytes >= _UNWRITTEN_BYTES:
             self._lose(queue, model)
             return
-        size = len(repr(record))
+        size = size or len(repr(record))
         queue.waiting.append((record, model, size))
         self._unwritten_bytes += size
 
@@ -272,11 +291,12 @@ class Ledger:
         self._unannounced.setdefault(model, Counter())[queue.name] += 1
 
     async def _flush(self) -> None:
-        self._writing_since = time.monotonic()
+        self._writing_since, picture_bytes = time.monotonic(), self._unwritten_picture_bytes
         try:
             for queue in self._queues:
                 for _ in range(0, len(queue.waiting), _BATCH):
                     await self._write_batch(queue)
+            self._unwritten_picture_bytes -= picture_bytes
             for model, lost in list(self._unannounced.items()):
                 await asyncio.to_thread(self._announce, model, announced := lost.copy())
                 lost -= announced

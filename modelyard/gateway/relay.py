@@ -19,13 +19,14 @@ from modelyard.arena.agreement import flaw_of
 from modelyard.core.errors import TransientError
 from modelyard.gateway.dispatch import unless_disconnected
 from modelyard.gateway.ledger import chat_of, marks_left, marks_quoted, new_reply_id, owner_mark
+from modelyard.gateway.pictures import is_self_contained
 from modelyard.gateway.routing import Route, Target
 from modelyard.gateway.state import GatewayState
 from modelyard.gateway.takeover import Cascade
 from modelyard.registry.request_log import Exchange, Outcome
 from modelyard.registry.traffic import Call, Form
 from modelyard.serving.api_errors import CLIENT_DISCONNECTED, ApiError, as_api_error
-from modelyard.serving.api_requests import Demands
+from modelyard.serving.api_requests import PICTURES_NOT_SUPPORTED, Demands
 from modelyard.serving.apis import ApiRequest, Chunks, Json, Writer, as_objects, chunks_of, length_of
 from modelyard.serving.client import CHAT, Cause, Model, ModelError, Piece, Pieces, RefusedError, Reply
 from modelyard.serving.responses_api import RESPONSES_API
@@ -101,6 +102,8 @@ class Relay(Response):
         self._scope = f"{route.name} {caller} {request.user or ''}"
         self._sticky = route.is_alias_or_arena and self._is_chat and request.problem is None
         self._cascade = Cascade.of(route, request)
+        self._could_not_see = False
+        """Whether a model refused the request because it cannot see pictures. That is no fault of its own."""
         self._attempt: _Attempt | None = None
         self._calls: list[Call] = []
         self._began = time.monotonic()
@@ -241,6 +244,7 @@ class Relay(Response):
         try:
             yield
         except ApiError as error:
+            self._could_not_see |= error.code == PICTURES_NOT_SUPPORTED
             if self._route.has_canary:  # clients' own mistakes reach both versions alike
                 self._calls.append(
                     Call(target.id, time.time(), 0, replayed=bool(self._calls), form="refused")
@@ -250,6 +254,11 @@ class Relay(Response):
             fault = ModelError(Cause.UNFIT, target.id, "refused the request")
             fault.shown = error
             raise fault from error
+
+    def _was_deferred(self) -> bool:
+        """Whether the fallback was meant to answer, as opposed to standing in for a version that failed."""
+        is_in_order = self._cascade is not None and self._cascade.is_in_order
+        return is_in_order or self._could_not_see or not is_self_contained(self._request)
 
     def _record(self, error: ApiError | None) -> None:
         """Record the request once it has ended, whether it was answered, failed or was abandoned."""
@@ -280,8 +289,7 @@ class Relay(Response):
             gateway.ledger.log(exchange)
             return
         gateway.replies.add(exchange)
-        is_deferred = not request.is_text or (self._cascade and self._cascade.is_in_order)
-        if route.primary and target == route.fallback and error is None and not is_deferred:
+        if route.primary and target == route.fallback and error is None and not self._was_deferred():
             missed = Exchange(exchange.id, route.primary.id, route.name, {}, {}, False, 0, exchange.at)
             gateway.ledger.log(missed._replace(outcome="fell_back"))
         if self._sticky:

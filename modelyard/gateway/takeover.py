@@ -29,6 +29,7 @@ from modelyard.evaluation.prompts import Prompt
 from modelyard.evaluation.scorers import Scorer, load_scorer
 from modelyard.gateway.dispatch import Dispatcher
 from modelyard.gateway.ledger import Ledger, chat_of, new_reply_id
+from modelyard.gateway.pictures import inline_size, is_self_contained
 from modelyard.gateway.routing import Candidates, Directory, Route, Target
 from modelyard.installation.spec import spec_of
 from modelyard.installation.yard import Yard
@@ -36,11 +37,12 @@ from modelyard.registry.records import Successor
 from modelyard.registry.request_log import Exchange
 from modelyard.registry.successors import ShadowCall
 from modelyard.serving.api_errors import ApiError
+from modelyard.serving.api_requests import PICTURES_NOT_SUPPORTED
 from modelyard.serving.apis import ApiRequest, Json
 from modelyard.serving.client import CHAT, Cause, Model, ModelError, Reply
 
 _CONCURRENCY = 4
-_QUEUE_SIZE = 500
+_QUEUE_SIZE, _QUEUED_PICTURE_BYTES = 500, 256 << 20
 _SCORER_SECONDS = 600  # how long a scorer is cached, so that an edit to its file takes effect
 # These name the client's own call. A provider that saw them again could replay the incumbent's reply as the shadow's.
 _ONE_CALL_HEADERS = ("idempotency-key", "x-client-request-id")
@@ -99,7 +101,7 @@ class Cascade:
 
 
 def _has_one_confidence(request: ApiRequest) -> bool:
-    return request.is_text and request.api.route == CHAT and request.chat.get("n") in (None, 1)
+    return is_self_contained(request) and request.api.route == CHAT and request.chat.get("n") in (None, 1)
 
 
 class _Answered(NamedTuple):
@@ -127,7 +129,8 @@ class Comparisons:
         self._dispatcher = dispatcher
         self._ledger = ledger
         self._rng = rng
-        self._lanes: dict[str, tuple[asyncio.Semaphore, set[asyncio.Task[None]]]] = {}
+        self._lanes: dict[str, tuple[asyncio.Semaphore, dict[asyncio.Task[None], int]]] = {}
+        """For each successor, its slots, and its waiting comparisons with the size of their pictures."""
         self._scorers: TTLCache[str, Scorer | None] = TTLCache(100, _SCORER_SECONDS)
         self._loading = asyncio.Lock()
 
@@ -139,20 +142,22 @@ class Comparisons:
         answered = _Answered(route, request, exchange, bool(takeover and exchange.model == takeover.id))
         if takeover and draft and not answered.is_local:
             self._count_unseen(answered, route.primary, draft)
-        if not (exchange.finished and request.is_text):
+        if not (exchange.finished and is_self_contained(request)):
             return
         given = Answer(reply, exchange.seconds)
         if takeover is None:
             self._copy(answered, given, 1)
         elif answered.is_local:
             if self._rng.random() < _audit_rate(takeover, route.shadow):
-                self._queue(takeover.id, partial(self._audit, answered, takeover, draft or given))
+                self._queue(takeover.id, answered, partial(self._audit, answered, takeover, draft or given))
         elif route.fallback and exchange.model == route.fallback.id:
             weight = _audit_rate(takeover, route.shadow)
             if draft and weight:
                 given = Answer(reply, exchange.seconds - draft.seconds)
                 # It waits in the audits' queue, so that it is not counted while they are dropped or delayed.
-                self._queue(takeover.id, partial(self._compare, answered, takeover, draft, given, weight))
+                self._queue(
+                    takeover.id, answered, partial(self._compare, answered, takeover, draft, given, weight)
+                )
             elif cascade and cascade.is_unproven:
                 self._ledger.compare(_call(answered, takeover, given)._replace(weight=0))
             self._copy(answered, given, weight)
@@ -163,17 +168,18 @@ class Comparisons:
             task.cancel()
         await asyncio.gather(*unsent, return_exceptions=True)
 
-    def _queue(self, successor: str, work: Callable[[], Awaitable[None]]) -> None:
-        slots, waiting = self._lanes.setdefault(successor, (asyncio.Semaphore(_CONCURRENCY), set()))
+    def _queue(self, successor: str, answered: _Answered, work: Callable[[], Awaitable[None]]) -> None:
+        slots, waiting = self._lanes.setdefault(successor, (asyncio.Semaphore(_CONCURRENCY), {}))
 
         async def in_turn() -> None:
             async with slots:
                 if successor in (await self._directory.current()).successors:
                     await work()
 
-        if len(waiting) < _QUEUE_SIZE:
-            waiting.add(task := asyncio.create_task(in_turn()))
-            task.add_done_callback(waiting.discard)
+        if len(waiting) < _QUEUE_SIZE and sum(waiting.values()) < _QUEUED_PICTURE_BYTES:
+            task = asyncio.create_task(in_turn())
+            waiting[task] = inline_size(answered.request.chat)
+            task.add_done_callback(waiting.pop)
 
     def _copy(self, answered: _Answered, incumbent: Answer, weight: float) -> None:
         if (
@@ -181,7 +187,7 @@ class Comparisons:
             and weight
             and (not shadow.cascade or _has_one_confidence(answered.request))
         ):
-            self._queue(shadow.id, partial(self._ask_shadow, answered, shadow, incumbent, weight))
+            self._queue(shadow.id, answered, partial(self._ask_shadow, answered, shadow, incumbent, weight))
 
     async def _ask_shadow(
         self, answered: _Answered, shadow: Successor, incumbent: Answer, weight: float
@@ -192,7 +198,7 @@ class Comparisons:
         try:
             answer = await self._ask(target, answered.request, logprobs=shadow.cascade)
         except ApiError as error:
-            if error.status != 429:
+            if error.status != 429 and error.code != PICTURES_NOT_SUPPORTED:
                 # A cascade would defer the request. Counting it as such would let an outage loosen the threshold.
                 texts = _texts(chat, incumbent, None) | {"error": str(error)}
                 call = _call(answered, shadow, incumbent)
@@ -332,7 +338,6 @@ def _texts(chat: Json, theirs: Answer, ours: Answer | None) -> Json:
 
 
 def _scores_no_lower(scorer: Scorer, reply_id: str, texts: Json) -> bool:
-
     incumbent = texts["incumbent"]
     prompt = Prompt(reply_id, texts["messages"], row={"reference": incumbent}, reference=incumbent)
     return scorer.lead(prompt, texts["shadow"], incumbent) >= 0

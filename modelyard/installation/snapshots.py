@@ -135,7 +135,7 @@ def _snapshot_votes(yard: Yard, scratch: Scratch, arena: str) -> dict[str, Any]:
     source = yard.settings.arena(arena).preferences_from
     path, up_to = scratch.new_folder() / "preferences.jsonl", last_vote(yard.database, arena, source)
     pairs = export_preferences(yard.database, arena, source, path, up_to)
-    key = snapshot(yard, scratch, {path.name: path}).key if pairs else None
+    key = snapshot(yard, scratch, files_in(path.parent)).key if pairs else None
     return {"key": key, "pairs": pairs, "last_vote": up_to}
 
 
@@ -173,7 +173,7 @@ def write_requests(yard: Yard, source: str, folder: Path, reporter: Reporter = S
         times[bound] = moment(value, f"{REQUESTS}{name}: {bound}")
     entries = yard.requests.each(Search(name, times.get("since", 0), times.get("before")))
     path, history = folder / "requests.jsonl", yard.aliases.history(name)
-    left_out = export_chats(entries, path, _non_incumbents(yard, name, history))
+    left_out = export_chats(yard.database, entries, path, _non_incumbents(yard, name, history))
     notes = [f"{count:,} left out: {reason}" for reason, count in left_out.most_common()]
     if not path.stat().st_size:
         is_on = yard.settings.gateway.log_requests_days
@@ -197,7 +197,7 @@ def row_corrections(yard: Yard) -> dict[str, Message]:
 
 def snapshot_requests(yard: Yard, scratch: Scratch, source: str) -> dict[str, Any]:
     path = write_requests(yard, source, scratch.new_folder())
-    return {"key": snapshot(yard, scratch, {path.name: path}).key, "version": _REQUESTS_VERSION}
+    return {"key": snapshot(yard, scratch, files_in(path.parent)).key, "version": _REQUESTS_VERSION}
 
 
 def is_spoiled(yard: Yard, address: str, source: Mapping[str, Any]) -> bool:

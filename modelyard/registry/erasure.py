@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from modelyard.core.phrase import Phrase
+from modelyard.registry import pictures
 from modelyard.registry.database import Database
 from modelyard.registry.records import Upload
 from modelyard.registry.request_log import delete_requests
@@ -63,6 +64,7 @@ def erase_rows(database: Database, phrase: Phrase) -> None:
     for table in _USERS_TEXT:
         erase = _erase_requests if table is requests else partial(_blank, table)
         database.write_in_turns(_rows_holding(database, table, phrase), erase)
+    pictures.delete_unused(database)
 
 
 def last_erasure(database: Database) -> float:
@@ -136,12 +138,12 @@ def _empty_log(connection: sqlite3.Connection) -> None:
         time.sleep(0.2)
 
 
-def texts_in(path: Path) -> Iterator[str]:
-    """Every cell of an SQLite file that holds text."""
+def cells_in(path: Path) -> Iterator[str | bytes]:
+    """Every cell of an SQLite file that holds text or bytes."""
     with closing(sqlite3.connect(path, WAIT_SECONDS)) as connection:
         for [table] in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
             for row in connection.execute(f'SELECT * FROM "{table}"'):
-                yield from (cell for cell in row if isinstance(cell, str))
+                yield from (cell for cell in row if isinstance(cell, str | bytes))
 
 
 def _rows_holding(database: Database, table: sa.Table, phrase: Phrase) -> list[Any]:
@@ -168,6 +170,8 @@ def _erase_requests(connection: sa.Connection, numbers: Sequence[int]) -> None:
 def _blank(table: sa.Table, connection: sa.Connection, keys: Sequence[Any]) -> None:
     [key] = table.primary_key
     connection.execute(table.update().where(key.in_(keys)).values(dict.fromkeys(_USERS_TEXT[table])))
+    if table is not shadow_calls:  # whose pictures are those of its request
+        pictures.unlink(connection, "battle" if table is battles else "thumb", keys)
     if table is battles:
         connection.execute(votes.update().where(votes.c.battle.in_(keys)).values(is_preference=False))
 

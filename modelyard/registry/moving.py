@@ -4,9 +4,9 @@ import sqlalchemy as sa
 
 from modelyard.core.errors import ConflictError
 from modelyard.registry.database import Database, records_in
-from modelyard.registry.tables import garbage, installation, submissions
+from modelyard.registry.tables import garbage, installation, pictures, submissions
 
-_BATCH = 5000
+_BATCH, _PICTURES_A_BATCH = 5000, 10
 
 
 def copy_registry(source: Database, target: Database, *, in_use: bool = False) -> dict[str, int]:
@@ -34,7 +34,8 @@ def _copy_table(table: sa.Table, old: sa.Connection, new: sa.Connection) -> None
     for column in table.c:
         if isinstance(column.type, sa.JSON):
             column.type = sa.JSON(none_as_null=bool(column.nullable))
-    for rows in old.execute(table.select()).mappings().partitions(_BATCH):
+    size = _PICTURES_A_BATCH if table.name == pictures.name else _BATCH
+    for rows in old.execute(table.select().execution_options(yield_per=size)).mappings().partitions():
         new.execute(table.insert(), [dict(row) for row in rows])
     # New rows must be numbered after the copied ones. SQLite does that by itself.
     if new.dialect.name == "postgresql" and (serial := table.autoincrement_column) is not None:

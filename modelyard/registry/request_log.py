@@ -18,6 +18,7 @@ from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sa
 
+from modelyard.registry import pictures
 from modelyard.registry.database import Database, add_to_sums
 from modelyard.registry.tables import (
     promotions,
@@ -176,11 +177,13 @@ class RequestLog:
         with self._database.write() as connection:
             connection.execute(thumbs.update().filter_by(reply_id=id).values(proposal=None))
             _let_expire(connection, id, days)
+        pictures.delete_unused(self._database)
 
     def withdraw(self, id: str, days: float | None) -> None:
         with self._database.write() as connection:
             connection.execute(requests.update().filter_by(id=id).values(correction=None))
             _let_expire(connection, id, days)
+        pictures.delete_unused(self._database)
 
     def counts(self) -> list[dict[str, Any]]:
         """How many requests each model has logged under each name, and what people said of them."""
@@ -235,6 +238,7 @@ class RequestLog:
         self._database.write_in_turns(
             sorted(numbers), lambda connection, batch: delete_requests(connection, batch, may_expire)
         )
+        pictures.delete_unused(self._database)
 
     def _find(
         self, search: Search, condition: sa.ColumnElement[bool], *, newest_first: bool
@@ -257,15 +261,21 @@ class RequestLog:
 
 
 def _insert(connection: sa.Connection, exchanges: Sequence[Exchange], days: float) -> None:
-    rows, links, values = [], [], {}
+    rows, links, values, chats = [], [], {}, {}
     for each in exchanges:
-        short, long = _split(each.request)
+        request = each.request
+        if pictures.urls_in(request.get("messages")):
+            chats[each.id] = pictures.store(connection, request["messages"])
+            request = request | {"messages": chats[each.id]}
+        short, long = _split(request)
         rows.append(each._asdict() | {"request": short, "expires_at": each.at + days * 86_400})
         for place, value in long.items():
             values[digest := hashlib.blake2b(json.dumps(value).encode(), digest_size=16).digest()] = value
             links.append((each.id, place, digest))
     inserted = connection.execute(requests.insert().returning(*requests.c["id", "number"]), rows)
     numbers = {row.id: row.number for row in inserted}
+    for id, messages in chats.items():
+        pictures.link(connection, messages, request=id)
     if links:
         stored = {digest: _store_text(connection, digest, value) for digest, value in values.items()}
         connection.execute(
@@ -409,7 +419,9 @@ def _may_hold(text: str | None) -> sa.ColumnElement[bool]:
 def _holds(entry: Entry, text: str | None) -> bool:
     def is_in(value: Any) -> bool:
         if isinstance(value, dict):
-            return any(is_in(inner) for name, inner in value.items() if name not in ("role", "type"))
+            return any(
+                is_in(inner) for name, inner in value.items() if name not in ("role", "type", "image_url")
+            )
         if isinstance(value, list):
             return any(map(is_in, value))
         return isinstance(value, str) and str(text).lower() in value.lower()

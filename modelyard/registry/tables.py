@@ -324,6 +324,25 @@ request_texts = sa.Table(
     sqlite_with_rowid=False,
 )
 
+# The pictures of requests, battles and thumbs. `digest` is the SHA-256 by which their messages name one.
+pictures = sa.Table(
+    "pictures",
+    metadata,
+    sa.Column("digest", sa.String, primary_key=True),
+    sa.Column("data", sa.LargeBinary, nullable=False),
+)
+
+# Each row names one request, one battle or one thumb that has the picture.
+picture_uses = sa.Table(
+    "picture_uses",
+    metadata,
+    sa.Column("number", _SERIAL, primary_key=True),
+    sa.Column("picture", sa.String, nullable=False, index=True),
+    sa.Column("request", sa.String, sa.ForeignKey("requests.id", ondelete="CASCADE"), index=True),
+    sa.Column("battle", sa.String, sa.ForeignKey("battles.id", ondelete="CASCADE"), index=True),
+    sa.Column("thumb", sa.String, sa.ForeignKey("thumbs.reply_id", ondelete="CASCADE"), index=True),
+)
+
 # How many rows `requests` has, kept in the transactions that add and delete them, so that no reader counts.
 request_counts = sa.Table(
     "request_counts",

@@ -18,6 +18,7 @@ import sqlalchemy as sa
 
 from modelyard.chat.messages import Message, message_text
 from modelyard.core.errors import InputError, NotFoundError
+from modelyard.registry import pictures
 from modelyard.registry.database import Database, add_to_sums
 from modelyard.registry.records import Source, Status, Submission
 from modelyard.registry.tables import battles, submissions, tallies, thumbs, vote_imports, votes
@@ -47,7 +48,11 @@ class Battle:
     def offers_a_choice(self) -> bool:
         replies = {(reply or "").strip() for reply in (self.reply_a, self.reply_b)}
         last = self.messages[-1] if self.messages else None
-        asked = last and last["role"] in ("user", "tool") and message_text(last).strip()
+        asked = (
+            last
+            and last["role"] in ("user", "tool")
+            and (message_text(last).strip() or pictures.urls_in([last]))
+        )
         return bool(asked) and len(replies - {""}) == 2
 
 
@@ -67,8 +72,18 @@ def pseudonym(voter: str) -> str:
 
 def _store_battles(connection: sa.Connection, arena: str, shown: Sequence[tuple[str, str, Battle]]) -> None:
     for batch in _batches(shown):
-        rows = [{"model_a": a, "model_b": b, **vars(battle)} for a, b, battle in batch]
+        rows = [
+            {
+                "model_a": a,
+                "model_b": b,
+                **vars(battle),
+                "messages": pictures.store(connection, battle.messages),
+            }
+            for a, b, battle in batch
+        ]
         connection.execute(battles.insert().values(arena=arena, at=time.time()), rows)
+        for row in rows:
+            pictures.link(connection, row["messages"], battle=row["id"])
 
 
 def _store_ballots(
@@ -267,8 +282,10 @@ class Votes:
                     comment = earlier.comment
                 if earlier.reply is not None:
                     messages, reply = earlier.messages, earlier.reply
+            messages = pictures.store(connection, messages)
             text = {"comment": comment or None, "messages": messages, "reply": reply}
             connection.execute(thumbs.insert().values(reply_id=reply_id, at=time.time(), **values, **text))
+            pictures.link(connection, messages, thumb=reply_id)
         return reply is not None
 
     def voted_battle(self, id: str) -> Battle | None:
@@ -297,6 +314,7 @@ class Votes:
         """Delete the battles, and so their text, that were opened before then and never got a vote."""
         voted = sa.exists().where(votes.c.battle == battles.c.id)
         self.database.change_in_turns(battles.delete(), (battles.c.at < before) & ~voted)
+        pictures.delete_unused(self.database)
 
 
 def arenas(database: Database) -> list[str]:

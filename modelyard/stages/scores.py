@@ -44,7 +44,8 @@ def measure_safety(step: Step, prompts: Input | None, resume: Path) -> SafetyRep
     )
     file = _prompts_file(step, prompts, resume) if prompts else None
     model = model_named(yard, step.submission.id, step.reporter)
-    return run_safety(model, step.spec.safety, classifier, file, resume, step.reporter)
+    loader = PictureLoader(yard.settings.pictures.allowed_hosts)
+    return run_safety(model, step.spec.safety, classifier, file, resume, step.reporter, loader)
 
 
 def serving_capacity(step: Step) -> list[object]:

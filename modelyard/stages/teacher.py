@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, cast
 from modelyard.chat.messages import Message
 from modelyard.core.errors import InputError, ModelyardError
 from modelyard.datasets.config import DatasetConfig
-from modelyard.datasets.pictures import PictureLoader, inlined, pictures_of
+from modelyard.datasets.pictures import USUAL_PICTURE_TOKENS, PictureLoader, inlined, pictures_of
 from modelyard.datasets.reading import DatasetReader, Teacher
 from modelyard.datasets.rows import ChatRow, as_line, read_rows
 from modelyard.datasets.turns import messages_of
@@ -37,7 +37,7 @@ _ASKED_FILE = "asked.hashes"
 _DIGEST_BYTES = 16
 _CONCURRENCY, _ATTEMPTS = 8, 5
 _FEW_FAILURES, _MOST_FAILURES = 10, 100
-_CHARACTERS_A_TOKEN, _USUAL_REPLY_TOKENS, _USUAL_PICTURE_TOKENS = 4, 200, 1000
+_CHARACTERS_A_TOKEN, _USUAL_REPLY_TOKENS = 4, 200
 
 
 class _Answer(NamedTuple):
@@ -76,7 +76,7 @@ def estimate(yard: Yard, teacher: str, prompts: list[ChatRow]) -> str:
     if (price := yard.settings.price_of(yard.submissions.get(teacher))) is None:
         return plan
     tokens = sum(len(json.dumps(prompt)) for prompt in prompts) / _CHARACTERS_A_TOKEN
-    tokens += _USUAL_PICTURE_TOKENS * sum(len(pictures_of(prompt)) for prompt in prompts)
+    tokens += USUAL_PICTURE_TOKENS * sum(len(pictures_of(prompt)) for prompt in prompts)
     reading, writing = price.of(tokens, 0), price.of(0, len(prompts) * _USUAL_REPLY_TOKENS)
     return (
         f"{plan} That will cost about {_amount(reading + writing)}: {_amount(reading)} for the prompts, and "

@@ -77,7 +77,7 @@ def check(
 
     if picture and (picture.suffix != ".png" or not picture.parent.is_dir()):
         raise InputError(f"--picture {picture}: name a .png file in a folder that exists.")
-    config, loader = _config(layout, columns or [], encoding), _picture_loader()
+    config, loader = _config(layout, columns or [], encoding), picture_loader()
     with _local_files(source, config) as files:
         report = check_files(files, config, teacher=(lambda _: None) if teacher else None, loader=loader)
         if picture:
@@ -124,7 +124,7 @@ def convert(
     corrections = _row_corrections()
     # Buffer the output until the end, so that a failure never leaves a partial dataset that looks complete.
     with _local_files(source, config) as files, tempfile.SpooledTemporaryFile(2**24) as lines:
-        reader = DatasetReader(files, config, loader=_picture_loader())
+        reader = DatasetReader(files, config, loader=picture_loader())
         for outcome in reader:
             if not isinstance(outcome, Rejected):
                 rows = [with_corrections(row, corrections) for row in outcome]
@@ -196,7 +196,7 @@ def suspects(
         )
 
 
-def _picture_loader() -> "PictureLoader":
+def picture_loader() -> "PictureLoader":
     """A loader with the hosts that this machine's settings allow. Loading all of the settings would be slow."""
     from modelyard.core.documents import read_document
     from modelyard.core.schema import parse
@@ -237,7 +237,7 @@ def _estimate(teacher: str, files: dict[str, Path], config: "DatasetConfig") -> 
     require_local("--teacher")
     yard = open_yard()
     return estimate(
-        yard, submission_behind(yard, teacher).id, list(prompts_in(files, config, _picture_loader()).values())
+        yard, submission_behind(yard, teacher).id, list(prompts_in(files, config, picture_loader()).values())
     )
 
 

@@ -5,10 +5,11 @@ import sys
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from modelyard.chat.pictures import shown_text
 from modelyard.core.errors import InputError
 from modelyard.core.redaction import not_a_formula
 from modelyard.registry.records import Source
@@ -74,7 +75,7 @@ def requests(
         say("No correction is waiting." if proposed else f"There are none.{hint}")
     elif proposed:  # in full, since an admin accepts all of the text
         for each in found:
-            say(f"{each['id']} ({each['model']})\nasked: {each['messages'][-1].get('content')}")
+            say(f"{each['id']} ({each['model']})\nasked: {_asked(each)}")
             say(f"reply: {each['reply']}\nproposal: {each['proposal']}\n")
         say("Decide with `modelyard correct REPLY_ID --accept` or `--reject`.")
     else:
@@ -83,7 +84,7 @@ def requests(
         rows = (
             [
                 *(each["id"], each["at"], each["model"], each["outcome"]),
-                *map(_short, [each["messages"][-1].get("content"), *map(each.get, columns)]),
+                *map(_short, [_asked(each), *map(each.get, columns)]),
             ]
             for each in found
         )
@@ -154,6 +155,11 @@ def _correct_from(file: Path, as_json: bool) -> None:
         say(
             "Your dataset's file is not changed. Training applies the corrections, as `dataset convert` shows."
         )
+
+
+def _asked(request: dict[str, Any]) -> object:
+    last = request["messages"][-1]
+    return shown_text(last) or last.get("content")
 
 
 def _short(text: object) -> str | None:

@@ -16,6 +16,7 @@ import yaml
 from modelyard.control.export_formats import ExportFormat
 from modelyard.core.errors import ConflictError, InputError, NotFoundError
 from modelyard.core.home import Home
+from orchestration.cli.dataset import picture_loader
 from orchestration.cli.output import (
     JsonFlag,
     ModelName,
@@ -239,7 +240,7 @@ def predict(
     from modelyard.evaluation.replies import predict
 
     with Spinner("starting") as reporter:
-        rows = predict(connect().chat_target(model), file, output, reporter)
+        rows = predict(connect().chat_target(model), file, output, reporter, picture_loader())
     if as_json:
         print_json({"rows": rows, "output": str(output.absolute())})
     else:

@@ -18,6 +18,7 @@ from modelyard.gateway.access import Caller, Client
 from modelyard.gateway.bodies import Body
 from modelyard.gateway.dispatch import unless_disconnected
 from modelyard.gateway.ledger import MAX_MESSAGES, RecentReply, chat_of, plain_messages
+from modelyard.gateway.pictures import with_fetched_pictures
 from modelyard.gateway.routing import Candidates, Target
 from modelyard.gateway.state import Gateway, GatewayState
 from modelyard.installation.yard import Yard
@@ -42,9 +43,25 @@ class Arena(Body):
     """The models that take its traffic now."""
 
 
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class PictureUrl(Body):
+    url: str
+    """A `data:` URL, or one on a host in `pictures.allowed_hosts`."""
+    detail: str | None = Field(default=None, max_length=20)
+
+
+class PicturePart(Body):
+    type: Literal["image_url"]
+    image_url: PictureUrl
+
+
 class Turn(Body):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str
+    content: str | Annotated[list[TextPart | PicturePart], Field(max_length=256)]
     reasoning_content: str | None = Field(default=None, exclude=True)
     """Ignored, so that a client can send an earlier reply back whole."""
 
@@ -121,6 +138,7 @@ async def start_battle(body: BattleRequest, request: Request, gateway: Gateway) 
     """Get replies from two models, in random order. The models are not named until the vote."""
     asked = body.model_dump(exclude={"arena"}, exclude_none=True)
     contestants = await _contestants(gateway, body.arena, asked)
+    asked = await with_fetched_pictures(asked, gateway.yard.settings.pictures.allowed_hosts)
     sides = await unless_disconnected(request.receive, _replies(gateway, body.arena, contestants, asked))
     gateway.rng.shuffle(sides)
     (model_a, answer_a), (model_b, answer_b) = sides

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -11,12 +12,14 @@ from starlette.responses import StreamingResponse
 from modelyard.core.errors import NotFoundError
 from modelyard.gateway.access import client_of
 from modelyard.gateway.dispatch import failure_of, unless_disconnected
-from modelyard.gateway.ledger import LEFT_OUT, is_stored_for, owner_mark
+from modelyard.gateway.ledger import is_stored_for, owner_mark
+from modelyard.gateway.pictures import with_fetched_pictures
 from modelyard.gateway.relay import Relay
 from modelyard.gateway.routing import names
 from modelyard.gateway.state import Gateway, GatewayState, state_of
 from modelyard.installation.models import hosted_model
 from modelyard.registry.erasure import last_erasure
+from modelyard.registry.pictures import LEFT_OUT, restored
 from modelyard.serving.api_errors import ApiError
 from modelyard.serving.api_requests import json_object
 from modelyard.serving.apis import CHAT_API, COMPLETIONS_API, EMBEDDINGS_API, ApiRequest, Json, as_objects
@@ -78,6 +81,11 @@ async def _chat_up_to(gateway: GatewayState, id: object, caller: str) -> list[Js
     if exchange is None or exchange.at <= await asyncio.to_thread(last_erasure, gateway.yard.database):
         entry = await asyncio.to_thread(gateway.yard.requests.get, id)
         exchange = entry.exchange if entry else None
+        if exchange:
+            messages = await asyncio.to_thread(
+                restored, gateway.yard.database, exchange.request.get("messages")
+            )
+            exchange = exchange._replace(request=exchange.request | {"messages": messages})
     if exchange is None or LEFT_OUT in str(exchange.request):
         return []
     first = 1 if exchange.request.get("has_instructions") else 0  # as at OpenAI, they hold for one response
@@ -107,7 +115,8 @@ async def complete(request: Request) -> Response:
     name, asked = await _read(gateway, request)
     route = await gateway.router.route(name)
     await gateway.work_limit.check(asked.body, (target.id for target in route.shares))
-    return Relay(gateway, route, asked, caller)
+    chat = await with_fetched_pictures(asked.chat, gateway.yard.settings.pictures.allowed_hosts)
+    return Relay(gateway, route, replace(asked, chat=chat), caller)
 
 
 @router.get("/responses/{id}", summary="Read a hosted model's response")
