@@ -110,6 +110,7 @@ def test_a_vote_on_a_picture_can_be_trained_on_and_forget_takes_the_picture_with
     assert kept(rig) == {DARK}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", [as_csv, as_parquet])
 def test_forget_leaves_a_dataset_the_pictures_of_its_other_rows_and_no_others(rig, tmp_path, write):
     people = {"Zoë Quill": RED, "Ann Other": DARK, "Bob Third": drawn(7)}
@@ -177,13 +178,13 @@ def test_evaluation_predict_and_the_judge_are_shown_the_pictures(desk, tmp_path)
     rows = [{"prompt": "<image>Shade?", "images": [f"{shade}.png"], "expected": "90"} for shade in (90, 255)]
     save(tmp_path, "90.png", DARK), save(tmp_path, "255.png", RED)
     file = save(tmp_path, "test.jsonl", as_jsonl(rows))
-    report = run_json("evaluate", "bot", "--prompts", file)
+    report = run_json("evaluation", "bot", "--prompts", file)
     assert (report["accuracy"], report["failures"][0]["prompt"]) == (0.5, "<image>\nShade?")
     run("predict", "bot", file, "--output", tmp_path / "out.jsonl")
     written = list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
     assert written == [rows[0] | {"reply": "90"}, rows[1] | {"reply": "255"}]
     save(tmp_path, "255.png", DARK)  # the stored replies were to another picture
-    assert run_json("evaluate", "bot", "--prompts", file)["accuracy"] == 1
+    assert run_json("evaluation", "bot", "--prompts", file)["accuracy"] == 1
 
     script(desk.cheap, lambda content: ("[[tie]]", 0))
     Judge(JudgeSettings(url=f"{desk.cheap.url}/v1", model="m")).prefer(showing(RED), [user("a")], [user("b")])

@@ -15,16 +15,15 @@ from modelyard.datasets.rows import TRAIN_FILE, read_rows
 from modelyard.installation.stages import TEACHER
 from tests.commands import run, run_json
 from tests.gateway.provider import Provider
-from tests.gateway.rig import Rig
 from tests.orchestration.test_callers_text import events_of
-from tests.pictures import drawn, sent
+from tests.pictures import drawn, sent, text
 from tests.records import configure, deployed
 
 
 class Hosted(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.asked.append(asked := request["messages"][-1]["content"])
+        self.server.asked.append(asked := str(request["messages"][-1]["content"]))
         status = 400 if asked == "too long" else 402 if asked.startswith(self.server.unpaid) else 200
         message = {
             "refuse": {"content": None, "refusal": "I cannot."},
@@ -194,17 +193,15 @@ def test_a_teacher_in_anthropics_api_gives_texts_and_calls_and_is_billed_for_its
     assert TEACHER.result(stages).cost == pytest.approx(4 * (2 + 0.5 + 30))
 
 
-def test_a_teacher_is_shown_each_picture_and_so_is_the_ui(yard, instance, enter, tmp_path, seeing_model):
+@pytest.mark.slow
+def test_a_teacher_is_shown_each_picture_and_so_is_the_ui(hosted, instance, enter, tmp_path, seeing_model):
     pictures = [drawn(255), drawn(90)]
     for number, picture in enumerate(pictures):
         (tmp_path / f"{number}.png").write_bytes(picture)
     (tmp_path / "rows.csv").write_text("image,prompt\n0.png,Total?\n1.png,Total?\n0.png,Total?")
-    with Rig(yard.home.root) as rig:
-        teacher = rig.deploy("hosted")
-        id = enter(teacher=teacher.id, base_model=str(seeing_model("idefics3")))
-        instance.add_dynamic_partitions("models", [id])
-        assert events_of(instance, ["base_model", "teacher", "dataset"], id)[0]
-    asked = [request["messages"][0]["content"][0] for request in teacher.requests]
-    assert sorted(map(str, asked)) == sorted(str(sent(each)) for each in pictures)
+    id = enter(base_model=str(seeing_model("idefics3")))
+    instance.add_dynamic_partitions("models", [id])
+    assert events_of(instance, ["base_model", "teacher", "dataset"], id)[0]
+    assert sorted(hosted.asked) == sorted(str([sent(each), text("Total?")]) for each in pictures)
     shown = instance.get_latest_materialization_event(dg.AssetKey("dataset")).asset_materialization.metadata
     assert (shown["pictures"].value, "data:image/png" in shown["preview_pictures"].value) == (2, True)
