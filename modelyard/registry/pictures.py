@@ -83,7 +83,10 @@ def count(database: Database) -> int:
 
 def find(database: Database, url: str) -> bytes | None:
     with database.read() as connection:
-        return connection.scalar(sa.select(pictures.c.data).filter_by(digest=referenced_hash(url)))
+        data: bytes | None = connection.scalar(
+            sa.select(pictures.c.data).filter_by(digest=referenced_hash(url))
+        )
+    return data
 
 
 def restored(database: Database, messages: Any) -> Any:
