@@ -23,10 +23,10 @@ EIGHT_BILLION = ModelInfo(
 QLORA = {"lora_type": "qlora"}
 
 
-def trained(yard, **spec):
+def trained(yard, base=None, **spec):
     submission = record(yard, **spec)
     summaries = {
-        "base_model": EIGHT_BILLION.model_dump(),
+        "base_model": EIGHT_BILLION.model_dump() | (base or {}),
         "dataset": {},
         "adapter": {"precision": "bfloat16"},
     }
@@ -40,6 +40,19 @@ def test_qlora_does_not_reuse_a_checkpoint_that_was_merged_into_unrounded_weight
     assert checkpoint.Conversion(plain).key != checkpoint.Conversion(qlora).key
     bases = [checkpoint.Conversion(step, fine_tuned=False).key for step in (plain, qlora)]
     assert bases[0] == bases[1]
+
+
+def test_only_an_untuned_model_gets_a_new_key_because_its_family_sees(yard):
+    def keys(base):
+        step = trained(yard, base)
+        tuned = [checkpoint.Conversion(step, fine_tuned=flag).key for flag in (True, False)]
+        record_stage(yard, step.submission, "adapter", None)
+        return *tuned, checkpoint.Conversion(
+            Step(yard, step.submission, SILENT, lambda: nullcontext(NO_RUN))
+        ).key
+
+    blind, seeing = keys({}), keys({"architecture": "gemma3", "files": ["preprocessor_config.json"]})
+    assert [old == new for old, new in zip(blind, seeing, strict=True)] == [True, True, False]
 
 
 @pytest.mark.parametrize(
