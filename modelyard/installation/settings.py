@@ -146,7 +146,7 @@ class GatewaySettings(Section):
     drain_seconds: int = Field(default=30, ge=0, le=3600)
     """How long open requests may take to finish after SIGTERM."""
     max_body_bytes: int | None = Field(default=None, ge=1024, le=1 << 30)
-    """The largest request, other than an upload. Left out, 32 MiB with pictures or for a hosted model, and otherwise 2 MiB."""
+    """The largest request, other than an upload. Left out, 2 MiB, or 32 with pictures or for a hosted model."""
     max_request_tokens: int | None = Field(default=None, ge=1)
     """The most tokens that one request may ask a model for: its prompts, times `n` or `best_of`, times `max_tokens`.
     Left out, 32,768, or 131,072 for a model without weights, and a single reply is cut there rather than refused."""

@@ -1,6 +1,7 @@
 """llama.cpp's server, from the xllamacpp wheel or any `llama-server` build, on a GGUF file."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
@@ -19,6 +20,7 @@ from modelyard.serving.engines.inner_server import InnerServer
 from modelyard.serving.engines.interface import Capacity, EngineHealth, EngineRequest, Finish, Logprob, Piece
 
 _PENALTY_WINDOW = 64
+_OLDEST_TO_CACHE_RECURRENT = 11_549  # the oldest build that is known to; 9222 does not
 _PICTURE_FLAGS = {
     "projector": "--mmproj",
     "image_min_tokens": "--image-min-tokens",
@@ -39,6 +41,7 @@ class LlamaCppEngine:
         adapters: Sequence[Path],
         *,
         sees: bool = False,
+        is_recurrent: bool = False,
     ) -> None:
         self.capacity = capacity
         self._program = bundle.programs.find_llama_server()
@@ -59,6 +62,7 @@ class LlamaCppEngine:
         self._open_requests: Counter[Path | None] = Counter()
         self._last_read: object = None
         self._marker = ""
+        self._is_recurrent, self._caches = is_recurrent, True
 
     async def start(self) -> None:
         socket = self._server.socket
@@ -69,8 +73,12 @@ class LlamaCppEngine:
         else:
             command = python_module("modelyard.serving.engines.launcher", socket, json.dumps(self._settings))
         await self._server.start(command)
-        if "projector" in self._settings:
-            self._marker = media_marker(await self._server.get("/props"))
+        properties = await self._server.get("/props")
+        self._marker = media_marker(properties)
+        if self._program and self._is_recurrent:
+            # An older build aborts when it finds a whole prompt in the cache of a model with recurrent layers.
+            build = re.match(r"b(\d+)", str(properties.get("build_info")))
+            self._caches = build is not None and int(build[1]) >= _OLDEST_TO_CACHE_RECURRENT
 
     async def adopt(self, adapters: Sequence[Path]) -> bool:
         return set(adapters) <= set(self._adapters)  # llama.cpp loads adapters only at startup
@@ -79,6 +87,7 @@ class LlamaCppEngine:
         # llama.cpp reports a logprob of 0 for a drafted token.
         if "ngrams" in self._settings and request.top_logprobs is not None:
             raise InputError("This model has `speculate: true`, and so gives no logprobs. Deploy it without.")
+        request = request if self._caches else replace(request, cache_prompt=False)
         warm_up = replace(request, replies=1, max_tokens=1, constraint=None, top_logprobs=None)
         needs_warm_up, self._last_read = self._needs_warm_up(request), None
         self._open_requests[request.adapter] += 1

@@ -32,7 +32,14 @@ def select_engine(
     if checkpoint.engine == "vllm":
         return VllmEngine(bundle, footprint, adapters)
     if checkpoint.engine == "llama.cpp":
-        return LlamaCppEngine(bundle, weights, footprint.capacity(), adapters, sees=checkpoint.sees)
+        return LlamaCppEngine(
+            bundle,
+            weights,
+            footprint.capacity(),
+            adapters,
+            sees=checkpoint.sees,
+            is_recurrent=footprint.state_bytes > 0,
+        )
     from modelyard.serving.engines.transformers import TransformersEngine
 
     return TransformersEngine(folder, footprint.capacity(), bundle.threads or usable_cpus(), bundle.trust)
