@@ -52,6 +52,15 @@ def pictures_of(row: Mapping[str, Any]) -> list[str]:
     return [url for side in _SIDES if side in row for url in picture_urls(row[side])]
 
 
+def _has_parts(row: Mapping[str, Any]) -> bool:
+    """A quick test for pictures, since a row's turn is a list of parts only if it has one."""
+    for turns in row.values():
+        for turn in turns if isinstance(turns, list) else ():
+            if isinstance(turn.get("content"), list):
+                return True
+    return False
+
+
 def with_urls(row: Any, replace: Callable[[str], str]) -> Any:
     """A row of any kind, with each picture's URL passed through `replace`."""
     return row | {side: replace_pictures(row[side], replace) for side in _SIDES if side in row}
@@ -76,7 +85,7 @@ class PictureLoader:
     def load(self, rows: list[Any], given: list[str] | None, folder: Path) -> list[Any]:
         """One record's rows with their pictures. `given` is what `PictureColumns.take` found."""
         self.latest = {}
-        if given is None and not any(map(pictures_of, rows)):
+        if given is None and not any(map(_has_parts, rows)):
             return rows
         found: dict[str, str] = {}
 
@@ -198,11 +207,13 @@ class PictureColumns:
 
 def _is_embedded(value: Any) -> bool:
     """Whether a value is a picture as the Hub's Parquet files hold one, or a list of them. Audio looks the same."""
+    if isinstance(value, str):
+        return value.startswith("picture:") and referenced_hash(value) is not None  # as `forget` leaves it
     if isinstance(value, list) and value:
         value = value[0]
     data = value.get("bytes") if isinstance(value, dict) else value
-    if isinstance(data, str):  # as `forget` leaves it
-        return referenced_hash(data) is not None
+    if isinstance(data, str):
+        return _is_embedded(data)
     return isinstance(data, bytes) and media_type(data).startswith("image/")
 
 

@@ -74,9 +74,8 @@ class _Splitter:
         opening, others = 0, ""
         for turn in turns:
             if turn["role"] == "user":
-                opening = self._digest(
-                    opening.to_bytes(8) + _folded(message_text(turn) + "".join(picture_urls([turn])))
-                )
+                pictures = "" if isinstance(turn["content"], str) else "".join(picture_urls([turn]))
+                opening = self._digest(opening.to_bytes(8) + _folded(message_text(turn) + pictures))
                 self._openings.append(opening)
             elif turn["role"] != "assistant":
                 others += f" {message_text(turn)}"

@@ -21,6 +21,7 @@ from modelyard.evaluation.config import JudgeSettings
 from modelyard.evaluation.scorers import Judge
 from modelyard.registry.tables import pictures, shadow_calls
 from modelyard.serving.api_requests import PICTURES_NOT_SUPPORTED
+from orchestration.connection.local import Local
 from tests.commands import run, run_json
 from tests.control.test_forgetting import build
 from tests.datasets.samples import as_csv, as_jsonl, as_parquet, save, user
@@ -190,3 +191,12 @@ def test_evaluation_predict_and_the_judge_are_shown_the_pictures(desk, tmp_path)
     Judge(JudgeSettings(url=f"{desk.cheap.url}/v1", model="m")).prefer(showing(RED), [user("a")], [user("b")])
     picture, material = desk.cheap.requests[0]["messages"][1]["content"]
     assert (picture, "base64" in material["text"]) == (sent(RED), False)
+
+
+def test_an_upload_loses_the_pictures_of_its_forgotten_rows(rig, tmp_path):
+    save(tmp_path, "zoe.png", RED), save(tmp_path, "ann.png", DARK)
+    file = save(tmp_path, "rows.csv", "image,q,a\nzoe.png,Who?,Zoë\nann.png,Who?,Ann")
+    address = Local(rig.yard).upload(file)
+    forget(rig.yard, Phrase("zoe.png"), "test", print, print)
+    assert prepared(rig.yard, enter(rig, dataset=address).id)[1] == [sent(DARK)]
+    assert not any(RED in each.read_bytes() for each in rig.yard.home.root.rglob("*") if each.is_file())

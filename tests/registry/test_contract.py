@@ -11,18 +11,23 @@ from alembic.migration import MigrationContext
 
 from modelyard.arena.leaderboard import leaderboard
 from modelyard.arena.preferences import export_preferences
+from modelyard.chat.pictures import picture_reference
 from modelyard.core.errors import ConflictError, ModelyardError, NotFoundError
 from modelyard.core.home import Home
 from modelyard.installation.yard import Yard
+from modelyard.registry import pictures
 from modelyard.registry.database import metadata
 from modelyard.registry.keys import Keys, Role
 from modelyard.registry.leases import Leases
+from modelyard.registry.moving import copy_registry
 from modelyard.registry.records import StageRecord, Status
+from modelyard.registry.request_log import Exchange
 from modelyard.registry.statuses import Draft
 from modelyard.registry.tables import holds, installation, leases
 from modelyard.registry.traffic import Call, Traffic
 from modelyard.registry.votes import Votes
 from tests.cluster.conftest import postgres, running_postgres  # noqa: F401
+from tests.pictures import drawn, sent
 from tests.records import deployed, pending
 
 RACERS = 6
@@ -249,3 +254,19 @@ def test_any_text_can_be_stored_and_asked_for(yard, tmp_path):
     battle = votes.open_battle("ring", "x", "y", [{"role": "user", "content": ODD_TEXT}], "\ud800", "b")
     votes.vote(battle, "a", ODD_TEXT)
     assert export_preferences(yard.database, "ring", "people", tmp_path / "pairs.jsonl") == 1
+
+
+def test_a_picture_moves_with_the_registry_and_lasts_as_long_as_its_last_use(yard, tmp_path):
+    picture, origin = drawn(255), Yard(Home(tmp_path / "origin"))
+    chat = [{"role": "user", "content": [sent(picture)]}]
+    with closing(origin.database):
+        origin.requests.add([Exchange("id", "a", "model:a", {"messages": chat}, {}, True, 0, at=0)], days=1)
+        copy_registry(origin.database, yard.database)
+    yard.votes.open_battle("ring", "a", "b", chat, "x", "y")
+    yard.requests.expire(None)
+    assert (yard.requests.get("id"), pictures.find(yard.database, picture_reference(picture))) == (
+        None,
+        picture,
+    )
+    yard.votes.forget_unvoted(before=2**40)
+    assert pictures.count(yard.database) == 0

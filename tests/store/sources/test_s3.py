@@ -6,8 +6,14 @@ import pytest
 from modelyard.core.errors import InputError, NotFoundError, TransientError
 from modelyard.core.reporting import SILENT
 from modelyard.core.schema import Trust
+from modelyard.datasets.config import DatasetConfig
+from modelyard.datasets.picture_files import fetch_with_pictures
+from modelyard.datasets.pictures import PictureLoader
+from modelyard.datasets.reading import check_files
 from modelyard.store.sources.datasets import fetch_dataset, pin_dataset
 from modelyard.store.sources.models import fetch_model, pin_model
+from tests.datasets.samples import as_jsonl
+from tests.pictures import drawn
 from tests.store.sources.stand_in import sharded_model
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("s3-sources")]
@@ -67,3 +73,18 @@ def test_a_server_that_is_away_is_a_transient_error(bucket, monkeypatch):
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{not_listening.getsockname()[1]}")
         with pytest.raises(TransientError):
             pin_dataset(f"s3://{bucket.name}/")
+
+
+def test_pictures_come_from_a_datasets_folder_or_from_an_allowed_bucket(bucket, tmp_path):
+    address = f"s3://{bucket.name}/"
+    block = {"image": {"format": "png", "source": {"s3Location": {"uri": f"{address}other/b.png"}}}}
+    rows = [
+        {"prompt": "<image>", "completion": "A", "images": ["scans/a.png"]},
+        {"prompt": [block], "completion": "B"},
+    ]
+    upload(bucket, {"v1/rows.jsonl": as_jsonl(rows), "v1/scans/a.png": drawn(1), "other/b.png": drawn(2)})
+    files = fetch_with_pictures(pin_dataset(f"{address}v1"), tmp_path, SILENT)
+    [problem] = check_files(files, DatasetConfig()).problems
+    assert f"Add s3://{bucket.name} to" in problem.message
+    report = check_files(files, DatasetConfig(), loader=PictureLoader([f"s3://{bucket.name}"]))
+    assert (report.problems, report.pictures) == ([], 2)
