@@ -326,6 +326,39 @@ def test_pictures_that_a_tab_cannot_keep_cost_the_chat_none_of_its_text(rig, pag
     expect(page.locator(".text")).to_have_text("Noise.")
 
 
+def test_a_pasted_picture_reaches_both_sides_of_a_battle_and_feedback_shows_it(rig, page, visit):
+    paste = """(box, bytes) => {
+        const clipboardData = new DataTransfer();
+        clipboardData.items.add(new File([new Uint8Array(bytes)], "shot.png", {type: "image/png"}));
+        box.dispatchEvent(new ClipboardEvent("paste", {clipboardData}));
+    }"""
+    sides, shot = (
+        [rig.deploy(name, "sight") for name in ("hawk", "mole")],
+        picture_file("a.png", (40, 30))["buffer"],
+    )
+    visit("battle/sight")
+    page.get_by_role("textbox", name="Message").evaluate(paste, list(shot))
+    say(page, "")
+    press(page, "A is better")
+    assert [pictures_in(side.requests[0]["messages"][0]) for side in sides] == [[shot]] * 2
+    press(page, "Bad reply")
+    expect(page.get_by_label("Comment").last).to_be_visible()
+
+    page.goto(f"{rig.url}/#feedback/down/sight")
+    expect(page.locator(".review img")).to_have_js_property("naturalWidth", 40)
+
+
+def test_feedback_shows_the_picture_of_a_logged_request(rig, page, visit):
+    bot = rig.deploy("clerk")
+    url = f"data:image/jpeg;base64,{base64.b64encode(picture_file('a.jpeg', (64, 48))['buffer']).decode()}"
+    rig.gateway.directory.expire()
+    asked = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+    id = rig.chat(bot.id, asked).json()["id"]
+    assert "picture:" in str(wait_until(lambda: rig.yard.requests.get(id)).exchange.request)
+    visit(f"feedback/all/{bot.id}")
+    expect(page.locator(".review img")).to_have_js_property("naturalWidth", 64)
+
+
 # Feedback.
 
 
