@@ -156,7 +156,7 @@ def projector_obstacle(config: Config, encoder: ChatEncoder) -> str | None:
     if (activation := config["vision_config"].get("hidden_act", _GELU)) != _GELU:
         return f"its vision tower's hidden_act is {activation}"
     if isinstance(sight, Tiles) and sight.size_for(1, 1) == (sight.tile, sight.tile):
-        return "it sees a picture as one tile, which llama.cpp would show it twice"
+        return "it sees a picture as one tile, and llama.cpp would show it that tile twice"
     if isinstance(sight, Tiles) and len(encoder.ids_of("\n\n")) > 1:
         return "its tokenizer has no token for the empty line that llama.cpp writes after a picture's tiles"
     return None

@@ -84,7 +84,7 @@ def _text_of(ids: Sequence[int | str], encoder: ChatEncoder) -> str:
     """
     added, spellings = _added_tokens(encoder)
     pieces: list[Any] = [added.get(id, id) if isinstance(id, int) else id for id in ids]
-    texts = []
+    texts: list[str] = []
     for is_text, (*run,) in groupby(pieces, lambda piece: isinstance(piece, str)):
         texts += run if is_text else [spellings.sub(_with_invisible_space, encoder.decode(run))]
     return "".join(texts)
