@@ -19,6 +19,7 @@ from modelyard.arena.agreement import AUDITS_PER_ALPHA, Detector, Evidence, fing
 from modelyard.arena.canary import CanaryReview, review_canary
 from modelyard.arena.retirement import proven_better
 from modelyard.control.changes import Change
+from modelyard.control.views import canary_record
 from modelyard.core.errors import ConflictError, InputError
 from modelyard.datasets.rows import TRAIN_FILE, read_rows
 from modelyard.installation.endpoints import verified_folder
@@ -471,22 +472,10 @@ def rollback(yard: Yard, name: str, actor: str, reason: str = "", changed_at: fl
     if changed_at not in (None, alias.changed_at):
         raise ConflictError(f"The alias '{name}' has just changed, so nothing was done. Look at it again.")
     if alias.canary:
-        reason = _with_evidence(reason, canary_record(yard, alias))
+        # The calls behind a trial expire, so the history keeps their sum.
+        reason = ". ".join(filter(None, (reason.rstrip("."), canary_record(yard, alias))))
     seen = None if changed_at is None else alias
     return yard.aliases.roll_back(name, actor, reason, yard.settings.promotion.warm_seconds, seen=seen)
-
-
-def canary_record(yard: Yard, alias: Alias) -> str:
-    """How the alias's canary has answered so far, in a sentence."""
-    window = Traffic(yard.database, f"alias:{alias.name}").window(str(alias.canary), alias.changed_at)
-    if not window.requests:
-        return "As a canary it has had no request."
-    return f"As a canary it failed {window.errors:,} of {window.requests:,} requests."
-
-
-def _with_evidence(reason: str, evidence: str) -> str:
-    """The calls behind a trial expire, so the history keeps their sum."""
-    return f"{reason.rstrip('.')}. {evidence}" if reason else evidence
 
 
 def unpromote(yard: Yard, name: str, actor: str) -> None:

@@ -7,7 +7,6 @@ from typing import Any, cast
 from pydantic import with_config
 from typing_extensions import TypedDict  # before Python 3.12, pydantic accepts only this one
 
-from modelyard.control.promotion import canary_record
 from modelyard.core.documents import dotted_fields
 from modelyard.core.errors import InputError, NotFoundError
 from modelyard.core.processes import service_address
@@ -27,7 +26,8 @@ from modelyard.installation.stages import (
     training_of,
 )
 from modelyard.installation.yard import Yard
-from modelyard.registry.records import SERVING, Move, Promotion, Status, Submission, Transition
+from modelyard.registry.records import SERVING, Alias, Move, Promotion, Status, Submission, Transition
+from modelyard.registry.traffic import Traffic
 from modelyard.registry.votes import vote_counts
 from modelyard.store.manifest import artifact_key
 from modelyard.training.curves import draw_losses
@@ -226,6 +226,14 @@ def move_entries(history: Sequence[Promotion]) -> list[MoveEntry]:
             )
         )
     return entries
+
+
+def canary_record(yard: Yard, alias: Alias) -> str:
+    """How the alias's canary has answered so far, in a sentence."""
+    window = Traffic(yard.database, f"alias:{alias.name}").window(str(alias.canary), alias.changed_at)
+    if not window.requests:
+        return "As a canary it has had no request."
+    return f"As a canary it failed {window.errors:,} of {window.requests:,} requests."
 
 
 def _alias_news(yard: Yard) -> dict[str, tuple[float, str]]:
