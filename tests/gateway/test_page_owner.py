@@ -83,6 +83,9 @@ def change(page, label, now, afterwards, place=None, amount=None):
 def assert_fits_a_phone(page):
     page.set_viewport_size({"width": 340, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 340
+    assert page.locator(".board").evaluate_all(
+        "all => all.every((each) => each.scrollWidth <= each.clientWidth)"
+    )
     page.set_viewport_size({"width": 1280, "height": 720})
 
 
@@ -114,6 +117,9 @@ def test_a_cascade_is_started_on_the_page_which_then_charts_its_share_agreement_
     savings.locator(".strip").last.hover()
     assert float(savings.locator(".tip:visible").inner_text().split("Saved: ")[1]) == saved
     expect(panel(page, "The latest disagreements").get_by_role("cell", name="wrong").first).to_be_visible()
+    assert_fits_a_phone(page)
+    visit(page, rig, "models?search=bot-v1")
+    expect(page.get_by_role("row", name="fallback")).to_contain_text("needed for a rollback")
     assert_fits_a_phone(page)
 
     visit(page, rig, "models/bot-v1")

@@ -21,13 +21,13 @@ export function chart(title, lines, x, y) {
   const shapes = lines.flatMap((line) => shapesOf(line, across, up, across(first + margin) - across(first)));
   const grid = shape("path", { class: "grid", d: ticks.map((tick) => `M0 ${up(tick)}H100`).join("") });
   const picture = shape("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": title }, grid, ...shapes);
-  const legend = lines.length > 1 && lines.map(({ name, kind, tone }) => element("span", `key ${kind} ${tone ?? ""}`, name));
+  const legend = lines.length > 1 && element("span", "legend", ...lines.map(({ name, kind, tone }) => element("span", `key ${kind} ${tone ?? ""}`, name)));
   const middle = x.step ? first + x.step * Math.round((last - first) / 2 / x.step) : (first + last) / 2;
   const labels = [...new Set([first, middle, last])].map((at) => placed(element("span", "", x.format(at)), "left", across(at)));
   return element(
     "figure",
     "chart",
-    element("figcaption", "", element("strong", "", title), ...(legend || [])),
+    element("figcaption", "", element("strong", "", title), legend),
     element("div", "y-axis", ...ticks.toReversed().map((tick) => element("span", "", y.format(tick)))),
     element("div", "plot", picture, ...tips(measured, across, x, y)),
     element("div", "x-axis", ...labels),

@@ -120,7 +120,9 @@ function findings({ rows, bad_rows: bad, kind, problems, notes, advice, labels, 
     encoder && callout(
       "",
       element("p", "", `The replies are a closed set of ${plural(labels, "label")}. On the text encoder ${encoder}, the model is a classifier, which trains and answers many times faster than a chat model.`),
-      button("Use this encoder", () => ((fields.base.value = suggestedBase = encoder), fields.base.focus())),
+      fields.base.value === encoder
+        ? element("p", "", "It is filled in as the base model below.")
+        : button("Use this encoder", () => ((fields.base.value = suggestedBase = encoder), fields.base.focus())),
     ),
     others.length > 0 && callout("", list(others)),
     preview.length > 0 && table([["Pictures", "status", (row) => thumbnails(pictures[preview.indexOf(row)])], ...columns], preview),

@@ -14,7 +14,7 @@ export const money = given((sum) =>
   number(sum && Math.abs(sum) < 0.1 ? { maximumSignificantDigits: 2 } : { minimumFractionDigits: 2, maximumFractionDigits: 2 })(sum),
 );
 
-export const bytes = given((size) => (size < 1e9 ? `${Math.ceil(size / 1e6)} MB` : `${(size / 1e9).toFixed(1)} GB`));
+export const bytes = given((size) => (size < 1e9 ? `${Math.max(1, Math.round(size / 1e6))} MB` : `${(size / 1e9).toFixed(1)} GB`));
 
 export const duration = given((seconds) => {
   const minutes = Math.round(seconds / 60);

@@ -53,8 +53,8 @@ function shadowFigures(trial) {
 }
 
 function savings({ saved, cost, cost_without: otherwise }) {
-  const share = saved > 0 && otherwise ? `${roundPercent(saved / otherwise)} of the bill; ` : "";
-  return [["Saved", money(saved), `${share}${money(cost)} was paid`]];
+  const share = saved > 0 && otherwise ? `${roundPercent(saved / otherwise)} of the bill to date; ` : "";
+  return [["Saved", money(saved), `${share}${money(cost)} paid`]];
 }
 
 function smallFigures(trial) {
