@@ -86,7 +86,7 @@ def test_no_request_makes_the_gateway_fail(rig):
     for _ in range(rounds):
         for method, path in routes:
             last = path.split("/")[-1]
-            names = {"id": ids.get(last, "bot-v1"), "name": "bot", "action": "pin"}
+            names = {"id": ids.get(last, "bot-v1"), "name": "bot", "action": "pin", "digest": "0" * 64}
             url = re.sub(r"{(\w+)}", lambda match, names=names: text(names[match[1]]), path)
             fields = [
                 each["name"] for each in paths[path][method].get("parameters", ()) if each["in"] == "query"
