@@ -375,7 +375,8 @@ def _save_reward_model(
     return save_reward_model(prepared.task, model, job.inputs["base_model"], adapter, encoder, job.output)
 
 
-def _peak_bytes(device: torch.device) -> int:
+def peak_bytes(device: torch.device) -> int:
+    """The most memory that this process has used on its GPU, or else in main memory."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     with suppress(
@@ -431,7 +432,7 @@ def run_trainer(
         weight_bytes=sum(
             getattr(weight, "_local_tensor", weight).nbytes for weight in trainer.model.parameters()
         ),
-        peak_bytes=max(gather_object([_peak_bytes(trainer.args.device)])),
+        peak_bytes=max(gather_object([peak_bytes(trainer.args.device)])),
         losses=_downsampled(monitor.losses),
         held_out_losses=[(step, score.loss) for step, score in monitor.held_out.items()],
     )

@@ -4,7 +4,6 @@ The worker runs torchrun's agent in a thread. Each rank is this module, run as a
 private socket, gets the run from it and sends its reports back, and ends as soon as that connection closes.
 """
 
-import logging
 import os
 import shutil
 import socket
@@ -17,6 +16,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from multiprocessing.connection import Client, Connection, wait
 from typing import Any, NoReturn, Self
+from unittest.mock import patch
 
 import psutil
 
@@ -153,18 +153,15 @@ def _torchrun(plan: TrainingPlan, node: Node, command: list[str]) -> Iterator[_T
         "rdzv-conf": f"timeout={_PATIENCE.total_seconds():.0f}",
         "log-dir": os.devnull,
     }
-    # The agent's warnings are about its own defaults, and about failures that the ranks report better.
-    logging.getLogger("torch.distributed").setLevel(logging.ERROR)
     agent = _Torchrun([*(f"--{name}={value}" for name, value in options.items()), "--no-python", *command])
-    threads = os.environ.get("OMP_NUM_THREADS")
     try:
-        yield agent
+        # Each rank sets its own number of threads. Without this variable, torchrun prints a warning about it.
+        with patch.dict(os.environ, OMP_NUM_THREADS="1"):
+            yield agent
     finally:
         if agent.is_alive():
             agent.join(_EXIT_SECONDS)
         del store
-        if threads is None:  # torchrun sets it for its ranks
-            os.environ.pop("OMP_NUM_THREADS", None)
 
 
 def _relay(ranks: list[Connection], reporter: Reporter) -> TrainSummary:

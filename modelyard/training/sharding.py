@@ -5,6 +5,8 @@ so optimizers, checkpoints and saving need not know about shards. It also has th
 FSDP would keep gathered throughout a pass anyway, and whose weights the fast head reads directly.
 """
 
+import ctypes
+import platform
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,9 +14,10 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import distributed
+from torch import Tensor, distributed
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.nn import Module, Parameter
@@ -24,6 +27,7 @@ from modelyard.training.activations import repeated_layers
 
 # What transformers and PEFT read from a weight, and FSDP does not carry over to its shard.
 _KEPT_ATTRIBUTES = ("_is_hf_initialized", "compress_statistics", "quant_type")
+_M_MMAP_THRESHOLD = -3
 
 
 @contextmanager
@@ -33,6 +37,9 @@ def loading_in_shards(device: torch.device) -> Iterator[None]:
     transformers can load shards by itself, but only for the families that have a plan for it, and not in 4 bits.
     """
     mesh = init_device_mesh(device.type, (distributed.get_world_size(),))
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        # Otherwise each gathered layer leaves holes in the heap, which together take as much as sharding saves.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
     loader: Any = core_model_loading
     modeling: Any = modeling_utils
     set_weight, open_file = loader.set_param_for_module, modeling.safe_open
@@ -62,9 +69,23 @@ def loading_in_shards(device: torch.device) -> Iterator[None]:
         yield
 
 
+class _GatherInPlace(DefaultAllGather):
+    """An all-gather for the CPU. Gloo's own goes through one more copy of the whole layer."""
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False
+    ) -> None:
+        # FSDP has already put this process's shard in its place.
+        for rank, shard in enumerate(output_tensor.chunk(group.size())):
+            distributed.broadcast(shard, group=group, group_src=rank)
+
+
 def _shard(layer: Module, mesh: DeviceMesh) -> None:
     whole = dict(layer.requires_grad_(False).named_parameters())
-    fully_shard(layer, mesh=mesh, ignored_params={weight for weight in whole.values() if not weight.ndim})
+    scalars = {weight for weight in whole.values() if not weight.ndim}
+    sharded = fully_shard(layer, mesh=mesh, ignored_params=scalars)
+    if mesh.device_type == "cpu":
+        sharded.set_custom_all_gather(_GatherInPlace())
     for name, shard in layer.named_parameters():
         vars(shard).update(
             {key: value for key, value in vars(whole[name]).items() if key in _KEPT_ATTRIBUTES}

@@ -1,6 +1,7 @@
 import json
 import math
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from transformers import AutoModel
 from modelyard.core.errors import InputError
 from modelyard.training.activations import saved_bytes
 from modelyard.training.config import TrainingConfig
-from modelyard.training.plan import Device, ModelShape, check_fits, guess_device, make_plan
+from modelyard.training.plan import Device, ModelShape, check_fits, guess_device, least_bytes, make_plan
 from tests import tiny
 from tests.backends.local.stand_ins import with_gpus
 from tests.checkpoints.models import QWEN3_5
@@ -24,9 +25,13 @@ def gpu(gigabytes, count=1):
 def write_outline(folder, sizes, layer):
     """A model's real header over a sparse file."""
     (folder / "config.json").write_text(json.dumps(sizes | {"tie_word_embeddings": False}))
-    shapes = {f"layers.{n}.{name}.weight": shape for n in range(32) for name, shape in layer.items()}
-    header, end = {}, 0
-    for name, shape in (shapes | {"embed.weight": [32000, 4096], "lm_head.weight": [32000, 4096]}).items():
+    shapes = {
+        f"layers.{n}.{name}.weight": shape
+        for n in range(sizes["num_hidden_layers"])
+        for name, shape in layer.items()
+    }
+    header, end, table = {}, 0, [sizes["vocab_size"], sizes["hidden_size"]]
+    for name, shape in (shapes | {"embed.weight": table, "lm_head.weight": table}).items():
         header[name] = {
             "dtype": "BF16",
             "shape": shape,
@@ -173,3 +178,43 @@ def test_the_worker_plans_with_measured_activations_and_names_the_missing_kernel
 
     assert (guessed.summary.gradient_checkpointing, measured.summary.gradient_checkpointing) == (False, True)
     assert any("flash-linear-attention" in warning for warning in measured.reporter.warnings)
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "inner", "layers", "vocabulary", "experts"),
+    [
+        ("Llama 3.1 8B", 4096, 14336, 32, 128256, 0),
+        ("Mixtral 8x7B", 4096, 14336, 32, 32000, 8),
+        ("Llama 3.3 70B", 8192, 28672, 80, 128256, 0),
+    ],
+)
+def test_the_guide_gives_the_estimate_for_large_models(
+    tmp_path, name, width, inner, layers, vocabulary, experts
+):
+    sizes = {
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "vocab_size": vocabulary,
+    }
+    sizes |= {
+        "model_type": "mixtral" if experts else "llama",
+        "num_attention_heads": width // 128,
+        "num_key_value_heads": 8,
+    }
+    layer = {f"{each}_proj": [width if each in "qo" else 1024, width] for each in "qkvo"}
+    blocks = [f"moe.experts.{number}" for number in range(experts)] or ["mlp"]
+    write_outline(
+        tmp_path, sizes, layer | {f"{block}.w{n}": [inner, width] for block in blocks for n in "123"}
+    )
+    shape = ModelShape.read(tmp_path).measured(tmp_path, TrainingConfig(), gpu(80), 2048)
+    (tmp_path / "model.safetensors").unlink()
+    assert shape.measured_activations
+
+    guide = (Path(__file__).parents[2] / "docs/gpus.md").read_text()
+    for kind in ("lora",) if experts else ("lora", "qlora"):
+        config = TrainingConfig(lora_type=kind)
+        needs = (
+            least_bytes(shape, config, gpu(80, count), 2048, recompute=True) for count in (1, 2, 4, 8, 16)
+        )
+        assert f"| {name} | `{kind}` | {' | '.join(f'{each / 1e9:.0f}' for each in needs)} |" in guide

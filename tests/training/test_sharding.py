@@ -14,12 +14,18 @@ from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForSequenceClassification
 
+from modelyard.chat.pictures import referenced_hash
 from modelyard.training import sharding
 from modelyard.training.fitting import fit
 from modelyard.training.preparation import prepare_run
+from modelyard.training.run import run
+from modelyard.training.trainers import base
 from tests import tiny
 from tests.checkpoints.models import QWEN3_5
+from tests.seeing import write_seeing_model
 from tests.training.conftest import CHATS, PAIRS, SENTENCE, chat, make_job, make_task
+from tests.training.test_seeing import FILES
+from tests.training.test_seeing import ROWS as PICTURE_ROWS
 
 pytestmark = pytest.mark.slow
 
@@ -44,8 +50,22 @@ RUNS = {
     "experts": ("mixtral", CHATS, {"gradient_checkpointing": True}),
     "recurrent": ("qwen3_5_text", CHATS, {}),
     "unpacked": ("gemma2", CHATS, {}),
+    "continued": ("llama", PAIRS, {"method": "dpo", "lora_type": "dora"}),
+    "pictures": ("qwen3_vl", [*PICTURE_ROWS, *CHATS[:3]], {}),
 }
 COMMON = {"batch_size": 2, "learning_rate": 0.001, "shard": True}
+
+
+def job_of(name, root, folder):
+    model, rows, _ = RUNS[name]
+    job = make_job(
+        folder, root / model, rows, rows[-3:], root / "dora/output" if name == "continued" else None
+    )
+    if name == "pictures":
+        (pictures := job.inputs["dataset"] / "pictures").mkdir(exist_ok=True)
+        for url, content in FILES.items():
+            (pictures / referenced_hash(url)).write_bytes(content)
+    return job
 
 
 def train_as_a_rank(root):
@@ -64,12 +84,21 @@ def train_as_a_rank(root):
         shard(layer, mesh)
 
     sharding.repeated_layers, sharding._shard = remember_layers, count_whole_layers
-    for name, (model, rows, options) in RUNS.items():
-        job = make_job(root / f"{name}-{os.environ['RANK']}", root / model, rows, rows[-3:])
-        task = make_task(processes=2, gradient_accumulation=1, **COMMON | options)
-        summary = fit(prepare_run(task, job), job)
-        (job.resume / "result").write_bytes(pickle.dumps((summary, whole_layers)))
+    enable_fast_head, fast_heads = base.enable_fast_head, []
+    base.enable_fast_head = lambda model: fast_heads.append(enable_fast_head(model))
+    for name, (_, _, options) in RUNS.items():
+        # The two share their folders, as on one machine, but each prepares the run for itself.
+        for rank in range(2):
+            if rank == torch.distributed.get_rank():
+                job = job_of(name, root, root / name)
+                task = make_task(processes=2, gradient_accumulation=1, **COMMON | options)
+                prepared = prepare_run(task, job)
+            torch.distributed.barrier()
+        summary = fit(prepared, job)
+        if torch.distributed.get_rank() == 0:
+            (root / name / "result").write_bytes(pickle.dumps((summary, whole_layers, any(fast_heads))))
         whole_layers.clear()
+        fast_heads.clear()
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +106,7 @@ def in_two(tmp_path_factory):
     root = tmp_path_factory.mktemp("sharded")
     for name, shape in MODELS.items():
         tiny.write_model(root / name, name, **shape)
+    write_seeing_model(root / "qwen3_vl", "qwen3_vl")
     shared = {
         "WORLD_SIZE": "2",
         "LOCAL_WORLD_SIZE": "2",
@@ -108,31 +138,29 @@ def result_weights(folder):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_two_processes_give_what_one_does(in_two, train, name):
-    model, rows, options = RUNS[name]
-    one = train(rows, rows[-3:], model=in_two / model, gradient_accumulation=2, **COMMON | options)
-    two, whole_layers = pickle.loads((in_two / f"{name}-0/resume/result").read_bytes())
+def test_two_processes_give_what_one_does(in_two, tmp_path, name):
+    model, _, options = RUNS[name]
+    job = job_of(name, in_two, tmp_path)
+    one = run(make_task(gradient_accumulation=2, **COMMON | options), job)
+    two, whole_layers, has_fast_head = pickle.loads((in_two / name / "result").read_bytes())
 
-    assert (two.steps, two.packed, two.replies_checked) == (
-        2,
-        one.summary.packed,
-        one.summary.replies_checked,
-    )
-    assert dict(two.losses) == pytest.approx(dict(one.summary.losses), rel=1e-4)
-    assert dict(two.held_out_losses) == pytest.approx(dict(one.summary.held_out_losses), rel=1e-4)
+    assert (two.steps, two.packed, two.replies_checked) == (2, one.packed, one.replies_checked)
+    assert has_fast_head == (name not in ("reward", "qlora", "embeddings", "unpacked"))
+    assert dict(two.losses) == pytest.approx(dict(one.losses), rel=1e-4)
+    assert dict(two.held_out_losses) == pytest.approx(dict(one.held_out_losses), rel=1e-4)
     # Adam's first steps are as large for a gradient that is only rounding as for any other.
     torch.testing.assert_close(
-        result_weights(in_two / f"{name}-0/output"), result_weights(one.folder), atol=5e-4, rtol=0
+        result_weights(in_two / name / "output"), result_weights(job.output), atol=5e-4, rtol=0
     )
-    assert list((in_two / f"{name}-1/output").iterdir()) == []
 
-    assert (two.sharded, one.summary.sharded) == (name != "copies", False)
-    base = load_file(in_two / model / "model.safetensors")
-    in_layers = sum(weight.nbytes for key, weight in base.items() if ".layers." in key)
+    assert (two.sharded, one.sharded) == (name != "copies", False)
+    weights = load_file(in_two / model / "model.safetensors")
+    in_layers = sum(weight.nbytes for key, weight in weights.items() if ".layers." in key)
     if name == "qlora":
-        in_layers -= sum(one.nbytes * 7 / 8 for key, one in base.items() if key.endswith("proj.weight"))
-    share = 1 / 2 if two.sharded else 0
-    assert one.summary.weight_bytes - two.weight_bytes == pytest.approx(share * in_layers, rel=0.02)
+        in_layers -= sum(
+            weight.nbytes * 7 / 8 for key, weight in weights.items() if key.endswith("proj.weight")
+        )
+    assert one.weight_bytes - two.weight_bytes == pytest.approx(in_layers / 2 if two.sharded else 0, rel=0.02)
     assert set(whole_layers) == ({1} if two.sharded else set())
 
 
