@@ -4,6 +4,7 @@ The worker runs torchrun's agent in a thread. Each rank is this module, run as a
 private socket, gets the run from it and sends its reports back, and ends as soon as that connection closes.
 """
 
+import logging
 import os
 import shutil
 import socket
@@ -116,6 +117,8 @@ class _Torchrun(threading.Thread):
     def run(self) -> None:
         from torch.distributed import run as torchrun
 
+        # It warns that a thread cannot pass signals on to the ranks, which end with their connection instead.
+        logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.ERROR)
         try:
             torchrun.run(torchrun.parse_args(self._arguments))
         except Exception as error:

@@ -37,7 +37,7 @@ MODELS = {
     "gemma2": {"head_dim": 16},  # the check for packing fails in the middle of a layer
 }
 # The process that gets the long row needs a pass more than the other.
-UNEVEN = [chat("Go on.", SENTENCE * 16), *CHATS[:7]]
+UNEVEN = [chat("Go on.", SENTENCE * 20), *CHATS[:7]]
 RUNS = {
     "sft": ("llama", UNEVEN, {}),
     "copies": ("llama", UNEVEN, {"shard": False}),
@@ -135,6 +135,12 @@ def result_weights(folder):
     model, report = AutoModelForSequenceClassification.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
     return model.state_dict() | {"padding": torch.tensor(model.config.pad_token_id or -1)}
+
+
+def test_the_long_row_takes_a_pass_of_its_own(tiny_llama, tmp_path):
+    """Without this, no run below would leave a process idle."""
+    prepared = prepare_run(make_task(**COMMON), make_job(tmp_path, tiny_llama, UNEVEN))
+    assert prepared.plan.pass_tokens == prepared.plan.longest
 
 
 @pytest.mark.parametrize("name", RUNS)
