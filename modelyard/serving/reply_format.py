@@ -3,10 +3,12 @@
 Tool calls are read in whichever form the model's chat template writes them.
 """
 
+import ast
 import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -17,6 +19,9 @@ from modelyard.core.errors import InputError
 
 _OBJECT_START = re.compile(r'\{\s*"(?:name|arguments|parameters|type)"')
 _WRAPPING = re.compile(r"</?tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|```(?:json)?")
+_PYTHON_CALL = re.compile(r"[\s,]*([\w.-]+)\(")
+_PYTHON_KEY = re.compile(r"[\s,]*([\w.-]+)=")
+_PYTHON_VALUE_END = re.compile(r",\s*[\w.-]+=|\)\s*(?:\Z|,?\s*[\w.-]+\()")
 
 _Found = tuple[str, list[tuple[str, Any]]]
 """The text beside the calls, and each call's name and arguments."""
@@ -33,12 +38,19 @@ class CallForm:
     """The call's syntax, as a field of a transformers response template. None means a JSON object anywhere."""
     tokens: Sequence[str] = ()
     """The control tokens that must be kept in the decoded text for calls to be parsed."""
+    python_block: str | None = None
+    """For calls that are written as in Python, a pattern whose one group holds them."""
 
     def read(self, text: str, tools: Sequence[Tool]) -> tuple[str, list[ToolCall]]:
         """Splits the text into its calls and the rest. Anything but complete calls to `tools` remains text."""
         names = [tool["function"]["name"] for tool in tools]
         try:
-            rest, found = _template_calls(text, self.field, tools) if self.field else _json_calls(text, names)
+            if self.python_block:
+                rest, found = _python_calls(text, self.python_block)
+            elif self.field:
+                rest, found = _template_calls(text, self.field, tools)
+            else:
+                rest, found = _json_calls(text, names)
             if found and all(name in names and isinstance(arguments, dict) for name, arguments in found):
                 return rest, [new_call(name, _encoded(arguments)) for name, arguments in found]
         except (ValueError, KeyError, TypeError, RecursionError):  # malformed, or cut short
@@ -106,6 +118,16 @@ _CALL_FORMS = (
         },
         ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
     ),
+    CallForm(
+        "LFM",
+        tokens=("<|tool_call_start|>", "<|tool_call_end|>"),
+        python_block=r"<\|tool_call_start\|>\s*\[(.*?)\]\s*<\|tool_call_end\|>",
+    ),
+    CallForm(
+        "OLMo",
+        tokens=("<function_calls>", "</function_calls>"),
+        python_block=r"<function_calls>(.*?)</function_calls>",
+    ),
 )
 
 
@@ -145,12 +167,48 @@ def _json_calls(text: str, names: Sequence[str]) -> _Found:
         except (ValueError, RecursionError):
             continue
         arguments = call.get("arguments", call.get("parameters"))
+        if isinstance(arguments, str):  # Granite sometimes writes them as JSON inside a string
+            with suppress(ValueError):
+                arguments = json.loads(arguments)
         if call.get("name") in names and isinstance(arguments, dict):
             found.append((call["name"], arguments))
             between.append(text[done:start])
             done = end
     remarks = (_WRAPPING.sub("", part).strip(" \n[],;") for part in (*between, text[done:]))
     return "\n".join(filter(None, remarks)), found
+
+
+def _python_calls(text: str, block: str) -> _Found:
+    """Reads calls such as `get-sky(city='Oslo', days=3)`. They are too far from real Python for its own parser."""
+    pieces = re.split(block, text, flags=re.DOTALL)
+    found = []
+    for source in map(str.strip, pieces[1::2]):
+        at = 0
+        while at < len(source):
+            if not (call := _PYTHON_CALL.match(source, at)):
+                raise ValueError("not a call")
+            arguments, at = {}, call.end()
+            while key := _PYTHON_KEY.match(source, at):
+                arguments[key[1]], at = _python_value(source, key.end())
+            if not source.startswith(")", at):
+                raise ValueError("not a named argument")
+            found.append((call[1], arguments))
+            at += 1
+    return "\n".join(filter(None, map(str.strip, pieces[::2]))), found
+
+
+def _python_value(source: str, start: int) -> tuple[Any, int]:
+    """The shortest value that is followed by another argument or by the call's end, and where it stops."""
+    for end in _PYTHON_VALUE_END.finditer(source, start):
+        written = source[start : end.start()].strip()
+        if (
+            len(written) > 1 and written[0] == written[-1] == "'"
+        ):  # LFM's template escapes nothing in a string
+            return written[1:-1], end.start()
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, MemoryError):
+                return parse(written), end.start()
+    raise ValueError("not a value")
 
 
 def _encoded(arguments: dict[str, Any]) -> str:

@@ -25,6 +25,8 @@ FORMS = {
     "gemma4_v10": "Gemma",
     "gptoss": "Harmony",
     "mistral_medium_3_5": "Mistral",
+    "lfm2_2_5": "LFM",
+    "olmo3_instruct": "OLMo",
 }
 TYPES = {"zip": "string", "days": "integer", "metric": "boolean", "hours": "array"}
 PROPERTIES = {name: {"type": kind, "description": "It."} for name, kind in TYPES.items()}
@@ -124,6 +126,23 @@ def test_a_call_that_is_cut_short_or_to_another_tool_is_no_call(model, family):
 def test_only_the_block_that_opens_a_reply_is_reasoning_and_it_holds_no_call(model, text, read):
     encoder, reply_format = model("qwen3")
     assert reply_format.reader(encoder.prompt(QUESTION), TOOLS).read(text, last=True) == read
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        (
+            "qwen3",
+            '<tool_call>\n{"name": "get-sky", "arguments": "{\\"zip\\": \\"it\'s, a=1)\\"}"}\n</tool_call>',
+        ),
+        ("lfm2_2_5", "<|tool_call_start|>[get-sky(zip='it's, a=1)')]<|tool_call_end|>"),
+        ("olmo3_instruct", '<function_calls>get-sky(zip="it\'s, a=1)")</function_calls>'),
+    ],
+)
+def test_arguments_are_read_as_loosely_as_models_write_them(model, family, text):
+    encoder, reply_format = model(family, False)
+    (found,) = reply_format.reader(encoder.prompt(QUESTION), TOOLS).read(text, last=True)["tool_calls"]
+    assert json.loads(found["function"]["arguments"]) == {"zip": "it's, a=1)"}
 
 
 def test_gpt_oss_may_name_its_recipient_after_the_channel(model):
