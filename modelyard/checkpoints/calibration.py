@@ -31,15 +31,15 @@ def measure_inputs(
     layers = {
         bare(f"{_ADAPTER_WRAPPERS.sub('', name)}.weight"): layer
         for name, layer in model.base_model.named_modules()
-        # A mixture's experts are not separate modules, so the input of the whole `mlp` is used for them.
-        if (isinstance(layer, torch.nn.Linear | Conv1D) and ".lora_" not in name) or name.endswith(".mlp")
+        # A mixture's experts are not separate modules, so they share the input of the module that holds them.
+        if (isinstance(layer, torch.nn.Linear | Conv1D) and ".lora_" not in name) or name.endswith(".experts")
     }
     found: dict[str, Array] = {}
     last: list[Any] = [None, None]  # queries, keys and values share one input
 
     def record(name: str, _: Any, arguments: tuple[torch.Tensor, ...]) -> None:
         if arguments[0] is not last[0]:
-            last[:] = arguments[0], _summary(arguments[0][real])
+            last[:] = arguments[0], _summary(arguments[0].flatten(0, -2)[real.flatten()])
         found[name] = last[1]
         advance(len(found), len(layers))
 

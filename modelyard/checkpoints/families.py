@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -14,10 +14,12 @@ from modelyard.checkpoints.tensors import Array, Tensor, Weights, joined
 from modelyard.core.errors import InputError
 
 Config = dict[str, Any]
-Setting = int | float | str | bool | list[int]
+Setting = int | float | str | bool | list[int] | list[bool]
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+\.weight)")
+_FUSED_EXPERTS = r"(\.experts\.\w+_proj)$"
 _ROPES = ("default", "dynamic", "linear", "yarn")  # dynamic equals default within the context length
+ROPE_DIVISORS = "rope_freqs.weight"
 LONGROPE = ("longrope", "su", "yarn")
 """The names that Phi-3's configurations use for LongRoPE."""
 
@@ -26,6 +28,8 @@ LONGROPE = ("longrope", "su", "yarn")
 class Layout:
     """A model's config, weights and GGUF settings while they are being rearranged for llama.cpp."""
 
+    architecture: str
+    """llama.cpp's name for it."""
     config: Config
     weights: Weights
     """Keyed by bare name. They get llama.cpp's names after they have been arranged."""
@@ -36,6 +40,16 @@ class Layout:
         for name, tensor in self.weights.items():
             if re.search(pattern, name):
                 self.weights[name] = change(tensor)
+
+    def rename(self, pattern: str, replacement: str) -> None:
+        self.weights = {re.sub(pattern, replacement, name): tensor for name, tensor in self.weights.items()}
+
+    def split(self, word: str, parts: Mapping[str, slice]) -> None:
+        """Split each tensor whose name holds `word` by its outputs. Each part's name has its own word in that place."""
+        for name in [name for name in self.weights if word in name]:
+            fused = self.weights.pop(name)
+            for part, outputs in parts.items():
+                self.weights[name.replace(word, part)] = _outputs_of(fused, outputs, name.endswith("bias"))
 
     def reorder(self, pattern: str, order: Array, axis: int = 0) -> None:
         def reordered(tensor: Tensor) -> Tensor:
@@ -48,6 +62,24 @@ class Layout:
             return tensor.map(partial(np.take, indices=order, axis=axis))
 
         self.change(pattern, reordered)
+
+
+def _outputs_of(tensor: Tensor, outputs: slice, is_bias: bool) -> Tensor:
+    """Some outputs of a matrix. A stack of experts is cut an expert at a time, and so are their biases."""
+    axis = int(is_bias or len(tensor.shape) == 3)
+    kept, shape = range(tensor.shape[axis])[outputs], list(tensor.shape)
+    shape[axis] = len(kept)
+    take = partial(np.take, indices=kept, axis=axis)
+    return (
+        replace(tensor.map_rows(lambda rows, _: take(rows)), shape=tuple(shape))
+        if axis
+        else tensor.map(take, shape)
+    )
+
+
+def _halves(width: int) -> dict[str, slice]:
+    """The parts of a fused matrix whose first `width` outputs are the gate's."""
+    return {"gate_proj": slice(width), "up_proj": slice(width, None)}
 
 
 def rope_of(config: Config) -> Config:
@@ -98,6 +130,8 @@ class Family:
     ropes: tuple[str, ...] = _ROPES
     obstacle: Callable[[Config], str | None] = lambda _: None
     """Any other reason why llama.cpp would compute something else."""
+    yarn_options: tuple[str, ...] = ()
+    """The options of YaRN that this family may set, beyond the usual ones."""
 
 
 def _decoder(layout: Layout) -> None:
@@ -136,7 +170,24 @@ def _llama(layout: Layout) -> None:
         frequencies = rope["rope_theta"] ** -(np.arange(0, size, 2) / size)
         turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
         kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
-        layout.weights["rope_freqs.weight"] = Tensor.of(1 / (kept + (1 - kept) / rope["factor"]))
+        layout.weights[ROPE_DIVISORS] = Tensor.of(1 / (kept + (1 - kept) / rope["factor"]))
+
+
+def _ministral3(layout: Layout) -> None:
+    _llama(layout)
+    rope = rope_of(layout.config)
+    # Each number is written twice, since llama.cpp and Ollama's own engine look for it under different keys.
+    for key in ("attention.temperature_scale", "rope.scaling_beta"):
+        layout.settings[key] = float(rope["llama_4_scaling_beta"])
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        layout.settings["rope.scaling.mscale"] = float(rope["mscale"])
+        for key in ("rope.scaling.yarn_log_multiplier", "rope.scaling.mscale_all_dim"):
+            layout.settings[key] = float(rope["mscale_all_dim"])
+
+
+def _ministral3_obstacle(config: Config) -> str | None:
+    mscale = rope_of(config).get("mscale")
+    return None if mscale in (None, 1) else f"its rope scaling sets mscale to {mscale}"
 
 
 def _mixtral(layout: Layout) -> None:
@@ -163,6 +214,126 @@ def _stack_experts(layout: Layout) -> None:
                 f"The model has {len(experts)} of {count} tensors for {name}. Download it again."
             )
         layout.weights[name] = joined([experts[index] for index in range(count)], (count, *experts[0].shape))
+    layout.rename(_FUSED_EXPERTS, r"\1.weight")  # those that were stored already stacked
+
+
+def _gpt_oss(layout: Layout) -> None:
+    _decoder(layout)
+    _stack_experts(layout)
+    layout.settings |= {
+        "expert_feed_forward_length": layout.config["intermediate_size"],
+        "attention.sliding_window": layout.config["sliding_window"],
+    }
+    layout.change(r"\.experts\.\w+\.weight$", _transposed_experts)
+    layout.rename(r"_proj_bias$", "_proj.bias")
+    layout.rename(r"\.sinks$", ".sinks.weight")
+    layout.split("gate_up_proj", {"gate_proj": slice(0, None, 2), "up_proj": slice(1, None, 2)})
+
+
+def _transposed_experts(tensor: Tensor) -> Tensor:
+    experts, inputs, outputs = tensor.shape
+    return replace(tensor.map_rows(lambda rows, _: rows.swapaxes(1, 2)), shape=(experts, outputs, inputs))
+
+
+def _granite(layout: Layout) -> None:
+    """All of Granite's kinds. llama.cpp names them by what their layers hold, whatever transformers calls them."""
+    _llama(layout)
+    config = layout.config
+    layout.settings |= {
+        "attention.scale": float(config["attention_multiplier"]),
+        "embedding_scale": float(config["embedding_multiplier"]),
+        "residual_scale": float(config["residual_multiplier"]),
+        "logit_scale": float(config["logits_scaling"]),
+        # For Granite, llama.cpp reads this as whether to apply rope at all.
+        "rope.scaling.finetuned": config["position_embedding_type"] == "rope",
+    }
+    shared = config.get("shared_intermediate_size") or 0
+    layout.split(
+        "shared_mlp.input_linear", {f"shared_mlp.{part}": rows for part, rows in _halves(shared).items()}
+    )
+    layout.rename(r"shared_mlp\.output_linear", "shared_mlp.down_proj")
+    if config.get("num_local_experts"):
+        layout.architecture = "granitemoe"
+        _stack_experts(layout)
+        layout.split("gate_up_proj", _halves(config["intermediate_size"]))
+        layout.rename(r"\.router\.layer\.", ".router.")
+        layout.rename(r"\.shared_mlp\.", ".mlp.shared_expert.")
+        layout.settings["expert_shared_feed_forward_length"] = shared
+    elif shared:
+        layout.rename(r"\.shared_mlp\.", ".mlp.")
+        layout.settings["feed_forward_length"] = shared
+    if any(_mamba_layers(config)):
+        layout.architecture = "granitehybrid"
+        _mamba2(layout)
+
+
+def _mamba_layers(config: Config) -> list[bool]:
+    return [kind in ("mamba", "linear_attention") for kind in config.get("layer_types") or ()]
+
+
+def _mamba2(layout: Layout) -> None:
+    config = layout.config
+    heads, groups, inner = config["mamba_n_heads"], config["mamba_n_groups"], 2 * config["hidden_size"]
+    layout.settings |= {
+        # llama.cpp takes a layer with no key heads to be recurrent.
+        "attention.head_count_kv": [0 if mamba else key_heads(config) for mamba in _mamba_layers(config)],
+        "ssm.conv_kernel": config["mamba_d_conv"],
+        "ssm.state_size": config["mamba_d_state"],
+        "ssm.group_count": groups,
+        "ssm.time_step_rank": heads,
+        "ssm.inner_size": inner,
+    }
+    layout.change(r"\.A_log$", _decay_rates)
+    layout.change(r"\.(A_log|D)$", partial(_reshaped, shape=(heads, 1)))
+    layout.change(r"\.mamba\.norm\.", partial(_reshaped, shape=(groups, inner // groups)))
+    layout.change(r"\.conv1d\.weight$", _flat_kernel)
+    layout.rename(r"\.dt_bias$", ".dt_proj.bias")
+
+
+def _decay_rates(logarithms: Tensor) -> Tensor:
+    return logarithms.map(lambda log: -np.exp(log))
+
+
+def _reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return tensor.map(lambda values: values.reshape(shape), shape)
+
+
+def _flat_kernel(kernel: Tensor) -> Tensor:
+    """A depthwise convolution's kernel, without its middle axis of one."""
+    return _reshaped(kernel, kernel.shape[::2])
+
+
+def _lfm2(layout: Layout) -> None:
+    config = layout.config
+    width = config.get("block_ff_dim") or config["intermediate_size"]
+    if config["block_auto_adjust_ff_dim"]:
+        width = int(2 * width / 3)
+        if (multiplier := config["block_ffn_dim_multiplier"]) is not None:
+            step = config["block_multiple_of"]
+            width = step * math.ceil(int(multiplier * width) / step)
+    layout.config = config | {"intermediate_size": width, "rms_norm_eps": config["norm_eps"]}
+    _decoder(layout)
+    layers = range(config["num_hidden_layers"])
+    attends = config.get("full_attn_idxs") or layers
+    if kinds := config.get("layer_types"):
+        attends = [layer for layer in layers if kinds[layer] == "full_attention"]
+    layout.settings |= {
+        "attention.head_count_kv": [key_heads(config) if layer in attends else 0 for layer in layers],
+        "shortconv.l_cache": config["conv_L_cache"],
+    }
+    layout.change(r"\.conv\.conv\.weight$", _flat_kernel)
+
+
+def _olmo3(layout: Layout) -> None:
+    _decoder(layout)
+    layout.settings["attention.sliding_window"] = layout.config["sliding_window"]
+
+
+def _olmo3_obstacle(config: Config) -> str | None:
+    local = _local_rope(config)
+    if (local["rope_type"], local["rope_theta"]) != ("default", rope_of(config)["rope_theta"]):
+        return "its sliding layers have a rope of their own"
+    return _interval_obstacle(config, 4)
 
 
 def _gemma2(layout: Layout) -> None:
@@ -189,13 +360,88 @@ def _gemma(layout: Layout, queries: str, layers_of_27b: int) -> None:
     layout.change(queries, lambda tensor: tensor.map_rows(lambda rows, _: rows * factor))
 
 
-def _gemma_obstacle(config: Config, interval: int) -> str | None:
+def _interval_obstacle(config: Config, interval: int) -> str | None:
     full = [kind == "full_attention" for kind in config.get("layer_types") or ()]
     if full != _every_nth(interval, len(full)) or config.get("sliding_window_pattern", interval) != interval:
         return f"its full attention is not in one layer of every {interval}"
+    return None
+
+
+def _gemma_obstacle(config: Config, interval: int) -> str | None:
+    if obstacle := _interval_obstacle(config, interval):
+        return obstacle
     if config["model_type"] == "gemma2":
         caps = ("attn_logit_softcapping", "final_logit_softcapping")
         return next((f"it has no {cap}" for cap in caps if not config[cap]), None)
+    return None if _local_rope(config)["rope_type"] == "default" else "its sliding layers scale their rope"
+
+
+def _gemma4(layout: Layout) -> None:
+    _decoder(layout)
+    config, sliding = layout.config, _gemma4_sliding_layers(layout.config)
+    heads = _gemma4_heads(config)
+    size, shared = heads[-1][0], config["num_kv_shared_layers"]
+    width, wider = config["intermediate_size"], 2 if config.get("use_double_wide_mlp") else 1
+    layout.settings |= {
+        "feed_forward_length": [width] * (len(sliding) - shared) + [wider * width] * shared,
+        "embedding_length_per_layer_input": config.get("hidden_size_per_layer_input") or 0,
+        "attention.head_count_kv": [count for _, count in heads],
+        "attention.shared_kv_layers": shared,
+        "attention.sliding_window": config["sliding_window"],
+        "attention.sliding_window_pattern": sliding,
+        "final_logit_softcapping": float(config.get("final_logit_softcapping") or 0),
+        "rope.freq_base_swa": float(_local_rope(config)["rope_theta"]),
+    }
+    for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+        layout.settings |= {key: size, f"{key}_swa": head_size(config)}
+    # Full attention rotates only a head's fastest pairs. llama.cpp rotates all, so the others are slowed to a stop.
+    rope = rope_of(config)
+    rotates = np.arange(size // 2) < int(rope["partial_rotary_factor"] * size // 2)
+    layout.weights[ROPE_DIVISORS] = Tensor.of(np.where(rotates, rope.get("factor", 1), 1e30))
+    layout.rename(r"\.layer_scalar$", ".layer_scalar.weight")
+    if config.get("enable_moe_block"):
+        layout.config = config | {"num_experts_per_tok": config["top_k_experts"]}
+        _stack_experts(layout)
+        layout.settings["expert_feed_forward_length"] = config["moe_intermediate_size"]
+        layout.rename(r"\.router\.scale$", ".router.proj.scale")
+        layout.rename(r"\.router\.per_expert_scale$", ".experts.down_proj.scale")
+
+
+def _gemma4_sliding_layers(config: Config) -> list[bool]:
+    """For each layer, whether it has a sliding window. transformers never gives the last layer one."""
+    full = [kind == "full_attention" for kind in config.get("layer_types") or ()]
+    full = full or _every_nth(6, config["num_hidden_layers"])
+    return [*(not each for each in full[:-1]), False]
+
+
+def _gemma4_heads(config: Config) -> list[tuple[int, int]]:
+    """Each layer's head size and number of key heads. Published configurations state those of full attention once,
+    and transformers saves them layer by layer.
+    """
+    sliding = _gemma4_sliding_layers(config)
+    full = {"head_dim": config["global_head_dim"]}
+    if config.get("attention_k_eq_v") and config.get("num_global_key_value_heads"):
+        full["num_key_value_heads"] = config["num_global_key_value_heads"]
+    own = {layer: full for layer, slides in enumerate(sliding) if not slides}
+    if "per_layer_config" in config:
+        own = {int(layer): values for layer, values in (config["per_layer_config"] or {}).items()}
+    layers = [config | own.get(layer, {}) for layer in range(len(sliding))]
+    return [(head_size(layer), key_heads(layer)) for layer in layers]
+
+
+def _gemma4_obstacle(config: Config) -> str | None:
+    sliding, sizes = _gemma4_sliding_layers(config), [size for size, _ in _gemma4_heads(config)]
+    if config.get("use_bidirectional_attention") == "all":
+        return "its attention is bidirectional"
+    if sizes != [head_size(config) if slides else sizes[-1] for slides in sliding]:
+        return "its layers of one kind have heads of different sizes"
+    if (shared := config["num_kv_shared_layers"]) and sliding[:-shared][-2:] != [True, False]:
+        return "its layers share keys and values in an unusual order"
+    if (
+        config.get("hidden_size_per_layer_input")
+        and config["vocab_size_per_layer_input"] != config["vocab_size"]
+    ):
+        return "its embeddings for each layer have a vocabulary of their own"
     return None if _local_rope(config)["rope_type"] == "default" else "its sliding layers scale their rope"
 
 
@@ -259,8 +505,8 @@ def _qwen3_5(layout: Layout) -> None:
         "rope.dimension_sections": [*rope_of(config).get("mrope_section", [11, 11, 10]), 0][:4],
     }
     layout.change(r"(?<!linear_attn\.)norm\.weight$", _plus_one)
-    layout.change(r"\.A_log$", lambda decay: decay.map(lambda log: -np.exp(log)))
-    layout.change(r"\.conv1d\.", lambda kernel: kernel.map(lambda k: k[:, 0], kernel.shape[::2]))
+    layout.change(r"\.A_log$", _decay_rates)
+    layout.change(r"\.conv1d\.", _flat_kernel)
     # transformers keeps the value heads of one key head together; llama.cpp cycles through the key heads.
     heads = np.arange(value_heads).reshape(groups, -1).T.ravel()
     values = (heads[:, None] * value_size + np.arange(value_size)).ravel()
@@ -271,7 +517,19 @@ def _qwen3_5(layout: Layout) -> None:
         r"\.(in_proj_qkv|conv1d)\.", np.concatenate([queries_and_keys, len(queries_and_keys) + values])
     )
     layout.reorder(r"\.linear_attn\.out_proj\.", values, axis=1)
-    layout.weights = {name.replace(".dt_bias", ".dt_proj.bias"): t for name, t in layout.weights.items()}
+    layout.rename(r"\.dt_bias$", ".dt_proj.bias")
+
+
+def _qwen3_5_moe(layout: Layout) -> None:
+    config = layout.config
+    layout.config = config | {"intermediate_size": config["shared_expert_intermediate_size"]}
+    _qwen3_5(layout)
+    _stack_experts(layout)
+    layout.split("gate_up_proj", _halves(config["moe_intermediate_size"]))
+    layout.settings |= {
+        "expert_feed_forward_length": config["moe_intermediate_size"],
+        "expert_shared_feed_forward_length": config["shared_expert_intermediate_size"],
+    }
 
 
 def _qwen3_vl(layout: Layout) -> None:
@@ -294,6 +552,7 @@ def _gpt2(layout: Layout) -> None:
 _DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 10000.0}
 _SILU = {"hidden_act": "silu"}
 _UNBIASED = _SILU | {"attention_bias": False}
+_UNTIED = _UNBIASED | {"tie_word_embeddings": False}
 _LLAMA_ROPES = (*_ROPES, "llama3")
 # Gemma 3's published configurations leave out whatever is at its default, even the number of heads.
 _GEMMA_DEFAULTS = _DEFAULTS | {
@@ -328,10 +587,52 @@ _QWEN3_5 = Family(
     obstacle=_qwen3_5_obstacle,
 )
 _SMOLVLM = Family("llama", _llama, _DEFAULTS, _SILU | {"model_type": "llama"}, _LLAMA_ROPES)
+_QWEN3_5_MOE = replace(_QWEN3_5, gguf_name="qwen35moe", arrange=_qwen3_5_moe)
+_GEMMA4 = Family(
+    "gemma4",
+    _gemma4,
+    _GEMMA_DEFAULTS
+    | {
+        "num_hidden_layers": 30,
+        "sliding_window": 512,
+        "global_head_dim": 512,
+        "num_kv_shared_layers": 0,
+        "hidden_size_per_layer_input": 256,
+        "vocab_size": 262144,
+        "vocab_size_per_layer_input": 262144,
+        "rope_local_base_freq": 1e4,
+        "rope_parameters": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+    },
+    {"hidden_activation": "gelu_pytorch_tanh", "attention_bias": False},
+    ("proportional",),
+    _gemma4_obstacle,
+)
+_GEMMA4_UNIFIED = replace(
+    _GEMMA4, defaults=_GEMMA4.defaults | {"sliding_window": 1024, "hidden_size_per_layer_input": 0}
+)
+_GRANITE = Family(
+    "granite",
+    _granite,
+    _DEFAULTS
+    | dict.fromkeys(
+        ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"), 1
+    )
+    | {"position_embedding_type": "rope"},
+    _SILU | {"mamba_expand": 2, "mamba_proj_bias": False},
+)
 FAMILIES = {
     "llama": Family("llama", _llama, _DEFAULTS, _SILU, _LLAMA_ROPES),
     "mistral": _MISTRAL,
     "mistral3": replace(_MISTRAL, required=_SILU | {"model_type": "mistral"}),
+    "ministral3": Family(
+        "mistral3",
+        _ministral3,
+        {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "head_dim": 128},
+        _SILU,
+        ("yarn",),
+        _ministral3_obstacle,
+        ("mscale", "mscale_all_dim", "llama_4_scaling_beta", "max_position_embeddings"),
+    ),
     "mixtral": Family("llama", _mixtral, {"rms_norm_eps": 1e-5, "rope_theta": 1e6}, _SILU, _LLAMA_ROPES),
     "smollm3": Family(
         "smollm3",
@@ -354,6 +655,8 @@ FAMILIES = {
     "qwen3_vl": Family("qwen3vl", _qwen3_vl, _DEFAULTS | {"head_dim": 128, "rope_theta": 5e5}, _UNBIASED),
     "qwen3_5": _QWEN3_5,
     "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5_MOE,
+    "qwen3_5_moe_text": _QWEN3_5_MOE,
     "gemma2": Family(
         "gemma2",
         _gemma2,
@@ -364,6 +667,44 @@ FAMILIES = {
     ),
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
+    "gemma4": _GEMMA4,
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified": _GEMMA4_UNIFIED,
+    "gemma4_unified_text": _GEMMA4_UNIFIED,
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE,
+    "granitemoeshared": _GRANITE,
+    "granitemoehybrid": replace(_GRANITE, defaults=_GRANITE.defaults | {"position_embedding_type": None}),
+    "gpt_oss": Family(
+        "gpt-oss",
+        _gpt_oss,
+        {"rms_norm_eps": 1e-5, "rope_theta": 1.5e5, "head_dim": 64, "sliding_window": 128},
+        {"attention_bias": True, "swiglu_alpha": 1.702, "swiglu_limit": 7, "tie_word_embeddings": False},
+        obstacle=partial(_interval_obstacle, interval=2),
+        # llama.cpp always truncates the range of frequencies that YaRN blends, so a few of them differ a little.
+        yarn_options=("truncate",),
+    ),
+    "lfm2": Family(
+        "lfm2",
+        _lfm2,
+        {
+            "norm_eps": 1e-5,
+            "rope_theta": 1e6,
+            "conv_L_cache": 3,
+            "block_auto_adjust_ff_dim": True,
+            "block_ffn_dim_multiplier": 1,
+            "block_multiple_of": 256,
+        },
+        {"conv_bias": False},
+    ),
+    "olmo2": Family("olmo2", _decoder, _DEFAULTS | {"rms_norm_eps": 1e-5}, _UNTIED),
+    "olmo3": Family(
+        "olmo2",
+        _olmo3,
+        {"rms_norm_eps": 1e-5, "rope_theta": 5e5, "rope_local_base_freq": 5e5, "sliding_window": 4096},
+        _UNTIED,
+        obstacle=_olmo3_obstacle,
+    ),
     "phi3": Family(
         "phi3",
         _phi3,
@@ -383,3 +724,10 @@ FAMILIES = {
         ropes=(),
     ),
 }
+
+
+def family_of(config: Config) -> Family | None:
+    # Mistral Small 3 and Ministral 3 share the outer `model_type`, and differ in their text model.
+    if (config.get("text_config") or {}).get("model_type") == "ministral3":
+        return FAMILIES["ministral3"] if config["model_type"] == "mistral3" else None
+    return FAMILIES.get(config["model_type"])

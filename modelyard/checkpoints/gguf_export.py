@@ -16,14 +16,25 @@ from gguf.quants import IQ4_NL
 from threadpoolctl import threadpool_limits
 
 from modelyard.checkpoints.config import Profile
-from modelyard.checkpoints.families import FAMILIES, LONGROPE, Config, Layout, Setting, rope_of
+from modelyard.checkpoints.families import (
+    LONGROPE,
+    ROPE_DIVISORS,
+    Config,
+    Family,
+    Layout,
+    Setting,
+    family_of,
+    rope_of,
+)
 from modelyard.checkpoints.tensors import HEAD, Array, Tensor, Weights, bare, embedding_name, is_tower
 from modelyard.checkpoints.vocabulary import Vocabulary
 from modelyard.core.errors import InputError
 from modelyard.core.reporting import Reporter
 
-_UNUSED_TENSORS = re.compile(r"mtp\..*|.*\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)")
-_EXPERT_INPUT = re.compile(r"\.experts\.\d+\.(gate|up)_proj")
+_UNUSED_TENSORS = re.compile(
+    r"(mtp|vision_embedder|embed_vision|audio_tower|embed_audio)\..*|.*\.(rotary_emb\.inv_freq|attn\.(masked_)?bias)"
+)
+_EXPERT_INPUT = re.compile(r"\.experts(\.\d+)?\.(gate|up|gate_up)_proj(\.weight)?$")
 _YARN_KEYS = {
     "rope_type",
     "type",
@@ -44,8 +55,15 @@ _PROFILES = {
     "iq4": (Type.IQ4_NL, FileType.MOSTLY_IQ4_NL),
 }
 # These are small, and llama.cpp requires them in float32.
-_FLOAT32_TENSORS = ("position_embd.", ".ffn_gate_inp.", ".ssm_conv1d.")
-_EMBEDDINGS_AND_HEAD = ("token_embd.", "output.")
+_FLOAT32_TENSORS = (
+    "position_embd.",
+    ".ffn_gate_inp",
+    ".ssm_conv1d.",
+    ".ssm_norm.",
+    ".shortconv.conv.",
+    ".bias",
+)
+_EMBEDDINGS_AND_HEAD = ("token_embd.", "per_layer_token_embd.", "output.")
 # The matrices that gain most from a fifth bit come first. The empty name matches all the rest.
 _FIFTH_BIT_PRIORITY = (".ffn_down", ".attn_output.", ".ffn_up", ".ffn_gate", "")
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
@@ -56,7 +74,7 @@ _FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 def obstacle(config: Config) -> str | None:
     """Why this model cannot be written as GGUF, if it cannot."""
-    if not (family := FAMILIES.get(config["model_type"])):
+    if not (family := family_of(config)):
         return f"its architecture is {config['model_type']}"
     text = _text_config(config)
     for option, value in family.required.items():
@@ -66,19 +84,34 @@ def obstacle(config: Config) -> str | None:
         rope = rope_of(text)
         if rope["rope_type"] not in family.ropes:
             return f"its rope scaling is {rope['rope_type']}"
-        if rope["rope_type"] == "yarn" and not _has_longrope(text) and (tuned := rope.keys() - _YARN_KEYS):
+        if (
+            rope["rope_type"] == "yarn"
+            and not _has_longrope(text)
+            and (tuned := _tuned_yarn_options(rope, family))
+        ):
             return f"its rope scaling sets {', '.join(sorted(tuned))}"
     return family.obstacle(text)
+
+
+def _tuned_yarn_options(rope: Config, family: Family) -> set[str]:
+    """The options that llama.cpp would ignore. Many configurations spell out their defaults, which do no harm."""
+    defaults = {
+        "beta_fast": 32,
+        "beta_slow": 1,
+        "attention_factor": 1 + 0.1 * math.log(rope.get("factor") or 1),
+    }
+    harmless = {key for key, value in defaults.items() if math.isclose(rope.get(key) or value, value)}
+    return rope.keys() - _YARN_KEYS - harmless - set(family.yarn_options)
 
 
 def context_length(config: Config, stated: int) -> int:
     """The longest context at which llama.cpp computes the same as transformers.
 
-    llama.cpp has a sliding window only for Gemma, and cannot change its rope as a sequence grows.
+    llama.cpp has no sliding window for Mistral, Phi and Qwen, and cannot change its rope as a sequence grows.
     """
     text = _text_config(config)
     limits = [stated]
-    if text.get("use_sliding_window", text["model_type"] in ("mistral", "mixtral", "phi3")):
+    if text.get("use_sliding_window", text["model_type"] in ("mistral", "ministral3", "mixtral", "phi3")):
         limits.append(text.get("sliding_window") or stated)
     if _has_longrope(text):
         limits.append(text["original_max_position_embeddings"])
@@ -100,7 +133,9 @@ def to_gguf(
     if HEAD in weights and weights[HEAD].equals(weights[embedding]):
         del weights[HEAD]
     for name, tensor in weights.items():
-        source = HEAD if name == embedding and HEAD not in weights else _EXPERT_INPUT.sub("", name)
+        source = (
+            HEAD if name == embedding and HEAD not in weights else _EXPERT_INPUT.sub(".experts.weight", name)
+        )
         weights[name] = replace(tensor, inputs=inputs.get(source))
     return _arranged(config, weights)
 
@@ -119,24 +154,27 @@ def lora_to_gguf(config: Config, updates: Mapping[str, tuple[Tensor, Tensor]]) -
 
 
 def _arranged(config: Config, weights: Weights) -> tuple[str, dict[str, Setting], Weights]:
-    family, layout = FAMILIES[config["model_type"]], Layout(_text_config(config), weights)
+    family = family_of(config)
+    assert family, "only a model without an obstacle is converted"
+    layout = Layout(family.gguf_name, _text_config(config), weights)
     try:
         layers = layout.config.get("num_hidden_layers") or layout.config["n_layer"]
         family.arrange(layout)
     except KeyError as error:
         raise InputError(f"The model's config.json lacks {error}. Download it again.") from None
-    names = _name_map(family.gguf_name, layers)
+    names = _name_map(layout.architecture, layers)
     tensors = {}
     for name, tensor in layout.weights.items():
         known = (
-            names.get_name(prefix + name, (".weight", ".bias")) for prefix in ("model.", "transformer.", "")
+            names.get_name(prefix + name, (".weight", ".bias", ".scale"))
+            for prefix in ("model.", "transformer.", "")
         )
         if not (target := next(filter(None, known), None)):
             raise InputError(
                 f"llama.cpp has no place for the model's tensor {name}. Set `engine: transformers`."
             )
         tensors[target] = tensor
-    return family.gguf_name, layout.settings | {"block_count": layers}, tensors
+    return layout.architecture, layout.settings | {"block_count": layers}, tensors
 
 
 @cache
@@ -147,7 +185,8 @@ def _name_map(gguf_name: str, layers: int) -> gguf.TensorNameMap:
 
 def _text_config(config: Config) -> Config:
     text: Config = config.get("text_config") or config
-    return FAMILIES[config["model_type"]].defaults | {"model_type": config["model_type"]} | text
+    family = family_of(config)
+    return (family.defaults if family else {}) | {"model_type": config["model_type"]} | text
 
 
 def _has_longrope(text: Config) -> bool:
@@ -288,12 +327,12 @@ def write_gguf(
             if profile == "iq4" and types[name] in CALIBRATED_TYPES:
                 quantize = Rounder(types[name], tensor.shape[-1], tensor.inputs)
             for block in tensor.blocks():
-                if not max(block.max(), -block.min()) <= _FLOAT16_MAX:
+                if name != ROPE_DIVISORS and not max(block.max(), -block.min()) <= _FLOAT16_MAX:
                     raise InputError(
                         f"The weights of {name} are infinite, huge or not numbers. If training diverged, "
                         "lower `training.learning_rate`; otherwise download the model again."
                     )
-                file.write(quantize(np.ascontiguousarray(block)).tobytes())
+                file.write(quantize(np.ascontiguousarray(block).reshape(-1, tensor.shape[-1])).tobytes())
             writer.write_padding(file, file.tell())
             reporter.progress(f"Writing {profile}", done, len(tensors))
 
@@ -325,7 +364,7 @@ def _size(tensor: Tensor, kind: Type) -> int:
 
 
 def _stored_type(name: str, tensor: Tensor, profile: Profile) -> Type:
-    if len(tensor.shape) == 1 or any(part in name for part in _FLOAT32_TENSORS):
+    if tensor.shape[1:] in ((), (1,)) or any(part in name for part in _FLOAT32_TENSORS):
         return Type.F32
     chosen = (
         Type.Q8_0 if profile != "none" and name.startswith(_EMBEDDINGS_AND_HEAD) else _PROFILES[profile][0]

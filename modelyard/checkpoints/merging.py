@@ -34,6 +34,7 @@ _ADAPTER_KEY = re.compile(
     r"base_model\.model\.(?P<module>.+?)(?:\.token_adapter)?(?P<wrapper>\.base_layer|\.original_module)?\."
     r"(?P<role>(?:lora_|trainable_tokens_|modules_to_save\.).+|[^.]+)"
 )
+_SEPARATE_EXPERTS = ("mixtral", "qwen3_moe", "qwen3_5_moe", "qwen3_5_moe_text")  # on disk, that is
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # the others also change the base weights
 # An option that is set and not listed here may change the arithmetic, so peft has to do the merge.
 _SUPPORTED_OPTIONS = {
@@ -60,9 +61,7 @@ def adapter_tensors(folder: Path, model_type: str) -> dict[tuple[str, str], Tens
     options = read_json(folder / "adapter_config.json")
     if options.get("peft_type") != "LORA":
         raise NeedsPeftError(f"is of type {options.get('peft_type')}")
-    understood = _SUPPORTED_OPTIONS | (
-        {"target_parameters"} if model_type in ("mixtral", "qwen3_moe") else set()
-    )
+    understood = _SUPPORTED_OPTIONS | ({"target_parameters"} if model_type in _SEPARATE_EXPERTS else set())
     if unknown := [key for key, value in options.items() if value and key not in understood]:
         raise NeedsPeftError(f"uses {', '.join(unknown)}")
     if options.get("init_lora_weights", True) not in _PLAIN_INITS:

@@ -134,6 +134,7 @@ _TOWERS = {
     "idefics3": _IDEFICS3,
     "smolvlm": _IDEFICS3,
     "qwen3_5": _QWEN3,
+    "qwen3_5_moe": _QWEN3,
     "qwen3_vl": _QWEN3,
     "gemma3": _Tower(
         "gemma3",

@@ -24,7 +24,15 @@ HEAD = "lm_head.weight"
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embed_in|word_embeddings)\.weight")
 _WRAPPER_MODULES = {"model", "language_model", "text_model", "transformer", "vision_model"}
 TOWER_PATTERN = r"(.*\.)?(visual|vision_tower|vision_model|multi_modal_projector|connector)\."
-_MIXTRAL_NAMES = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+# Mixtral's names for an expert's matrices, and then Granite's.
+_SPARSE_MOE_NAMES = {
+    "block_sparse_moe": "mlp",
+    "w1": "gate_proj",
+    "w2": "down_proj",
+    "w3": "up_proj",
+    "input_linear": "experts.gate_up_proj",
+    "output_linear": "experts.down_proj",
+}
 
 
 @dataclass(frozen=True)
@@ -172,7 +180,7 @@ def _stored_chunks(tensor: Tensor) -> Iterator[bytes]:
 
 def bare(name: str) -> str:
     """The name that all spellings of a tensor share, such as `layers.0.mlp.up_proj.weight`."""
-    renamed = _MIXTRAL_NAMES if ".block_sparse_moe." in name else {}
+    renamed = _SPARSE_MOE_NAMES if ".block_sparse_moe." in name else {}
     return ".".join(renamed.get(word, word) for word in name.split(".") if word not in _WRAPPER_MODULES)
 
 

@@ -34,7 +34,15 @@ WORD_PATTERNS = {
     + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|"
     + _BLANKS,
 }
-_RULE_ALIASES = {"llama3": "llama-bpe", "deepseek-r1-qwen": "qwen2", "starcoder": "smollm", "phi-2": "gpt-2"}
+# Granite 4 and OLMo have Llama 3's pattern, but they apply their merges even to a word that is one token.
+WORD_PATTERNS["dbrx"] = WORD_PATTERNS["llama-bpe"]
+_RULE_ALIASES = {
+    "lfm2": "llama-bpe",
+    "llama3": "llama-bpe",
+    "deepseek-r1-qwen": "qwen2",
+    "starcoder": "smollm",
+    "phi-2": "gpt-2",
+}
 UNKNOWN_RULES = "default"
 
 _CONFIG_KEYS = {
@@ -82,7 +90,9 @@ class Vocabulary:
         writer.add_tokenizer_pre(self.rules)
         writer.add_token_list(self.tokens)
         writer.add_token_types(self.types)
-        writer.add_token_merges(self.merges)
+        # SentencePiece goes by its scores, except in Ollama's Gemma 4, which without merges reads letter by letter.
+        if self.kind == "gpt2" or writer.arch == "gemma4":
+            writer.add_token_merges(self.merges)
         writer.add_token_scores(self.scores)
         writer.add_add_space_prefix(self.adds_space)
         writer.add_add_bos_token(self.adds_start)
@@ -111,7 +121,7 @@ def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary | None:
         types[added["id"]] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
     merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model.get("merges", ())]
     if merges and any(step["type"] == "ByteLevel" for step in steps):
-        return Vocabulary("gpt2", tokens, types, _rules(steps), [" ".join(pair) for pair in merges])
+        return Vocabulary("gpt2", tokens, types, _rules(steps, model), [" ".join(pair) for pair in merges])
     steps += _steps(described["normalizer"])
     if not model.get("byte_fallback") or _SPACE not in json.dumps(steps, ensure_ascii=False):
         return None
@@ -131,6 +141,7 @@ def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary | None:
         "llama",
         tokens,
         types,
+        merges=[" ".join(pair) for pair in merges],
         scores=[scores.get(token, _LOWEST_SCORE) for token in tokens],
         adds_space=any(s["type"] == "Prepend" or s.get("prepend_scheme", "never") != "never" for s in steps),
     )
@@ -202,10 +213,12 @@ def _steps(step: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
         yield step
 
 
-def _rules(steps: list[dict[str, Any]]) -> str:
+def _rules(steps: list[dict[str, Any]], model: dict[str, Any]) -> str:
     kinds = [step["type"] for step in steps]
     if kinds == ["Split", "ByteLevel"]:
         pattern = steps[0]["pattern"].get("Regex")
+        if pattern == WORD_PATTERNS["dbrx"] and not model.get("ignore_merges"):
+            return "dbrx"
         return next((name for name, known in WORD_PATTERNS.items() if known == pattern), UNKNOWN_RULES)
     if kinds == ["Digits", "ByteLevel"]:
         return "smollm"

@@ -29,6 +29,48 @@ QWEN3_5 = {
 }
 GEMMA3 = {"num_hidden_layers": 6, "head_dim": 32, "sliding_window": 24, "query_pre_attn_scalar": 48}
 QWEN3_MOE = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "norm_topk_prob": True}
+GRANITE = {
+    "attention_multiplier": 0.1,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
+GRANITE4 = GRANITE | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 96}
+GRANITE4_H = GRANITE4 | {
+    "layer_types": ["mamba", "attention"],
+    "position_embedding_type": "nope",
+    "mamba_n_heads": 8,
+    "mamba_d_state": 16,
+    "mamba_chunk_size": 32,
+}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+# Gemma 4 does not scale its attention, which at the usual width of these weights makes much of float16's rounding.
+GEMMA4_31B = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 24,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "final_logit_softcapping": 9.0,
+    "initializer_range": 0.1,
+}
+GEMMA4_E2B = GEMMA4_31B | {
+    "attention_k_eq_v": False,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": tiny.VOCABULARY,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
+GEMMA4_MOE = GEMMA4_31B | {
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+}
+QWEN3_5_MOE = QWEN3_5 | QWEN3_MOE | {"shared_expert_intermediate_size": 32}
 
 
 def write_model(folder, model_type="llama", **config):
@@ -38,10 +80,10 @@ def write_model(folder, model_type="llama", **config):
     return folder
 
 
-def write_with_vision(folder, model_type):
+def write_with_vision(folder, model_type, text_model=None):
     """A `gemma3` or `mistral3`, with the tensor names of the published ones."""
     vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    text_type, shape = (
+    text_type, shape = text_model or (
         ("gemma3_text", GEMMA3) if model_type == "gemma3" else ("mistral", {"sliding_window": None})
     )
     text = load(write_model(folder, text_type, **shape))

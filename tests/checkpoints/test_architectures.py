@@ -1,18 +1,29 @@
 import json
+import math
 import shutil
 
 import pytest
 import transformers
 from safetensors.torch import load_file, save_file
 
+from modelyard.chat.encoder import ChatEncoder
 from modelyard.checkpoints import gguf_export
 from modelyard.checkpoints.conversion import convert
 from modelyard.checkpoints.gguf_export import Rounder, obstacle
+from modelyard.checkpoints.passages import choose_passages
 from modelyard.core.errors import InputError
 from tests import tiny
 from tests.checkpoints.models import (
+    EXPERTS,
     GEMMA3,
+    GEMMA4_31B,
+    GEMMA4_E2B,
+    GEMMA4_MOE,
+    GRANITE,
+    GRANITE4,
+    GRANITE4_H,
     QWEN3_5,
+    QWEN3_5_MOE,
     QWEN3_MOE,
     change_json,
     engine_divergence,
@@ -47,6 +58,19 @@ PHI4_MINI = {
         "long_factor": [1.0, 2.0, 4.0, 8.0, 16.0, 32.0],
     },
 }
+SPELLED_OUT_YARN = YARN | {"beta_fast": 32.0, "beta_slow": 1.0, "rope_theta": 5e5}
+MINISTRAL3 = {
+    "head_dim": 32,
+    "rope_parameters": SPELLED_OUT_YARN
+    | {
+        "original_max_position_embeddings": 32,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "llama_4_scaling_beta": 0.1,
+    },
+}
+OLMO3_ROPE = {"full_attention": SPELLED_OUT_YARN | {"attention_factor": 1 + 0.1 * math.log(4)}}
+GPT_OSS = EXPERTS | {"head_dim": 32, "sliding_window": 24, "rope_parameters": SPELLED_OUT_YARN}
 MODELS = {
     "llama": ("llama", {}),
     "llama, tied and with biases": (
@@ -72,6 +96,24 @@ MODELS = {
     "gemma 3": ("gemma3_text", GEMMA3 | {"rope_parameters": GEMMA3_ROPE}),
     "phi-3": ("phi3", {"num_key_value_heads": 4, "sliding_window": 2047}),
     "phi-4-mini": ("phi3", PHI4_MINI),
+    "granite 3": ("granite", GRANITE),
+    "granite 3 moe": ("granitemoe", GRANITE | EXPERTS),
+    "granite 4": (
+        "granitemoehybrid",
+        GRANITE4 | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"},
+    ),
+    "granite 4 h": ("granitemoehybrid", GRANITE4_H | {"mamba_n_groups": 2}),
+    "granite 4 h moe": ("granitemoehybrid", GRANITE4_H | EXPERTS),
+    "gemma 4 e2b": ("gemma4_text", GEMMA4_E2B),
+    "gemma 4 moe": ("gemma4_text", GEMMA4_MOE),
+    "gemma 4 unified": ("gemma4_unified_text", GEMMA4_31B),
+    "ministral 3": ("ministral3", MINISTRAL3),
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32}),
+    "olmo 2": ("olmo2", {}),
+    "olmo 3": ("olmo3", {"num_hidden_layers": 4, "sliding_window": 24, "rope_parameters": OLMO3_ROPE}),
+    "gpt-oss": ("gpt_oss", GPT_OSS),
+    # With every expert in use, since at 8 bits this one's random router changes its choice.
+    "qwen3.5-moe": ("qwen3_5_moe_text", QWEN3_5_MOE | {"num_experts_per_tok": 5, "initializer_range": 0.1}),
 }
 
 
@@ -83,9 +125,23 @@ def test_llama_cpp_predicts_what_transformers_does(tmp_path, model_type, config)
         assert engine_divergence(load(folder), tmp_path / profile) < limit
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3.5", "gpt2", "qwen3-moe", "gemma 3", "phi-4-mini"])
+# Only what is looked up and never multiplied has no inputs, and the experts' second matrices.
+UNCALIBRATED = {
+    **dict.fromkeys(("gpt2", "gemma 3", "phi-4-mini", "lfm2"), 0),
+    **dict.fromkeys(("llama", "qwen3.5", "gemma 4 e2b"), 1),
+    **dict.fromkeys(("qwen3-moe", "granite 4 h moe", "gpt-oss"), 3),
+    "gemma 4 moe": 4,
+    "qwen3.5-moe": 5,
+}
+
+
+@pytest.mark.parametrize("family", UNCALIBRATED)
 def test_calibrated_4_bits_are_nearer_than_plain_ones_and_no_larger(tmp_path, family, monkeypatch):
-    folder = write_model(tmp_path / "model", MODELS[family][0], **MODELS[family][1])
+    model_type, config = MODELS[family]
+    # Every expert is used. A random router is often near a tie, and a changed choice would drown the rounding.
+    experts = config.get("num_experts") or config.get("num_local_experts")
+    choices = {key: experts for key in ("num_experts_per_tok", "top_k_experts") if key in config}
+    folder = write_model(tmp_path / "model", model_type, **config | choices)
     uncalibrated = []
     monkeypatch.setattr(
         gguf_export,
@@ -95,11 +151,14 @@ def test_calibrated_4_bits_are_nearer_than_plain_ones_and_no_larger(tmp_path, fa
     sizes = [convert(folder, tmp_path / profile, profile).size_bytes for profile in ("iq4", "q4")]
 
     assert sizes[0] <= sizes[1]
-    # Only what is looked up and never multiplied has no inputs, and the experts' second matrices.
-    assert sum(uncalibrated) == {"llama": 1, "qwen3.5": 1, "qwen3-moe": 3}.get(family, 0)
+    assert sum(uncalibrated) == UNCALIBRATED[family]
     model = load(folder)
-    calibrated, plain = (engine_divergence(model, tmp_path / name, positions=48) for name in ("iq4", "q4"))
-    assert calibrated < 0.8 * plain
+    # The gate's text, since calibration on English does little for random ids.
+    passages, _ = choose_passages(ChatEncoder.load(folder), None, 32, 2048)
+    ids = passages[0].ids
+    calibrated, plain = (engine_divergence(model, tmp_path / name, ids, len(ids)) for name in ("iq4", "q4"))
+    # Gemma 4 normalizes the output of its experts, whose second matrices are not calibrated, so it gains least.
+    assert calibrated < (0.9 if family == "gemma 4 moe" else 0.8) * plain
 
 
 def test_sharded_bfloat16_with_a_config_from_transformers_4(tmp_path):
@@ -135,6 +194,39 @@ def test_the_text_model_is_taken_from_beside_its_vision_tower(tmp_path, model_ty
     folder = write_with_vision(tmp_path / "model", model_type)
     convert(folder, tmp_path / "out", "none")
     assert engine_divergence(load(folder), tmp_path / "out") < SAME
+
+
+def test_ministral_3_is_told_from_mistral_small_by_its_text_model(tmp_path):
+    folder = write_with_vision(tmp_path / "model", "mistral3", ("ministral3", MINISTRAL3))
+    convert(folder, tmp_path / "out", "none")
+    assert engine_divergence(load(folder), tmp_path / "out") < SAME
+
+
+def test_gemma_4_as_it_is_published_with_its_towers_and_one_size_for_full_attention(tmp_path):
+    text = load(write_model(tmp_path / "text", "gemma4_text", **GEMMA4_MOE))
+    small = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = small | {"intermediate_size": 32, "num_key_value_heads": 2, "head_dim": 16}
+    config = transformers.Gemma4Config(
+        text_config=text.config, vision_config=vision, audio_config=small | {"output_proj_dims": 32}
+    )
+    whole = transformers.Gemma4ForConditionalGeneration(config)
+    whole.model.language_model, whole.lm_head = text.model, text.lm_head
+    whole.save_pretrained(folder := tiny.write_tokenizer(tmp_path / "model"))
+    published = json.loads((folder / "config.json").read_text())["text_config"] | GEMMA4_MOE
+    del published["per_layer_config"]
+    change_json(folder / "config.json", text_config=published)
+
+    for profile, limit in (("none", SAME), ("iq4", 0.5)):
+        convert(folder, tmp_path / profile, profile)
+        assert engine_divergence(text, tmp_path / profile) < limit
+
+
+def test_qwen3_5_with_its_experts_stored_stacked(tmp_path):
+    model = load(write_model(tmp_path / "source", "qwen3_5_moe_text", **QWEN3_5_MOE))
+    model.save_pretrained(folder := tiny.write_tokenizer(tmp_path / "model"), save_original_format=False)
+    assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(folder / "model.safetensors")
+    convert(folder, tmp_path / "out", "none")
+    assert engine_divergence(model, tmp_path / "out") < SAME
 
 
 def test_gemma_3_with_a_config_as_terse_as_the_published_ones(tmp_path):
@@ -179,7 +271,15 @@ def test_the_context_ends_where_longrope_would_change_its_factors(tmp_path):
         ({"model_type": "gemma2", "attn_logit_softcapping": None}, "no attn_logit_softcapping"),
         ({"model_type": "gemma3_text", "sliding_window_pattern": 4}, "every 6"),
         ({"model_type": "gemma3_text", "layer_types": ["full_attention"]}, "every 6"),
-        ({"model_type": "mistral3", "text_config": {"model_type": "ministral3"}}, "ministral3"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "mistral4"),
+        ({"model_type": "llama", "rope_scaling": YARN | {"beta_fast": 16}}, "beta_fast"),
+        ({"model_type": "ministral3", "rope_scaling": YARN | {"mscale": 0.7}}, "mscale"),
+        ({"model_type": "olmo3", "rope_theta": 1e4}, "rope of their own"),
+        ({"model_type": "gpt_oss", "layer_types": ["full_attention"] * 2}, "every 2"),
+        ({"model_type": "granitemoehybrid", "mamba_expand": 4}, "mamba_expand"),
+        ({"model_type": "gemma4_text", "num_kv_shared_layers": 1}, "share keys"),
+        ({"model_type": "gemma4_text", "per_layer_config": {"5": {"head_dim": 64}}}, "different sizes"),
+        ({"model_type": "gemma4_text", "vocab_size": 262145}, "vocabulary of their own"),
     ],
 )
 def test_what_llama_cpp_has_built_in_otherwise_is_an_obstacle(config, reason):

@@ -11,8 +11,12 @@ from modelyard.checkpoints.loading import load_model
 from modelyard.core.errors import InputError
 from modelyard.core.schema import Trust
 from tests.checkpoints.models import (
+    EXPERTS,
+    GEMMA4_E2B,
+    GRANITE4_H,
     IDS,
     QWEN3_5,
+    QWEN3_5_MOE,
     QWEN3_MOE,
     engine_divergence,
     load,
@@ -25,6 +29,7 @@ from tests.checkpoints.recording import Recorder
 LINEAR = {"target_modules": "all-linear"}
 NEW = [5, 352, 353]
 BOTH = ["embed_tokens", "lm_head"]
+FUSED_EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 STREAMED = {
     "lora": ("llama", LINEAR),
     "rslora": ("llama", LINEAR | {"use_rslora": True}),
@@ -61,6 +66,9 @@ STREAMED = {
     "qwen3.5": ("qwen3.5", LINEAR),
     "mixtral": ("mixtral", LINEAR),
     "qwen3-moe": ("qwen3-moe", LINEAR),
+    "qwen3.5-moe": ("qwen3.5-moe", {"target_modules": ["q_proj"], "target_parameters": FUSED_EXPERTS}),
+    "granite 4 h": ("granite", {"target_modules": ["q_proj", "in_proj", "shared_mlp.input_linear"]}),
+    "gemma 4": ("gemma4", LINEAR),
     "gemma 3": ("gemma3", LINEAR),
     "gemma 3, token rows": ("gemma3", LINEAR | {"trainable_token_indices": {"embed_tokens": [5, 351]}}),
     "mistral small 3, token rows": (
@@ -95,6 +103,9 @@ def bases(tmp_path_factory):
     write_model(root / "mixtral", "mixtral", num_local_experts=3)
     write_model(root / "qwen2", "qwen2")
     write_model(root / "qwen3-moe", "qwen3_moe", **QWEN3_MOE)
+    write_model(root / "qwen3.5-moe", "qwen3_5_moe_text", **QWEN3_5_MOE)
+    write_model(root / "granite", "granitemoehybrid", **GRANITE4_H | EXPERTS)
+    write_model(root / "gemma4", "gemma4_text", **GEMMA4_E2B)
     write_with_vision(root / "gemma3", "gemma3")
     write_with_vision(root / "mistral3", "mistral3")
     weights = load_file(write_model(root / "gpt2", "gpt2") / "model.safetensors")

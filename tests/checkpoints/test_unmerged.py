@@ -8,7 +8,16 @@ from modelyard.checkpoints.gate import from_llama_cpp, from_transformers, kl_div
 from modelyard.checkpoints.passages import Passage
 from modelyard.checkpoints.task import ConvertTask, run
 from modelyard.core.worker_protocol import Job
-from tests.checkpoints.models import GEMMA3, IDS, QWEN3_5, write_adapter, write_model
+from tests.checkpoints.models import (
+    EXPERTS,
+    GEMMA3,
+    GEMMA4_E2B,
+    GRANITE,
+    IDS,
+    QWEN3_5,
+    write_adapter,
+    write_model,
+)
 from tests.sharing import write_member
 
 ALL = {"target_modules": "all-linear"}
@@ -26,6 +35,13 @@ ALL = {"target_modules": "all-linear"}
         ("phi3", {}, ALL),
         ("gemma2", {"head_dim": 32, "query_pre_attn_scalar": 48}, ALL),
         ("gemma3_text", GEMMA3, ALL),
+        ("gemma4_text", GEMMA4_E2B, {"target_modules": ["q_proj", "k_proj", "up_proj"]}),
+        ("granite", GRANITE, ALL),
+        (
+            "gpt_oss",
+            EXPERTS | {"head_dim": 32, "rope_parameters": {"rope_type": "default"}},
+            {"target_modules": ["q_proj", "v_proj"]},
+        ),
         ("mixtral", {"num_local_experts": 4}, {"target_modules": ["q_proj", "k_proj"]}),
     ],
 )

@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 
+import gguf
 import httpx
 import pytest
 import xllamacpp
@@ -15,7 +16,7 @@ from modelyard.checkpoints.conversion import convert
 from modelyard.checkpoints.vocabulary import WORD_PATTERNS
 from modelyard.core.errors import InputError
 from tests import tiny
-from tests.checkpoints.models import engine_divergence, load, write_adapter
+from tests.checkpoints.models import GEMMA4_E2B, engine_divergence, load, write_adapter
 from tests.checkpoints.recording import Recorder
 
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -67,6 +68,13 @@ def with_tokenizer(model, folder, tokenizer):
     shutil.copytree(model, folder)
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
+
+
+def test_gemma_4_carries_the_merges_that_ollama_tokenizes_it_by(tmp_path):
+    model = tiny.write_model(tmp_path / "source", "gemma4_text", **GEMMA4_E2B)
+    convert(with_tokenizer(model, tmp_path / "model", sentencepiece()), tmp_path / "out")
+    written = gguf.GGUFReader(tmp_path / "out" / "model.gguf").fields["tokenizer.ggml.merges"].contents()
+    assert [pair.split(" ") for pair in written] == json.loads(sentencepiece().to_str())["model"]["merges"]
 
 
 class PlainLlamaCpp:

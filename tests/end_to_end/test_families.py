@@ -59,6 +59,16 @@ GEMMA4 = {
     "hidden_size_per_layer_input": 8,
     "vocab_size_per_layer_input": 1100,
 }
+QWEN3_5_MOE = QWEN3_5 | QWEN3_MOE | {"shared_expert_intermediate_size": 32}
+GRANITE4_H = EXPERTS | {
+    "layer_types": ["mamba", "attention"],
+    "shared_intermediate_size": 128,
+    "attention_multiplier": 0.25,
+    "mamba_n_heads": 4,
+    "mamba_d_state": 8,
+    "mamba_chunk_size": 16,
+}
+LFM2 = {"layer_types": ["conv", "full_attention"], "tie_word_embeddings": False}
 FAMILIES = [
     Family("SmolLM2", "llama", "smollm2"),
     Family("SmolLM3", "smollm3", "smollm2", shape={"tie_word_embeddings": False}),
@@ -70,10 +80,17 @@ FAMILIES = [
     Family("Qwen3-MoE", "qwen3_moe", "qwen3", "JSON", SWITCH, shape=QWEN3_MOE),
     Family("Qwen3.5", "qwen3_5_text", "qwen3_5_think", "XML", SWITCH, shape=QWEN3_5),
     Family("DeepSeek-R1's distillations", "qwen2", "deepseek_r1_distill", reasoning=ALWAYS),
-    Family("gpt-oss", "gpt_oss", "gptoss", "Harmony", ALWAYS, "transformers", EXPERTS | {"head_dim": 16}),
+    Family("gpt-oss", "gpt_oss", "gptoss", "Harmony", ALWAYS, shape=EXPERTS | {"head_dim": 16}),
     Family("Gemma 2", "gemma2", "gemma", shape=GEMMA),
     Family("Gemma 3", "gemma3_text", "gemma3", shape=GEMMA),
-    Family("Gemma 4", "gemma4_text", "gemma4_v10", "Gemma's own", SWITCH, "transformers", GEMMA4),
+    Family("Gemma 4", "gemma4_text", "gemma4_v10", "Gemma's own", SWITCH, shape=GEMMA4),
+    Family("Granite 4.0-H", "granitemoehybrid", "smollm2", shape=GRANITE4_H),
+    Family("Ministral 3", "ministral3", "mistral_medium_3_5", "Mistral's own", shape={"head_dim": 16}),
+    Family("LFM2.5", "lfm2", "lfm2_2_5", "Python", shape=LFM2),
+    Family(
+        "OLMo 3", "olmo3", "olmo3_instruct", "Python", shape={"sliding_window": 64, "num_hidden_layers": 2}
+    ),
+    Family("Qwen3.5-MoE", "qwen3_5_moe_text", "qwen3_5_think", "XML", SWITCH, shape=QWEN3_5_MOE),
     Family("Phi-3", "phi3", "phi3"),
     Family("Phi-4", "phi3", "phi4"),
 ]
