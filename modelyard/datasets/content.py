@@ -50,6 +50,7 @@ _PICTURE_KEYS = (
     *("image_url", "image", "source", *_FILE_KEYS, "s3Location"),
     *("bytes", "data", "url", "uri", "fileUri", "file_uri", "path", "value"),
 )
+_PICTURE_SUFFIX = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?)$", re.IGNORECASE)
 # How PNG, JPEG, WebP and GIF files begin in base64.
 _BARE_BASE64 = re.compile(r"(?:iVBORw0KGg|/9j/|UklGR|R0lGOD)[A-Za-z0-9+/\s]{20}")
 
@@ -240,6 +241,11 @@ def media_error(key: str) -> BadRecordError:
     return BadRecordError(
         f"it has {key[:40]!r}, but video, audio and files are not supported. Only text and pictures can be trained."
     )
+
+
+def is_picture_name(value: object) -> bool:
+    """Whether a value ends like the name of a picture's file."""
+    return isinstance(value, str) and _PICTURE_SUFFIX.search(value[-8:]) is not None
 
 
 def is_picture_part(part: dict[str, Any]) -> bool:

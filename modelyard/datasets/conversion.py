@@ -15,7 +15,7 @@ from typing import Any
 from modelyard.chat.messages import Message, Role, Tool, message_text
 from modelyard.chat.pictures import PLACEHOLDER
 from modelyard.datasets.config import Layout
-from modelyard.datasets.content import MEDIA_KEY, media_error, tools_of
+from modelyard.datasets.content import MEDIA_KEY, is_picture_name, media_error, tools_of
 from modelyard.datasets.layouts import BAD_LABELS, GOOD_LABELS
 from modelyard.datasets.records import column_key
 from modelyard.datasets.rows import ChatRow, Row
@@ -59,8 +59,6 @@ _MESSAGE_KEYS = {
 }
 _PART_TYPES = ("text", "output_text", "function_call", "tool_call", "tool_use")
 _TEXT_KEYS = {"text", "value", "output"}
-
-_PICTURE_FILE = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?)$", re.IGNORECASE)
 
 _MAX_RANKED_REPLIES = 32
 _TIES = re.compile(r"tie.*|draw|equal|same|both.*|neither")
@@ -192,8 +190,7 @@ class Features:
     def refuse_media(self) -> None:
         """Refuse a record with media. A single address that no text refers to counts as an ordinary unused column."""
         for key, value in self.unused().items():
-            is_file = isinstance(value, str) and _PICTURE_FILE.search(value[-8:])
-            if is_file and not self._has_pictures and PLACEHOLDER in str(self._fields):
+            if is_picture_name(value) and not self._has_pictures and PLACEHOLDER in str(self._fields):
                 raise BadRecordError(
                     f"it has {PLACEHOLDER} but no `images`. Name their column: `columns: {{images: {key[:40]}}}`."
                 )

@@ -32,10 +32,10 @@ from modelyard.chat.pictures import (
     referenced_hash,
     replace_pictures,
 )
-from modelyard.datasets.content import ONLY_PICTURES, PICTURE_COLUMNS, addresses_of
+from modelyard.datasets.content import ONLY_PICTURES, PICTURE_COLUMNS, addresses_of, is_picture_name
 from modelyard.datasets.picture_files import copy_name, find_picture
 from modelyard.datasets.records import column_key, with_paths
-from modelyard.datasets.values import BadRecordError, is_blank, looks_like_list
+from modelyard.datasets.values import BadRecordError, LeftOutError, is_blank, looks_like_list
 from modelyard.store.sources.datasets import is_remote
 
 USUAL_PICTURE_TOKENS = 1000
@@ -75,10 +75,18 @@ class PictureLoader:
     """Reads and checks pictures. It holds the files of the latest record, for whoever takes that record's rows."""
 
     def __init__(
-        self, hosts: Collection[str] = (), downloads: Path | None = None, *, quick: bool = False
+        self,
+        hosts: Collection[str] = (),
+        downloads: Path | None = None,
+        *,
+        quick: bool = False,
+        text_only: Collection[Path] = (),
     ) -> None:
-        """`downloads` keeps what was fetched. A `quick` loader neither decodes a picture nor fetches one."""
-        self.hosts, self._downloads, self._is_quick = hosts, downloads, quick
+        """`downloads` keeps what was fetched. A `quick` loader neither decodes a picture nor fetches one.
+
+        Of the data files in the `text_only` folders, the rows with pictures are left out.
+        """
+        self.hosts, self._downloads, self._is_quick, self._text_only = hosts, downloads, quick, text_only
         self._checked: set[str] = set()
         self.latest: dict[str, bytes] = {}
 
@@ -90,6 +98,8 @@ class PictureLoader:
         found: dict[str, str] = {}
 
         def reference(address: str) -> str:
+            if folder in self._text_only:
+                raise LeftOutError("they have pictures, and this model reads only text.")
             if address not in found:
                 found[address] = self._load(address, folder)
             return found[address]
@@ -176,17 +186,32 @@ class PictureColumns:
             columns = [
                 key
                 for key, value in fields.items()
-                if (self._holds_pictures(value, fields) if key in PICTURE_COLUMNS else _is_embedded(value))
+                if (self._holds_pictures(key, fields) if key in PICTURE_COLUMNS else _is_embedded(value))
             ]
         if not columns:
             return fields, None
         addresses = [address for column in columns for address in addresses_of(fields[column])]
         return {key: value for key, value in fields.items() if key not in columns}, addresses
 
-    def _holds_pictures(self, value: Any, fields: _Fields) -> bool:
+    def refuse_unused(self, unused: Mapping[str, Any], has_placeholder: bool) -> None:
+        """Refuse a prompt whose picture is in a column that is not read, since the model would answer without it."""
+        for key, value in unused.items():
+            if (
+                is_picture_name(value)
+                and not is_remote(value)
+                and (has_placeholder or self._can_reach(value))
+            ):
+                raise BadRecordError(
+                    f"its column {key[:40]!r} names a picture, which would not be sent. Rename the column to "
+                    "`images`, or remove it."
+                )
+
+    def _holds_pictures(self, column: str, fields: _Fields) -> bool:
         """A single address may only be a catalogue's link. It is a picture if the text or the files say so."""
-        if not isinstance(value, str) or is_blank(value) or looks_like_list(value):
+        if not isinstance(value := fields[column], str) or is_blank(value) or looks_like_list(value):
             return not isinstance(value, int | float)
+        if column == "images" and is_picture_name(value) and not is_remote(value):
+            return True
         if self._can_reach(value) or self._has_pictures:
             return True
         return PLACEHOLDER in (text := str(fields)) or _EMPTY_PART.search(text) is not None

@@ -346,6 +346,11 @@ class DatasetReader:
     def _require_named_columns(self, name: str, records: Sequence[_Reshaped]) -> None:
         sample = [record.fields for record in records if not record.fault]
         if (column := self._config.columns.images) and all(record.pictures is None for record in records):
+            if self._is_plain_text:
+                raise InputError(
+                    f"{name} is read as plain text, which cannot have pictures. Name the text's column as the "
+                    f"`completion`, as in `columns: {{images: {column}, completion: NAME}}`."
+                )
             columns = list(dict.fromkeys(key for fields in sample for key in fields))
             raise InputError(f"{name} has no column {column!r} for the images. {suggest(column, columns)}")
         for feature, column in self._finder.named.items():

@@ -11,7 +11,7 @@ from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from modelyard.chat.messages import Message, Tool, join_parts, message_text
-from modelyard.chat.pictures import part_url, shown_text
+from modelyard.chat.pictures import PLACEHOLDER, part_url, picture_urls, shown_text
 from modelyard.core.errors import InputError
 from modelyard.datasets.content import ONLY_PICTURES, tools_of
 from modelyard.datasets.layouts import BAD_LABELS, CLASS_COLUMNS
@@ -150,6 +150,9 @@ def read_prompts(
                 rest = rest | {"prompt": ONLY_PICTURES}
             prompt = _prompt(number, rest, reference_columns, system, tools)
             [chat] = loader.load([{"messages": prompt.messages}], pictures, path.parent)
+            if not picture_urls(chat["messages"]):
+                unused = {name: rest[name] for name in prompt.unused_columns}
+                picture_columns.refuse_unused(unused, PLACEHOLDER in str(chat))
         messages = loader.inlined(chat)["messages"]
         prompts.append(replace(prompt, messages=messages, row=row, logged_tokens=tokens[number]))
     return _with_choices_resolved(path, prompts)

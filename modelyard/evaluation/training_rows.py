@@ -190,14 +190,16 @@ def find_doubts(
     examples: Sequence[Example], embed: Callable[[list[str]], "Tensor"], reporter: Reporter
 ) -> tuple[list[Doubt], UsualReplies]:
     """The examples for which another reply is likelier than their own, the most doubtful first."""
-    if any(picture_urls(each.prompt) for each in examples):
-        raise InputError(
-            "Suspects are found by comparing the rows' texts, so rows with pictures cannot be checked."
-        )
-    rule = TextRule.learn([each.prompt for each in examples])
+    of_text = {index: each for index, each in enumerate(examples) if not picture_urls(each.prompt)}
+    if len(of_text) < len(examples):
+        reason = "Suspects are found by comparing the rows' texts, so rows with pictures cannot be checked."
+        if not of_text:
+            raise InputError(reason)
+        reporter.warn(f"{reason} This dataset has {len(examples) - len(of_text):,}.")
+    rule = TextRule.learn([each.prompt for each in of_text.values()])
     # Copies are judged as one. Otherwise each would vouch for the others from another fold.
     copies: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for index, each in enumerate(examples):
+    for index, each in of_text.items():
         copies[rule.text(each.prompt), each.label].append(index)
     if not _MIN_ROWS <= len(copies) <= _MAX_ROWS:
         raise InputError(

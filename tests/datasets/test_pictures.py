@@ -15,6 +15,7 @@ from modelyard.datasets.prepare import prepare
 from modelyard.datasets.reading import check
 from modelyard.datasets.rows import HELD_OUT_FILE, TRAIN_FILE, read_rows
 from modelyard.evaluation.prompts import read_prompts
+from modelyard.evaluation.training_rows import examples_in, find_doubts
 from tests.commands import run, run_json
 from tests.datasets.samples import as_csv, as_jsonl, as_parquet, assistant, read, save, user
 from tests.pictures import drawn, sent, stored, text, web_server
@@ -97,6 +98,38 @@ def test_another_column_can_be_named_and_is_never_silently_dropped(folder):
     )
     assert (problem.row, "'gone.png' is missing" in problem.message) == (1, True)
     assert rows == [ROW, {"messages": [user("Hi"), assistant("Ho")]}]
+
+
+@pytest.mark.parametrize("row", ["scans/red.png,Total?", "gone.png,<image>Total?"])
+def test_a_prompt_is_not_asked_without_the_picture_that_another_column_names(folder, row):
+    with pytest.raises(InputError, match="row 1: its column 'scan' names a picture"):
+        read_prompts(save(folder, "a.csv", f"scan,prompt\n{row}"))
+
+
+def test_a_path_under_images_is_missed_even_if_no_row_has_its_picture(folder):
+    [problem] = read(file := save(folder, "a.csv", "images,q,a\ngone.png,Total?,12"))[2]
+    assert "'gone.png' is missing" in problem.message
+    with pytest.raises(InputError, match=r"'gone\.png' is missing"):
+        read_prompts(save(folder, "b.csv", "images,prompt\ngone.png,Total?"))
+    file.write_text("images,q,a\nhttps://shop.example/lamp.png,Price?,12")
+    assert read(file)[1] == [{"messages": [user("Price?"), REPLY]}]
+
+
+def test_plain_text_cannot_be_given_pictures(folder):
+    file = save(folder, "a.csv", "scan,words\nscans/red.png,12")
+    with pytest.raises(InputError, match="as the `completion`"):
+        read(file, columns={"images": "scan", "text": "words"})
+    rows = read(file, columns={"images": "scan", "completion": "words"})[1]
+    assert rows == [{"messages": [user([stored(RED)]), REPLY]}]
+
+
+def test_suspects_are_found_among_the_rows_that_have_no_picture():
+    asked = [[user([stored(RED), ASKED])], *([user(f"Order {number}")] for number in range(3))]
+    examples = [each for turns in asked for each in examples_in({"messages": [*turns, REPLY]})]
+    with pytest.raises(InputError, match="this dataset has 3"):
+        find_doubts(examples, None, SILENT)
+    with pytest.raises(InputError, match="rows with pictures cannot be checked"):
+        find_doubts(examples[:1], None, SILENT)
 
 
 def test_the_keys_of_text_datasets_do_not_know_of_pictures():
