@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, Field, TypeAdapter
 
+from modelyard.chat.sight import PROCESSOR_FILES, SEEING_FAMILIES
 from modelyard.checkpoints.config import ModelInfo
 from modelyard.checkpoints.task import ConvertSummary
 from modelyard.core.schema import Section
@@ -92,6 +93,11 @@ class FetchedModel(ModelInfo):
     address: str
     revision: str
     files: list[str]
+
+    @property
+    def sees(self) -> bool:
+        """Whether it was published as a model that takes pictures."""
+        return self.architecture in SEEING_FAMILIES and any(name in self.files for name in PROCESSOR_FILES)
 
 
 class TeacherReplies(Section):

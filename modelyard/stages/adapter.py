@@ -1,6 +1,7 @@
 """Prepares a spec's dataset and trains its adapter and reward model, or imports those that were trained elsewhere."""
 
 import shutil
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -15,13 +16,13 @@ from modelyard.core.errors import InputError
 from modelyard.datasets.config import DatasetConfig, DatasetSummary, LengthSummary
 from modelyard.datasets.labels import LabelledTexts
 from modelyard.datasets.lengths import TEXT_WINDOW, text_lengths, token_lengths
-from modelyard.datasets.picture_files import addresses_in_file
+from modelyard.datasets.picture_files import addresses_in_file, is_picture_copy
 from modelyard.datasets.pictures import PictureLoader
 from modelyard.datasets.prepare import prepare, write_preview
 from modelyard.datasets.rows import HELD_OUT_FILE, REJECTS_FILE, TRAIN_FILE, as_line, read_rows
 from modelyard.evaluation.training_rows import examples_in, with_corrections
 from modelyard.installation import addresses
-from modelyard.installation.addresses import VOTES, as_list
+from modelyard.installation.addresses import REQUESTS, VOTES, as_list
 from modelyard.installation.snapshots import row_corrections, scratch_space
 from modelyard.installation.spec import RewardTraining, WeightsSpec
 from modelyard.installation.stages import (
@@ -103,17 +104,20 @@ def prepare_data(step: Step, config: WeightsSpec | RewardTraining, replies: str 
 
     `replies` is the key of what a teacher wrote for the rows that have only a prompt.
     """
+    text_only = _text_only_sources(step, config)
 
     def build(output: Path, resume: Path) -> DatasetSummary:
         teacher = stored_teacher(files_in(step.folder_of(replies))) if replies else None
-        return prepare(
-            dataset_files(step, config, resume), config, output, step.reporter, teacher, picture_loader(step)
-        )
+        loader = picture_loader(step, list(map(step.folder_of, text_only)))
+        return prepare(dataset_files(step, config, resume), config, output, step.reporter, teacher, loader)
 
     # The replies count by their content, so that a version which inherits them also shares the rows and the adapter.
     taught = {"replies": step.manifest_of(replies).files[REPLIES_FILE].sha256} if replies else {}
-    rows = step.obtain_here(DATASET.key(**dataset_identity(step, config), **taught), build)
-    shutil.rmtree(_downloads(step), ignore_errors=True)
+    identity = dataset_identity(step, config) | taught | ({"text_only": text_only} if text_only else {})
+    rows = step.obtain_here(DATASET.key(**identity), build)
+    if (downloads := _downloads(step)).exists():
+        shutil.rmtree(downloads, ignore_errors=True)
+        step.yard.holds.drop(step.submission.id, downloads.name, step.submission.attempt)
     check_method(config.training, DatasetSummary.model_validate(rows.summary).kind)
     return _corrected(step, rows)
 
@@ -128,8 +132,19 @@ def dataset_identity(step: Step, config: DatasetConfig) -> dict[str, object]:
     }
 
 
-def picture_loader(step: Step) -> PictureLoader:
-    return PictureLoader(step.yard.settings.pictures.allowed_hosts, _downloads(step))
+def _text_only_sources(step: Step, config: WeightsSpec | RewardTraining) -> list[str]:
+    """The keys of the stored requests and votes whose rows with pictures are left out, since the model cannot see.
+
+    Any caller can send a picture, and that must not stop a text model from learning the rest.
+    """
+    recorded = (address for address in as_list(config.dataset) if address.startswith((REQUESTS, VOTES)))
+    keys = (data_input(step, address).revision for address in recorded)
+    found = [key for key in keys if any(map(is_picture_copy, step.manifest_of(key).files))]
+    return [] if found and not config.training.traits.scores and step.result_of(BASE_MODEL).sees else found
+
+
+def picture_loader(step: Step, text_only: Collection[Path] = ()) -> PictureLoader:
+    return PictureLoader(step.yard.settings.pictures.allowed_hosts, _downloads(step), text_only=text_only)
 
 
 def _downloads(step: Step) -> Path:
@@ -145,6 +160,10 @@ def _fetched_pictures(step: Step, config: DatasetConfig) -> dict[str, str]:
     with scratch_space(step.yard) as scratch:
         files = dataset_files(step, config, scratch.folder).values()
         urls = [url for path in files for url in addresses_in_file(path, columns) if is_remote(url)]
+    if (
+        urls
+    ):  # like any unfinished work, the folder then waits for a retry, and `gc` deletes it after a teardown
+        step.yard.holds.add(_downloads(step).name, step.submission.id, step.submission.attempt)
     for done, url in enumerate(urls):
         step.reporter.progress("fetching pictures", done, len(urls))
         with suppress(PictureError):  # reading the row will report it

@@ -4,7 +4,6 @@ from typing import Any, Literal
 
 from modelyard.backends.interfaces import WorkRequest
 from modelyard.chat.config import ChatFormat
-from modelyard.chat.sight import PROCESSOR_FILES, SEEING_FAMILIES
 from modelyard.checkpoints.config import GateLimits, Precision, VllmProgram, target_hardware
 from modelyard.checkpoints.inspection import check_memory
 from modelyard.checkpoints.task import ConvertTask
@@ -44,7 +43,7 @@ class Conversion:
             if fine_tuned
             else None,
             constrain=_constraining(step) if fine_tuned else None,
-            sees=fine_tuned and _sees_untuned(step),
+            sees=fine_tuned and not step.key_of(ADAPTER) and step.result_of(BASE_MODEL).sees,
         ).model_copy(update=changes)
         if self._task.base:
             self._inputs["base_checkpoint"] = self._task.base
@@ -68,13 +67,6 @@ class Conversion:
         return build_in_worker(
             step, WorkRequest(self.key, "convert", task.model_dump(mode="json"), inputs, disk_bytes)
         )
-
-
-def _sees_untuned(step: Step) -> bool:
-    """Whether the model is deployed as it was published, and was published as one that sees."""
-    base = step.result_of(BASE_MODEL)
-    has_processor = any(name in base.files for name in PROCESSOR_FILES)
-    return not step.key_of(ADAPTER) and base.architecture in SEEING_FAMILIES and has_processor
 
 
 def _constraining(step: Step) -> Literal["replies", "classes"] | None:

@@ -17,10 +17,13 @@ from modelyard.control.forgetting import find_traces, forget, obstacles
 from modelyard.control.intake import submit
 from modelyard.core.documents import Document
 from modelyard.core.phrase import Phrase
+from modelyard.core.reporting import SILENT
 from modelyard.evaluation.config import JudgeSettings
 from modelyard.evaluation.scorers import Judge
 from modelyard.registry.tables import pictures, shadow_calls
 from modelyard.serving.api_requests import PICTURES_NOT_SUPPORTED
+from modelyard.stages.adapter import prepare_data
+from modelyard.stages.step import Step
 from orchestration.connection.local import Local
 from tests.commands import run, run_json
 from tests.control.test_forgetting import build
@@ -68,6 +71,7 @@ def test_the_log_keeps_each_picture_once_to_show_and_to_train_on_until_it_expire
     rig.http.post("/v1/responses", json=continued).raise_for_status()
     assert bot.requests[-1]["messages"][0]["content"] == [sent(RED)]
     student = enter(rig, dataset=f"requests://{bot.id}")
+    record_stage(rig.yard, student, "base_model", architecture="smolvlm", files=["preprocessor_config.json"])
     assert prepared(rig.yard, student.id)[1] == [sent(RED), sent(RED), sent(DARK), sent(RED)]
 
     run("correct", ids[0], "Twelve.")
@@ -78,6 +82,25 @@ def test_the_log_keeps_each_picture_once_to_show_and_to_train_on_until_it_expire
     rig.yard.requests.withdraw(ids[0], 1)
     assert kept(rig) == set()
     assert rig.http.get(shown.url.path).status_code == 404
+
+
+def test_a_model_that_cannot_see_learns_from_the_log_without_the_chats_that_have_pictures(rig):
+    bot = rig.deploy("bot")
+    rig.serve(log_requests_days=1)
+    for messages in (showing(RED), [user("Hello")]):
+        rig.chat(bot.id, messages).raise_for_status()
+    rig.stop()
+
+    def summary(architecture):
+        student = enter(rig, dataset=f"requests://{bot.id}")
+        files = ["preprocessor_config.json"]
+        record_stage(rig.yard, student, "base_model", architecture=architecture, files=files)
+        step = Step(rig.yard, student, SILENT)
+        return prepare_data(step, step.weights_spec).summary
+
+    seeing, blind = summary("smolvlm"), summary("llama")
+    assert [(each["train_rows"], each["pictures"]) for each in (seeing, blind)] == [(2, 1), (1, 0)]
+    assert "1 rows are left out, since they have pictures" in blind["notes"][0]
 
 
 def test_a_request_has_a_url_fetched_only_from_an_allowed_host(rig):

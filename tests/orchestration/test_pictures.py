@@ -6,6 +6,8 @@ import zipfile
 import pytest
 
 from modelyard.chat.pictures import open_picture, read_data_url
+from modelyard.control import actions
+from modelyard.control.cleanup import collect_garbage
 from modelyard.control.intake import submit
 from modelyard.core.documents import Document
 from modelyard.core.errors import InputError
@@ -66,6 +68,23 @@ def test_a_picture_behind_a_url_counts_by_its_content_and_is_fetched_once_by_the
         assert (prepared(yard, id)[1], server.asked) == ([sent(RED)] * 2, ["/a"])
         server.files["/a"] = DARK
         assert prepared(yard, enter(yard, tmp_path, "rows.jsonl"))[1] == [sent(DARK)] * 2
+
+
+def test_what_a_failed_run_has_fetched_waits_for_a_retry_and_goes_with_a_teardown(yard, tmp_path):
+    with web_server({"/a": RED}) as server:
+        configure(yard, {"pictures": {"allowed_hosts": [server.host]}})
+        save(tmp_path, "rows.jsonl", rows(f"http://{server.host}/a", f"http://{server.host}/gone"))
+        with pytest.raises(InputError, match="HTTP 404"):
+            prepared(yard, id := enter(yard, tmp_path, "rows.jsonl"))
+
+    def fetched_after_gc():
+        assert not collect_garbage(yard).unknown
+        return [path.read_bytes() for path in yard.home.folder("resume").rglob("*") if path.is_file()]
+
+    assert fetched_after_gc() == [RED]
+    actions.cancel(yard, id, "test")
+    actions.teardown(yard, id, "test")
+    assert fetched_after_gc() == []
 
 
 def test_a_repository_gives_the_pictures_that_its_rows_name(yard, hub):  # noqa: F811
