@@ -108,7 +108,7 @@ def load_model(
             for name, transposed in _linear_layers_of(model, info)
             if qlora
         }
-        stream_layers(model, "cuda" if gpu else "cpu", rounding)
+        stream_layers(model, _USABLE_GPU_SHARE * memory if gpu else 0, rounding)
     return (_with_adapter(model, adapter) if adapter else model).eval()
 
 

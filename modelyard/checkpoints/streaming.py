@@ -16,12 +16,15 @@ Source = Callable[[], torch.Tensor]
 """Reads one weight from disk."""
 Change = Callable[[torch.Tensor], torch.Tensor]
 
+_LAYER_COPIES = 3  # for experts, peft makes the whole update, and then its sum with the weights
 
-def stream_layers(model: Any, device: str, changes: Mapping[str, Change]) -> None:
-    """Prepare a model that was loaded with `device_map="disk"` to run on `device`, a layer at a time.
 
-    The embeddings, the head, norms and biases stay on the device, since an adapter may replace them. `changes` are
-    applied to the weights of those names each time that they are read.
+def stream_layers(model: Any, gpu_bytes: float, changes: Mapping[str, Change]) -> None:
+    """Prepare a model that was loaded with `device_map="disk"` to run a layer at a time.
+
+    It runs on the GPU if `gpu_bytes` is enough for that, and otherwise on the CPU. The embeddings, the head, norms
+    and biases stay there, since an adapter may replace them. `changes` are applied to the weights of those names each
+    time that they are read.
     """
     stored = _stored_weights(model)
     remove_hook_from_submodules(model)
@@ -29,6 +32,9 @@ def stream_layers(model: Any, device: str, changes: Mapping[str, Change]) -> Non
     layers = [layer for layer in model.modules() if type(layer).__name__ in model._no_split_modules]
     in_layers = {id(weight) for layer in layers for weight in layer.parameters()}
     in_layers.discard(id(model.get_input_embeddings().weight))
+    staying = sum(weight.nbytes for weight in model.parameters() if id(weight) not in in_layers)
+    largest = max((sum(weight.nbytes for weight in layer.parameters()) for layer in layers), default=0)
+    device = "cuda" if staying + _LAYER_COPIES * largest <= gpu_bytes else "cpu"
 
     def read(name: str) -> torch.Tensor:
         values = stored[name]().to(device)

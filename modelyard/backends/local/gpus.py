@@ -163,7 +163,7 @@ def _held(gpu: Gpu, share: _Share) -> Iterator[int]:
 
 def worker_need(request: WorkRequest, inputs: Mapping[str, str], gpus: int) -> Need:
     if request.kind == "convert":
-        # The gate runs the model in float32 if that takes under half of its share, and can spill to main memory.
+        # The gate uses float32 if that takes under half of its share, and can get by with one layer at a time.
         weights = sum(path.stat().st_size for path in Path(inputs["base_model"]).iterdir())
         return Need("The conversion", gpus, TORCH_BYTES, _GATE_BYTES + 4 * weights // gpus, is_worker=True)
     config, shape = (
