@@ -20,7 +20,7 @@ from modelyard.arena.canary import CanaryReview, review_canary
 from modelyard.arena.retirement import proven_better
 from modelyard.control.changes import Change
 from modelyard.control.views import canary_record
-from modelyard.core.errors import ConflictError, InputError
+from modelyard.core.errors import InputError
 from modelyard.datasets.rows import TRAIN_FILE, read_rows
 from modelyard.installation.endpoints import verified_folder
 from modelyard.installation.settings import PromotionSettings
@@ -438,44 +438,49 @@ def promote(
     *,
     shadow: bool = False,
     cascade: float | None = None,
+    changed_at: float | None = None,
 ) -> Alias:
     """Point the alias, which is the spec's name, at this version.
 
     A canary first gets that percentage of its requests. A shadow only gets a copy of each. `cascade` is a minimum
     agreement, and starts a shadow that takes over the share on which it can prove that.
     """
+    submission = yard.submissions.get(id)
+    seen = _as_seen(yard, submission.name, changed_at)
     if shadow or cascade is not None:
         if canary is not None:
             raise InputError("A version is either a shadow or a canary. Choose one.")
-        takeover = spec_of(yard.submissions.get(id)).takeover
+        takeover = spec_of(submission).takeover
         if cascade is not None:
             if not 0 < cascade < 1:
                 raise InputError(
                     f"A cascade's minimum agreement is above 0 and below 1, such as 0.95, got {cascade:g}."
                 )
             takeover = Takeover(**_terms(takeover) | {"min_agreement": cascade, "cascade": True})
-        return yard.aliases.start_shadow(id, actor, reason, _terms(takeover))
+        return yard.aliases.start_shadow(id, actor, reason, _terms(takeover), seen=seen)
     if canary is None:
-        return yard.aliases.promote(id, actor, reason, yard.settings.promotion.warm_seconds)
+        return yard.aliases.promote(id, actor, reason, yard.settings.promotion.warm_seconds, seen=seen)
     if not 0 < canary < 100:
         raise InputError(f"A canary's share is a percentage above 0 and below 100, got {canary:g}.")
-    return yard.aliases.start_canary(id, canary, actor, reason)
+    return yard.aliases.start_canary(id, canary, actor, reason, seen=seen)
 
 
 def rollback(yard: Yard, name: str, actor: str, reason: str = "", changed_at: float | None = None) -> Alias:
-    """End an alias's canary or shadow, or else take it one version further back.
-
-    A sensor may end a trial just before its owner does, and the rollback would then remove the good version. To rule
-    that out, give the `changed_at` of the alias as it was seen.
-    """
-    alias = yard.aliases.get(name)
-    if changed_at not in (None, alias.changed_at):
-        raise ConflictError(f"The alias '{name}' has just changed, so nothing was done. Look at it again.")
+    """End an alias's canary or shadow, or else take it one version further back."""
+    alias, seen = yard.aliases.get(name), _as_seen(yard, name, changed_at)
     if alias.canary:
         # The calls behind a trial expire, so the history keeps their sum.
         reason = ". ".join(filter(None, (reason.rstrip("."), canary_record(yard, alias))))
-    seen = None if changed_at is None else alias
     return yard.aliases.roll_back(name, actor, reason, yard.settings.promotion.warm_seconds, seen=seen)
+
+
+def _as_seen(yard: Yard, name: str, changed_at: float | None) -> Alias | None:
+    """What the alias must equal for a change to go ahead, if the caller gave the `changed_at` that it last saw.
+
+    A sensor may end a trial while its owner is deciding. A rollback would then remove the good version, and a
+    promotion would bring back the one that has just been proven worse.
+    """
+    return None if changed_at is None else replace(yard.aliases.get(name), changed_at=changed_at)
 
 
 def unpromote(yard: Yard, name: str, actor: str) -> None:

@@ -245,13 +245,17 @@ class Service:
         canary: float | None = None,
         shadow: bool = False,
         cascade: float | None = None,
+        changed_at: float | None = None,
     ) -> Alias:
         """Point the alias, which is the spec's name, at this version.
 
         A `canary` first gets that percentage of its requests. A `shadow` only gets a copy of each. `cascade` is a
-        minimum agreement, and starts a shadow that takes over the share on which it can prove that.
+        minimum agreement, and starts a shadow that takes over the share on which it can prove that. With the alias's
+        `changed_at` as you last saw it, this is refused if the alias has changed since.
         """
-        return promotion.promote(self.yard, id, self.actor, reason, canary, shadow=shadow, cascade=cascade)
+        return promotion.promote(
+            self.yard, id, self.actor, reason, canary, shadow=shadow, cascade=cascade, changed_at=changed_at
+        )
 
     @route("POST", "/aliases/{name}/rollback")
     def rollback(self, name: str, reason: _Reason = "", changed_at: float | None = None) -> Alias:

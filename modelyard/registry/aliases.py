@@ -179,8 +179,7 @@ class Aliases:
         with self._database.write() as connection:
             submission = _promotable(connection, id)
             alias = _find(connection, submission.name)
-            if seen and alias != seen:
-                raise ConflictError(f"The alias '{seen.name}' has just changed.")
+            _require_unchanged(alias, seen)
             earned = {"cascade": threshold is not None, "threshold": threshold, "contexts": contexts}
             if alias and alias.current == id:
                 # The alias itself stays as it is, so that a canary's trial is not started again.
@@ -194,12 +193,16 @@ class Aliases:
             successors.change(connection, id, **earned)
             return _save(connection, moved, id, "promote", actor, reason)
 
-    def start_canary(self, id: str, percent: float, actor: str, reason: str) -> Alias:
+    def start_canary(
+        self, id: str, percent: float, actor: str, reason: str, *, seen: Alias | None = None
+    ) -> Alias:
         with self._database.write() as connection:
             submission = _promotable(connection, id)
-            alias = _after_canary(submission, _find(connection, submission.name), percent)
+            alias = _find(connection, submission.name)
+            _require_unchanged(alias, seen)
+            moved = _after_canary(submission, alias, percent)
             reason = f"{reason} ({percent:g}% of traffic)" if reason else f"{percent:g}% of traffic"
-            return _save(connection, alias, id, "canary", actor, reason)
+            return _save(connection, moved, id, "canary", actor, reason)
 
     def start_shadow(
         self, id: str, actor: str, reason: str, terms: dict[str, Any], *, seen: Alias | None = None
@@ -208,8 +211,7 @@ class Aliases:
         with self._database.write() as connection:
             submission = _promotable(connection, id)
             alias = _find(connection, submission.name)
-            if seen and alias != seen:
-                raise ConflictError(f"The alias '{submission.name}' has just changed.")
+            _require_unchanged(alias, seen)
             moved = _after_shadow(submission, alias)
             running = successors.find(connection, [id]).get(id) if moved == alias else None
             if running and running == replace(running, **terms):
@@ -223,8 +225,7 @@ class Aliases:
         """End the canary or the shadow if there is one, or else go one version further back."""
         with self._database.write() as connection:
             alias = _get(connection, name)
-            if seen and alias != seen:
-                raise ConflictError(f"The alias '{name}' has just changed.")
+            _require_unchanged(alias, seen)
             moved = _after_rollback(connection, alias, warm_seconds)
             if alias.canary:
                 return _save(connection, moved, alias.canary, "undo canary", actor, reason)
@@ -236,8 +237,7 @@ class Aliases:
     def hand_back(self, seen: Alias, actor: str, reason: str, warm_seconds: float) -> Alias:
         """Return all of a takeover's traffic to its fallback. The trial of a next generation goes on."""
         with self._database.write() as connection:
-            if _get(connection, seen.name) != seen:
-                raise ConflictError(f"The alias '{seen.name}' has just changed.")
+            _require_unchanged(_get(connection, seen.name), seen)
             if seen.canary:
                 _record(connection, seen.name, seen.canary, "undo canary", actor, "The takeover has ended.")
             moved = _pointed_at(load(connection, str(seen.fallback)), seen, warm_seconds)
@@ -280,6 +280,13 @@ def release(connection: sa.Connection, submission: Submission, actor: str, reaso
         alias = _save(connection, replace(alias, shadow=None), submission.id, "end shadow", actor, reason)
     if alias and submission.id == alias.fallback:
         _save(connection, replace(alias, fallback=None), submission.id, "end fallback", actor, reason)
+
+
+def _require_unchanged(alias: Alias | None, seen: Alias | None) -> None:
+    if seen and alias != seen:
+        raise ConflictError(
+            f"The alias '{seen.name}' has just changed, so nothing was done. Look at it again."
+        )
 
 
 def _require_releasable(connection: sa.Connection, submission: Submission, alias: Alias | None) -> None:

@@ -54,3 +54,23 @@ def test_a_change_is_offered_if_it_is_accepted_and_has_the_result_of_its_preview
             with pytest.raises(ConflictError):
                 attempt()
     assert len(seen) == 10
+
+
+@pytest.mark.parametrize("change", [*PROMOTIONS, "rollback"])
+def test_a_change_is_refused_if_the_alias_has_moved_since_its_dialog_opened(yard, change):
+    service = Service(yard, "test")
+    *earlier, canary = (deployed(yard).id for _ in range(3))
+    for id in earlier:
+        service.promote(id)
+    seen = service.promote(canary, canary=10)
+    undone = yard.aliases.roll_back("bot", "sensor", "It is proven worse.", 60)
+    attempt = (
+        partial(service.promote, canary, **PROMOTIONS[change])
+        if change in PROMOTIONS
+        else partial(service.rollback, "bot")
+    )
+
+    with pytest.raises(ConflictError, match="has just changed"):
+        attempt(changed_at=seen.changed_at)
+    assert yard.aliases.get("bot") == undone
+    assert attempt(changed_at=undone.changed_at) != undone

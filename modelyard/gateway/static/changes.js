@@ -78,9 +78,9 @@ function changeButton(label, { heading, now, after, notes = [], warnings = [], i
 
 /** The ways in which a version can enter its alias now. */
 export function promotionButtons(alias, { status: { id, awaiting }, previews, min_agreement: minimum }) {
-  const { name, roles, rules } = alias;
+  const { name, roles, rules, changed_at: changedAt } = alias;
   const now = describe(roles, name);
-  const promote = (body) => call(`api/v1/models/${id}/promote`, body);
+  const promote = (body) => call(`api/v1/models/${id}/promote`, { ...body, changed_at: changedAt });
   const warnings = [awaiting.length > 0 && `${id} has not passed its evaluation.`];
   const [isCurrent, isCanary, isShadow] = [roles?.current, roles?.canary, roles?.shadow].map((each) => each === id);
   const watched = `Callers never see a shadow's replies. They are only compared with those that callers get.`;

@@ -31,12 +31,12 @@ export function reviewCard(item) {
     const buttons = element(
       "div",
       "buttons",
-      isProposed && keyed("a", "Accept", () => decide("accept")),
-      isProposed && keyed("r", "Reject", () => decide("reject")),
-      !isProposed && !isCorrected && Boolean(other?.reply) && other.reply !== reply && keyed("a", other.action, () => correct(other.reply)),
+      isProposed && shortcut("a", "Accept", () => decide("accept")),
+      isProposed && shortcut("r", "Reject", () => decide("reject")),
+      !isProposed && !isCorrected && Boolean(other?.reply) && other.reply !== reply && shortcut("a", other.action, () => correct(other.reply)),
       // A request that failed has no reply to correct.
-      (Boolean(reply) || !item.outcome || item.outcome === "answered") && keyed("e", "Correct it", () => edit(buttons)),
-      isCorrected && keyed("u", "Withdraw correction", () => change(() => remove(`${path}/correction`), false)),
+      (Boolean(reply) || !item.outcome || item.outcome === "answered") && shortcut("e", "Correct it", () => edit(buttons)),
+      isCorrected && shortcut("u", "Withdraw correction", () => change(() => remove(`${path}/correction`), false)),
     );
     const nodes = [
       isCorrected && message("Corrected to", { role: "assistant", content: correction }),
@@ -71,7 +71,7 @@ export function reviewCard(item) {
   return card;
 }
 
-function keyed(key, label, handler) {
+function shortcut(key, label, handler) {
   return Object.assign(button(label, handler), { ariaKeyShortcuts: key });
 }
 
