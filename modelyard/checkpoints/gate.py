@@ -30,9 +30,9 @@ from modelyard.checkpoints.conversion import Converter
 from modelyard.checkpoints.inspection import inspect_model
 from modelyard.checkpoints.passages import Passage, choose_passages
 from modelyard.checkpoints.projector import PICTURE_TOKEN_LIMITS, PROJECTOR_FILE, media_marker
-from modelyard.checkpoints.vllm_server import lora_options, memory_options, running_vllm
+from modelyard.checkpoints.vllm_server import lora_options, memory_options, running_vllm, tensor_parallel_size
 from modelyard.core.errors import InputError, ModelyardError
-from modelyard.core.hardware import usable_cpus, visible_gpus
+from modelyard.core.hardware import usable_cpus
 from modelyard.core.reporting import Reporter
 from modelyard.core.schema import Trust
 
@@ -229,7 +229,7 @@ def _from_vllm(
     advance: Advance,
     adapter: Path | None = None,
 ) -> list[Prediction]:
-    gpus, longest = max(1, len(visible_gpus())), max(len(passage.ids) for passage in passages)
+    gpus, longest = tensor_parallel_size(folder), max(len(passage.ids) for passage in passages)
     weight_bytes = sum(path.stat().st_size for path in folder.glob("*.safetensors")) // gpus
     options = [
         *("--max-model-len", longest + 2, "--max-num-seqs", 1, "--max-logprobs", REPORTED_TOKENS),

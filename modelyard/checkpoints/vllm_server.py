@@ -57,6 +57,23 @@ def vllm_command(
     )
 
 
+def tensor_parallel_size(folder: Path) -> int:
+    """How many of the visible GPUs vLLM can split this model over.
+
+    Training shards over any number, but vLLM refuses one that does not divide the heads and the layers' widths. Those
+    widths are multiples of a power of two.
+    """
+    config = read_json(folder / "config.json")
+    config = config.get("text_config") or config
+    heads = config.get("num_attention_heads") or config.get("n_head") or 1
+    key_heads = config.get("num_key_value_heads") or heads
+    size, gpus = 1, len(visible_gpus())
+    # Key heads are either split evenly, or each copied to the same number of GPUs.
+    while (more := 2 * size) <= gpus and heads % more == 0 and 0 in (key_heads % more, more % key_heads):
+        size = more
+    return size
+
+
 def memory_options(weight_bytes: int, cache_bytes: int) -> list[object]:
     """The options that give vLLM a cache of this size on each GPU.
 
