@@ -9,6 +9,8 @@ from modelyard.chat.pictures import data_url, picture_part
 from tests import tiny
 
 FAMILIES = ("idefics3", "qwen3_vl", "qwen3_5", "gemma3")
+RELATIVES = {"smolvlm": "idefics3", "qwen3_vl_moe": "qwen3_vl", "qwen3_5_moe": "qwen3_5"}
+"""More families, each with the one that it sees like."""
 
 _QWEN_TOKENS = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
 _TILE_TOKENS = [f"<row_{row}_col_{column}>" for row in range(1, 5) for column in range(1, 5)]
@@ -46,6 +48,9 @@ def write_seeing_model(folder, family, **text_config):
     import transformers
     from tokenizers import Tokenizer
 
+    model_type, family = family, RELATIVES.get(family, family)
+    if model_type.endswith("_moe"):
+        text_config |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     written = _WRITTEN.get(family, "<|vision_start|><|image_pad|><|vision_end|>")
     names = dict(zip(("image_token", "boi_token", "eoi_token"), _TOKENS["gemma3"], strict=True))
     tiny.write_tokenizer(folder, _TEMPLATE.replace("PICTURE", written), **names if family == "gemma3" else {})
@@ -74,7 +79,7 @@ def write_seeing_model(folder, family, **text_config):
     config["vision_config"] |= {"hidden_size": 32, "intermediate_size": 64, "initializer_range": 0.2}
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(
-        transformers.AutoConfig.for_model(family, **config)
+        transformers.AutoConfig.for_model(model_type, **config)
     )
     if family == "gemma3":  # it starts as zeros, with which every picture would look the same
         model.model.multi_modal_projector.mm_input_projection_weight.data.normal_(std=0.2)

@@ -13,7 +13,7 @@ from modelyard.chat.vocabulary import sees
 from modelyard.core.errors import InputError
 from modelyard.training import pictures
 from modelyard.training.run import run
-from tests.seeing import FAMILIES, asking, own_inputs, png
+from tests.seeing import FAMILIES, RELATIVES, asking, own_inputs, png
 from tests.training.conftest import CHATS, Trained, assistant, chat, make_job, make_task
 
 COLOURS = {"red": (64, 48), "blue": (64, 48), "yellow": (30, 90)}
@@ -63,7 +63,7 @@ def plain_losses(base, adapter, chats):
     return losses
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *RELATIVES])
 def test_sft_sees_each_image_once_and_has_the_loss_of_plain_transformers(
     family, seeing_model, train_seeing, monkeypatch
 ):
@@ -72,7 +72,7 @@ def test_sft_sees_each_image_once_and_has_the_loss_of_plain_transformers(
     trained = train_seeing(seeing_model(family), ROWS, epochs=6, batch_size=5)
 
     assert sorted(seen) == sorted(FILES.values())
-    assert trained.summary.packed == (family == "idefics3")
+    assert trained.summary.packed == (family in ("idefics3", "smolvlm"))
     assert trained.summary.learned_tokens == []
     assert all("language_model" in name or "text_model" in name for name in trained.weights)
     assert trained.summary.held_out_loss_after < 0.7 * trained.summary.held_out_loss_before
@@ -82,7 +82,7 @@ def test_sft_sees_each_image_once_and_has_the_loss_of_plain_transformers(
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_dpo_prefers_opposite_replies_for_two_images(family, seeing_model, train_seeing):
-    trained = train_seeing(seeing_model(family), PAIRS, method="dpo", epochs=10, learning_rate=3e-3)
+    trained = train_seeing(seeing_model(family), PAIRS, method="dpo", epochs=10, learning_rate=3e-3, gradient_checkpointing=True)
     assert trained.summary.held_out_loss_before == pytest.approx(0.6931, abs=1e-3)
     # Without the pictures the two pairs would cancel, and the loss could not fall below its start.
     assert trained.summary.held_out_loss_after < 0.5
@@ -124,8 +124,9 @@ def test_what_cannot_be_trained_is_refused(seeing_model, tiny_llama, train_seein
 
 
 @pytest.mark.slow
-def test_two_processes_share_the_images_and_reach_the_loss_of_one(seeing_model, train_seeing):
+def test_two_shards_share_the_images_and_reach_the_loss_of_one(seeing_model, train_seeing):
     model, rows = seeing_model("qwen3_vl"), ROWS[:4]
     one = train_seeing(model, rows, name="one", epochs=2, batch_size=4, processes=1)
-    two = train_seeing(model, rows, name="two", epochs=2, batch_size=2, processes=2)
+    two = train_seeing(model, rows, name="two", epochs=2, batch_size=2, processes=2, shard=True)
+    assert two.summary.sharded
     assert two.summary.held_out_loss_after == pytest.approx(one.summary.held_out_loss_after, rel=1e-3)
