@@ -82,7 +82,9 @@ def test_sft_sees_each_image_once_and_has_the_loss_of_plain_transformers(
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_dpo_prefers_opposite_replies_for_two_images(family, seeing_model, train_seeing):
-    trained = train_seeing(seeing_model(family), PAIRS, method="dpo", epochs=10, learning_rate=3e-3, gradient_checkpointing=True)
+    trained = train_seeing(
+        seeing_model(family), PAIRS, method="dpo", epochs=10, learning_rate=3e-3, gradient_checkpointing=True
+    )
     assert trained.summary.held_out_loss_before == pytest.approx(0.6931, abs=1e-3)
     # Without the pictures the two pairs would cancel, and the loss could not fall below its start.
     assert trained.summary.held_out_loss_after < 0.5
