@@ -19,6 +19,13 @@ def say(page, text):
     page.keyboard.press("Enter")
 
 
+def test_without_an_arena_to_vote_in_the_page_opens_on_the_models(rig, page):
+    bot = rig.deploy("bot", "alone")
+    page.goto(rig.serve().url)
+    expect(page).to_have_url(f"{rig.url}/#models")
+    expect(page.get_by_role("link", name=bot.id)).to_be_visible()
+
+
 def test_vote_blind_then_read_the_leaderboard(rig, page):
     good, poor = rig.deploy("pebble", "a"), rig.deploy("gravel", "a")
     good.text, poor.text = MARKUP, "Dunno."

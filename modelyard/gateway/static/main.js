@@ -89,10 +89,17 @@ function refresh() {
   if (!document.hidden && VIEWS[addressed()[0]].seconds) show().catch(() => {});
 }
 
-/** An owner who has aliases starts on them. */
+/** An owner who has aliases starts on them. Others start on a battle, if there are two models to vote between. */
+async function homeView() {
+  const aliases = session.admin ? await call("api/v1/aliases") : [];
+  if (aliases.length) return aliases.length > 1 ? "#aliases" : `#aliases/${aliases[0].name}`;
+  if ((await call("api/v1/arenas")).some(({ models }) => models.length > 1)) return "";
+  return session.admin ? "#models" : "#chat";
+}
+
 async function goHome() {
-  const aliases = session.admin && !location.hash ? await call("api/v1/aliases") : [];
-  if (aliases.length && !location.hash) history.replaceState(null, "", aliases.length > 1 ? "#aliases" : `#aliases/${aliases[0].name}`);
+  const view = location.hash ? "" : await homeView();
+  if (view && !location.hash) history.replaceState(null, "", view);
 }
 
 addEventListener("hashchange", reporting(navigate));
