@@ -12,6 +12,7 @@ from dagster._core.remote_origin import (
 from dagster._core.scheduler.instigation import InstigatorState, InstigatorStatus, SensorInstigatorData
 
 from modelyard.arena.imports import import_votes
+from modelyard.chat.pictures import data_url, picture_part
 from modelyard.core.errors import ConflictError
 from modelyard.core.reporting import SILENT
 from modelyard.installation.yard import Yard
@@ -25,6 +26,7 @@ from orchestration.instance import open_instance
 from orchestration.migration import migrate
 from tests.homes import Installation
 from tests.records import configure, deployed, pending, record_stage, store_artifact
+from tests.seeing import png
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("storage")]
 
@@ -46,7 +48,10 @@ def fill(yard):
     logged = Exchange(
         "reply", first.id, "alias:bot", {"prompt": "long " * 99}, {"content": "é\0"}, True, 0.1, 1
     )
-    yard.requests.add([logged], 1)
+    pictured = {"messages": [{"role": "user", "content": [picture_part(data_url(png()))]}]}
+    yard.requests.add(
+        [logged, Exchange("seen", first.id, "alias:bot", pictured, {"content": "A"}, True, 0.1, 1)], 1
+    )
     record_usage(yard.database, [logged])
     with yard.database.write() as connection:
         connection.execute(authors.insert().values(mark="mark", submission=first.id, at=1))
