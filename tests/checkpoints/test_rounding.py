@@ -57,7 +57,9 @@ def test_the_sizes_of_the_inputs_and_their_correlations_each_lower_the_error_on_
 def test_reordered_columns_keep_their_inputs(kind, layer):
     weights, summary, inputs = layer
     order = np.arange(WIDTH)[::-1]
-    layout = Layout({}, {"out": Tensor(weights.shape, "F32", lambda: iter([weights]), inputs=summary)})
+    layout = Layout(
+        "llama", {}, {"out": Tensor(weights.shape, "F32", lambda: iter([weights]), inputs=summary)}
+    )
     layout.reorder("out", order, axis=1)
     tensor = layout.weights["out"]
     errors = [

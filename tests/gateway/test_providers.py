@@ -209,7 +209,9 @@ def test_what_we_cannot_read_is_neither_shadowed_nor_trained_on(rig, provider):
     respond = rig.openai.responses.create
     respond(model="gpt", input="And then?", previous_response_id="resp_0")
     respond(model="gpt", input="Today's news?", tools=[{"type": "web_search"}])
-    respond(model="gpt", input=asking([{"type": "input_image", "image_url": PICTURE}]))
+    respond(
+        model="gpt", input=asking([{"type": "input_image", "image_url": "http://127.0.0.1:9/unfetched.png"}])
+    )
     respond(model="gpt", input="filtered")
     rig.chat("gpt", asking("Today's news?"), web_search_options={})
     begun = [*asking("Count."), {"role": "assistant", "content": "One,"}]

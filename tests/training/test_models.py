@@ -180,7 +180,7 @@ def test_a_parent_with_only_a_tokenizer_takes_the_rest_from_the_base_model(tmp_p
     parent = tiny.write_tokenizer(tmp_path / "parent", None)
     if not with_settings:
         (parent / "tokenizer_config.json").unlink()
-    encoder = load_encoder(make_task(), {"base_model": base, "parent_adapter": parent})
+    encoder = load_encoder(make_task(), {"base_model": base, "parent_adapter": parent, "dataset": tmp_path})
     assert encoder.prompt(PAIRS[0]["prompt"]) == ChatEncoder.load(base).prompt(PAIRS[0]["prompt"])
     assert encoder.stop_ids == [2, 0]
 
