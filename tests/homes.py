@@ -37,6 +37,13 @@ def wait_until(predicate, seconds=PATIENCE):
     return result
 
 
+def arguments_of(process):
+    """No arguments for a process that has ended, such as one that an earlier test started and did not reap."""
+    with suppress(psutil.NoSuchProcess):
+        return process.cmdline()
+    return []
+
+
 def write_chats(path, answer="My name is Pebble.", rows=12):
     path.parent.mkdir(parents=True, exist_ok=True)
     chats = (

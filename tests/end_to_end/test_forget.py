@@ -1,4 +1,5 @@
 import json
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -71,7 +72,8 @@ def test_after_a_kill_the_first_rerun_finishes(installation):
     first = installation.start("forget", SECRET, "--yes")
     wait_until(lambda: "dataset" in installation.yard.journal.stages("tiny-v2"))
     for process in [parent := psutil.Process(first.pid), *parent.children(recursive=True)]:
-        process.kill()
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
     first.communicate()
     done = installation.json("forget", SECRET, "--yes")
 

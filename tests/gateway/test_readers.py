@@ -8,7 +8,7 @@ import pytest
 
 from modelyard.core.errors import TransientError
 from modelyard.gateway.readers import Readers
-from tests.homes import wait_until
+from tests.homes import arguments_of, wait_until
 
 
 def process_id(_yard):
@@ -35,7 +35,7 @@ def test_chats_go_on_while_a_spec_is_read_and_no_reader_outlives_a_killed_gatewa
     with rig.process() as gateway, ThreadPoolExecutor() as pool:
         rig.http.post("/api/v1/training/jobs", json=spec).raise_for_status()
         children = psutil.Process(gateway.pid).children()
-        [reader] = [child for child in children if "--multiprocessing-fork" in child.cmdline()]
+        [reader] = [child for child in children if "--multiprocessing-fork" in arguments_of(child)]
         reader.suspend()
         try:
             job = pool.submit(rig.http.post, "/api/v1/training/jobs", json=spec)

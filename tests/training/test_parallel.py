@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from modelyard.core.errors import TransientError
+from tests.homes import arguments_of
 from tests.training.conftest import CHATS, Recorder
 
 
 def ranks_of(process):
-    return [child for child in process.children() if "modelyard.training.ranks" in child.cmdline()]
+    return [child for child in process.children() if "modelyard.training.ranks" in arguments_of(child)]
 
 
 class RankKiller(Recorder):

@@ -10,12 +10,12 @@ from modelyard.checkpoints.config import Programs
 from modelyard.core.errors import InputError
 from tests import tiny
 from tests.end_to_end.looking import QUESTION, log_of
-from tests.homes import PATIENCE, wait_until
+from tests.homes import PATIENCE, arguments_of, wait_until
 from tests.programs import VLLM_ON_A_CPU, vllm
 
 
 def vllm_processes(installation):
-    return [each for each in installation.processes() if "vllm" in " ".join(each.cmdline()).lower()]
+    return [each for each in installation.processes() if "vllm" in " ".join(arguments_of(each)).lower()]
 
 
 @pytest.mark.cluster
@@ -47,7 +47,9 @@ def test_a_submission_goes_through_the_gate_and_best_of_and_leaves_no_process(
         with http.stream("POST", "/v1/chat/completions", json=long) as response:
             lines = filter(None, response.iter_lines())
             next(lines)
-            next(each for each in engine if "EngineCore" in each.name() + each.cmdline()[0]).kill()
+            next(
+                each for each in engine if "EngineCore" in each.name() + "".join(arguments_of(each)[:1])
+            ).kill()
             assert "error" in json.loads(list(lines)[-1].removeprefix("data: "))
     installation.run("down")
     wait_until(
