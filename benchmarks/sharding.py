@@ -71,7 +71,7 @@ def main() -> None:
         memory = f"{each.weight_bytes / 1e9:12.2f}{each.peak_bytes / 1e9:9.2f}"
         share = each.peak_bytes / results[0].peak_bytes
         print(
-            f"{each.processes:9}{memory}{share:8.0%}{each.tokens_per_second:14.0f}{each.losses[-1][1]:11.4f}"
+            f"{each.processes:9}{memory}{share:8.1%}{each.tokens_per_second:14.0f}{each.losses[-1][1]:11.4f}"
         )
 
 

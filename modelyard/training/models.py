@@ -112,7 +112,9 @@ def load_model(
     options: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}}
     if config.lora_type == "qlora":
         options["quantization_config"] = four_bits(dtype)
-    with loading_in_shards(device) if prepared.plan.shard else nullcontext():
+    parent = inputs.get("parent_adapter")
+    has_dora = LoraConfig.from_pretrained(str(parent)).use_dora if parent else config.lora_type == "dora"
+    with loading_in_shards(device, has_dora=has_dora) if prepared.plan.shard else nullcontext():
         base = _load_base(task, inputs["base_model"], encoder, **options)
     for layer in base.modules():
         # Otherwise the first evaluation repacks 4-bit weights for a CPU kernel that passes back no gradient.
@@ -121,7 +123,7 @@ def load_model(
     if prepared.plan.shard:
         join_layers(base)
     transformers.set_seed(config.seed)
-    if parent := inputs.get("parent_adapter"):
+    if parent:
         with adding_adapter(base):
             model = _load_parent(base, parent, config)
     else:

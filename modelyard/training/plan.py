@@ -26,7 +26,7 @@ _CPU_PASS_TOKENS = 768
 _RUNTIME_BYTES = 700e6
 # Activations that are guessed to be smaller than this decide nothing, so no time is spent on measuring them.
 _NEGLIGIBLE_BYTES = 50e6
-# A sharded layer is whole while it computes, and so is the next one, which arrives in a buffer of its own.
+# At worst, as in a mixture of experts, a sharded layer is gathered whole. It then lies beside two buffers of its size.
 _GATHERED_LAYERS = 3
 
 _ENOUGH_STEPS = 200

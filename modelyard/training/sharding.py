@@ -20,7 +20,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
-from torch.nn import Module, Parameter
+from torch.nn import Linear, Module, Parameter
 from transformers import PreTrainedModel, core_model_loading, modeling_utils
 
 from modelyard.training.activations import repeated_layers
@@ -31,7 +31,7 @@ _M_MMAP_THRESHOLD = -3
 
 
 @contextmanager
-def loading_in_shards(device: torch.device) -> Iterator[None]:
+def loading_in_shards(device: torch.device, *, has_dora: bool) -> Iterator[None]:
     """Make `from_pretrained` shard each layer as soon as it has loaded it, so that one at most is ever whole.
 
     transformers can load shards by itself, but only for the families that have a plan for it, and not in 4 bits.
@@ -53,7 +53,8 @@ def loading_in_shards(device: torch.device) -> Iterator[None]:
                 layer_of.update((key, each) for key, _ in each.named_parameters(f"{prefix}.{index}"))
         layer = layer_of.get(name)
         if layer is not None and not any(weight.is_meta for weight in layer.parameters()):
-            _shard(layer, mesh)
+            # DoRA reads a matrix after its own forward pass, when only a whole layer would still be gathered.
+            _shard(layer, mesh, [] if has_dora else _large_parts(layer))
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(loader, "set_param_for_module", set_and_shard))
@@ -74,18 +75,37 @@ class _GatherInPlace(DefaultAllGather):
 
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False
-    ) -> None:
+    ) -> Any:
         # FSDP has already put this process's shard in its place.
         for rank, shard in enumerate(output_tensor.chunk(group.size())):
-            distributed.broadcast(shard, group=group, group_src=rank)
+            work = distributed.broadcast(shard, group=group, group_src=rank, async_op=True)
+            work.wait()
+        # Given no work to wait for, FSDP would keep this buffer through the next gather, for streams that a CPU lacks.
+        return work
 
 
-def _shard(layer: Module, mesh: DeviceMesh) -> None:
+def _large_parts(layer: Module) -> list[Module]:
+    """A layer's attention, and each matrix of a dense feed-forward block, which are gathered one by one.
+
+    FSDP holds up to three of whatever it gathers at once, so this saves about two layers of memory. Other matrices
+    stay with their layer, since routers and recurrent kernels read them without calling them.
+    """
+    attention, feed_forward = (getattr(layer, name, None) or Module() for name in ("self_attn", "mlp"))
+    parts = [attention, *(part for part in feed_forward.children() if isinstance(part, Linear))]
+    return [part for part in parts if _size(part) > _size(layer) / 8]
+
+
+def _size(module: Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def _shard(layer: Module, mesh: DeviceMesh, apart: list[Module]) -> None:
     whole = dict(layer.requires_grad_(False).named_parameters())
     scalars = {weight for weight in whole.values() if not weight.ndim}
-    sharded = fully_shard(layer, mesh=mesh, ignored_params=scalars)
-    if mesh.device_type == "cpu":
-        sharded.set_custom_all_gather(_GatherInPlace())
+    for part in (*apart, layer):
+        sharded = fully_shard(part, mesh=mesh, ignored_params=scalars)
+        if mesh.device_type == "cpu":
+            sharded.set_custom_all_gather(_GatherInPlace())
     for name, shard in layer.named_parameters():
         vars(shard).update(
             {key: value for key, value in vars(whole[name]).items() if key in _KEPT_ATTRIBUTES}

@@ -21,7 +21,7 @@ from modelyard.training.preparation import prepare_run
 from modelyard.training.run import run
 from modelyard.training.trainers import base
 from tests import tiny
-from tests.checkpoints.models import QWEN3_5
+from tests.checkpoints.models import GEMMA4_E2B, GRANITE4_H, QWEN3_5
 from tests.seeing import write_seeing_model
 from tests.training.conftest import CHATS, PAIRS, SENTENCE, chat, make_job, make_task
 from tests.training.test_seeing import FILES
@@ -35,6 +35,8 @@ MODELS = {
     "mixtral": {"num_local_experts": 4},
     "qwen3_5_text": QWEN3_5,
     "gemma2": {"head_dim": 16},  # the check for packing fails in the middle of a layer
+    "gemma4_text": GEMMA4_E2B,  # later layers attend to the keys of earlier ones
+    "granitemoehybrid": GRANITE4_H,
 }
 # The process that gets the long row needs a pass more than the other.
 UNEVEN = [chat("Go on.", SENTENCE * 20), *CHATS[:7]]
@@ -42,6 +44,11 @@ RUNS = {
     "sft": ("llama", UNEVEN, {}),
     "copies": ("llama", UNEVEN, {"shard": False}),
     "dpo": ("llama", PAIRS, {"method": "dpo"}),
+    "recomputed": (
+        "llama",
+        PAIRS,
+        {"method": "dpo", "gradient_checkpointing": True, "target_modules": ["q_proj"]},
+    ),
     "kto": ("llama", PAIRS[:4], {"method": "kto"}),
     "reward": ("llama", PAIRS, {"method": "reward", "added_tokens": ["Pebble."]}),
     "qlora": ("qwen2", PAIRS, {"method": "reward", "lora_type": "qlora"}),
@@ -50,7 +57,9 @@ RUNS = {
     "experts": ("mixtral", CHATS, {"gradient_checkpointing": True}),
     "recurrent": ("qwen3_5_text", CHATS, {}),
     "unpacked": ("gemma2", CHATS, {}),
-    "continued": ("llama", PAIRS, {"method": "dpo", "lora_type": "dora"}),
+    "shared keys": ("gemma4_text", CHATS, {}),
+    "mamba": ("granitemoehybrid", CHATS, {"gradient_checkpointing": True}),
+    "continued": ("llama", PAIRS, {"method": "dpo"}),  # from the adapter that has DoRA
     "pictures": ("qwen3_vl", [*PICTURE_ROWS, *CHATS[:3]], {}),
 }
 COMMON = {"batch_size": 2, "learning_rate": 0.001, "shard": True}
@@ -78,10 +87,18 @@ def train_as_a_rank(root):
         layers[:] = find_layers(model)[1]
         return find_layers(model)
 
-    def count_whole_layers(layer, mesh):
+    def count_whole_layers(layer, mesh, apart):
         weights = (next(each.parameters()) for each in layers)
         whole_layers.append(sum(not (one.is_meta or isinstance(one, DTensor)) for one in weights))
-        shard(layer, mesh)
+        shard(layer, mesh, apart)
+
+    gather, gathered = sharding._GatherInPlace.__call__, [0]
+
+    def measure_gather(self, output_tensor, *arguments, **options):
+        gathered.append(output_tensor.nbytes)
+        return gather(self, output_tensor, *arguments, **options)
+
+    sharding._GatherInPlace.__call__ = measure_gather
 
     sharding.repeated_layers, sharding._shard = remember_layers, count_whole_layers
     enable_fast_head, fast_heads = base.enable_fast_head, []
@@ -96,7 +113,9 @@ def train_as_a_rank(root):
             torch.distributed.barrier()
         summary = fit(prepared, job)
         if torch.distributed.get_rank() == 0:
-            (root / name / "result").write_bytes(pickle.dumps((summary, whole_layers, any(fast_heads))))
+            result = summary, whole_layers, any(fast_heads), max(gathered)
+            (root / name / "result").write_bytes(pickle.dumps(result))
+        del gathered[1:]
         whole_layers.clear()
         fast_heads.clear()
 
@@ -148,10 +167,12 @@ def test_two_processes_give_what_one_does(in_two, tmp_path, name):
     model, _, options = RUNS[name]
     job = job_of(name, in_two, tmp_path)
     one = run(make_task(gradient_accumulation=2, **COMMON | options), job)
-    two, whole_layers, has_fast_head = pickle.loads((in_two / name / "result").read_bytes())
+    two, whole_layers, has_fast_head, most_gathered = pickle.loads((in_two / name / "result").read_bytes())
 
     assert (two.steps, two.packed, two.replies_checked) == (2, one.packed, one.replies_checked)
-    assert has_fast_head == (name not in ("reward", "qlora", "embeddings", "unpacked"))
+    assert has_fast_head == (
+        name not in ("reward", "qlora", "embeddings", "unpacked", "shared keys", "mamba")
+    )
     assert dict(two.losses) == pytest.approx(dict(one.losses), rel=1e-4)
     assert dict(two.held_out_losses) == pytest.approx(dict(one.held_out_losses), rel=1e-4)
     # Adam's first steps are as large for a gradient that is only rounding as for any other.
@@ -168,6 +189,8 @@ def test_two_processes_give_what_one_does(in_two, tmp_path, name):
         )
     assert one.weight_bytes - two.weight_bytes == pytest.approx(in_layers / 2 if two.sharded else 0, rel=0.02)
     assert set(whole_layers) == ({1} if two.sharded else set())
+    if model == "llama" and name not in ("dora", "continued"):
+        assert most_gathered < in_layers / MODELS[model]["num_hidden_layers"] / 2
 
 
 if __name__ == "__main__":
