@@ -39,6 +39,7 @@ from modelyard.datasets.config import DatasetConfig
 from modelyard.datasets.picture_files import (
     addresses_in_file,
     addresses_in_record,
+    copies_named,
     copy_name,
     fetch_with_pictures,
     is_picture_copy,
@@ -414,6 +415,7 @@ def _without(
     for name, path in originals.items():
         if name not in halves and not _count_records(name, path, config, phrase).matching:
             files |= {name: path} | pictures_beside(name, path, addresses_in_file(path, columns))
+            files |= copies_named(name, path, _records(name, path, config))
             continue
         # A bad row stays a bad row, and the byte-order mark overrides any `encoding` of the spec.
         lines = []
@@ -422,6 +424,7 @@ def _without(
                 json.dumps(row if isinstance(row, dict) else {"unread": row}, default=partial(as_text, name))
             )
             files |= pictures_beside(name, path, addresses_in_record(row, columns))
+            files |= copies_named(name, path, [row])
         if lines:
             copy = files[name if name.endswith(".jsonl") else f"{name}.jsonl"] = scratch.new_folder() / "rows"
             copy.write_text("\n".join([*lines, ""]), "utf-8-sig")

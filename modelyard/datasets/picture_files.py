@@ -93,6 +93,30 @@ def pictures_beside(name: str, path: Path, addresses: Iterable[str]) -> dict[str
     return found
 
 
+def copies_named(name: str, path: Path, records: Iterable[Any]) -> dict[str, Path]:
+    """The pictures beside a stored data file that any column of these records names.
+
+    Only a spec says which column holds the pictures, and an upload may not have met its spec yet.
+    """
+    if not (path.parent / PICTURES_FOLDER).is_dir():
+        return {}
+    copies = {copy_name(text) for record in records for text in _texts(record)}
+    return {
+        posixpath.join(posixpath.dirname(name), copy): path.parent / copy
+        for copy in copies
+        if (path.parent / copy).is_file()
+    }
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield from (value, value.strip())
+        value = parsed(value)
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+
+
 def addresses_in_file(path: Path, columns: Collection[str] = ()) -> list[str]:
     """The paths and URLs of a data file's pictures. This looks at raw records, so it needs no layout."""
     found: dict[str, None] = {}

@@ -1,7 +1,9 @@
 """`modelyard forget`, on homes whose models are recorded and not trained."""
 
+import csv
 import json
 import time
+import zipfile
 
 import pytest
 
@@ -13,6 +15,7 @@ from modelyard.registry.records import Status
 from modelyard.registry.request_log import Exchange
 from tests.commands import run, run_json
 from tests.gateway.rig import Rig
+from tests.pictures import drawn
 
 TOOL = {"name": "find_user", "parameters": {"type": "object", "required": ["customer"]}}
 
@@ -124,3 +127,22 @@ def test_a_thumb_does_not_bring_back_what_a_running_gateway_remembers(home_path)
         id = rig.serve().chat("bot-v1", [{"role": "user", "content": "I am Ann Lee."}]).json()["id"]
         run("forget", "Ann Lee", "--yes")
         assert rig.http.post(f"/api/v1/replies/{id}/thumb", json={"up": True}).json()["text_stored"] is False
+
+
+@pytest.mark.parametrize("cell", ["{}.png", '["{}.png"]', '{{"path": "{}.png"}}'])
+def test_an_upload_keeps_the_other_rows_pictures_though_no_spec_has_named_their_column(yard, tmp_path, cell):
+    pictures = {"ann": drawn(10), "bob": drawn(200)}
+    rows = [
+        {"from": f"{name}@example.com", "scan": cell.format(name), "note": "mail.csv"} for name in pictures
+    ]
+    with (file := tmp_path / "mail.csv").open("w", newline="") as table:
+        csv.writer(table).writerows([rows[0], *(row.values() for row in rows)])
+    with zipfile.ZipFile(tmp_path / "pictures.zip", "w") as archive:
+        for name, content in pictures.items():
+            archive.writestr(f"{name}.png", content)
+    address = add_upload(yard, file, file.name, "test", tmp_path / "pictures.zip").address
+
+    run("forget", "ann@example.com", "--yes")
+
+    [path] = uploaded_files(yard, address).values()
+    assert [each.read_bytes() for each in path.parent.glob("pictures/*")] == [pictures["bob"]]
