@@ -1,6 +1,6 @@
 """Real tasks through the command line, with default settings: accuracy as served, training time and speed.
 
-python -m benchmarks.tasks [banking77] [hosted] [snips] [--model ID] [--rows N ...] [--set FIELD=VALUE ...]
+python -m benchmarks.tasks [banking77] [hosted] [snips] [--model ID ...] [--rows N ...] [--set FIELD=VALUE ...]
 
 Each line of the table is one `modelyard submit` in an empty home. Its test rows are then sent through the gateway by
 eight clients, which gives both the accuracy and the requests a second. The probe is frozen all-MiniLM-L6-v2 with
@@ -23,6 +23,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -216,7 +217,7 @@ def main() -> None:
     )
     parser.add_argument("tasks", nargs="*", help=f"Of {', '.join(TASKS)}. Left out, all.")
     parser.add_argument("--data", type=Path, default=Path(__file__).parents[2] / "shared" / "data")
-    parser.add_argument("--model", help="In place of the task's own.")
+    parser.add_argument("--model", nargs="+", help="In place of the task's own. Each gets its own lines.")
     parser.add_argument("--rows", type=int, nargs="+", help="In place of the learning curve. 0 is all rows.")
     parser.add_argument("--test-rows", type=int, help="Test on only this many.")
     parser.add_argument("--set", action="append", default=[], help="Passed to `modelyard submit`.")
@@ -232,15 +233,15 @@ def main() -> None:
     embeddings: dict[str, Any] = {}
     for name in options.tasks or TASKS:
         task = TASKS[name]
-        model, (rows, test) = options.model or task.model, task.read(options.data)
-        downloaded(model)
+        rows, test = task.read(options.data)
         if options.validate:
             aside = set(random.Random(0).sample(range(len(rows)), _VALIDATION_ROWS))
             rows, test = (
                 [row for at, row in enumerate(rows) if (at in aside) == side] for side in (False, True)
             )
         test = test[: options.test_rows]
-        for size in options.rows or task.curve:
+        for model, size in product(options.model or [task.model], options.rows or task.curve):
+            downloaded(model)
             train = rows[: size or None]
             line = {"task": name, "model": model.rpartition("/")[2], "rows": f"{len(train):,}"}
             line |= measure(task, model, train, test, options.set)
