@@ -23,6 +23,7 @@ from orchestration.connection.opening import open_yard
 
 if TYPE_CHECKING:
     from modelyard.arena.leaderboard import Row
+    from modelyard.control.feedback import FoundRequest
     from modelyard.control.report import Report
     from modelyard.control.service import Action
     from modelyard.control.views import FullStatusView
@@ -226,7 +227,7 @@ class Client:
         outcome: "Outcome | None" = None,
         disagreed: bool = False,
         limit: int | None = None,
-    ) -> list[dict[str, Any]]:
+    ) -> "list[FoundRequest]":
         """What `modelyard requests --json` prints."""
         from modelyard.control.service import ALL
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
+from typing_extensions import TypedDict
 
 from modelyard.arena.logged_chats import corrected_reply
 from modelyard.control.views import timestamp
@@ -45,12 +46,48 @@ _SHEET_COLUMNS = {
     "text": ("text",),
     "likelier": ("likelier",),
 }
-_FACTS = ("outcome", "status", "error", "seconds", "prompt_tokens", "completion_tokens", "user")
+
+
+class Disagreement(TypedDict):
+    """The reply that the client did not get."""
+
+    model: str | None
+    """None if it was the incumbent's, in an audit."""
+    reply: str | None
+    error: str | None
+    differences: list[dict[str, str | None]]
+
+
+class LoggedRequest(TypedDict):
+    id: str
+    model: str
+    route: str
+    at: str
+    messages: list[dict[str, Any]]
+    tools: Any
+    """As the client sent them, even in a request that was refused."""
+    reply: str
+    tool_calls: Any
+    outcome: str
+    status: int | None
+    error: str | None
+    seconds: float
+    prompt_tokens: int | None
+    completion_tokens: int | None
+    user: str | None
+    thumb: Literal["up", "down"] | None
+    comment: str | None
+    correction: str | None
+    proposal: str | None
+
+
+class FoundRequest(LoggedRequest):
+    disagreement: Disagreement | None
 
 
 def find_requests(
     yard: Yard, search: Search, since: str | None, before: str | None, limit: int
-) -> list[dict[str, Any]]:
+) -> list[FoundRequest]:
     """The requests to a model, an alias or an arena, newest first. Those with a thumb are listed even if unlogged.
 
     `before` is a time, or the id of the previous page's last request.
@@ -72,7 +109,7 @@ def find_requests(
             raise InputError(f"{error} Nor is it the id of a request that is still kept.") from None
     found = list(map(_view, yard.requests.newest(search, limit, last.exchange if last else None)))
     calls = disagreements_on(yard.database, [each["id"] for each in found])
-    return [each | {"disagreement": _disagreement(calls.get(each["id"]), each["reply"])} for each in found]
+    return [{**each, "disagreement": _disagreement(calls.get(each["id"]), each["reply"])} for each in found]
 
 
 def shown_picture(yard: Yard, digest: str) -> bytes:
@@ -84,7 +121,7 @@ def shown_picture(yard: Yard, digest: str) -> bytes:
     return thumbnail(data, _SHOWN_PIXELS)
 
 
-def correct(yard: Yard, reply_id: str, text: str) -> dict[str, Any]:
+def correct(yard: Yard, reply_id: str, text: str) -> LoggedRequest:
     """Store the reply that should have been given. Training then uses it in place of the original reply."""
     listed = _listed_rows(yard, [reply_id]).get(reply_id)
     entry = Entry(listed[0].as_exchange()) if listed else _entry(yard, reply_id)
@@ -93,7 +130,7 @@ def correct(yard: Yard, reply_id: str, text: str) -> dict[str, Any]:
     return _view(entry) | {"correction": text, "proposal": None}
 
 
-def review(yard: Yard, reply_id: str, action: Literal["accept", "reject", "withdraw"]) -> dict[str, Any]:
+def review(yard: Yard, reply_id: str, action: Literal["accept", "reject", "withdraw"]) -> LoggedRequest:
     """Accept or reject a reply's proposed correction, or withdraw the correction that it has."""
     entry, days = _entry(yard, reply_id), yard.settings.gateway.log_requests_days
     if action == "withdraw":
@@ -142,7 +179,7 @@ def _messages(request: dict[str, Any]) -> list[dict[str, Any]]:
     return [{"role": "user", "content": request.get("prompt") or json.dumps(request, ensure_ascii=False)}]
 
 
-def _view(entry: Entry) -> dict[str, Any]:
+def _view(entry: Entry) -> LoggedRequest:
     exchange = entry.exchange
     return {
         "id": exchange.id,
@@ -153,7 +190,13 @@ def _view(entry: Entry) -> dict[str, Any]:
         "tools": exchange.request.get("tools"),
         "reply": as_text(exchange.reply),
         "tool_calls": exchange.reply.get("tool_calls"),
-        **{name: getattr(exchange, name) for name in _FACTS},
+        "outcome": exchange.outcome,
+        "status": exchange.status,
+        "error": exchange.error,
+        "seconds": exchange.seconds,
+        "prompt_tokens": exchange.prompt_tokens,
+        "completion_tokens": exchange.completion_tokens,
+        "user": exchange.user,
         "thumb": None if entry.up is None else "up" if entry.up else "down",
         "comment": entry.comment,
         "correction": entry.correction,
@@ -161,8 +204,7 @@ def _view(entry: Entry) -> dict[str, Any]:
     }
 
 
-def _disagreement(call: ShadowCall | None, reply: str) -> dict[str, Any] | None:
-    """The reply that the client did not get. Its `model` is None if it was the incumbent's, in an audit."""
+def _disagreement(call: ShadowCall | None, reply: str) -> Disagreement | None:
     if call is None or call.texts is None:
         return None
     is_audit = call.local and call.serving

@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import dataclass
-from typing import Any
 
 from modelyard.control import actions, views
 from modelyard.control.report import Period, Report, find_report, plain_series
@@ -64,7 +63,7 @@ class ModelOverview(Version):
     """In the last 24 hours, on any route."""
     failed: int
     failed_checks: list[str]
-    losses: dict[str, Any]
+    losses: views.LossCurves
     log: list[LogLine]
 
 

@@ -209,7 +209,7 @@ class Service:
         return measure(self.yard, id, file, against, reporter, system=system, tools=tools or (), again=again)
 
     @route("GET", "/models/{id}/losses")
-    def losses(self, id: str) -> Json:
+    def losses(self, id: str) -> views.LossCurves:
         """The loss by step, in training and on the held-out rows. While it trains, the steps so far."""
         return views.loss_view(self.yard, self.yard.submissions.get(id))
 
@@ -219,7 +219,7 @@ class Service:
         return self.yard.votes.thumbs_of(self.yard.submissions.get(id).id, limit)
 
     @route("GET", "/compare")
-    def compare(self, id: _Ids) -> Json:
+    def compare(self, id: _Ids) -> views.Comparison:
         """The settings that differ, and the figures. Repeat `id` for each model."""
         return views.compare(self.yard, id)
 
@@ -314,7 +314,7 @@ class Service:
         search: Annotated[str, Field(max_length=1000)] | None = None,
         outcome: Outcome | None = None,
         disagreed: bool = False,
-    ) -> list[Json]:
+    ) -> list[feedback.FoundRequest]:
         """The logged requests of a model, an alias or an arena, newest first.
 
         `since` and `before` are dates or durations. For the next page, give the last request's id as `before`.
@@ -329,7 +329,7 @@ class Service:
         return feedback.shown_picture(self.yard, digest)
 
     @route("POST", "/requests/{id}/correction")
-    def correct(self, id: str, text: Annotated[str, Field(max_length=200_000)]) -> Json:
+    def correct(self, id: str, text: Annotated[str, Field(max_length=200_000)]) -> feedback.LoggedRequest:
         """Store the reply that should have been given. A call is `{"name": ..., "arguments": {...}}`."""
         return feedback.correct(self.yard, id, text)
 
@@ -360,11 +360,11 @@ class Service:
         )
 
     @route("DELETE", "/requests/{id}/correction")
-    def withdraw_correction(self, id: str) -> Json:
+    def withdraw_correction(self, id: str) -> feedback.LoggedRequest:
         return feedback.review(self.yard, id, "withdraw")
 
     @route("POST", "/requests/{id}/proposal/{action}")
-    def review_proposal(self, id: str, action: Literal["accept", "reject"]) -> Json:
+    def review_proposal(self, id: str, action: Literal["accept", "reject"]) -> feedback.LoggedRequest:
         """Accept or reject a correction that someone other than an admin sent with a thumb."""
         return feedback.review(self.yard, id, action)
 

@@ -336,13 +336,20 @@ def file_reports(yard: Yard, id: str) -> list[dict[str, Any]]:
     return [each.summary for each in manifests]
 
 
-def loss_view(yard: Yard, submission: Submission) -> dict[str, Any]:
+class LossCurves(TypedDict, total=False):
+    """Pairs of a step and its loss. A model that was not trained here has neither."""
+
+    losses: list[tuple[int, float]]
+    held_out_losses: list[tuple[int, float]]
+
+
+def loss_view(yard: Yard, submission: Submission) -> LossCurves:
     """The loss by step. While the model trains, that is a sample of the steps so far, with no held-out loss."""
     now = submission.progress
     if now and now["stage"] == ADAPTER.name and now.get("losses"):
         return {"losses": now["losses"], "held_out_losses": []}
     trained = training_of(yard.journal.stages(submission.id))
-    return trained.model_dump(include={"losses", "held_out_losses"}) if trained else {}
+    return {"losses": trained.losses, "held_out_losses": trained.held_out_losses} if trained else {}
 
 
 def without_losses(progress: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -413,11 +420,19 @@ def _viewer(yard: Yard) -> Callable[[Submission, Records, list[str], str], Statu
 # Submissions side by side.
 
 
-def compare(yard: Yard, ids: Sequence[str], *, quote_files: bool = True) -> dict[str, Any]:
-    """Compare submissions by the `settings` that differ and by `figures`, each with one value per id.
+class Comparison(TypedDict):
+    """Each list has a value for each of the `ids`."""
 
-    Without `quote_files`, the failures leave out those of `evaluation --prompts`, whose file may be callers' logs.
-    """
+    ids: list[str]
+    status: list[str]
+    settings: dict[str, list[Any]]
+    """Only those that differ."""
+    figures: dict[str, list[Any]]
+    failures: list[list[dict[str, Any]]]
+
+
+def compare(yard: Yard, ids: Sequence[str], *, quote_files: bool = True) -> Comparison:
+    """Without `quote_files`, the failures leave out those of `evaluation --prompts`, which may quote callers."""
     if not ids:
         raise InputError("Name the submissions to compare.")
     submissions = [yard.submissions.get(id) for id in dict.fromkeys(ids)]
@@ -448,13 +463,17 @@ def compare(yard: Yard, ids: Sequence[str], *, quote_files: bool = True) -> dict
     }
 
 
-def comparison_rows(comparison: dict[str, Any]) -> list[list[Any]]:
+def comparison_rows(comparison: Comparison) -> list[list[Any]]:
     """Lay a comparison out as a table's rows: what is compared, then a value for each submission."""
-    named = {"status": comparison["status"], **comparison["settings"], **comparison["figures"]}
+    named: dict[str, list[Any]] = {
+        "status": comparison["status"],
+        **comparison["settings"],
+        **comparison["figures"],
+    }
     return [[name, *values] for name, values in named.items()]
 
 
-def failure_rows(comparison: dict[str, Any]) -> list[list[Any]]:
+def failure_rows(comparison: Comparison) -> list[list[Any]]:
     """A row for each prompt that any model got wrong: the prompt, the expected reply, and each model's wrong reply."""
     replies = [
         {(each["prompt"], each["expected"]): each["reply"] for each in side}

@@ -5,7 +5,7 @@ import sys
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -18,6 +18,7 @@ from orchestration.connection.choosing import connect
 
 if TYPE_CHECKING:
     from modelyard.arena.leaderboard import Row
+    from modelyard.control.feedback import LoggedRequest
 
 commands = typer.Typer()
 
@@ -80,7 +81,7 @@ def requests(
         say("Decide with `modelyard correct REPLY_ID --accept` or `--reject`.")
     else:
         optional = ("user", "error", "thumb", "comment", "correction", "proposal")
-        columns = ["reply", *(name for name in optional if any(each[name] for each in found))]
+        columns = ["reply", *(name for name in optional if any(each.get(name) for each in found))]
         rows = (
             [
                 *(each["id"], each["at"], each["model"], each["outcome"]),
@@ -157,7 +158,7 @@ def _correct_from(file: Path, as_json: bool) -> None:
         )
 
 
-def _asked(request: dict[str, Any]) -> object:
+def _asked(request: "LoggedRequest") -> object:
     last = request["messages"][-1]
     return shown_text(last) or last.get("content")
 
