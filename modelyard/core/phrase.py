@@ -32,8 +32,13 @@ _DECODERS: list[_Decoder] = [
     # A query string writes a space as "+". This comes last, so that a "+" is first searched for as it is.
     (re.compile(r"[?&][\w.-]{1,64}=[^\s&]+"), lambda parameter: parameter.replace("+", " ")),
 ]
-_INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u2060\ufeff]")
-_APOSTROPHES, _DASHES = re.compile("[\u2018\u2019\u02bc]"), re.compile("[\u2010-\u2015\u2212]")
+# Phones and word processors add invisible characters, and replace the apostrophe and the hyphen that a person types.
+_AS_TYPED = {
+    **dict.fromkeys("\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufeff", ""),
+    **dict.fromkeys("\u2018\u2019\u02bc", "'"),
+    **dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2015\u2212", "-"),
+}
+_PADDING = re.compile(rb"\0\0+")
 _FOLDABLE = re.compile(r"[A-Z]+|[^\0-\x7f]")
 # A space may have become a line break, and a word may be hyphenated. A quoted email puts ">" before each line.
 _SPACE, _BREAK = r"\s[\s>]*", r"(?:[-=]?[ \t]*\r?\n[\s>]*)?"
@@ -113,7 +118,8 @@ class Phrase:
         with path.open("rb") as file:
             tail = b""
             while chunk := file.read(_CHUNK_BYTES):
-                if self.is_spelled_in((tail + chunk).decode(errors="replace")):
+                # A database's pages are often mostly zeros, which take as long to search as text.
+                if self.is_spelled_in(_PADDING.sub(b"\0", tail + chunk).decode(errors="replace")):
                     return True
                 tail = chunk[-_OVERLAP_BYTES:]
         return False
@@ -188,8 +194,9 @@ def _folded(text: str) -> str:
     if text.isascii():
         return text.lower()
     text = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", text).casefold())
-    # Phones and word processors replace the apostrophe and the hyphen that a person types.
-    return _DASHES.sub("-", _APOSTROPHES.sub("'", _INVISIBLE.sub("", text)))
+    for character, typed in _AS_TYPED.items():  # this is much quicker than `translate` or a pattern
+        text = text.replace(character, typed)
+    return text
 
 
 def _parsed(text: str) -> dict[Any, Any] | list[Any] | None:
