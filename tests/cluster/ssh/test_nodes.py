@@ -35,7 +35,9 @@ def connect(hosts, context, tmp_path):
     return connect
 
 
-def test_sharded_training_spans_two_hosts_and_resumes_after_one_lost_its_power(installation, hosts):
+def test_sharded_training_spans_two_hosts_is_cancelled_and_resumes_after_one_lost_its_power(
+    installation, hosts
+):
     first, second = hosts
     profile = hosts.profile(reconnect_seconds=0)
     installation.configure({"compute": {"default": "pair", "profiles": {"pair": profile}}})
@@ -57,6 +59,13 @@ def test_sharded_training_spans_two_hosts_and_resumes_after_one_lost_its_power(i
         assert len(host.processes(RANK)) == 1
         assert host.listens_on() == {host.address}
 
+    installation.run("cancel", "tiny-v1")
+    installation.finish(submitting, expect=1)
+    assert installation.json("status", "tiny-v1")["status"] == "cancelled"
+    assert first.processes() == second.processes() == []
+
+    submitting = installation.start("retry", "tiny-v1")
+    wait_for_steps(submitting)
     second.switch_off()
     try:
         assert f"{second.name} cannot be reached" in installation.finish(submitting, expect=1).stderr
@@ -72,7 +81,7 @@ def test_sharded_training_spans_two_hosts_and_resumes_after_one_lost_its_power(i
     assert "adapter_model.safetensors" in adapter.files
     assert (adapter.summary["processes"], adapter.summary["sharded"]) == (2, True)
     assert 2 <= adapter.summary["resumed_from_step"] < adapter.summary["steps"]
-    assert installation.run("logs", "tiny-v1").stdout.count("Resuming after step") == 1
+    assert installation.run("logs", "tiny-v1").stdout.count("Resuming after step") == 2
     assert first.processes() == second.processes() == []
     assert list(Path(profile["folder"]).glob(f"{installation.yard.id}*/jobs/*")) == []
 
