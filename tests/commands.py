@@ -4,11 +4,19 @@ import io
 import json
 import sys
 from contextlib import redirect_stderr, redirect_stdout
+from functools import cache
 from unittest.mock import patch
 
 import pytest
+from typer.main import get_command
 
-from orchestration.cli.app import main
+from orchestration.cli import app
+
+
+@cache
+def commands(build=app.build):
+    """Typer would read every command's signature again for each call."""
+    return get_command(build())
 
 
 def run(*arguments, expect=0):
@@ -16,12 +24,13 @@ def run(*arguments, expect=0):
     output, errors = io.TextIOWrapper(io.BytesIO(), "utf-8"), io.StringIO()
     with (
         patch.object(sys, "argv", ["modelyard", *map(str, arguments)]),
+        patch.object(app, "build", commands),
         patch.object(sys, "stdin", io.StringIO()),
         redirect_stdout(output),
         redirect_stderr(errors),
         pytest.raises(SystemExit) as ended,
     ):
-        main()
+        app.main()
     output.seek(0)
     printed = output.read()
     assert (ended.value.code or 0) == expect, errors.getvalue() + printed

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sqlite3
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from modelyard.core.libraries import quick_imports
 from modelyard.installation.yard import Yard
 from modelyard.registry.database import SQLITE_FILE, Database
 from tests import seeing, tiny
@@ -21,6 +23,21 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The tests import torch and Dagster, whose millions of objects every full garbage collection would scan."""
+    gc.set_threshold(50_000)
+    with quick_imports():
+        return (yield)
+
+
+def pytest_collection_modifyitems(items):
+    """Keep a file's quick tests in one worker, so that only that worker pays for their imports and fixtures."""
+    for item in items:
+        if not any(map(item.get_closest_marker, ("slow", "cluster", "long", "xdist_group"))):
+            item.add_marker(pytest.mark.xdist_group(item.module.__name__))
 
 
 @pytest.fixture(autouse=True)

@@ -135,6 +135,7 @@ UNCALIBRATED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", UNCALIBRATED)
 def test_calibrated_4_bits_are_nearer_than_plain_ones_and_no_larger(tmp_path, family, monkeypatch):
     model_type, config = MODELS[family]

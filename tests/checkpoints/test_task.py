@@ -75,6 +75,7 @@ def test_iq4_is_calibrated_on_the_training_rows_and_not_the_held_out_ones(
     assert weights(first, third) == weights(first, second) != weights(third, second)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model_type", "config"), [("llama", {}), ("mixtral", {"num_local_experts": 3})])
 def test_a_model_that_does_not_fit_is_calibrated_and_gated_a_layer_at_a_time(
     submit, tmp_path, output, monkeypatch, model_type, config

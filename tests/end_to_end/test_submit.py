@@ -99,6 +99,7 @@ def test_a_checkpoint_that_fails_the_gate_is_never_served_even_by_a_later_run(in
     assert installation.processes("modelyard.serving") == []
 
 
+@pytest.mark.slow
 def test_wrong_input_is_refused_before_any_work(installation):
     error = installation.submit("--set", "training.epoch=2", expect=2)["error"]
     assert "training.epoch: no such field. Did you mean 'epochs'?" in error

@@ -60,6 +60,7 @@ def test_sigterm_lets_an_open_stream_finish(rig):
         assert gateway.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_a_taken_port_is_one_clear_line(rig):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         ended = subprocess.run(

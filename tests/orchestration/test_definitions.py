@@ -35,6 +35,7 @@ def imported_by(code):
     )
 
 
+@pytest.mark.slow
 def test_the_whole_graph_loads_without_torch():
     code = "from orchestration.definitions import definitions as d; d.validate_loadable(d)"
     assert not {"torch", "transformers"} & imported_by(code)

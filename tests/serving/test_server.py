@@ -24,7 +24,7 @@ from modelyard.serving.guards import key_digest
 from tests.homes import PATIENCE, wait_until
 from tests.serving.running import QUESTION, command, running
 
-pytestmark = pytest.mark.xdist_group("endpoint-process")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("endpoint-process")]
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +117,6 @@ def test_a_stopped_engine_is_not_ok_until_it_runs_again(narrow):
     assert narrow.http.get("/health").json()["status"] == "ok"
 
 
-@pytest.mark.slow
 def test_a_hung_engine_is_killed_and_its_endpoint_exits_to_be_restarted(checkpoint, tmp_path):
     with running(tmp_path, checkpoint, stall_seconds=10) as endpoint:
         engine = endpoint.engine
@@ -187,7 +186,6 @@ def test_weights_that_do_not_load_end_the_endpoint(checkpoint, tmp_path):
     assert "loading the model" in line
 
 
-@pytest.mark.slow
 def test_a_pretrained_chat_model_answers_and_stops_by_itself(smollm2, tmp_path):
     convert(smollm2, tmp_path / "checkpoint")
     question = [{"role": "user", "content": "What is the capital of France?"}]
@@ -201,7 +199,6 @@ def test_a_pretrained_chat_model_answers_and_stops_by_itself(smollm2, tmp_path):
     assert choice["finish_reason"] == "stop"
 
 
-@pytest.mark.slow
 def test_the_defaults_fit_a_short_context(distilgpt2, tmp_path):
     convert(distilgpt2, tmp_path / "checkpoint")
     exchange = [{"role": "user", "content": "Tell me more. " * 20}, {"role": "assistant", "content": "No."}]

@@ -54,6 +54,7 @@ def test_a_spare_worker_that_has_a_job_can_be_cancelled(context):
     assert not spare.is_running()
 
 
+@pytest.mark.slow
 def test_a_new_worker_stands_in_for_a_dead_spare(context):
     compute, spare = after_training(context)
     spare.stop(grace_seconds=0)
@@ -63,6 +64,7 @@ def test_a_new_worker_stands_in_for_a_dead_spare(context):
     assert "nonsense" in outcome_of(compute, work.key).message
 
 
+@pytest.mark.slow
 def test_a_spare_worker_ends_with_its_back_end(context):
     compute, spare = after_training(context)
     assert spare.is_running()

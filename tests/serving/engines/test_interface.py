@@ -24,7 +24,7 @@ ENGINES = [
     pytest.param(name, marks=[pytest.mark.xdist_group(name), *marks])
     for name, marks in {
         "llama.cpp": [],
-        "transformers": [],
+        "transformers": [pytest.mark.slow],
         "llama-server": [pytest.mark.cluster],
         "vllm": [pytest.mark.cluster],
     }.items()
