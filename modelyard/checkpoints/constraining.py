@@ -170,7 +170,7 @@ def _attempts(converter: Converter, dataset: Path, reporter: Reporter) -> Iterat
     total = sum(passage.compared for passage in passages)
 
     def advance(done: int) -> None:
-        reporter.progress("Trying constraints on held-out rows", done, total)
+        reporter.progress("Trying constraints on held-out tokens", done, total)
 
     advance(0)
     ranked = map(list, from_transformers(converter.trained_model, passages, _RIVALS, advance))

@@ -347,7 +347,7 @@ def loss_view(yard: Yard, submission: Submission) -> LossCurves:
     """The loss by step. While the model trains, that is a sample of the steps so far, with no held-out loss."""
     now = submission.progress
     if now and now["stage"] == ADAPTER.name and now.get("losses"):
-        return {"losses": now["losses"], "held_out_losses": []}
+        return {"losses": [(step, loss) for step, loss in now["losses"]], "held_out_losses": []}
     trained = training_of(yard.journal.stages(submission.id))
     return {"losses": trained.losses, "held_out_losses": trained.held_out_losses} if trained else {}
 
