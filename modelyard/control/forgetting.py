@@ -31,6 +31,7 @@ from modelyard.control.intake import submit
 from modelyard.control.runs import is_winding_down, run_lease, runner_lease
 from modelyard.control.uploads import list_uploads, upload_key
 from modelyard.control.views import REPORT_PREFIX
+from modelyard.core.disk import RESERVE_FILE
 from modelyard.core.documents import Document
 from modelyard.core.errors import ConflictError, DamagedError, InputError, ModelyardError
 from modelyard.core.phrase import Phrase
@@ -199,8 +200,8 @@ def obstacles(yard: Yard, traces: Traces, phrase: Phrase) -> list[str]:
 def files_holding(yard: Yard, phrase: Phrase) -> list[Path]:
     """The files in the home that contain the phrase.
 
-    Weights are skipped because they contain no text, and vocabularies and chat templates because users did not
-    write them.
+    Weights and the disk's reserve are skipped because they contain no text, though their bytes spell any short phrase
+    now and then. Vocabularies and chat templates are skipped because users did not write them.
     """
     datasets = {
         manifest.key: manifest
@@ -210,7 +211,11 @@ def files_holding(yard: Yard, phrase: Phrase) -> list[Path]:
     configs, found = _configs_by_key(yard), []
     for path in yard.home.root.rglob("*"):
         place = path.relative_to(yard.home.root).parts
-        if place[0] == "models" or path.suffix in _WEIGHT_FILES or path.name.startswith(_VOCABULARY_FILES):
+        if (
+            place[0] in ("models", RESERVE_FILE)
+            or path.suffix in _WEIGHT_FILES
+            or path.name.startswith(_VOCABULARY_FILES)
+        ):
             continue
         with suppress(FileNotFoundError):  # it has just been deleted
             if path.name in datasets:

@@ -13,7 +13,7 @@ from modelyard.core.errors import ModelyardError
 
 _SCRATCH_FIX = "Run `modelyard gc`, or give the compute profile another `scratch` folder; then retry."
 
-_RESERVE_FILE = "reserve"
+RESERVE_FILE = "reserve"
 _RESERVE_BYTES = 2 << 20
 
 
@@ -35,7 +35,7 @@ def keep_reserve(folder: Path, spare_bytes: int = 2 * _RESERVE_BYTES) -> None:
 
     Errors are ignored, since a missing reserve is no reason to stop the work.
     """
-    with suppress(OSError), (folder / _RESERVE_FILE).open("ab") as file:
+    with suppress(OSError), (folder / RESERVE_FILE).open("ab") as file:
         missing = min(_RESERVE_BYTES - file.tell(), shutil.disk_usage(folder).free - spare_bytes)
         file.write(os.urandom(max(0, missing)))  # a compressing file system would not store zeros
 
@@ -43,10 +43,10 @@ def keep_reserve(folder: Path, spare_bytes: int = 2 * _RESERVE_BYTES) -> None:
 @contextmanager
 def spending_reserve(folder: Path) -> Iterator[None]:
     """On a full disk, free the reserve for as long as the block runs."""
-    if not (folder / _RESERVE_FILE).exists() or not is_full(folder):
+    if not (folder / RESERVE_FILE).exists() or not is_full(folder):
         yield
         return
-    (folder / _RESERVE_FILE).unlink(missing_ok=True)
+    (folder / RESERVE_FILE).unlink(missing_ok=True)
     try:
         yield
     finally:

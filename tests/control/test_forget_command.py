@@ -9,6 +9,7 @@ import pytest
 
 from modelyard.control.intake import submit
 from modelyard.control.uploads import add_upload, list_uploads, uploaded_files
+from modelyard.core.disk import RESERVE_FILE
 from modelyard.core.documents import Document
 from modelyard.datasets.records import read_records
 from modelyard.registry.records import Status
@@ -89,7 +90,7 @@ def test_escapes_and_line_breaks_hide_nothing(yard, tmp_path, text, spellings):
 
     assert (done["places"]["datasets"], done["places"]["requests"], done["left"]) == (3, 3, [])
     assert log.read_text().replace("*", "") == "é <>\n" * 3
-    files = [path for path in yard.home.root.rglob("*") if path.is_file()]
+    files = [path for path in yard.home.root.rglob("*") if path.is_file() and path.name != RESERVE_FILE]
     assert not [path for path in files if any(word in path.read_bytes() for word in (b"shop", b"Quil"))]
 
 
@@ -146,3 +147,11 @@ def test_an_upload_keeps_the_other_rows_pictures_though_no_spec_has_named_their_
 
     [path] = uploaded_files(yard, address).values()
     assert [each.read_bytes() for each in path.parent.glob("pictures/*")] == [pictures["bob"]]
+
+
+def test_the_random_bytes_that_reserve_disk_space_are_no_trace(yard, tmp_path):
+    enter(yard, tmp_path, [chat("Hello"), chat("I am Quil.")])
+    run("teardown", "bot-v1")
+    with (yard.home.root / RESERVE_FILE).open("r+b") as reserve:
+        reserve.write(b"Quil")  # as happens by chance
+    assert run_json("forget", "Quil", "--yes")["left"] == []
