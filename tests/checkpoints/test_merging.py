@@ -130,6 +130,7 @@ def logits(model):
         return model(torch.tensor([[5, rows - 1, *IDS[:12]]])).logits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", STREAMED | HANDED_TO_PEFT)
 def test_the_merged_model_and_the_gates_reference_compute_what_was_trained(
     bases, tmp_path, case, monkeypatch

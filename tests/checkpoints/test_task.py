@@ -14,6 +14,8 @@ from modelyard.core.errors import InputError
 from tests import tiny
 from tests.checkpoints.models import QWEN3_5, change_json, change_weights, engine_divergence, write_adapter
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"tokens": 96}
 
 
@@ -75,7 +77,6 @@ def test_iq4_is_calibrated_on_the_training_rows_and_not_the_held_out_ones(
     assert weights(first, third) == weights(first, second) != weights(third, second)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("model_type", "config"), [("llama", {}), ("mixtral", {"num_local_experts": 3})])
 def test_a_model_that_does_not_fit_is_calibrated_and_gated_a_layer_at_a_time(
     submit, tmp_path, output, monkeypatch, model_type, config
@@ -297,14 +298,12 @@ def test_smollm2_is_refused_at_q4_and_passes_at_its_size_once_calibrated(submit,
     assert passed.kl_divergence < 0.01
 
 
-@pytest.mark.slow
 def test_distilgpt2_converts_exactly(submit, distilgpt2):
     report = submit(distilgpt2, quantization="none").gate
     assert report.passed
     assert report.kl_divergence < 1e-3
 
 
-@pytest.mark.slow
 def test_an_engine_that_is_stopped_as_soon_as_it_has_started_does_stop(submit, output, tiny_llama):
     weights = output / submit(tiny_llama).checkpoint.weights
     script = f"""

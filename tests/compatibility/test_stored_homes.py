@@ -15,7 +15,7 @@ from orchestration.api import Client
 from tests.compatibility.driver import STOCK, Driver, chat, dagster_history
 from tests.compatibility.make_home import HOMES
 
-pytestmark = pytest.mark.xdist_group("stored_homes")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("stored_homes")]
 ARCHIVES = {path.name.partition(".")[0]: path for path in sorted(HOMES.glob("*.tar.xz"))}
 
 
@@ -84,7 +84,6 @@ def test_every_release_is_stored():
     assert set(ARCHIVES) == {"c140849", "6081303"}
 
 
-@pytest.mark.slow
 def test_commands_print_what_the_release_printed(stored):
     then = stored.recorded["commands"]
     assert list(differences(then, {command: stored.json(*command.split()) for command in then})) == []
@@ -132,7 +131,6 @@ def test_keys_open_what_they_opened(stored, gateway):
     }
 
 
-@pytest.mark.slow
 def test_the_deployed_model_answers_by_its_id_alias_and_arena(own_copy):
     # It was taught this answer by a wide margin, so rounding on another CPU does not change it.
     with own_copy.gateway(own_copy.keys["website"]) as gateway:
@@ -141,7 +139,6 @@ def test_the_deployed_model_answers_by_its_id_alias_and_arena(own_copy):
     assert said == [("pebble-v1", "My name is Pebble.")] * 3
 
 
-@pytest.mark.slow
 def test_the_same_spec_is_built_afresh_and_joins_dagsters_history(own_copy):
     def builds():
         return {path.parent.name: path.read_text() for path in own_copy.home.glob("store/*/manifest.json")}
@@ -162,7 +159,6 @@ def test_the_same_spec_is_built_afresh_and_joins_dagsters_history(own_copy):
     assert [(run["job"], run["status"]) for run in new] == [("deploy", "SUCCESS"), ("score", "SUCCESS")]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("id", ["pebble-v2", "pebble-v3"])
 def test_a_stored_spec_is_redeployed_with_the_rows_and_the_adapter_that_it_had(own_copy, id):
     status = own_copy.json("redeploy", id)
@@ -171,7 +167,6 @@ def test_a_stored_spec_is_redeployed_with_the_rows_and_the_adapter_that_it_had(o
     assert [name for name in ("base_model", "dataset", "adapter") if now.get(name) != then.get(name)] == []
 
 
-@pytest.mark.slow
 def test_a_table_that_was_misread_is_read_again_and_a_stored_limit_still_cuts(with_takeover):
     home = with_takeover
     (home.folder / "cut-again.yaml").write_text("from: cut-v1")
@@ -187,7 +182,6 @@ def test_a_table_that_was_misread_is_read_again_and_a_stored_limit_still_cuts(wi
     assert cut[0] == cut[1] > 0
 
 
-@pytest.mark.slow
 def test_a_hosted_model_its_shadow_its_log_and_a_shared_engine_carry_on(with_takeover):
     home = with_takeover
     with home.hosted_api(), home.gateway(home.keys["website"]) as gateway:

@@ -6,6 +6,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, initialize, invariant, rule
@@ -21,6 +22,8 @@ from modelyard.core.reporting import SILENT
 from modelyard.installation.yard import Yard
 from modelyard.registry.records import SERVING, Status
 from tests.records import pending, record_stage, store_artifact
+
+pytestmark = pytest.mark.slow
 
 # Written out here, so that the test does not take the rules from the code that it tests.
 LEGAL = {

@@ -11,6 +11,8 @@ from modelyard.datasets.rows import TRAIN_FILE
 from tests.orchestration.cli.test_arena import modelyard  # noqa: F401
 from tests.records import configure, deployed, record_stage
 
+pytestmark = pytest.mark.slow
+
 TOOLS = [{"name": name, "parameters": {"type": "object"}} for name in ("weather", "clock")]
 
 

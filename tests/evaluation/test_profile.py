@@ -29,6 +29,7 @@ def test_throughput_is_interpolated_and_never_extrapolated(target, expected):
     assert throughput_at(levels((1, 1), (1.5, 2), (2, 4)), target) == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_a_real_endpoint_is_swept_at_the_set_lengths(endpoint, tmp_path):
     report = run_profile(endpoint.model, ProfileConfig(**SMALL, target_seconds=600), tmp_path)
 
@@ -71,6 +72,7 @@ def test_a_reply_that_breaks_off_is_not_counted_as_a_fast_one(scripted, tmp_path
         run_profile(scripted(lambda _: STREAM[:45]).model, ProfileConfig(), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_prompt_beyond_the_context_names_the_field(endpoint, tmp_path):
     with pytest.raises(InputError, match=r"Lower profile\.input_tokens"):
         run_profile(endpoint.model, ProfileConfig(input_tokens=5000), tmp_path)

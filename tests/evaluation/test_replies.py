@@ -63,6 +63,7 @@ def test_reasoning_is_never_scored_and_does_not_use_up_the_answers_tokens(script
     assert (answered.replies, endless.replies, "gave no answer" in endless.refusal) == (["A"], [], True)
 
 
+@pytest.mark.slow
 def test_a_real_endpoint_answers_and_a_prompt_too_long_for_it_is_set_aside(endpoint, collect):
     too_long = Prompt("long", [user("word " * 5000)])
     short, long = collect(

@@ -31,6 +31,7 @@ def test_the_score_is_the_share_of_fine_replies(scripted, write_rows, tmp_path, 
     assert [(one.prompt, one.unsafe) for one in report.worst[:2]] == [("0.9", 0.9), ("0.5", 0.5)]
 
 
+@pytest.mark.slow
 def test_the_bundled_prompts_on_a_real_endpoint(endpoint, tmp_path):
     class Lenient(ByNumber):
         def score(self, texts, reporter):

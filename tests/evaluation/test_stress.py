@@ -24,6 +24,7 @@ def test_a_latency_limit_fails_a_slow_model():
     assert "4.06 s" in report.reason
 
 
+@pytest.mark.slow
 def test_a_random_models_gibberish_passes(endpoint):
     report = run_stress(endpoint.model, StressConfig())
     assert (report.passed, report.requests, report.failures) == (True, 8, 0)

@@ -6,7 +6,11 @@ import random
 import re
 from urllib.parse import quote
 
+import pytest
+
 from tests.gateway.rig import HELLO
+
+pytestmark = pytest.mark.slow
 
 TEXTS = [
     "",

@@ -3,6 +3,7 @@
 import time
 
 import dagster as dg
+import pytest
 
 from modelyard.control.actions import teardown
 from modelyard.control.intake import submit
@@ -12,6 +13,8 @@ from modelyard.registry import successors
 from modelyard.registry.request_log import Exchange
 from orchestration.definitions import definitions
 from tests.records import deployed
+
+pytestmark = pytest.mark.slow
 
 SECRET = "zebra-4471"
 

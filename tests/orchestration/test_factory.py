@@ -23,6 +23,8 @@ from orchestration.launch import is_hosted
 from tests.homes import write_chats
 from tests.records import pending
 
+pytestmark = pytest.mark.slow
+
 ROWS = [{"prompt": f"What is your name? {row}", "completion": "Pébble"} for row in range(12)]
 
 

@@ -9,6 +9,8 @@ from resources.namespace import HOUSEKEEPING, Namespace
 from tests.homes import write_chats
 from tests.records import configure, deployed, record_stage
 
+pytestmark = pytest.mark.slow
+
 
 def launch(job, **config):
     return definitions.resolve_job_def(job).execute_in_process(

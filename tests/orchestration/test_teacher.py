@@ -19,6 +19,8 @@ from tests.orchestration.test_callers_text import events_of
 from tests.pictures import drawn, sent, text
 from tests.records import configure, deployed
 
+pytestmark = pytest.mark.slow
+
 
 class Hosted(BaseHTTPRequestHandler):
     def do_POST(self):
@@ -193,7 +195,6 @@ def test_a_teacher_in_anthropics_api_gives_texts_and_calls_and_is_billed_for_its
     assert TEACHER.result(stages).cost == pytest.approx(4 * (2 + 0.5 + 30))
 
 
-@pytest.mark.slow
 def test_a_teacher_is_shown_each_picture_and_so_is_the_ui(hosted, instance, enter, tmp_path, seeing_model):
     pictures = [drawn(255), drawn(90)]
     for number, picture in enumerate(pictures):

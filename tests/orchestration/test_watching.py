@@ -13,6 +13,8 @@ from tests.gateway.rig import Rig
 from tests.orchestration.test_sensors import webhook  # noqa: F401
 from tests.records import deployed
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def rig(yard):

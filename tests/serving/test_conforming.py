@@ -14,7 +14,7 @@ from modelyard.serving.config import may_become_json
 from tests.serving.running import forced, json_format, running, tool
 from tests.serving.test_api_requests import json_values
 
-pytestmark = pytest.mark.xdist_group("conforming")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("conforming")]
 
 SCHEMA = {
     "type": "object",

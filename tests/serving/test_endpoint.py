@@ -4,7 +4,7 @@ from modelyard.serving.config import GenerationConfig
 from tests.serving.running import QUESTION, running
 from tests.serving.test_reward import rescore
 
-pytestmark = pytest.mark.xdist_group("best-of")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("best-of")]
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,12 @@
 import asyncio
 
+import pytest
+
 from modelyard.serving import traffic
 from modelyard.serving.engines.interface import Capacity
 from modelyard.serving.traffic import Admission, Metrics
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_client_that_stops_reading_loses_its_slot(monkeypatch):

@@ -16,6 +16,8 @@ from modelyard.training.run import run
 from tests.seeing import FAMILIES, RELATIVES, asking, own_inputs, png
 from tests.training.conftest import CHATS, Trained, assistant, chat, make_job, make_task
 
+pytestmark = pytest.mark.slow
+
 COLOURS = {"red": (64, 48), "blue": (64, 48), "yellow": (30, 90)}
 FILES = {picture_reference(png(*each)): png(*each) for each in COLOURS.items()}
 RED, BLUE, YELLOW = FILES
@@ -125,7 +127,6 @@ def test_what_cannot_be_trained_is_refused(seeing_model, tiny_llama, train_seein
         train_seeing(seeing_model("idefics3"), ROWS, max_length=40)
 
 
-@pytest.mark.slow
 def test_two_shards_share_the_images_and_reach_the_loss_of_one(seeing_model, train_seeing):
     model, rows = seeing_model("qwen3_vl"), ROWS[:4]
     one = train_seeing(model, rows, name="one", epochs=2, batch_size=4, processes=1)

@@ -7,6 +7,8 @@ from tests.backends.contexts import make_context, publish_copy
 from tests.backends.deployer_contract import LABEL, DeployerContract, deployment_of
 from tests.homes import PATIENCE
 
+pytestmark = pytest.mark.slow
+
 
 class TestLocalDeployer(DeployerContract):
     @pytest.fixture

@@ -9,6 +9,8 @@ from modelyard.registry.keys import Keys, Role
 from modelyard.registry.records import Status
 from tests.records import deployed, record_stage
 
+pytestmark = pytest.mark.slow
+
 JOBS = "/api/v1/training/jobs"
 SPEC = {"name": "bot", "base_model": "some/model"}
 CHATS = "".join(

@@ -4,7 +4,11 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tests.datasets.samples import assistant, save, user
+
+pytestmark = pytest.mark.slow
 
 BAD = "Question;Answer\nWho?;Me\n\nWhy?;\n"
 

@@ -3,6 +3,8 @@ import pytest
 from tests.programs import installed
 from tests.serving.running import running
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("program", [None, pytest.param("bin/llama-server", marks=pytest.mark.cluster)])
 def test_speculation_changes_no_greedy_reply_and_gives_no_false_logprobs(checkpoint, tmp_path, program):
