@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 import httpx
@@ -176,13 +176,16 @@ def peer(encoder: ChatEncoder, kind: Callable[..., Peer], *arguments: Any) -> It
         yield ask
 
 
-def seconds(contestant: Contestant, steps: list[Step]) -> float:
+def seconds(contestant: Contestant, steps: list[Step], lengths: list[float] | None = None) -> float:
+    """`lengths` collects the tokens a reply, of each step whose replies end by themselves."""
     time.sleep(0.05)  # the last contestant's threads spin for a moment
     started = time.perf_counter()
     for step in steps:
         tokens = contestant(step)
         expected = step.tokens and len(step.chats) * step.replies * step.tokens
         assert expected in (None, tokens), f"{tokens} tokens is not the same work"
+        if lengths is not None and step.tokens is None:
+            lengths.append(tokens / len(step.chats))
     return time.perf_counter() - started
 
 
@@ -191,6 +194,7 @@ def race(
 ) -> None:
     """Contestants take turns on each workload, so that a noisy moment hits them alike."""
     times: dict[tuple[str, str], list[float]] = defaultdict(list)
+    lengths: dict[str, list[float]] = defaultdict(list)
     columns = columns or list(workloads(encoder))
     for contestant in contestants.values():
         for step in (Step([opening(encoder)], tokens=2), *(extraction(encoder) for _ in range(3))):
@@ -200,7 +204,7 @@ def race(
         for workload in columns:
             steps = workloads(encoder)[workload]
             for name in reversed(names) if number % 2 else names:
-                times[name, workload].append(seconds(contestants[name], steps))
+                times[name, workload].append(seconds(contestants[name], steps, lengths[name]))
 
     def cell(name: str, column: str) -> str:
         pairs = zip(times[name, column], times["endpoint", column], strict=False)
@@ -211,6 +215,10 @@ def race(
     print("| --- " * (len(columns) + 1) + "|")
     for name in contestants:
         print(f"| {name:12} | " + " | ".join(cell(name, column) for column in columns) + " |")
+    print(
+        "\nTokens in a command's reply:",
+        ", ".join(f"{name} {fmean(own):.1f}" for name, own in lengths.items()),
+    )
 
 
 def reward_cost(folder: Path, encoder: ChatEncoder, rounds: int) -> None:
