@@ -71,7 +71,8 @@ def test_training_spans_two_pods_and_resumes_after_a_rank_was_killed(
     ranks[addresses[1]].kill()
     with pytest.raises(TransientError, match="On pod 1: A training process was killed"):
         list(steps)
-    wait_until(lambda: not ranks_in(cluster))  # even if no run is there to cancel the Job
+    # A run would cancel the Job now. It must also end by itself, which it does a while after its pods report.
+    wait_until(lambda: not ranks_in(cluster) and namespace.objects("jobs")[0]["status"].get("failed"))
 
     train_a_little()
     compute.stop(work.key)
