@@ -23,6 +23,7 @@ import httpx
 import psutil
 
 from modelyard.core.home import HOME_VARIABLE
+from modelyard.core.processes import all_processes
 from modelyard.core.reporting import SILENT
 from modelyard.core.schema import Trust
 from modelyard.installation.yard import Yard
@@ -45,7 +46,7 @@ def sample(home: str, samples: list[Sample], stop: threading.Event) -> None:
     others = {psutil.Process()}
     while not stop.wait(0.25):
         memory = 0
-        for process in set(psutil.process_iter()) - others:
+        for process in set(all_processes()) - others:
             with suppress(psutil.Error):
                 if process in cpu or process.environ().get(HOME_VARIABLE) == home:
                     cpu[process] = sum(process.cpu_times()[:2])

@@ -15,6 +15,7 @@ import yaml
 
 from modelyard.core.documents import overlay
 from modelyard.core.home import HOME_VARIABLE, Home
+from modelyard.core.processes import all_processes
 from modelyard.installation.yard import Yard
 
 COMMAND = str(Path(sys.executable).with_name("modelyard"))
@@ -122,7 +123,7 @@ class Installation:
     def processes(self, module=""):
         """Those that run for this home, and have `module` among their arguments."""
         found = []
-        for process in psutil.process_iter():
+        for process in all_processes():
             with suppress(psutil.Error):
                 is_ours = process.environ().get(HOME_VARIABLE) == str(self.path)
                 if is_ours and "MODELYARD_PROCESS" in process.environ():

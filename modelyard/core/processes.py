@@ -37,6 +37,15 @@ def last_lines(log: Path, count: int = 8) -> str:
     return ""
 
 
+def all_processes() -> list[psutil.Process]:
+    """`psutil.process_iter` keeps its objects, and the one of an earlier process with the same pid kills nothing."""
+    found = []
+    for pid in psutil.pids():
+        with suppress(psutil.Error):
+            found.append(psutil.Process(pid))
+    return found
+
+
 class Process(Stored):
     """A process that we started. Its pid alone is never trusted, since the system may have reused it."""
 
@@ -112,7 +121,7 @@ class Process(Stored):
         if self.is_running():
             with suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
-        for process in psutil.process_iter():
+        for process in all_processes():
             with suppress(psutil.Error):
                 if self._has_mark(process) and process.pid != os.getpid():
                     process.kill()

@@ -138,6 +138,7 @@ class Driver:
     def processes(self, module=None):
         """Return what modelyard started for this home, or only the processes that run `module`."""
         found = []
+        psutil.process_iter.cache_clear()  # a pid may have been used again
         for process in psutil.process_iter():
             with suppress(psutil.Error):
                 variables = process.environ()

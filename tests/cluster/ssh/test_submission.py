@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from modelyard.core.processes import all_processes
 from tests import tiny
 from tests.homes import wait_until, write_chats
 from tests.labelled import WORDS, labelled
@@ -37,7 +38,7 @@ def hub(tiny_llama):
 
 
 def worker_under(folder):
-    for process in psutil.process_iter():
+    for process in all_processes():
         with suppress(psutil.Error):
             if "modelyard.backends.worker" in process.cmdline() and Path(process.cwd()).is_relative_to(
                 folder
