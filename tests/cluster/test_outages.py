@@ -29,7 +29,7 @@ def test_s3_and_then_the_database_go_away_and_retry_finishes_the_job(installatio
 
     store, registry = minio.settings(compute_logs=True), postgres.settings()
     installation.configure({"store": store, "registry": registry})
-    installation.environment["AWS_MAX_ATTEMPTS"] = "1"
+    installation.environment["AWS_MAX_ATTEMPTS"] = "2"
     yard = installation.yard
 
     status = fails_when_killed_under_the_worker(minio, "submit", installation.spec())
