@@ -55,6 +55,7 @@ from modelyard.checkpoints.tensors import (
     read_safetensors,
     write_safetensors,
 )
+from modelyard.checkpoints.unpickling import unpickled
 from modelyard.checkpoints.vocabulary import (
     UNKNOWN_RULES,
     Vocabulary,
@@ -121,18 +122,20 @@ class Converter:
 
         A model that sees keeps its vision tower, unless `text_only` is set.
         """
-        self.folder, self.adapter, self._dataset = folder, adapter, dataset
+        self.folder, self.adapter = unpickled(folder, scratch, trust), adapter
+        self._dataset = dataset
         self.qlora = (qlora_precision(adapter) or qlora) if adapter else None
         self.scratch, self.trust, self._reporter = scratch, trust, reporter
         self.notes: list[str] = []
-        self.info = inspect_model(folder, trust)
+        self.info = inspect_model(self.folder, trust)
         if self.info.head != "causal_lm":
             raise InputError(
                 f"The {self.info.architecture} model in {folder} is not a causal language model. "
                 "Use one that generates text as `base_model`."
             )
         if adapter:
-            inspect_adapter(adapter, folder, trust)
+            self.adapter = unpickled(adapter, scratch, trust, is_adapter=True)
+            inspect_adapter(self.adapter, self.folder, trust)
         self.is_gguf = self.info.weight_format == "gguf"
         self._config = self._read_config()
         self.encoder = self._load_encoder(chat_format)
@@ -161,7 +164,7 @@ class Converter:
         from modelyard.checkpoints.loading import load_model
 
         model = load_model(self.folder, self.info, self.adapter, qlora=self.qlora, scratch=self.scratch)
-        if getattr(model, "is_streamed", False):
+        if hasattr(model, "stream"):
             self._reporter.info("The unquantized model does not fit in memory, so it runs a layer at a time.")
         return model
 
@@ -246,7 +249,7 @@ class Converter:
                 self._write_safetensors("none", plain)
             scheme = scheme_for(profile, self.hardware)
             self._reporter.info(f"Compressing to {scheme} for {self.hardware}")
-            _compress(plain, inspect_model(plain, self.trust), scheme, output)
+            _compress(plain, inspect_model(plain, self.trust), scheme, output, self.scratch)
             config = read_json(output / "config.json")
         self._write_description_files(config, output)
         return sorted(output.glob("*.safetensors"))
@@ -260,24 +263,21 @@ class Converter:
 
     @cached_property
     def _merged(self) -> tuple[Weights, dict[str, Any]]:
-        """The merged weights and their config. They are merged lazily, unless that needs the whole model loaded."""
-        reason = "The weights are pickled"
-        if self.info.weight_format == "safetensors":
-            weights = read_safetensors(*weight_files(self.folder, self.trust)[1])
-            if self.qlora:
-                from modelyard.checkpoints.loading import linear_layers
+        """The merged weights and their config. They are merged lazily, unless only peft can merge them."""
+        weights = read_safetensors(*weight_files(self.folder, self.trust)[1])
+        if not self.adapter:
+            return weights, self._config
+        if self.qlora:
+            from modelyard.checkpoints.loading import linear_layers
 
-                weights = rounded(weights, linear_layers(self.folder, self.info), self.qlora)
-            try:
-                return merge(weights, self._config, self.adapter) if self.adapter else (weights, self._config)
-            except NeedsPeftError as error:
-                reason = f"The adapter {error}"
-        self.note(f"{reason}, so the whole model is loaded into memory to convert it.")
-        from modelyard.checkpoints.loading import save_merged
+            weights = rounded(weights, linear_layers(self.folder, self.info), self.qlora)
+        try:
+            return merge(weights, self._config, self.adapter)
+        except NeedsPeftError as error:
+            self._reporter.info(f"The adapter {error}, so peft merges it, which takes longer.")
+        from modelyard.checkpoints.loading import merge_with_peft
 
-        merged = self.scratch / "merged"
-        save_merged(self.folder, self.info, self.adapter, merged, self.qlora)
-        return read_safetensors(*merged.glob("*.safetensors")), read_json(merged / "config.json")
+        return merge_with_peft(self.folder, self.info, self.adapter, self.scratch, self.qlora)
 
     def _read_config(self) -> dict[str, Any]:
         if self.is_gguf:
@@ -493,15 +493,15 @@ def scheme_for(profile: Profile, hardware: str) -> str:
     return "FP8_DYNAMIC" if has_fp8(hardware) else "W8A16"
 
 
-def _compress(folder: Path, info: ModelInfo, scheme: str, destination: Path) -> None:
+def _compress(folder: Path, info: ModelInfo, scheme: str, destination: Path, scratch: Path) -> None:
     import torch
-    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.compressors import ModelCompressor, compress_module
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
     from compressed_tensors.quantization.quant_scheme import preset_name_to_scheme
 
-    from modelyard.checkpoints.loading import load_model
+    from modelyard.checkpoints.loading import config_of, load_model
 
-    model = load_model(folder, info, exact=False).cpu()
+    model = load_model(folder, info, scratch=scratch, streamed=True)
     preset = preset_name_to_scheme(scheme, ["Linear"])
     group = (preset.weights and preset.weights.group_size) or 1
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)}
@@ -519,11 +519,21 @@ def _compress(folder: Path, info: ModelInfo, scheme: str, destination: Path) -> 
             "Set `quantization: none`, or give a `base_model` that comes quantized."
         )
     apply_quantization_config(model, QuantizationConfig(config_groups={"group_0": preset}, ignore=kept))
-    for name in layers.keys() - kept:
-        _set_scale(layers[name], preset.weights)
-    compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    model.save_pretrained(destination)
+    compressor, chosen = (
+        ModelCompressor.from_pretrained_model(model),
+        {layers[name] for name in layers.keys() - kept},
+    )
+
+    def compress(module: Any) -> None:
+        if module in chosen:
+            _set_scale(module, preset.weights)
+            compress_module(module)
+
+    write_safetensors(model.stream.written(model, compress), destination / "model.safetensors")
+    compressor.compress_model(
+        model, skip_compressed=True
+    )  # all is compressed, so this only records the formats
+    write_json(config_of(model), destination / "config.json")
     compressor.update_config(str(destination))
 
 

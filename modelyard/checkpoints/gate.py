@@ -52,6 +52,7 @@ Advance = Callable[[int], None]
 _LLAMA_SLOTS = 8
 _LLAMA_SLOT_LENGTH = 256
 _VLLM_CACHE_TOKENS = 4096
+_MOST_UNPACKED = 4  # from 4 bits to 16
 _BATCH_TOKENS = 8192
 _BATCH_POSITIONS = 512  # each takes a row of logits, which is a megabyte for the largest vocabularies
 
@@ -89,7 +90,7 @@ def from_transformers(
 
     predictions: list[Prediction] = []
     # A model that runs a layer at a time reads all its weights from disk on each pass, so it takes batches.
-    batches = _batches(passages) if getattr(model, "is_streamed", False) else ([each] for each in passages)
+    batches = _batches(passages) if hasattr(model, "stream") else ([each] for each in passages)
     for batch in batches:
         with torch.inference_mode():
             logits = _logits_of_one(model, *batch) if len(batch) == 1 else _logits_of_many(model, batch)
@@ -415,7 +416,7 @@ class Gate(ProfileGate):
         super().__init__(converter, limits, reporter, text)
 
     def measure(self, folder: Path, checkpoint: Checkpoint) -> Measurement:
-        if self._converter.is_gguf:  # with no unquantized model to compare with, check that it runs
+        if not self._has_reference():  # then all that can be checked is that it runs
             if not all(self._predict(folder, checkpoint, [Passage(self._passages[0].ids[:8], 1)])):
                 raise ModelyardError(f"{checkpoint.weights} predicts nothing. Download it again.")
             return Measurement(
@@ -440,6 +441,15 @@ class Gate(ProfileGate):
             tokens=sum(map(len, groups.values())),
             wrong_text=self._wrong_text(folder, checkpoint),
         )
+
+    def _has_reference(self) -> bool:
+        """A model that came quantized is compared only with itself in transformers, which may unpack it to 16 bits."""
+        converter = self._converter
+        if converter.is_gguf or not converter.info.quantized:
+            return not converter.is_gguf
+        from modelyard.checkpoints.loading import fits
+
+        return fits(converter.info.size_bytes * _MOST_UNPACKED)
 
     def _wrong_text(self, folder: Path, checkpoint: Checkpoint) -> str | None:
         """Describe the first token that the engine decodes differently from the tokenizer, if there is one.

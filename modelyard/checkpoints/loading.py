@@ -1,19 +1,23 @@
 """Loads a model with transformers and peft, for the gate and for merges that only peft can do."""
 
 import gc
+import json
 import logging
 import shutil
 import tempfile
 import warnings
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from modelyard.checkpoints.config import ModelInfo, Precision
 from modelyard.checkpoints.files import read_json
 from modelyard.checkpoints.merging import QLORA_BYTES, changes_base, four_bits, round_to_four_bits
-from modelyard.checkpoints.tensors import TOWER_PATTERN, is_tower
+from modelyard.checkpoints.tensors import TOWER_PATTERN, Weights, is_tower
 from modelyard.core.errors import InputError
 from modelyard.core.hardware import avoid_cudnn_attention, claimed_bytes, usable_cpus, usable_memory
 from modelyard.core.libraries import import_peft, quick_imports
@@ -35,6 +39,7 @@ def load_model(
     qlora: Precision | None = None,
     device_map: str | None = None,
     scratch: Path | None = None,
+    streamed: bool = False,
 ) -> Any:
     """Load a model, with its adapter attached but not merged.
 
@@ -46,7 +51,8 @@ def load_model(
     memory.
 
     With a `scratch` folder, a model that does not fit is left on disk and runs a layer at a time, in its stored
-    precision. Weights that transformers rearranges as it loads them, such as experts, are copied to that folder.
+    precision. So does any model with `streamed`. Weights that transformers rearranges as it loads them, such as
+    experts, are copied to that folder.
     """
     if adapter or qlora:
         import_peft()
@@ -64,7 +70,7 @@ def load_model(
         options["max_memory"] = dict.fromkeys(range(torch.cuda.device_count()), memory) | {
             "cpu": usable_memory()
         }
-    if is_streamed := scratch is not None and _needs_streaming(info, adapter, qlora):
+    if is_streamed := streamed or (scratch is not None and _needs_streaming(info, qlora)):
         logging.getLogger("accelerate.big_modeling").setLevel(logging.ERROR)  # it warns of what was asked for
         copies = tempfile.mkdtemp(dir=scratch)
         dtype = getattr(torch, qlora) if qlora else "auto"
@@ -108,18 +114,19 @@ def load_model(
             for name, transposed in _linear_layers_of(model, info)
             if qlora
         }
-        stream_layers(model, _USABLE_GPU_SHARE * memory if gpu else 0, rounding)
+        stream_layers(model, Path(copies), _USABLE_GPU_SHARE * memory if gpu else 0, rounding)
     return (_with_adapter(model, adapter) if adapter else model).eval()
 
 
-def _needs_streaming(info: ModelInfo, adapter: Path | None, qlora: Precision | None) -> bool:
-    """Whether the model can run a layer at a time, and is too large for all the GPUs or for half of main memory."""
-    if info.quantized or info.weight_format != "safetensors" or (adapter and changes_base(adapter)):
-        return False
+def _needs_streaming(info: ModelInfo, qlora: Precision | None) -> bool:
+    return not (info.quantized or fits(info.parameters * QLORA_BYTES if qlora else info.size_bytes))
+
+
+def fits(weight_bytes: float) -> bool:
+    """Whether weights of this size fit all the GPUs together, or without a GPU, half of main memory."""
     gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     cards = [claimed_bytes() or torch.cuda.mem_get_info(gpu)[0] for gpu in gpus]
-    room = _USABLE_GPU_SHARE * sum(cards) if cards else usable_memory() / 2
-    return (info.parameters * QLORA_BYTES if qlora else info.size_bytes) > room
+    return weight_bytes <= (_USABLE_GPU_SHARE * sum(cards) if cards else usable_memory() / 2)
 
 
 def linear_layers(folder: Path, info: ModelInfo) -> list[tuple[str, bool]]:
@@ -140,30 +147,40 @@ def _linear_layers_of(model: Any, info: ModelInfo) -> list[tuple[str, bool]]:
     ]
 
 
-def save_merged(
-    folder: Path, info: ModelInfo, adapter: Path | None, destination: Path, qlora: Precision | None = None
-) -> None:
-    import_peft()
-    model = load_model(folder, info, exact=adapter is not None, qlora=qlora)
-    if qlora:
-        model = model.dequantize()
-    if adapter:
-        model = _with_adapter(model, adapter).eval()
-        _untie(model)
-        try:
-            # peft warns about tied layers, but they have just been untied
-            with warnings.catch_warnings(action="ignore"):
-                model = model.merge_and_unload()
-        except (NotImplementedError, AttributeError, ValueError) as error:
-            raise InputError(
-                f"peft cannot merge the adapter in {adapter}: {error} Use a LoRA adapter."
-            ) from error
-        embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+def merge_with_peft(
+    folder: Path, info: ModelInfo, adapter: Path, scratch: Path, qlora: Precision | None = None
+) -> tuple[Weights, dict[str, Any]]:
+    """Have peft merge an adapter, a matrix at a time. Return the weights, which lie in `scratch`, and their config."""
+    model = load_model(folder, info, adapter, qlora=qlora, scratch=scratch, streamed=True)
+    from peft.tuners import tuners_utils
+
+    def onload(layer: Any) -> Any:
+        return (
+            model.stream.changing(layer) if isinstance(layer, tuners_utils.BaseTunerLayer) else nullcontext()
+        )
+
+    _untie(model)
+    try:
+        # peft warns about tied layers, but they have just been untied.
+        with warnings.catch_warnings(action="ignore"), patch.object(tuners_utils, "onload_layer", onload):
+            merged = model.merge_and_unload()
+    except (NotImplementedError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"peft cannot merge the adapter in {adapter}: {error} Use a LoRA adapter."
+        ) from error
+    embeddings, head = merged.get_input_embeddings(), merged.get_output_embeddings()
+    if head is not None:
         if torch.equal(embeddings.weight, head.weight):
             head.weight = embeddings.weight
-        for config in (model.config, model.config.get_text_config()):
+        for config in (merged.config, merged.config.get_text_config()):
             config.tie_word_embeddings = head.weight is embeddings.weight
-    model.save_pretrained(destination)
+    return merged.stream.written(merged), config_of(merged)
+
+
+def config_of(model: Any) -> dict[str, Any]:
+    """What `save_pretrained` would write as config.json."""
+    model.config.architectures = [type(model).__name__]
+    return dict(json.loads(model.config.to_json_string()))
 
 
 def release_memory() -> None:
@@ -191,7 +208,7 @@ def _with_adapter(model: Any, adapter: Path) -> Any:
     if max(rows) != model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(max(rows), mean_resizing=False)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), _attaching(model, adapter):
             return peft.PeftModel.from_pretrained(model, adapter)
     except (ValueError, RuntimeError) as error:
         reason = " ".join(str(error).split())[:300]
@@ -199,6 +216,30 @@ def _with_adapter(model: Any, adapter: Path) -> Any:
             f"The adapter in {adapter} does not fit the base model ({reason}). "
             "Set `base_model` to the model that it was trained on."
         ) from error
+
+
+@contextmanager
+def _attaching(model: Any, adapter: Path) -> Iterator[None]:
+    """Give peft the real matrices of a streamed model, one by one, if it reads or changes them as it attaches."""
+    import peft
+
+    if not (hasattr(model, "stream") and changes_base(adapter)):
+        yield
+        return
+    method = read_json(adapter / "adapter_config.json")["peft_type"]
+    if method == "FROD":  # it decomposes all layers together
+        with model.stream.changing(model):
+            yield
+        return
+    kind = peft.PEFT_TYPE_TO_TUNER_MAPPING[method]
+    attach = kind._create_and_replace
+
+    def attach_one(tuner: Any, config: Any, name: str, target: Any, *others: Any, **options: Any) -> None:
+        with model.stream.changing(target):
+            attach(tuner, config, name, target, *others, **options)
+
+    with patch.object(kind, "_create_and_replace", attach_one):
+        yield
 
 
 def _untie(model: Any) -> None:

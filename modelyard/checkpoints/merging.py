@@ -61,8 +61,9 @@ def adapter_tensors(folder: Path, model_type: str) -> dict[tuple[str, str], Tens
     options = read_json(folder / "adapter_config.json")
     if options.get("peft_type") != "LORA":
         raise NeedsPeftError(f"is of type {options.get('peft_type')}")
-    understood = _SUPPORTED_OPTIONS | ({"target_parameters"} if model_type in _SEPARATE_EXPERTS else set())
-    if unknown := [key for key, value in options.items() if value and key not in understood]:
+    if unknown := _unknown_options(
+        options, *(["target_parameters"] if model_type in _SEPARATE_EXPERTS else [])
+    ):
         raise NeedsPeftError(f"uses {', '.join(unknown)}")
     if options.get("init_lora_weights", True) not in _PLAIN_INITS:
         raise NeedsPeftError(f"was initialized with {options['init_lora_weights']}")
@@ -79,7 +80,12 @@ def adapter_tensors(folder: Path, model_type: str) -> dict[tuple[str, str], Tens
 def changes_base(adapter: Path) -> bool:
     """Whether peft may change the base model's weights as it attaches this adapter, as it does for PiSSA."""
     options = read_json(adapter / "adapter_config.json")
-    return options.get("peft_type") != "LORA" or options.get("init_lora_weights", True) not in _PLAIN_INITS
+    is_plain = options.get("peft_type") == "LORA" and options.get("init_lora_weights", True) in _PLAIN_INITS
+    return not is_plain or bool(_unknown_options(options, "target_parameters"))
+
+
+def _unknown_options(options: Mapping[str, Any], *known: str) -> list[str]:
+    return [key for key, value in options.items() if value and key not in (*_SUPPORTED_OPTIONS, *known)]
 
 
 def lora_scale(options: Mapping[str, Any], module: str, rank: int) -> float:

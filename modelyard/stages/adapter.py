@@ -279,9 +279,13 @@ def train(
 
 
 def _disk_to_train(model: FolderReference, dataset: FolderReference) -> int:
-    """Estimate the bytes of the tokenized rows, and two checkpoints of an adapter with its optimizer."""
+    """Estimate the bytes of the tokenized rows, and two checkpoints of an adapter with its optimizer.
+
+    Pickled weights are also rewritten as safetensors.
+    """
     weights, rows = (sum(file.size or 0 for file in each.files.values()) for each in (model, dataset))
-    return weights // 10 + 3 * rows
+    is_pickled = any(name.startswith("pytorch_model") for name in model.files)
+    return weights // 10 + weights * is_pickled + 3 * rows
 
 
 def parent_adapter(step: Step) -> Product:

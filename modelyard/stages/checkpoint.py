@@ -60,7 +60,9 @@ class Conversion:
             name: step.manifest_of(key) for name, key in self._inputs.items() if key
         }
         inputs["base_model"] = model_input(step, step.weights_spec.base_model).reference
-        disk_bytes = int(step.result_of(BASE_MODEL).size_bytes * _DISK_PER_SOURCE_BYTE)
+        model = step.result_of(BASE_MODEL)
+        # Pickled weights are first rewritten as safetensors.
+        disk_bytes = int(model.size_bytes * (_DISK_PER_SOURCE_BYTE + (model.weight_format == "pickle")))
         task = self._task.model_copy(
             update={"vllm": _gate_vllm(step)} if step.weights_spec.engine == "vllm" else {}
         )

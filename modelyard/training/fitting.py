@@ -22,7 +22,7 @@ from torch import Tensor
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from modelyard.chat.encoder import ChatEncoder
-from modelyard.checkpoints.merging import NeedsPeftError, mark_qlora
+from modelyard.checkpoints.merging import mark_qlora
 from modelyard.core.errors import InputError, ModelyardError
 from modelyard.core.formats import Stored
 from modelyard.core.hardware import avoid_cudnn_attention, usable_cpus
@@ -345,7 +345,10 @@ def _fit(prepared: PreparedRun, job: Job) -> TrainSummary:
         if config.traits.scores:
             adapter = job.resume / "adapter"
             save_adapter(model, None, adapter)
-            _save_reward_model(prepared, model, job, adapter, encoder)
+            if plan.shard:
+                stream_reward_model(prepared, model, job, adapter, encoder)
+            else:
+                save_reward_model(task, model, job.inputs["base_model"], adapter, encoder, job.output)
         else:
             save_adapter(model, task.base_model_name, job.output)
             if config.lora_type == "qlora":
@@ -360,19 +363,6 @@ def _fit(prepared: PreparedRun, job: Job) -> TrainSummary:
             "seconds": time.monotonic() - prepared.began,
         }
     )
-
-
-def _save_reward_model(
-    prepared: PreparedRun, model: Any, job: Job, adapter: Path, encoder: ChatEncoder
-) -> None:
-    if prepared.plan.shard:
-        try:
-            return stream_reward_model(prepared, model, job, adapter, encoder)
-        except NeedsPeftError as error:
-            job.reporter.warn(
-                f"The adapter {error}, so the whole model is loaded into main memory to merge it."
-            )
-    return save_reward_model(prepared.task, model, job.inputs["base_model"], adapter, encoder, job.output)
 
 
 def peak_bytes(device: torch.device) -> int:

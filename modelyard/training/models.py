@@ -2,6 +2,7 @@
 
 import copy
 import re
+import tempfile
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
@@ -23,7 +24,7 @@ from modelyard.checkpoints.files import weight_files
 from modelyard.checkpoints.inspection import inspect_model
 from modelyard.checkpoints.merging import NeedsPeftError, four_bits, merge, rounded
 from modelyard.core.errors import InputError
-from modelyard.core.schema import suggest
+from modelyard.core.schema import Trust, suggest
 from modelyard.core.worker_protocol import Job
 from modelyard.training.config import TrainingConfig, TrainTask
 from modelyard.training.plan import ModelShape
@@ -187,10 +188,7 @@ def stream_reward_model(
 ) -> None:
     """Merge the adapter into the base model's files a block at a time, for a model that no one process can hold."""
     base: Any = trained.get_base_model()
-    kind, files = weight_files(job.inputs["base_model"], prepared.task.trust)
-    if kind != "safetensors":
-        raise NeedsPeftError("is for a model whose weights are pickled")
-    weights = tensors.read_safetensors(*files)
+    weights = tensors.read_safetensors(*weight_files(job.inputs["base_model"], prepared.task.trust)[1])
     weights.pop(tensors.head_name(weights), None)
     # The base model has no head for scores. The adapter's takes the place of this one.
     weights |= {
@@ -213,11 +211,28 @@ def stream_reward_model(
     )
     vars(config).pop("quantization_config", None)
     _set_padding(config, encoder)
-    weights, _ = merge(weights, config.to_dict(), adapter)
     if config.dtype == "float32":
         weights = {name: replace(one, dtype="F32", extent=None) for name, one in weights.items()}
-    tensors.write_safetensors(weights, job.output / "model.safetensors", job.reporter)
     config.save_pretrained(job.output)
+    with tempfile.TemporaryDirectory(dir=job.output, prefix=".scratch-") as name:
+        try:
+            weights, _ = merge(weights, config.to_dict(), adapter)
+        except NeedsPeftError:
+            weights = _merged_by_peft(weights, config, adapter, Path(name), prepared.task.trust)
+        tensors.write_safetensors(weights, job.output / "model.safetensors", job.reporter)
+
+
+def _merged_by_peft(
+    weights: tensors.Weights, config: Any, adapter: Path, scratch: Path, trust: Trust
+) -> tensors.Weights:
+    """peft reads the model that it merges into from files, so that is written first."""
+    from modelyard.checkpoints.loading import merge_with_peft
+
+    unmerged = copy.deepcopy(config)
+    unmerged.get_text_config().vocab_size = weights[tensors.embedding_name(weights) or ""].shape[0]
+    unmerged.save_pretrained(scratch)
+    tensors.write_safetensors(weights, scratch / "model.safetensors")
+    return merge_with_peft(scratch, inspect_model(scratch, trust), adapter, scratch)[0]
 
 
 def _set_padding(config: Any, encoder: ChatEncoder) -> None:
@@ -235,7 +250,7 @@ def _load_base(task: TrainTask, folder: Path, encoder: ChatEncoder, **options: A
         model, report = loader.from_pretrained(
             folder,
             trust_remote_code=info.remote_code,
-            use_safetensors=None if task.trust.allow_pickle else True,
+            use_safetensors=True,
             local_files_only=True,
             output_loading_info=True,
             **options | ({"num_labels": 1} if scores else {}),

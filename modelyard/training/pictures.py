@@ -63,7 +63,7 @@ def _load_tower(prepared: PreparedRun, folder: Path, device: torch.device) -> Pr
         config=config,
         dtype=getattr(torch, prepared.plan.precision),
         device_map={"": device},
-        use_safetensors=None if prepared.task.trust.allow_pickle else True,
+        use_safetensors=True,
         local_files_only=True,
     )
     return tower

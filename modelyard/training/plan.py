@@ -170,7 +170,9 @@ class ModelShape:
             ),
             layer_parameters=sum(
                 math.prod(shape) for name, shape in tensors.items() if _IN_A_LAYER.match(name)
-            ),
+            )
+            if tensors
+            else max(0, pickled - 2 * vocabulary * width),
         )
 
 

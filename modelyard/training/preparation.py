@@ -230,10 +230,7 @@ def _trained_spans(example: Example) -> Iterator[list[int]]:
 def tokens_to_learn(
     config: TrainingConfig, model_folder: Path, encoder: ChatEncoder, used: Collection[int]
 ) -> list[int]:
-    """The control tokens in `used` whose row in the embeddings or the head nearly equals another row.
-
-    Pickled weights are not read, so none is found in them.
-    """
+    """The control tokens in `used` whose row in the embeddings or the head nearly equals another row."""
     if config.train_embeddings or config.traits.scores:  # all rows train, or none is ever predicted
         return []
     shape, controls = ModelShape.read(model_folder), encoder.tokenizer.get_added_tokens_decoder()

@@ -2,10 +2,13 @@
 
 import importlib.util
 import shutil
+import tempfile
 import time
 from dataclasses import replace
+from pathlib import Path
 
 from modelyard.checkpoints.inspection import inspect_model
+from modelyard.checkpoints.unpickling import unpickled
 from modelyard.core.errors import InputError
 from modelyard.core.libraries import import_libraries
 from modelyard.core.reporting import SILENT
@@ -21,6 +24,12 @@ def run(task: TrainTask, job: Job) -> TrainSummary:
     for tracker in task.training.report_to:
         if importlib.util.find_spec(tracker) is None:
             raise InputError(f"training.report_to: {tracker} is not installed. Run `pip install {tracker}`.")
+    with tempfile.TemporaryDirectory(dir=job.output, prefix=".scratch-") as scratch:
+        model = unpickled(job.inputs["base_model"], Path(scratch), task.trust)
+        return _train(task, replace(job, inputs={**job.inputs, "base_model": model}))
+
+
+def _train(task: TrainTask, job: Job) -> TrainSummary:
     node = Node.among(task.training.nodes)
     if node.rank:  # the first machine reports, and makes the result
         return _train_language_model(task, replace(job, reporter=SILENT), node)

@@ -155,3 +155,8 @@ def engine_divergence(model, checkpoint_folder, ids=IDS, positions=6):
     expected = from_transformers(model, passages, 100, lambda done: None)
     found = from_llama_cpp(checkpoint_folder / "model.gguf", passages, 70, lambda done: None)
     return fmean(map(kl_divergence, expected, found))
+
+
+def pickle(path, name, **options):
+    torch.save(load_file(path), path.with_name(name), **options)
+    path.unlink()

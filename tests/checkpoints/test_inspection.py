@@ -3,15 +3,13 @@ import subprocess
 import sys
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
 from modelyard.checkpoints.conversion import convert
 from modelyard.checkpoints.inspection import inspect_adapter, inspect_model
 from modelyard.core.errors import InputError
 from modelyard.core.schema import Trust
 from tests import tiny
-from tests.checkpoints.models import change_json, engine_divergence, load, write_adapter
+from tests.checkpoints.models import change_json, engine_divergence, load, pickle, write_adapter
 
 
 @pytest.fixture
@@ -23,11 +21,6 @@ def model(tiny_llama, tmp_path):
 def shards(tiny_llama, tmp_path):
     load(tiny_llama).save_pretrained(tiny.write_tokenizer(tmp_path / "sharded"), max_shard_size="200KB")
     return sorted((tmp_path / "sharded").glob("*.safetensors"))
-
-
-def pickle(path, name):
-    torch.save(load_file(path), path.with_name(name))
-    path.unlink()
 
 
 def test_a_model_is_described_from_its_headers(tiny_llama, shards):
@@ -78,6 +71,16 @@ def test_pickled_weights_convert_only_when_the_settings_allow(tiny_llama, model,
         convert(model, tmp_path / "out")
     convert(model, tmp_path / "out", "none", trust=Trust(allow_pickle=True))
     assert engine_divergence(load(tiny_llama), tmp_path / "out") < 2e-4
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b"version https://git-lfs.github.com/spec/v1\n", b"PK\x03\x04 cut short"]
+)
+def test_a_damaged_pickle_is_refused_by_name(model, tmp_path, content):
+    (model / "model.safetensors").unlink()
+    (model / "pytorch_model.bin").write_bytes(content)
+    with pytest.raises(InputError, match=r"pytorch_model\.bin is damaged"):
+        convert(model, tmp_path / "out", trust=Trust(allow_pickle=True))
 
 
 def test_a_pickled_adapter_merges_only_when_the_settings_allow(tiny_llama, tmp_path):

@@ -89,6 +89,15 @@ HANDED_TO_PEFT = {
     "ia3": ("tied", {"method": "IA3"}),
     "qlora with a bias": ("qwen2", {"target_modules": ["q_proj"], "lora_bias": True, "qlora": "float32"}),
     "pissa": ("llama", LINEAR | {"init_lora_weights": "pissa"}),
+    "olora": ("gpt2", LINEAR | {"init_lora_weights": "olora"}),
+    "kasa": ("llama", {"target_modules": ["q_proj"], "kasa_config": {"beta": 1e-4}}),
+    "frod": ("llama", {"method": "Frod", "target_modules": ["q_proj"]}),
+    "loha": ("gemma3", LINEAR | {"method": "LoHa"}),
+    "stacked experts": ("granite", {"target_modules": ["q_proj"], "target_parameters": FUSED_EXPERTS}),
+    "ia3 beside experts": (
+        "mixtral",
+        {"method": "IA3", "target_modules": ["v_proj"], "feedforward_modules": []},
+    ),
     "dora on embeddings, tied": ("tied", {"target_modules": ["embed_tokens"], "use_dora": True}),
     "lora tied by peft": ("tied", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
 }
@@ -147,9 +156,9 @@ def test_the_merged_model_and_the_gates_reference_compute_what_was_trained(
     for scratch in (None, tmp_path):  # whole, and a layer at a time
         info = inspect_model(base, Trust())
         reference = load_model(base, info, adapter, qlora=options.get("qlora"), scratch=scratch)
-        assert hasattr(reference, "is_streamed") == bool(scratch and case not in ("ia3", "pissa"))
+        assert hasattr(reference, "stream") == bool(scratch)
         torch.testing.assert_close(logits(reference), expected, atol=2e-3, rtol=0)
-    assert any("into memory" in warning for warning in reporter.warnings) == (case in HANDED_TO_PEFT)
+    assert any("peft merges" in message for message in reporter.infos) == (case in HANDED_TO_PEFT)
 
 
 @pytest.mark.parametrize(

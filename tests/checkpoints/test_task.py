@@ -9,10 +9,18 @@ import transformers
 
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.checkpoints import conversion, families
+from modelyard.checkpoints.gate import Gate
 from modelyard.checkpoints.merging import QLORA_FILE
 from modelyard.core.errors import InputError
 from tests import tiny
-from tests.checkpoints.models import QWEN3_5, change_json, change_weights, engine_divergence, write_adapter
+from tests.checkpoints.models import (
+    QWEN3_5,
+    change_json,
+    change_weights,
+    engine_divergence,
+    pickle,
+    write_adapter,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -110,6 +118,52 @@ def test_a_model_that_does_not_fit_is_calibrated_and_gated_a_layer_at_a_time(
     assert streamed_peak < whole_peak / 3
     assert passes == 2  # one to calibrate, and one for all of the gate's passages
     assert (base / "model.safetensors").read_bytes() == stored
+
+
+@pytest.mark.parametrize("case", ["ia3", "pissa", "pickled", "vllm"])
+def test_no_way_of_converting_holds_a_whole_model_that_does_not_fit(submit, tmp_path, monkeypatch, case):
+    if case == "vllm" and not conversion.is_installed():
+        pytest.skip("compressed-tensors is an optional extra")
+    base = tiny.write_model(tmp_path / "model", num_hidden_layers=8, hidden_size=128)
+    adapters = {
+        "ia3": {"method": "IA3"},
+        "pissa": {"target_modules": "all-linear", "init_lora_weights": "pissa"},
+    }
+    write_adapter(tmp_path / "adapter", base, **adapters.get(case, {}))
+    size, options = (base / "model.safetensors").stat().st_size, {"quantization": "none"}
+    if case == "pickled":
+        pickle(base / "model.safetensors", "pytorch_model.bin")
+        pickle(tmp_path / "adapter" / "adapter_model.safetensors", "adapter_model.bin")
+        options["trust"] = {"allow_pickle": True}
+    if case == "vllm":
+        options = {"engine": "vllm", "quantization": "q8", "hardware": "sm80"}
+        # The engine holds the checkpoint. Here transformers would stand in for it.
+        monkeypatch.setattr(Gate, "_predict", lambda gate, *_: gate._reference)
+    models, held, create = [], [], transformers.LlamaForCausalLM.post_init
+
+    def watch(frame, event, _):
+        """Weigh every model's matrices after each function that fills or changes some."""
+        if event == "return" and frame.f_code.co_name in (
+            "from_pretrained",
+            "merge",
+            "fill",
+            "compress_module",
+        ):
+            stores = {id(each): each.untyped_storage() for model in models for each in model.parameters()}
+            held.append(sum(each.nbytes() for each in stores.values() if each.device.type == "cpu"))
+
+    def remember(model):
+        models[:] = [model]
+        create(model)
+
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "post_init", remember)
+    monkeypatch.setattr("modelyard.checkpoints.loading.usable_memory", lambda: size)
+    sys.setprofile(watch)
+    try:
+        assert submit(base, adapter=tmp_path / "adapter", **options).gate.passed
+    finally:
+        sys.setprofile(None)
+    assert 0 < max(held) < size / 2
 
 
 def test_a_refusal_gives_the_numbers_and_a_profile_that_passes(submit, tiny_llama):
@@ -236,6 +290,16 @@ def test_a_gguf_model_is_taken_as_it_is(submit, tiny_llama, tmp_path, output):
         submit(tmp_path / "model", adapter=tmp_path / "adapter")
     with pytest.raises(InputError, match=r"only llama\.cpp"):
         submit(tmp_path / "model", engine="vllm")
+
+
+@pytest.mark.skipif(not conversion.is_installed(), reason="compressed-tensors is an optional extra")
+def test_a_model_that_came_quantized_is_only_run_if_it_would_not_fit_unpacked(submit, tmp_path, monkeypatch):
+    base = tiny.write_model(tmp_path / "model", hidden_size=128)
+    size = conversion.convert(base, tmp_path / "published", "q8", engine="vllm").size_bytes
+    assert submit(tmp_path / "published").gate.kl_divergence < 1e-6
+    monkeypatch.setattr("modelyard.checkpoints.loading.usable_memory", lambda: 4 * size)
+    report = submit(tmp_path / "published").gate
+    assert (report.passed, report.kl_divergence) == (True, None)
 
 
 def test_vllm_without_the_extra_serves_safetensors(submit, tiny_llama, monkeypatch):

@@ -1,15 +1,18 @@
+import json
 import math
 import shutil
 
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.checkpoints.merging import qlora_precision
 from modelyard.core.errors import InputError
 from modelyard.core.schema import Trust
+from modelyard.training.plan import ModelShape
 from modelyard.training.preparation import load_encoder
 from modelyard.training.run import run
 from tests import tiny
@@ -194,3 +197,26 @@ def test_a_built_in_architecture_is_trained_without_the_code_that_it_names(tiny_
     task = make_task().model_copy(update={"trust": Trust(allow_remote_code=True)})
     run(task, make_job(tmp_path, folder, CHATS))
     assert (tmp_path / "output" / "adapter_model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_pickled_shards_train_the_adapter_that_safetensors_do(tmp_path):
+    plain = tiny.write_model(tmp_path / "plain", tie_word_embeddings=True)
+    pickled = shutil.copytree(plain, tmp_path / "pickled", ignore=shutil.ignore_patterns("*.safetensors"))
+    state = AutoModelForCausalLM.from_pretrained(plain).state_dict()  # the head shares the embeddings' memory
+    places = {name: f"pytorch_model-0000{1 + ('.layers.' in name)}-of-00002.bin" for name in state}
+    for is_archive, file in enumerate(sorted(set(places.values()))):
+        shard = {name: state[name] for name in state if places[name] == file}
+        torch.save(shard, pickled / file, _use_new_zipfile_serialization=is_archive)
+    (pickled / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    task = make_task(max_steps=2).model_copy(update={"trust": Trust(allow_pickle=True)})
+
+    jobs = [make_job(tmp_path / f"from {model.name}", model, CHATS, ()) for model in (plain, pickled)]
+    for job in jobs:
+        run(task, job)
+
+    torch.testing.assert_close(*(load_file(job.output / "adapter_model.safetensors") for job in jobs))
+    assert not list(jobs[1].output.glob(".*"))
+    # Otherwise a large model would be refused before training, although it fits in shards.
+    shapes = [ModelShape.read(model) for model in (plain, pickled)]
+    assert shapes[1].layer_parameters >= 0.9 * shapes[0].layer_parameters

@@ -21,7 +21,7 @@ from modelyard.training.preparation import prepare_run
 from modelyard.training.run import run
 from modelyard.training.trainers import base
 from tests import tiny
-from tests.checkpoints.models import GEMMA4_E2B, GRANITE4_H, QWEN3_5
+from tests.checkpoints.models import GEMMA4_E2B, GRANITE4_H, QWEN3_5, QWEN3_MOE
 from tests.seeing import write_seeing_model
 from tests.training.conftest import CHATS, PAIRS, SENTENCE, chat, make_job, make_task
 from tests.training.test_seeing import FILES
@@ -33,6 +33,8 @@ MODELS = {
     "llama": {"num_hidden_layers": 3, "intermediate_size": 129},  # an odd size is split unevenly
     "qwen2": {},
     "mixtral": {"num_local_experts": 4},
+    # Only peft can merge an adapter into this one's experts.
+    "qwen2_moe": QWEN3_MOE | {"num_experts": 4, "shared_expert_intermediate_size": 32},
     "qwen3_5_text": QWEN3_5,
     "gemma2": {"head_dim": 16},  # the check for packing fails in the middle of a layer
     "gemma4_text": GEMMA4_E2B,  # later layers attend to the keys of earlier ones
@@ -51,6 +53,7 @@ RUNS = {
     ),
     "kto": ("llama", PAIRS[:4], {"method": "kto"}),
     "reward": ("llama", PAIRS, {"method": "reward", "added_tokens": ["Pebble."]}),
+    "merged by peft": ("qwen2_moe", PAIRS, {"method": "reward", "added_tokens": ["Pebble."]}),
     "qlora": ("qwen2", PAIRS, {"method": "reward", "lora_type": "qlora"}),
     "dora": ("llama", PAIRS, {"method": "dpo", "lora_type": "dora"}),
     "embeddings": ("llama", CHATS, {"train_embeddings": True, "gradient_checkpointing": True}),
@@ -171,7 +174,7 @@ def test_two_processes_give_what_one_does(in_two, tmp_path, name):
 
     assert (two.steps, two.packed, two.replies_checked) == (2, one.packed, one.replies_checked)
     assert has_fast_head == (
-        name not in ("reward", "qlora", "embeddings", "unpacked", "shared keys", "mamba")
+        name not in ("reward", "merged by peft", "qlora", "embeddings", "unpacked", "shared keys", "mamba")
     )
     assert dict(two.losses) == pytest.approx(dict(one.losses), rel=1e-4)
     assert dict(two.held_out_losses) == pytest.approx(dict(one.held_out_losses), rel=1e-4)
