@@ -39,6 +39,7 @@ from modelyard.chat.constraints import CONSTRAINTS_FILE
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.chat.messages import Message
 from modelyard.checkpoints.conversion import convert
+from modelyard.core.hardware import usable_cpus
 from modelyard.serving.config import Bundle
 from modelyard.training.plan import guess_device
 
@@ -211,10 +212,10 @@ def race(
         return f"{median(times[name, column]):6.2f} ({median(own / ours for own, ours in pairs):4.2f})"
 
     print("\nMedian seconds (and the median multiple of the endpoint's in the same round)\n")
-    print(f"| {'':12} | " + " | ".join(f"{column:13}" for column in columns) + " |")
+    print(f"| {'':19} | " + " | ".join(f"{column:13}" for column in columns) + " |")
     print("| --- " * (len(columns) + 1) + "|")
     for name in contestants:
-        print(f"| {name:12} | " + " | ".join(cell(name, column) for column in columns) + " |")
+        print(f"| {name:19} | " + " | ".join(cell(name, column) for column in columns) + " |")
     print(
         "\nTokens in a command's reply:",
         ", ".join(f"{name} {fmean(own):.1f}" for name, own in lengths.items()),
@@ -289,11 +290,12 @@ def main() -> None:
         peers: dict[str, tuple[Any, ...]] = {
             "bare": (LlamaCpp, folder / "checkpoint"),
             "ctranslate2": (CTranslate2, folder / "ctranslate2"),
+            "ctranslate2 workers": (CTranslate2, folder / "ctranslate2", usable_cpus()),
             "transformers": (Transformers, model),
         }
         if not find_spec("ctranslate2"):
             print("Leaving out CTranslate2. To have it: pip install ctranslate2")
-            del peers["ctranslate2"]
+            del peers["ctranslate2"], peers["ctranslate2 workers"]
         elif "ctranslate2" in options.only:
             with new_process() as process:
                 process.submit(CTranslate2.convert, model, folder / "ctranslate2").result()
@@ -301,7 +303,7 @@ def main() -> None:
             name: partial(over_http, stack.enter_context(endpoint(folder, name, **fields)))
             for name, fields in endpoints.items()
         }
-        for name in filter(options.only.__contains__, peers):
+        for name in (name for name in peers if name.split()[0] in options.only):
             contestants[name] = stack.enter_context(peer(encoder, *peers[name]))
         if len(contestants) > 1:
             race(contestants, encoder, options.rounds, COMMAND_COLUMNS if options.commands else ())

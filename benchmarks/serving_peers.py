@@ -57,13 +57,19 @@ class LlamaCpp:
 
 
 class CTranslate2:
-    """Concurrent prompts come as one ready batch, and a chat's system prompt is cached: its best case."""
+    """Concurrent prompts come as one ready batch, and a chat's system prompt is cached: its best case.
 
-    def __init__(self, folder: Path) -> None:
+    `workers` divide the cores and the batch among them. On some machines that beats several threads on one batch.
+    """
+
+    def __init__(self, folder: Path, workers: int = 1) -> None:
         import ctranslate2
         from tokenizers import Tokenizer
 
-        self._generator = ctranslate2.Generator(str(folder), compute_type="int8", intra_threads=usable_cpus())
+        self._generator = ctranslate2.Generator(
+            str(folder), compute_type="int8", inter_threads=workers, intra_threads=usable_cpus() // workers
+        )
+        self._workers = workers
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
 
     @staticmethod
@@ -81,6 +87,7 @@ class CTranslate2:
         results = self._generator.generate_batch(
             [text[fixed:] for text in texts],
             static_prompt=texts[0][:fixed] or None,
+            max_batch_size=-(-len(prompts) // self._workers),
             num_hypotheses=replies,
             max_length=tokens or LONGEST_REPLY,
             min_length=tokens or 0,
