@@ -63,7 +63,8 @@ class Stream:
         is_tied = head is not None and head.weight is model.get_input_embeddings().weight
         left_out = {f"{name}.weight" for name, module in names.items() if is_tied and module is head}
         for number, (name, part) in enumerate([*parts.items(), ("", model)]):
-            if name:
+            filled = self._streamed(part) if name else []  # `change` may take these out of the model
+            if filled:
                 self.fill(part)
             for module in set(part.modules()) - done:
                 change(module)
@@ -73,7 +74,7 @@ class Stream:
             save_tensors(revert_weight_conversion(model, state), folder / f"{number}.safetensors")
             left_out |= state.keys()
             del state
-            for weight in (each for each in part.parameters() if each.dim() > 1):
+            for weight in (each for each in (*filled, *part.parameters()) if each.dim() > 1):
                 self._set(weight, partial(_placeholder, weight, weight.device))
         return read_safetensors(*sorted(folder.iterdir()))
 

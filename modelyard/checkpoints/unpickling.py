@@ -3,13 +3,15 @@
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from modelyard.checkpoints.files import check_pickle, weight_files, write_json
 from modelyard.core.errors import InputError
 from modelyard.core.schema import Trust
+
+_PART_BYTES = 256e6
 
 
 def unpickled(folder: Path, scratch: Path, trust: Trust, *, is_adapter: bool = False) -> Path:
@@ -28,13 +30,25 @@ def unpickled(folder: Path, scratch: Path, trust: Trust, *, is_adapter: bool = F
     shutil.copytree(folder, copy, ignore=ignore, copy_function=shutil.copyfile, dirs_exist_ok=True)
     for each in (copy, *copy.glob("**/")):
         each.chmod(0o700)  # `copytree` copies the mode of a stored folder, which is read-only
-    for file in files:
-        name, tensors = f"{file.stem.removeprefix('pytorch_')}.safetensors", _read(file)
-        save_tensors(tensors, copy / name)
-        places |= dict.fromkeys(tensors, name)
-    if not is_adapter and not (copy / "model.safetensors").exists():
-        write_json({"metadata": {}, "weight_map": places}, copy / "model.safetensors.index.json")
+    if is_adapter:
+        save_tensors(_read(files[0]), copy / "adapter_model.safetensors")
+        return copy
+    for number, part in enumerate(part for file in files for part in _parts(file)):
+        save_tensors(part, copy / (name := f"model-{number:05}.safetensors"))
+        places |= dict.fromkeys(part, name)
+    write_json({"metadata": {}, "weight_map": places}, copy / "model.safetensors.index.json")
     return copy
+
+
+def _parts(file: Path) -> Iterator[dict[str, Any]]:
+    """A file's tensors, a few at a time. It is mapped anew for each part, since pages stay resident once read."""
+    tensors, part = _read(file), dict[str, Any]()
+    for name in list(tensors):
+        if sum(each.nbytes for each in part.values()) >= _PART_BYTES:
+            yield part
+            tensors, part = _read(file) if zipfile.is_zipfile(file) else tensors, {}
+        part[name] = tensors[name]
+    yield part
 
 
 def save_tensors(tensors: Mapping[str, Any], path: Path) -> None:

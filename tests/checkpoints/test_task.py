@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -139,6 +140,7 @@ def test_no_way_of_converting_holds_a_whole_model_that_does_not_fit(submit, tmp_
         options = {"engine": "vllm", "quantization": "q8", "hardware": "sm80"}
         # The engine holds the checkpoint. Here transformers would stand in for it.
         monkeypatch.setattr(Gate, "_predict", lambda gate, *_: gate._reference)
+    weights = weakref.WeakValueDictionary()  # also those that left the model, if something still holds them
     models, held, create = [], [], transformers.LlamaForCausalLM.post_init
 
     def watch(frame, event, _):
@@ -149,8 +151,9 @@ def test_no_way_of_converting_holds_a_whole_model_that_does_not_fit(submit, tmp_
             "fill",
             "compress_module",
         ):
-            stores = {id(each): each.untyped_storage() for model in models for each in model.parameters()}
-            held.append(sum(each.nbytes() for each in stores.values() if each.device.type == "cpu"))
+            weights.update((id(each), each) for model in models for each in model.parameters())
+            stores = [each.untyped_storage() for each in weights.values()]
+            held.append(sum(each.nbytes() for each in stores if each.device.type == "cpu"))
 
     def remember(model):
         models[:] = [model]

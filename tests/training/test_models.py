@@ -200,7 +200,8 @@ def test_a_built_in_architecture_is_trained_without_the_code_that_it_names(tiny_
 
 
 @pytest.mark.slow
-def test_pickled_shards_train_the_adapter_that_safetensors_do(tmp_path):
+def test_pickled_shards_train_the_adapter_that_safetensors_do(tmp_path, monkeypatch):
+    monkeypatch.setattr("modelyard.checkpoints.unpickling._PART_BYTES", 50_000)
     plain = tiny.write_model(tmp_path / "plain", tie_word_embeddings=True)
     pickled = shutil.copytree(plain, tmp_path / "pickled", ignore=shutil.ignore_patterns("*.safetensors"))
     state = AutoModelForCausalLM.from_pretrained(plain).state_dict()  # the head shares the embeddings' memory
