@@ -301,7 +301,11 @@ def llama_cpp(path: Path, adapter: Path | None = None, picture_tokens: int = 0) 
     except RuntimeError as error:
         raise ModelyardError(f"llama.cpp cannot load {path.name}: {error}") from error
     headers = {"authorization": f"Bearer {key}"}
-    http = httpx.Client(base_url=servers[0].listening_address, headers=headers, timeout=None, trust_env=False)
+    # The server closes a connection after a stream without saying so, and a request on it would then get no answer.
+    limits = httpx.Limits(max_keepalive_connections=0)
+    http = httpx.Client(
+        base_url=servers[0].listening_address, headers=headers, limits=limits, timeout=None, trust_env=False
+    )
 
     def complete(request: dict[str, Any]) -> list[dict[str, Any]]:
         answer = servers[0].handle_completions(request)

@@ -10,7 +10,7 @@ import transformers
 
 from modelyard.chat.encoder import ChatEncoder
 from modelyard.checkpoints import conversion, families
-from modelyard.checkpoints.gate import Gate
+from modelyard.checkpoints.gate import Gate, llama_cpp
 from modelyard.checkpoints.merging import QLORA_FILE
 from modelyard.core.errors import InputError
 from tests import tiny
@@ -369,6 +369,13 @@ def test_distilgpt2_converts_exactly(submit, distilgpt2):
     report = submit(distilgpt2, quantization="none").gate
     assert report.passed
     assert report.kl_divergence < 1e-3
+
+
+def test_the_gates_engine_answers_each_request_that_follows_a_stream(tiny_llama, output):
+    """On a connection that is kept, about one in sixty is lost."""
+    conversion.convert(tiny_llama, output)
+    with llama_cpp(output / "model.gguf") as engine:
+        assert all(engine.stream({"prompt": [5, 6, 7], "n_predict": 1}) for _ in range(400))
 
 
 def test_an_engine_that_is_stopped_as_soon_as_it_has_started_does_stop(submit, output, tiny_llama):
