@@ -87,9 +87,7 @@ class ModelInfo(Section):
 
     @property
     def auto_class(self) -> str:
-        """The name of the class in transformers that loads it, to generate text or to score it."""
-        if self.head == "sequence_classification":
-            return "AutoModelForSequenceClassification"
+        """The name of the class in transformers that loads it to generate text."""
         has_tower = self.with_tower or self.architecture in ONLY_WITH_VISION
         return "AutoModelForImageTextToText" if has_tower else "AutoModelForCausalLM"
 

@@ -81,8 +81,10 @@ def load_model(
             options["quantization_config"].llm_int8_skip_modules = ["lm_head", TOWER_PATTERN]
     elif exact and not info.quantized and 4 * info.parameters < memory / 2:
         options["dtype"] = torch.float32
+    scores = info.head == "sequence_classification"  # a reward model, which peft is to merge
+    loader = getattr(transformers, "AutoModelForSequenceClassification" if scores else info.auto_class)
     try:
-        loaded: Any = getattr(transformers, info.auto_class).from_pretrained(
+        loaded: Any = loader.from_pretrained(
             folder,
             **options,
             trust_remote_code=info.remote_code,

@@ -22,6 +22,7 @@ from modelyard.chat.encoder import ChatEncoder
 from modelyard.checkpoints import tensors
 from modelyard.checkpoints.files import weight_files
 from modelyard.checkpoints.inspection import inspect_model
+from modelyard.checkpoints.loading import merge_with_peft
 from modelyard.checkpoints.merging import NeedsPeftError, four_bits, merge, rounded
 from modelyard.core.errors import InputError
 from modelyard.core.schema import Trust, suggest
@@ -226,8 +227,6 @@ def _merged_by_peft(
     weights: tensors.Weights, config: Any, adapter: Path, scratch: Path, trust: Trust
 ) -> tensors.Weights:
     """peft reads the model that it merges into from files, so that is written first."""
-    from modelyard.checkpoints.loading import merge_with_peft
-
     unmerged = copy.deepcopy(config)
     unmerged.get_text_config().vocab_size = weights[tensors.embedding_name(weights) or ""].shape[0]
     unmerged.save_pretrained(scratch)

@@ -39,7 +39,7 @@ def imports_of(module):
 @cache
 def slow_libraries_behind(module):
     if module not in FILES:
-        return SLOW & {module.partition(".")[0]}
+        return SLOW & set(module.split("."))  # safetensors.torch brings torch
     eager = (name for name, _, in_function in imports_of(module) if not in_function)
     return set().union(*map(slow_libraries_behind, eager))
 
