@@ -50,9 +50,12 @@ def available(yard: Yard, submission: Submission) -> list[str]:
     if status is Status.PENDING:
         return ["stop", "cancel"] if _is_training(submission) else ["cancel"]
     is_needed = status in SERVING and submission.id in yard.submissions.blend_members()
-    teardown = [] if is_needed or status is Status.TORNDOWN else ["teardown"]
+    can_reach = yard.has_serving_profile(submission)
+    teardown = ["teardown"] if can_reach and not is_needed and status is not Status.TORNDOWN else []
+    if status in (Status.FAILED, Status.CANCELLED):
+        return ["retry", *teardown]
     if status is not Status.DEPLOYED:
-        return ["retry" if status in (Status.FAILED, Status.CANCELLED) else "redeploy", *teardown]
+        return ["redeploy", *teardown] if can_reach else []
     pin = "unpin" if submission.pinned else "pin"
     return [pin, "deactivate", *teardown] if yard.aliases.may_release(submission) else [pin]
 

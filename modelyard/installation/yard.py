@@ -113,9 +113,12 @@ class Yard:
             return "local"  # a model without weights runs nothing on a node or in a cluster
         return submission.serving or submission.document.get("serving") or self.settings.serving.default
 
+    def has_serving_profile(self, submission: Submission) -> bool:
+        return self.serving_profile(submission) in ("local", *self.settings.serving.profiles)
+
     def serving_deployer(self, submission: Submission) -> Deployer:
         profile = self.serving_profile(submission)
-        if profile not in ("local", *self.settings.serving.profiles):
+        if not self.has_serving_profile(submission):
             raise InputError(
                 f"{self.home.settings_file}: has no serving profile '{profile}', which {submission.id} uses. "
                 "Put it back until that model is torn down."

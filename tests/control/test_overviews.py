@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from modelyard.control.service import Service
-from modelyard.core.errors import ConflictError
+from modelyard.core.errors import ConflictError, InputError
 from modelyard.registry.records import Status
 from tests.records import deployed
 
@@ -74,3 +74,12 @@ def test_a_change_is_refused_if_the_alias_has_moved_since_its_dialog_opened(yard
         attempt(changed_at=seen.changed_at)
     assert yard.aliases.get("bot") == undone
     assert attempt(changed_at=undone.changed_at) != undone
+
+
+def test_nothing_is_offered_that_needs_a_serving_profile_which_has_left_the_settings(yard):
+    service, id = Service(yard, "test"), deployed(yard, serving="gone").id
+    assert service.model_overview(id, 0).actions == ["pin", "deactivate"]
+    service.act(id, "deactivate")
+    assert service.model_overview(id, 0).actions == []
+    with pytest.raises(InputError, match="no serving profile 'gone'"):
+        service.act(id, "teardown")
