@@ -519,10 +519,8 @@ def _compress(folder: Path, info: ModelInfo, scheme: str, destination: Path, scr
             "Set `quantization: none`, or give a `base_model` that comes quantized."
         )
     apply_quantization_config(model, QuantizationConfig(config_groups={"group_0": preset}, ignore=kept))
-    compressor, chosen = (
-        ModelCompressor.from_pretrained_model(model),
-        {layers[name] for name in layers.keys() - kept},
-    )
+    compressor = ModelCompressor.from_pretrained_model(model)
+    chosen = {layers[name] for name in layers.keys() - kept}
 
     def compress(module: Any) -> None:
         if module in chosen:
@@ -530,9 +528,8 @@ def _compress(folder: Path, info: ModelInfo, scheme: str, destination: Path, scr
             compress_module(module)
 
     write_safetensors(model.stream.written(model, compress), destination / "model.safetensors")
-    compressor.compress_model(
-        model, skip_compressed=True
-    )  # all is compressed, so this only records the formats
+    # Every layer is compressed by now, so this only records the formats.
+    compressor.compress_model(model, skip_compressed=True)
     write_json(config_of(model), destination / "config.json")
     compressor.update_config(str(destination))
 

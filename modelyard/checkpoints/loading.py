@@ -18,6 +18,7 @@ from modelyard.checkpoints.config import ModelInfo, Precision
 from modelyard.checkpoints.files import read_json
 from modelyard.checkpoints.merging import QLORA_BYTES, changes_base, four_bits, round_to_four_bits
 from modelyard.checkpoints.tensors import TOWER_PATTERN, Weights, is_tower
+from modelyard.core.disk import check_free_space
 from modelyard.core.errors import InputError
 from modelyard.core.hardware import avoid_cudnn_attention, claimed_bytes, usable_cpus, usable_memory
 from modelyard.core.libraries import import_peft, quick_imports
@@ -153,6 +154,7 @@ def merge_with_peft(
     folder: Path, info: ModelInfo, adapter: Path, scratch: Path, qlora: Precision | None = None
 ) -> tuple[Weights, dict[str, Any]]:
     """Have peft merge an adapter, a matrix at a time. Return the weights, which lie in `scratch`, and their config."""
+    check_free_space(scratch, 3 * info.size_bytes)  # the changed matrices, the layers, and the checkpoint
     model = load_model(folder, info, adapter, qlora=qlora, scratch=scratch, streamed=True)
     from peft.tuners import tuners_utils
 

@@ -8,7 +8,7 @@ from modelyard.checkpoints import tensors
 from modelyard.checkpoints.conversion import convert
 from modelyard.checkpoints.inspection import inspect_adapter, inspect_model
 from modelyard.checkpoints.loading import load_model
-from modelyard.core.errors import InputError
+from modelyard.core.errors import InputError, ModelyardError
 from modelyard.core.schema import Trust
 from tests.checkpoints.models import (
     EXPERTS,
@@ -202,6 +202,14 @@ def test_an_adapter_that_cannot_be_merged_is_refused_by_name(bases, tmp_path, ot
     write_adapter(tmp_path / "adapter", write_model(tmp_path / "other", **other), **options)
     with pytest.raises(InputError, match=message):
         inspect_adapter(tmp_path / "adapter", bases / "llama", Trust())
+
+
+def test_a_merge_by_peft_is_refused_at_once_if_the_disk_has_no_room(bases, tmp_path, monkeypatch):
+    write_adapter(tmp_path / "adapter", bases / "llama", method="IA3")
+    usage = shutil.disk_usage(tmp_path)._replace(free=(bases / "llama" / "model.safetensors").stat().st_size)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(ModelyardError, match="GB free"):
+        convert(bases / "llama", tmp_path / "out", "none", tmp_path / "adapter")
 
 
 def test_a_diverged_adapter_is_refused(bases, tmp_path):
