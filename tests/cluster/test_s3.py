@@ -11,6 +11,7 @@ from modelyard.store.bucket import PART_BYTES, Bucket
 from modelyard.store.config import StoreSettings
 from modelyard.store.opening import open_store
 from modelyard.store.s3 import Receipt
+from tests.homes import wait_until
 from tests.store.test_contract import InS3
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("storage")]
@@ -75,7 +76,7 @@ def test_a_server_that_dies_mid_upload_leaves_no_artifact_and_the_next_try_succe
     with pytest.raises(TransientError, match=f"could not reach the store {place.settings.url}.*server runs"):
         place.store.publish("v1", folder, {}, Watcher(minio.stop))
     minio.start()
-    assert place.store.find("v1") is None
+    assert (place.store.find("v1"), wait_until(place.store.all_keys)) == (None, ["v1"])
     assert place.store.damaged_files(place.store.publish("v1", folder, {})) == []
     place.store.erase("v1", place.store.withdraw("v1"))
     assert place.names() == []

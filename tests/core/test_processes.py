@@ -30,7 +30,7 @@ def test_stopping_ends_a_descendant_whose_pid_an_earlier_process_had(tmp_path):
 
     process.stop(grace_seconds=0.1)
 
-    wait_until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE, 30)
+    assert wait_until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE, 30)
 
 
 def test_a_process_that_has_since_taken_the_pid_is_never_signalled():
