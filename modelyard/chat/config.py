@@ -195,9 +195,9 @@ class ChatFormat(Section):
     """Plain templates to use in place of a chat template."""
     template_variables: TemplateVariables = Field(default_factory=dict)
     """Passed to the template. They override those that were saved with an adapter or a checkpoint."""
-    omitted: Digests | None = Field(None, exclude_if=lambda omitted: omitted is None)
+    omitted: Digests | None = None
     """What is left out of every prompt that has it. If None, what the adapter or checkpoint was trained without."""
-    resolution: Resolution | None = Field(None, exclude_if=lambda resolution: resolution is None)
+    resolution: Resolution | None = None
     """The size in pixels at which pictures are seen. If None, the one that the adapter or checkpoint was saved with."""
 
     @field_validator("template")

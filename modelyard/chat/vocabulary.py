@@ -147,8 +147,9 @@ class _SavedFormat(Stored):
     stop_ids: list[int]
     """An adapter's folder has no generation_config.json to name these."""
     template_variables: dict[str, Any] = Field(default_factory=dict)
-    omitted: Digests = Field(default_factory=dict, exclude_if=lambda omitted: not omitted)
+    omitted: Digests = Field(default_factory=dict)
     sight: AnySight | None = Field(None, exclude_if=lambda sight: sight is None)
+    """Only the file of a model that sees has this key, which is how `sees` tells."""
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ class ModelInfo(Section):
     """Whether its weights are already quantized."""
     is_encoder: bool = False
     """Whether it is a text encoder, such as BERT, which is fine-tuned as a classifier."""
-    with_tower: bool = Field(False, exclude_if=lambda with_tower: not with_tower)
+    with_tower: bool = False
     """Whether it is loaded with its vision tower even where transformers could leave that out."""
 
     @property
@@ -107,7 +107,7 @@ class Checkpoint(Stored):
     """The size of the weight files, with those of its `base`."""
     base: str | None = None
     """If `weights` is an unmerged adapter, the artifact key of the checkpoint that it is served on."""
-    sees: bool = Field(False, exclude_if=lambda sees: not sees)
+    sees: bool = False
     """Whether it takes pictures. For llama.cpp, its vision tower is in a projector file beside `weights`."""
 
     @property

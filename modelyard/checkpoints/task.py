@@ -38,9 +38,9 @@ class ConvertTask(Section):
     """What the gate runs a vLLM checkpoint with."""
     base: str | None = None
     """The key of the input `base_checkpoint`, if the adapter is to run on that unmerged."""
-    constrain: Literal["replies", "classes"] | None = Field(None, exclude_if=lambda constrain: not constrain)
+    constrain: Literal["replies", "classes"] | None = None
     """Learn constraints from the input `dataset`. With `classes`, only the labels saved with the adapter count."""
-    sees: bool = Field(False, exclude_if=lambda sees: not sees)
+    sees: bool = False
     """Whether a model without an adapter keeps its vision tower. An adapter knows by itself whether it sees."""
 
 

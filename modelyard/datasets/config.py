@@ -73,8 +73,7 @@ class Columns(Section):
     """Whether the reply is good or bad. In a row with no reply, it is the class of the text."""
     tools: _Name | None = None
     """The functions that the model may call."""
-    # It is left out while unset, so that the keys of datasets without pictures stay as they are.
-    images: _Name | None = Field(default=None, exclude_if=lambda name: name is None)
+    images: _Name | None = None
     """A picture, or a list of them: a path, a URL or the file itself. `image` means the same."""
 
     @model_validator(mode="before")

@@ -287,7 +287,7 @@ class WeightsSpec(DatasetConfig, _AnyKind):
     omit: list[PromptPart] = Field(default_factory=list)
     """`system`, `tools` or both. What every row shares is left out, in training and for requests that carry that very
     text."""
-    resolution: Resolution | None = Field(default=None, exclude_if=lambda resolution: resolution is None)
+    resolution: Resolution | None = None
     """The size in pixels at which a model sees pictures, in training and serving alike. Left out: that of the largest
     training picture, up to 1024."""
     quantization: Quantization = "q8"

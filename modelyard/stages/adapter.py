@@ -237,8 +237,6 @@ def train(
         base_model_name=address.partition("@")[0],
     )
     settings = training.model_dump(exclude=_NO_EFFECT_ON_WEIGHTS)
-    if training.nodes == 1:  # more machines take more rows a step, but one leaves stored adapters their keys
-        del settings["nodes"]
     key = stage.key(inputs=keys, training=settings, chat_format=chat_format)
     stopped_key = stage.stopped_key(step.submission)
 

@@ -132,10 +132,6 @@ def test_suspects_are_found_among_the_rows_that_have_no_picture():
         find_doubts(examples[:1], None, SILENT)
 
 
-def test_the_keys_of_text_datasets_do_not_know_of_pictures():
-    assert "images" not in DatasetConfig().model_dump()["columns"]
-
-
 @pytest.mark.parametrize(
     ("record", "message"),
     [
